@@ -1,0 +1,16 @@
+cmake_minimum_required(VERSION 3.18)
+project(warpsmith LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS warpsmith/emulator/core/*.cpp)
+nanobind_add_module(_core NOMINSIZE ${sources})
+# A contracted multiply-add would round once where the PTX rounds twice.
+target_compile_options(_core PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(_core PRIVATE -march=x86-64-v3)
+endif()
+install(TARGETS _core LIBRARY DESTINATION warpsmith/emulator)

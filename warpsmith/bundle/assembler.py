@@ -1,0 +1,68 @@
+"""ptxas and nvdisasm, from their Python packages. The ones on PATH may be too old for the DSL's PTX."""
+
+import importlib.metadata
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from warpsmith.bundle.format import Bundle, Launch, Resources
+from warpsmith.errors import CandidateError, ToolFault
+
+TIME_LIMIT_S = 120
+
+
+@cache
+def _tool(package: str, name: str) -> str:
+    try:
+        return next(str(file.locate()) for file in importlib.metadata.files(package) or () if file.name == name)
+    except (importlib.metadata.PackageNotFoundError, StopIteration):
+        raise ToolFault(f"{name} is missing; install it with `pip install '{package}>=13.4'`") from None
+
+
+def assemble(ptx: str, launches: Sequence[Launch], arch: str, warnings: Sequence[str] = ()) -> Bundle:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "code.ptx").write_text(ptx, encoding="utf-8")
+        command = [_tool("nvidia-cuda-nvcc", "ptxas"), "-v", "-lineinfo", f"-arch={arch}", "code.ptx", "-o", "code.cubin"]
+        try:
+            done = subprocess.run(command, cwd=folder, env={}, capture_output=True, timeout=TIME_LIMIT_S)
+        except subprocess.TimeoutExpired:
+            raise CandidateError(f"ptxas did not finish in {TIME_LIMIT_S} s; unroll less") from None
+        log = done.stderr.decode(errors="replace")
+        if done.returncode < 0 or "Unsupported .version" in log or "could not be opened" in log:
+            raise ToolFault(f"ptxas failed (status {done.returncode}); it must be 13.4 or later. {log[-500:]}")
+        if done.returncode:
+            raise CandidateError(f"ptxas refused the kernel:\n{log[-2000:]}")
+        cubin = Path(folder, "code.cubin").read_bytes()
+    resources = {part.split("'")[0]: _resources(part) for part in log.split("Compiling entry function '")[1:]}
+    if missing := {launch.kernel for launch in launches} - set(resources):
+        raise CandidateError(f"the PTX has no kernel {min(missing)}")
+    warned = [line.strip() for line in log.splitlines() if line.startswith("ptxas warning")]
+    return Bundle(arch, ptx, tuple(launches), cubin, resources, (*warnings, *warned))
+
+
+def _resources(log: str) -> Resources:
+    def number(pattern: str) -> int:
+        match = re.search(pattern, log)
+        return int(match[1]) if match else 0
+
+    return Resources(number(r"Used (\d+) registers"), number(r"(\d+) bytes spill stores"), number(r"(\d+) bytes smem"))
+
+
+def disassemble(cubin: bytes) -> list[tuple[int, str]]:
+    """The SASS, as (source line, instruction or label)."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "code.cubin").write_bytes(cubin)
+        command = [_tool("nvidia-cuda-nvdisasm", "nvdisasm"), "--print-code", "--print-line-info", "code.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=TIME_LIMIT_S)
+    if done.returncode:
+        raise ToolFault(f"nvdisasm failed: {done.stderr[-500:]}")
+    listing, line = [], 0
+    for text in done.stdout.splitlines():
+        if match := re.search(r'//## File ".*?", line (\d+)', text):
+            line = int(match[1])
+        elif match := re.match(r"\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP)(.*?)\s*;|(\.L_x_\d+:|kernel\d+:)", text):
+            listing.append((line, match[1] or match[2]))
+    return listing

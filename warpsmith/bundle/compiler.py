@@ -1,0 +1,133 @@
+"""Turns candidate source into a bundle, through a pool of warm, sandboxed compile servers."""
+
+import contextlib
+import json
+import queue
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from warpsmith.bundle import sandbox
+from warpsmith.bundle.assembler import assemble
+from warpsmith.bundle.format import Bundle, BundleError, launches_from_json
+from warpsmith.errors import CandidateError, InputError, ToolFault
+
+MAX_SOURCE_BYTES = 256 << 10
+_START = (
+    "import sys; sys.path.append(sys.argv[1]); from warpsmith.bundle.server import serve; "
+    "sys.path.pop(); serve(sys.argv[2:])"
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that the sandbox learns: names, types and compile-time constants, and never a value."""
+
+    source: str
+    arch: str
+    buffers: dict[str, str]
+    scalars: list[str]
+    constants: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 60
+    memory_bytes: int = 3 << 30
+
+
+class _Server:
+    def __init__(self, helper_modules: tuple[str, ...]) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="warpsmith-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "server.log")
+        # glibc reserves 64 MB of address space a thread unless its arenas are limited.
+        environment = {"TMPDIR": self._folder.name, "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
+        command = [sys.executable, "-P", "-X", "utf8", "-c", _START, str(Path(__file__).parents[2]), *helper_modules]
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                command, env=environment, cwd=self._folder.name, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+                stderr=log, text=True, start_new_session=True,
+            )  # fmt: skip
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            raise ToolFault(f"the compile server died. {self._log.read_text(errors='replace')[-1500:]}".strip())
+        return dict(json.loads(line))
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._process:
+            self._process.kill()
+        self._folder.cleanup()
+
+
+class Compiler:
+    """Safe to call from several threads: each gets a server of its own."""
+
+    def __init__(self, helper_modules: tuple[str, ...], limits: Limits, allow_unsandboxed: bool = False) -> None:
+        missing = sandbox.missing_support()
+        if missing and not allow_unsandboxed:
+            raise InputError(
+                f"refusing to run model-written code without a sandbox: {missing}. "
+                "Pass --allow-unsandboxed to run it with your own rights, best in a throwaway container."
+            )
+        self._options = asdict(limits) | {"confine": not missing}
+        self._helper_modules = helper_modules
+        self._idle: queue.SimpleQueue[_Server] = queue.SimpleQueue()
+        self._servers: list[_Server] = []
+
+    def warm_up(self, servers: int) -> None:
+        """Starts servers ahead of need, without waiting for them."""
+        while len(self._servers) < servers:
+            self._idle.put(self._start())
+
+    def compile(self, request: Request) -> Bundle:
+        if len(request.source.encode(errors="replace")) > MAX_SOURCE_BYTES:
+            raise CandidateError(f"kernel.py is larger than {MAX_SOURCE_BYTES >> 10} KB")
+        reply = self._ask(asdict(request) | self._options)
+        if "fault" in reply:
+            raise ToolFault(reply["fault"])
+        try:
+            result = json.loads(reply["result"]) if "result" in reply else reply
+            if "error" in result:
+                raise CandidateError(plain(str(result["error"]))[:4000])
+            launches, ptx = launches_from_json(result["launches"]), str(result["ptx"]).encode().decode()
+        except BundleError as error:
+            raise CandidateError(f"bad launch: {error}") from error
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise CandidateError("the kernel's Python ended the compiler early, or spoiled its reply") from error
+        output = plain(reply["output"]).strip()
+        return assemble(ptx, launches, request.arch, [output] if re.search("(?i)warning", output) else [])
+
+    def close(self) -> None:
+        while self._servers:
+            self._servers.pop().close()
+
+    def _start(self) -> _Server:
+        self._servers.append(server := _Server(self._helper_modules))
+        return server
+
+    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            server = self._idle.get_nowait()
+        except queue.Empty:
+            server = self._start()
+        if not server.alive():
+            return self._ask(request)
+        reply = server.ask(request)
+        self._idle.put(server)
+        return reply
+
+
+def plain(text: str) -> str:
+    """Without colour codes and other control characters."""
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text)

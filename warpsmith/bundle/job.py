@@ -1,0 +1,76 @@
+"""What runs inside the sandbox: import the candidate, compile its launcher, record it twice."""
+
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from collections import namedtuple
+from pathlib import Path
+from typing import Any
+
+import cutlass
+
+from warpsmith.bundle.format import launch_to_json
+from warpsmith.bundle.recorder import Recorder, pointer
+from warpsmith.bundle.relocate import fake_values, relocated
+from warpsmith.errors import CandidateError, unknown
+
+
+def build(request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    path = folder / "kernel.py"
+    path.write_text(request["source"], encoding="utf-8")
+    try:
+        return _build(request, path)
+    except MemoryError:
+        return {"error": f"the kernel's Python ran out of memory; the limit is {request['memory_bytes'] >> 20} MB"}
+    except BaseException as error:  # the candidate may raise SystemExit too
+        return {"error": _describe(error, path)}
+
+
+def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
+    spec = importlib.util.spec_from_file_location("kernel", path)
+    assert spec and spec.loader
+    module = sys.modules["kernel"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not callable(launcher := getattr(module, "launch", None)):
+        raise CandidateError("kernel.py must define `launch`, a @cute.jit function")
+
+    buffers, scalars = request["buffers"], request["scalars"]
+    config = namedtuple("Config", request["constants"])(**request["constants"])  # type: ignore[misc]
+    *names, last = list(inspect.signature(launcher).parameters) or [""]
+    if last != "stream":
+        raise CandidateError("the last parameter of `launch` must be `stream`")
+    for name in names:
+        if name not in (offered := [*buffers, *scalars, "cfg"]):
+            raise CandidateError(unknown("parameter of `launch`", name, offered))
+
+    def argument(name: str, values: dict[str, int]) -> Any:
+        if name == "cfg":
+            return config
+        return pointer(buffers[name], values[name]) if name in buffers else cutlass.Int64(values[name])
+
+    values = [fake_values(list(buffers), scalars, attempt) for attempt in range(2)]
+    arguments = [[argument(name, fakes) for name in names] for fakes in values]
+    recorder = Recorder(launcher, arguments[0], request["arch"])
+    launches = relocated([recorder.record(each) for each in arguments], values)
+    ptx = re.sub(r'(\.file\s+\d+\s+")[^"]*/', r"\1", recorder.ptx)
+    return {"ptx": ptx, "launches": [launch_to_json(launch) for launch in launches]}
+
+
+def _describe(error: BaseException, path: Path) -> str:
+    """The error, with the lines of kernel.py that led to it and none of the DSL's own."""
+    if isinstance(error, CandidateError):
+        return str(error)
+    if isinstance(error, SyntaxError):
+        return f"kernel.py:{error.lineno}: {type(error).__name__}: {error.msg}\n    {(error.text or '').strip()}"
+    lines: dict[str, None] = {}
+    cause: BaseException | None = error
+    for _ in range(8):
+        if cause is None:
+            break
+        for frame in traceback.extract_tb(cause.__traceback__):
+            if frame.filename == str(path):
+                lines[f"kernel.py:{frame.lineno}: {frame.line}"] = None
+        cause = cause.__cause__ or cause.__context__
+    return "\n".join([f"{type(error).__name__}: {str(error).strip()[:2500]}", *list(lines)[-4:]])

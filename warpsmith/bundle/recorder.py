@@ -1,0 +1,224 @@
+"""Compiles a `@cute.jit` launcher with no GPU, and records the launches that its host code makes.
+
+This is the one file that uses private interfaces of the DSL: the compiled MLIR module, whose calls
+into the CUDA runtime are answered here. tests/bundle/test_recorder.py pins them.
+"""
+
+import contextlib
+import ctypes
+import inspect
+import re
+import struct
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass._mlir.execution_engine import ExecutionEngine
+from cutlass.base_dsl.runtime import cuda as cuda_helpers
+from cutlass.cute.runtime import make_fake_tensor, make_ptr
+from cutlass.cutlass_dsl import CuTeDSL
+
+from warpsmith.bundle.format import Launch
+from warpsmith.errors import CandidateError
+from warpsmith.hardware import MAX_SHARED_PER_BLOCK, SHARED_PER_SM, gpu_for_arch
+
+_TYPES = {
+    "bool": "Boolean", "uint8": "Uint8", "int8": "Int8", "uint16": "Uint16", "int16": "Int16", "uint32": "Uint32",
+    "int32": "Int32", "uint64": "Uint64", "int64": "Int64", "float16": "Float16", "bfloat16": "BFloat16",
+    "float32": "Float32", "float64": "Float64", "float8_e4m3fn": "Float8E4M3FN", "float8_e5m2": "Float8E5M2",
+    "float8_e8m0fnu": "Float8E8M0FNU",
+}  # fmt: skip
+_COOPERATIVE, _CLUSTER, _PDL = 2, 4, 6  # cudaLaunchAttributeID
+_compiling = threading.Lock()
+
+
+def pointer(dtype: str, address: int) -> Any:
+    """A pointer into global memory. `dtype` is torch's name for the element type."""
+    if dtype not in _TYPES:
+        raise TypeError(f"CuTe has no element type for torch.{dtype}")
+    return make_ptr(getattr(cutlass, _TYPES[dtype]), address, cutlass.AddressSpace.gmem, assumed_align=16)
+
+
+class StaticTensor:
+    """Arrives in the launcher as a `cute.Tensor` in global memory, with a static layout."""
+
+    def __init__(self, dtype: str, address: int, shape: Sequence[int], strides: Sequence[int]) -> None:
+        self._pointer = pointer(dtype, address)
+        self._type = make_fake_tensor(self._pointer.dtype, tuple(shape), tuple(strides), assumed_align=16)
+
+    def __get_mlir_types__(self) -> Any:
+        return self._type.__get_mlir_types__()
+
+    def __new_from_mlir_values__(self, values: Any) -> Any:
+        return self._type.__new_from_mlir_values__(values)
+
+    def __c_pointers__(self) -> Any:
+        return self._pointer.__c_pointers__()  # a tensor with a static layout is only its address
+
+    @property
+    def __class__(self) -> Any:  # type: ignore[override]
+        return type(self._type)  # the DSL checks a `cute.Tensor` annotation with isinstance
+
+    def __str__(self) -> str:
+        return str(self._type)
+
+
+class _LaunchConfig(ctypes.Structure):  # cudaLaunchConfig_t
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared", ctypes.c_size_t),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("count", ctypes.c_uint),
+    )
+
+
+class Recorder:
+    """One compiled launcher. The stream is appended to its arguments."""
+
+    def __init__(self, launcher: Callable[..., Any], arguments: Sequence[Any], arch: str) -> None:
+        self._attributes = _device_attributes(arch)
+        self._signature = inspect.signature(launcher)
+        with _compiling, _targeting(arch), tempfile.TemporaryDirectory() as folder:
+            options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --dump-dir '{folder}' warnings{{nvvm}}"
+            self._compiled = cute.compile(launcher, *arguments, CUstream(0), options=options)
+            ptx = self._compiled.__ptx__
+        if not ptx or ".entry" not in ptx:
+            raise CandidateError("the launcher launches no kernel")
+        # The DSL's names spell out every argument, with object addresses. Ours make equal code equal text.
+        entries = re.findall(r"\.entry\s+([\w$]+)", ptx)
+        self._names = {name: f"kernel{index}" for index, name in enumerate(entries)}
+        longest_first = "|".join(map(re.escape, sorted(entries, key=len, reverse=True)))
+        self.ptx: str = re.sub(longest_first, lambda match: self._names[match[0]], ptx.rstrip("\0"))
+        self._kernels: list[str] = []
+        self._launches: list[Launch] = []
+        self._failure: Exception | None = None
+        self._load()
+
+    def record(self, arguments: Sequence[Any]) -> list[Launch]:
+        """Runs the host code on these arguments, which must have the types of the compiled ones."""
+        self._launches = []
+        # A compiled function no longer takes its Constexpr arguments.
+        given = self._signature.bind(*arguments, CUstream(0)).arguments
+        dynamic = {name: given[name] for name in self._compiled.execution_args._meta.all_names if name in given}
+        packed, _keep_alive = self._compiled.generate_execution_args(**dynamic)
+        self._call("_mlir_ciface_" + self._compiled.function_name, *packed)
+        if not self._launches:
+            raise CandidateError("the launcher launches no kernel")
+        return self._launches
+
+    def _load(self) -> None:
+        c = ctypes
+        int_pointer, handles = c.POINTER(c.c_int), c.POINTER(c.c_void_p)
+        known: dict[str, tuple[Any, ...]] = {
+            "_cudaLaunchKernelEx": (self._launch, c.POINTER(_LaunchConfig), c.c_void_p, handles),
+            "_cudaLibraryGetKernel": (self._get_kernel, handles, c.c_void_p, c.c_char_p),
+            "_cudaDeviceGetAttribute": (self._get_attribute, int_pointer, c.c_int),
+            "_cudaGetDevice": (lambda out: out.__setitem__(0, 0), int_pointer),
+            "_cuKernelGetAttribute": (lambda out: out.__setitem__(0, 0), int_pointer),
+        }
+        module = self._compiled.ir_module
+        self._callbacks = []
+        with module.context:
+            self._engine = ExecutionEngine(module, opt_level=0)
+            for operation in module.body.operations:
+                symbol = operation.attributes["sym_name"].value if "sym_name" in operation.attributes else ""
+                if symbol.startswith("_cu"):
+                    function, *types = known.get(symbol, (self._other_call(symbol),))
+                    self._callbacks.append(c.CFUNCTYPE(c.c_int, *types)(self._guarded(function)))
+                    self._engine.raw_register_runtime(symbol, c.cast(self._callbacks[-1], c.c_void_p))
+        self._library = c.pointer(c.c_void_p())
+        self._call("cuda_init", c.addressof(self._library))
+        self._call("cuda_load", c.addressof(self._library))
+
+    def _call(self, name: str, *addresses: Any) -> None:
+        status = ctypes.c_int()
+        packed = (ctypes.c_void_p * (len(addresses) + 1))(*addresses, ctypes.addressof(status))
+        with self._compiled.ir_module.context:
+            function = self._engine.raw_lookup(name)
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(packed)
+        if self._failure:
+            raise self._failure
+        if status.value:
+            raise CandidateError(f"the launcher's host code failed with CUDA error {status.value}")
+
+    def _guarded(self, function: Callable[..., None]) -> Callable[..., int]:
+        """ctypes drops an exception that is raised in a callback, so keep it for the caller."""
+
+        def callback(*arguments: Any) -> int:
+            try:
+                function(*arguments)
+            except Exception as error:
+                self._failure = self._failure or error
+                return 1
+            return 0
+
+        return callback
+
+    def _other_call(self, symbol: str) -> Callable[[], None]:
+        def call() -> None:
+            if not re.search("LibraryLoadData|SetAttribute", symbol):
+                raise CandidateError(f"the launcher calls {symbol[1:]}; it may only launch kernels")
+
+        return call
+
+    def _get_attribute(self, out: Any, attribute: int) -> None:
+        out[0] = self._attributes.get(attribute, 0)
+
+    def _get_kernel(self, handle: Any, _library: int, name: bytes) -> None:
+        self._kernels.append(self._names[name.decode()])
+        handle[0] = len(self._kernels)
+
+    def _launch(self, config_pointer: Any, handle: int, values: Any) -> None:
+        config, kernel = config_pointer[0], self._kernels[handle - 1]
+        if config.stream:
+            raise CandidateError("every launch must use the stream that the launcher is given")
+        # An attribute is 72 bytes: id, padding, value. Only the bytes that it uses are initialised.
+        raw = (ctypes.string_at(config.attributes + 72 * index, 20) for index in range(config.count))
+        attributes = {fields[0]: fields[1:] for fields in (struct.unpack("i4x3I", entry) for entry in raw)}
+        parameters = tuple(
+            bytes(byte * used for byte, used in zip(ctypes.string_at(values[index], len(mask)), mask, strict=True))
+            for index, mask in enumerate(_used_parameter_bytes(self.ptx, kernel))
+        )
+        pdl, cooperative = (bool(attributes.get(key, (0,))[0]) for key in (_PDL, _COOPERATIVE))
+        cluster = attributes.get(_CLUSTER, (1, 1, 1))
+        self._launches.append(
+            Launch(kernel, tuple(config.grid), tuple(config.block), cluster, config.shared, pdl, cooperative, parameters)
+        )
+
+
+def _used_parameter_bytes(ptx: str, kernel: str) -> list[list[bool]]:
+    """Which bytes of each parameter the kernel can read. The others may be padding, full of stack litter."""
+    masks = []
+    for bits, name, count in re.findall(rf"\.param[^,)]*?\.[a-z](\d+)\s[^,)]*?({kernel}_param_\d+)(?:\[(\d+)\])?", ptx):
+        mask = [False] * (int(bits) // 8 * int(count or 1))
+        loads = re.findall(rf"ld\.param\S*?(?:\.v(\d))?\.[a-z](\d+)\s[^;]*\[{name}(?:\+(\d+))?\]", ptx)
+        for lanes, width, offset in loads:
+            for index in range(int(offset or 0), int(offset or 0) + int(lanes or 1) * int(width) // 8):
+                mask[index] = True
+        address_taken = len(re.findall(rf"{name}\b", ptx)) > len(loads) + 1
+        masks.append([used or address_taken for used in mask])
+    return masks
+
+
+def _device_attributes(arch: str) -> dict[int, int]:
+    """By CUdevice_attribute, which the runtime's enum agrees with."""
+    major, minor = divmod(int(re.sub(r"\D", "", arch)), 10)
+    return {16: gpu_for_arch(arch).sms, 75: major, 76: minor, 81: SHARED_PER_SM, 97: MAX_SHARED_PER_BLOCK}
+
+
+@contextlib.contextmanager
+def _targeting(arch: str) -> Iterator[None]:
+    """While it traces, the DSL asks for the present GPU's architecture and limits. Answer for the target."""
+    attributes = _device_attributes(arch)
+    with (
+        mock.patch.object(CuTeDSL._get_dsl().envar, "_arch", arch),
+        mock.patch.object(cuda_helpers, "get_device_attribute", lambda key, *_, **__: attributes[int(key)]),
+    ):
+        yield

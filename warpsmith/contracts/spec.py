@@ -1,0 +1,127 @@
+"""The vocabulary of a contract, and loading one."""
+
+import math
+import random
+import traceback
+import types
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+
+from warpsmith.errors import InputError, unknown
+from warpsmith.files import read_text
+
+Role = Literal["constant", "input", "output", "state", "scratch"]
+Tensors = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One kernel argument in global memory. Only a constant may be touched before the PDL wait.
+
+    An input gets new values in each epoch, and an output is poisoned. State carries over, and so does
+    scratch, which starts as zeros and is never checked.
+    """
+
+    name: str
+    role: Role
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] = ()
+    """In elements. Contiguous if left out."""
+
+    def __post_init__(self) -> None:
+        if self.role not in get_args(Role):
+            raise ValueError(unknown("role", self.role, get_args(Role)))
+        if not self.strides:
+            object.__setattr__(self, "strides", tuple(math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))))
+
+    @property
+    def size_bytes(self) -> int:
+        return (1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))) * self.dtype.itemsize
+
+    def view(self, storage: torch.Tensor) -> torch.Tensor:
+        """The tensor that this buffer's bytes hold."""
+        return storage.view(self.dtype).as_strided(self.shape, self.strides)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    dims: Mapping[str, int]
+    """Compile-time constants. `rows` chooses the tuned configuration."""
+    scalars: Mapping[str, int] = field(default_factory=dict)
+    """Run-time values, such as the strides that a deployment decides."""
+    family: str = "normal"
+    """Which kind of values the contract generates."""
+    epochs: int = 1
+    quick: bool = False
+    timed: bool = False
+    hidden: bool = False
+
+
+@dataclass(frozen=True)
+class Write:
+    """`buffer[index] = value`. Whatever no write covers must keep its bytes."""
+
+    buffer: str
+    value: torch.Tensor
+    index: Any = ...
+    group_dims: int = 1
+    """The last this many dimensions form a row or head, which shares one error bound."""
+    mask: torch.Tensor | None = None
+    """Over the leading dimensions of `value` and of a tensor `index`: False where nothing is written."""
+
+
+class Contract:
+    """A target's contract.py. Its functions are described in docs/targets.md."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.source = read_text(path)
+        self._module = types.ModuleType("warpsmith_contract")
+        self._call(lambda: exec(compile(self.source, str(path), "exec"), self._module.__dict__))
+        needed = ("cases", "hidden_case", "buffers", "generate", "reference", "moved_bytes")
+        if missing := [name for name in needed if not callable(getattr(self._module, name, None))]:
+            raise InputError(f"{path} must define {', '.join(missing)}")
+        self.description = (self._module.__doc__ or "").strip()
+        self.cases: Sequence[Case] = list(self._call(self._module.cases))
+        if not all(isinstance(case, Case) and "rows" in case.dims for case in self.cases):
+            raise InputError(f"{path}: cases() must give Case objects, each with `rows` among its dims")
+        if len({case.name for case in self.cases}) != len(self.cases):
+            raise InputError(f"{path}: two cases have the same name")
+        if not any(case.quick and case.timed for case in self.cases):
+            raise InputError(f"{path}: at least one case must be both quick and timed")
+
+    def hidden_case(self, rng: random.Random, rows: range) -> Case:
+        return self._call(self._module.hidden_case, rng, rows)
+
+    def buffers(self, case: Case) -> list[Buffer]:
+        return list(self._call(self._module.buffers, case))
+
+    def generate(self, case: Case, rng: torch.Generator) -> Tensors:
+        return self._call(self._module.generate, case, rng)
+
+    def reference(self, case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
+        return self._call(self._module.reference, case, tensors, dtype)
+
+    def moved_bytes(self, case: Case) -> int:
+        return int(self._call(self._module.moved_bytes, case))
+
+    def torch_step(self, case: Case, tensors: Tensors) -> None:
+        """The kernel's job in plain torch, in place: the baseline that torch.compile is given."""
+        for write in self._module.reference(case, tensors, torch.float32):
+            tensors[write.buffer][write.index] = write.value.to(tensors[write.buffer].dtype)
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except MemoryError:
+            raise
+        except Exception as error:
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.path)]
+            line = lines[-1] if lines else getattr(error, "lineno", 1)
+            raise InputError(f"{self.path}:{line}: {type(error).__name__}: {error}") from error

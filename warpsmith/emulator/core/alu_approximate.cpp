@@ -1,0 +1,85 @@
+// The .approx instructions. Each is off by up to the error that the PTX manual allows, as a function
+// of its input and the run's seed. Computed exactly, they would pass kernels that fail on a GPU.
+#include <numbers>
+
+#include "alu.h"
+
+namespace ws {
+namespace {
+
+// In [-1, 1).
+double noise(Context context, float input) {
+  return double(i32(mix(std::bit_cast<u32>(input) | u64(context.seed) << 32))) * 0x1p-31;
+}
+
+// `exact`, moved by up to `limit` and rounded by `round` without passing the limit.
+template <class F>
+auto within(double exact, double limit, double noise, F round) {
+  if (exact == 0 || !std::isfinite(exact)) return round(exact);
+  const auto moved = round(exact + limit * noise);
+  return std::fabs(moved - exact) <= limit ? moved : round(exact);
+}
+
+float absolute(double exact, double limit, double noise) {
+  return within(exact, limit, noise, [](double value) { return float(value); });
+}
+
+float relative(double exact, double limit, double noise) { return absolute(exact, std::fabs(exact) * limit, noise); }
+
+float ulps(double exact, double count, double noise) {
+  const u32 exponent = std::bit_cast<u32>(float(exact)) & 0x7F800000;
+  return absolute(exact, count * std::max(std::bit_cast<float>(exponent) * 0x1p-23, 0x1p-149), noise);
+}
+
+// The manual fixes the results at zero and at the infinities.
+bool pinned(float input) { return input == 0 || std::isinf(input); }
+
+float periodic(Context context, float input, double exact) {
+  if (pinned(input)) return float(exact);
+  const double limit = std::fabs(input) <= 2 * std::numbers::pi ? std::exp2(-20.5) : std::exp2(-14.7);
+  return absolute(exact, limit, noise(context, input));
+}
+
+// F gives the exact result and the largest error.
+template <class H, class F>
+void add_half(FormTable& t, const std::string& name, F) {
+  static constexpr auto one = [](Context context, H a) {
+    const auto [exact, limit] = F{}(a.value());
+    auto round = [](double value) { return H::from(value).value(); };
+    return H::from(within(exact, pinned(a.value()) ? 0 : limit, noise(context, a.value()), round));
+  };
+  t.add(name + suffix<H>(), [](Context x, H a) { return one(x, a); });
+  t.routed(name + suffix<H>() + "x2",
+           [](Context x, u32 a) { return pair_of(one(x, low_half<H>(a)), one(x, high_half<H>(a))); });
+}
+
+}  // namespace
+
+void add_approximate_forms(FormTable& t) {
+  t.add("ex2.approx.f32", [](Context x, float a) { return ulps(std::exp2(double(a)), pinned(a) ? 0 : 2, noise(x, a)); });
+  t.add("rcp.approx.f32", [](Context x, float a) { return ulps(1.0 / a, 1, noise(x, a)); });
+  t.add("sqrt.approx.f32", [](Context x, float a) { return relative(std::sqrt(double(a)), 0x1p-23, noise(x, a)); });
+  t.add("rsqrt.approx.f32",
+        [](Context x, float a) { return relative(1 / std::sqrt(double(a)), std::exp2(-22.9), noise(x, a)); });
+  t.add("lg2.approx.f32", [](Context x, float a) {
+    const double exact = std::log2(double(a));
+    return absolute(exact, 0x1p-22 * std::max(1.0, std::fabs(exact)), noise(x, a));
+  });
+  t.add("tanh.approx.f32", [](Context x, float a) {
+    if (!std::isnormal(a)) return std::tanh(a);
+    return std::clamp(relative(std::tanh(double(a)), 0x1p-11, noise(x, a)), -1.0f, 1.0f);
+  });
+  t.add("sin.approx.f32", [](Context x, float a) { return periodic(x, a, std::sin(double(a))); });
+  t.add("cos.approx.f32", [](Context x, float a) { return periodic(x, a, std::cos(double(a))); });
+  t.add("div.full.f32", [](Context x, float a, float b) { return ulps(double(a) / b, 2, noise(x, a + b)); });
+  t.add("div.approx.f32", [](Context x, float a, float b) {
+    return std::fabs(b) > 0x1p126f ? a * std::copysign(0.0f, b) : ulps(double(a) / b, 2, noise(x, a + b));
+  });
+
+  add_half<F16>(t, "tanh.approx", [](double a) { return std::pair(std::tanh(a), std::exp2(-10.987)); });
+  add_half<Bf16>(t, "tanh.approx", [](double a) { return std::pair(std::tanh(a), 0x1p-8); });
+  add_half<F16>(t, "ex2.approx", [](double a) { return std::pair(std::exp2(a), std::exp2(a - 9.9)); });
+  add_half<Bf16>(t, "ex2.approx.ftz", [](double a) { return std::pair(a < -126 ? 0 : std::exp2(a), std::exp2(a - 7)); });
+}
+
+}  // namespace ws

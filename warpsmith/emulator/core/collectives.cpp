@@ -1,0 +1,152 @@
+// Shuffles, votes, matches, reductions and the warp barrier. Diverged lanes wait for their members.
+#include "machine.h"
+
+namespace ws {
+namespace {
+
+enum { kMembers, kA, kB, kC, kOperands };
+
+// The lane that a shuffle reads, or -1 if that is out of range and the lane keeps its own value.
+int shuffle_source(Collective mode, int lane, u32 b, u32 c) {
+  const int step = b & 31, segment = c >> 8 & 31, base = lane & segment, last = base | (c & 31 & ~segment);
+  if (mode == Collective::ShflUp) return lane - step >= last ? lane - step : -1;
+  const int source = mode == Collective::ShflDown ? lane + step : mode == Collective::ShflBfly ? lane ^ step : base | (step & ~segment);
+  return source <= last ? source : -1;
+}
+
+u32 combine(Collective mode, u32 a, u32 b) {
+  auto as_float = [&](auto pick) { return std::bit_cast<u32>(pick(std::bit_cast<float>(a), std::bit_cast<float>(b))); };
+  switch (mode) {
+    case Collective::ReduxAdd: return a + b;
+    case Collective::ReduxMinU32: return std::min(a, b);
+    case Collective::ReduxMaxU32: return std::max(a, b);
+    case Collective::ReduxMinS32: return std::min(i32(a), i32(b));
+    case Collective::ReduxMaxS32: return std::max(i32(a), i32(b));
+    case Collective::ReduxAnd: return a & b;
+    case Collective::ReduxOr: return a | b;
+    case Collective::ReduxXor: return a ^ b;
+    case Collective::ReduxMinF32: return as_float(minimum<float>);
+    default: return as_float(maximum<float>);
+  }
+}
+
+// The value and the predicate that `lane` gets from anything but a shuffle.
+std::pair<u32, bool> agree(Collective mode, int lane, Mask members, const Lanes& a) {
+  const Mask set = members & lanes_where([&](int other) { return a[other] & 1; });
+  const Mask equal = members & lanes_where([&](int other) { return a[other] == a[lane]; });
+  switch (mode) {
+    case Collective::VoteAll: return {set == members, false};
+    case Collective::VoteAny: return {set != 0, false};
+    case Collective::VoteUni: return {set == members || set == 0, false};
+    case Collective::VoteBallot: return {set, false};
+    case Collective::MatchAny: return {equal, false};
+    case Collective::MatchAll: return {equal == members ? members : 0, equal == members};
+    case Collective::Elect: return {first_lane(members), lane == first_lane(members)};
+    default: {
+      u32 total = a[first_lane(members)];
+      each_lane(members & (members - 1), [&](int other) { total = combine(mode, total, a[other]); });
+      return {total, false};
+    }
+  }
+}
+
+Mask members_of(const Lanes& masks, Mask lanes) {
+  Mask members = 0;
+  for (int lane = 0; lane < kLanes; ++lane) members |= lanes >> lane & 1 ? masks[lane] : 0;
+  return members;
+}
+
+}  // namespace
+
+void Machine::collective(const Step& step) {
+  Warp& warp = step.warp;
+  for (int operand : {kMembers, kB, kC}) require_defined(step, step.in.s[operand], "lane index");
+  const Lanes& masks = read(warp, step.in.s[kMembers]);
+  if (const Mask strays = step.lanes & ~lanes_where([&](int lane) { return masks[lane] >> lane & 1; }))
+    halt("not_a_member", {site(step, strays, "executes")});
+  const Group group{step.pc, step.lanes, Group::AtCollective};
+  if (!(members_of(masks, step.lanes) & warp.alive & ~step.lanes)) return run_collective(warp, {&group, 1});
+  park(warp, group);
+  settle_collectives(warp);
+}
+
+// Lanes may meet at different instructions of the same kind.
+void Machine::settle_collectives(Warp& warp) {
+  for (size_t i = 0; i < warp.groups.size(); ++i) {
+    if (warp.groups[i].state != Group::AtCollective) continue;
+    const u16 form = instr_at(warp, warp.groups[i].pc).form;
+    std::vector<Group> meeting;
+    Mask needed = warp.groups[i].lanes, present = 0;
+    for (Mask before = kAllLanes; before != present;) {
+      before = present;
+      for (const Group& other : warp.groups) {
+        const Instr& in = instr_at(warp, other.pc);
+        if (other.state != Group::AtCollective || in.form != form || !(other.lanes & needed & ~present)) continue;
+        meeting.push_back(other);
+        present |= other.lanes;
+        needed |= members_of(read(warp, in.s[kMembers]), other.lanes) & warp.alive;
+      }
+    }
+    if (needed & ~present) continue;
+    std::erase_if(warp.groups, [&](const Group& other) { return other.lanes & present; });
+    run_collective(warp, meeting);
+    return settle_collectives(warp);
+  }
+}
+
+void Machine::run_collective(Warp& warp, std::span<const Group> groups) {
+  const Collective mode = Collective(instr_at(warp, groups[0].pc).form);
+  Lanes operands[kOperands], value{}, predicate{};
+  Taint source_taint, taint;
+  Mask present = 0;
+  for (const Group& group : groups) {
+    const Instr& in = instr_at(warp, group.pc);
+    for (int i = 0; i < kOperands; ++i)
+      if (!present) operands[i] = read(warp, in.s[i]);
+      else each_lane(group.lanes, [&](int lane) { operands[i][lane] = read(warp, in.s[i])[lane]; });
+    present |= group.lanes;
+    if (in.s[kA] < 0 || !(warp.taints[in.s[kA]].lanes() & group.lanes)) continue;
+    for (int i = 0; i < 4; ++i) source_taint.bytes[i] |= warp.taints[in.s[kA]].bytes[i] & group.lanes;
+    taint.origin = warp.taints[in.s[kA]].origin;
+  }
+  const Mask tainted = source_taint.lanes();
+
+  if (mode == Collective::Sync) {
+    for (Mask rest = present; rest;) {
+      const Mask members = operands[kMembers][first_lane(rest)] & present;
+      Knowledge shared;
+      gather(shared, warp, members);
+      warp.knowledge.assign(members, warp.alive, shared);
+      rest &= ~members;
+    }
+  } else if (mode <= Collective::ShflIdx) {
+    int sources[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int source = shuffle_source(mode, lane, operands[kB][lane], operands[kC][lane]);
+      predicate[lane] = source >= 0;
+      sources[lane] = source >= 0 ? source : lane;
+      value[lane] = operands[kA][sources[lane]];
+    }
+    const Mask absent = present & ~lanes_where([&](int lane) { return (present & operands[kMembers][lane]) >> sources[lane] & 1; });
+    for (int i = 0; i < 4 && (tainted || absent); ++i)
+      taint.bytes[i] = absent | lanes_where([&](int lane) { return source_taint.bytes[i] >> sources[lane] & 1; });
+    if (absent) taint.origin = groups[0].pc;
+  } else {
+    each_lane(present, [&](int lane) {
+      const Mask members = operands[kMembers][lane] & present;
+      std::tie(value[lane], predicate[lane]) = agree(mode, lane, members, operands[kA]);
+      for (Mask& byte : taint.bytes) byte |= members & tainted ? bit(lane) : 0;
+    });
+  }
+
+  for (const Group& group : groups) {
+    const Instr& in = instr_at(warp, group.pc);
+    write(warp, in.d[1], group.lanes, predicate);
+    set_taint(warp, in.d[1], group.lanes, {});
+    write(warp, in.d[0], group.lanes, value);
+    set_taint(warp, in.d[0], group.lanes, taint);
+    park(warp, {group.pc + 1, group.lanes});
+  }
+}
+
+}  // namespace ws

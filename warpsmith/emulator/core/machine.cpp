@@ -1,0 +1,64 @@
+#include "machine.h"
+
+#include <stdexcept>
+
+namespace ws {
+
+Machine::Machine(const Options& options) : options_(options), random_state_(mix(options.schedule_seed)) {
+  if (options.ranks < 1 || options.ranks > 64 || options.sms < 1) throw std::invalid_argument("bad rank or SM count");
+  queues_.resize(options.ranks);
+  completed_.resize(options.ranks);
+  free_sms_.assign(options.ranks, options.sms);
+}
+
+u64 Machine::add_buffer(u8* data, u64 size, u32 flags) {
+  if (buffers_.size() + 1 >= kSharedWindow) throw std::invalid_argument("too many buffers");
+  buffers_.emplace_back(i32(buffers_.size()), data, size, flags);
+  return u64(buffers_.size()) << kWindowShift;
+}
+
+void Machine::add_launch(LaunchConfig config) {
+  config.kernel->validate();
+  bool ok = config.rank < options_.ranks && config.blocks_per_sm >= 1 && config.dynamic_shared <= (1u << 20);
+  for (int i = 0; i < 3; ++i)
+    ok = ok && config.block[i] - 1 < 1024 && config.cluster[i] - 1 < 16 && config.grid[i] - 1 < (1u << 21) &&
+         config.grid[i] % config.cluster[i] == 0;
+  if (!ok || volume(config.block) > 1024 || volume(config.cluster) > 16 || volume(config.grid) > (1u << 21))
+    throw std::invalid_argument("the launch's rank, grid, block, cluster or shared size is out of range");
+
+  auto launch = std::make_unique<Launch>();
+  static_cast<LaunchConfig&>(*launch) = std::move(config);
+  auto& queue = queues_[launch->rank];
+  const std::vector<u8>& module_data = launch->kernel->module_data;
+  launch->id = u32(launches_.size());
+  launch->previous = queue.empty() ? nullptr : queue.back();
+  launch->param_region = Region(Region::kParam, launch->parameters.data(), launch->parameters.size(), kReadOnly);
+  launch->const_region = Region(Region::kConst, const_cast<u8*>(module_data.data()), module_data.size(), kReadOnly);
+  if (options_.trace) launch->trace.counters.resize(launch->kernel->code.size());
+  queue.push_back(launch.get());
+  launches_.push_back(std::move(launch));
+}
+
+Site Machine::site(const Step& step, Mask lanes, const char* action) const {
+  return {step.launch().id, step.block().linear, step.warp.thread(first_lane(lanes)), step.pc, action};
+}
+
+Site Machine::site(const Record& record, Mask lanes, const char* action) const {
+  const BlockInfo& block = blocks_[record.block];
+  return {block.launch, block.linear, u32(record.warp * kLanes + first_lane(lanes)), record.pc, action};
+}
+
+void Machine::report(const char* code, std::vector<Site> sites, i32 region, i64 offset) {
+  auto instr = [&](const Site& at) { return &launches_[at.launch]->kernel->code[at.pc]; };
+  const Instr *a = sites.empty() ? nullptr : instr(sites.front()), *b = sites.empty() ? nullptr : instr(sites.back());
+  const auto [entry, fresh] = finding_index_.try_emplace({code, a, b}, findings_.size());
+  if (fresh) findings_.push_back({code, std::move(sites), region, offset});
+  else ++findings_[entry->second].count;
+}
+
+void Machine::halt(const char* code, std::vector<Site> sites, i32 region, i64 offset) {
+  report(code, std::move(sites), region, offset);
+  throw Halt{};
+}
+
+}  // namespace ws

@@ -1,0 +1,211 @@
+// The PTX memory model: two accesses race if they conflict, neither happens before the other, and
+// they are not both strong within each other's scope.
+#include "machine.h"
+
+namespace ws {
+
+Scope Machine::distance(u32 a, u32 b) const {
+  if (a == b) return Scope::Cta;
+  if (blocks_[a].cluster == blocks_[b].cluster) return Scope::Cluster;
+  return blocks_[a].rank == blocks_[b].rank ? Scope::Gpu : Scope::Sys;
+}
+
+// Names the threads that share the scope of this level with `block`.
+u64 Machine::domain(int level, u32 block) const {
+  const u32 ids[kScopes] = {block, blocks_[block].cluster, blocks_[block].rank, 0};
+  return u64(level) << 32 | ids[level];
+}
+
+// Those of `lanes` whose access in `record` the clock does not cover.
+Mask Machine::unknown_to(const Clock& clock, const Record& record, Mask lanes) const {
+  auto covers = [&](u64 who) { return clock.time_of(who) >= record.time; };
+  if (!record.copy && (covers(actor::all_threads(record.block)) || covers(actor::warp(record.block, record.warp)))) return 0;
+  if (clock.time_of(actor::launch(blocks_[record.block].launch))) return 0;
+  each_lane(lanes, [&](int lane) {
+    const u32 thread = record.warp * kLanes + lane;
+    if (covers(record.copy ? actor::copies(record.block, thread) : actor::thread(record.block, thread))) lanes &= ~bit(lane);
+  });
+  return lanes;
+}
+
+// Those of `lanes` whose access in `record` does not happen before this lane's.
+Mask Machine::unordered(const Access& access, int lane, const Record& record, Mask lanes) {
+  // The compiler may move a non-coherent load anywhere in its launch.
+  if (access.in.has(kNonCoherent)) return unknown_to(access.launch().start, record, lanes);
+  if (record.block == access.block().id && !record.copy) {
+    if (record.time <= access.warp.known_block_time) return 0;
+    if (record.warp == access.warp.index && !(lanes &= ~bit(lane))) return 0;
+  }
+  const Clock& known = access.warp.knowledge.of(lane).known;
+  if (last_known_.record != &record || last_known_.clock != known.serial()) last_known_ = {known.serial(), &record, 0};
+  if (!(lanes &= ~last_known_.lanes)) return 0;
+  const Mask unknown = unknown_to(known, record, lanes);
+  last_known_.lanes |= lanes & ~unknown;
+  return unknown;
+}
+
+// Whether any access of `history` that is newer than record `until` happens before this lane's.
+bool Machine::any_ordered(const Access& access, int lane, History history, u32 until) {
+  for (u32 at = history.head(); at != until && at; at = records_[at].next) {
+    const Mask lanes = std::rotl(records_[at].lanes, history.anchor());
+    if (unordered(access, lane, records_[at], lanes) != lanes) return true;
+  }
+  return false;
+}
+
+void Machine::require_order(const Access& access, int lane, u64 offset, History history, const char* earlier,
+                            const char* later, const char* code) {
+  const Scope mine = access.in.scope;
+  for (u32 at = history.head(); at; at = records_[at].next) {
+    const Record& record = records_[at];
+    Scope theirs = Scope::Weak;
+    if (mine != Scope::Weak) {
+      const Scope apart = distance(record.block, access.block().id);
+      if (std::min(mine, record.narrowest) >= std::max(apart, record.span)) return;
+      theirs = launches_[blocks_[record.block].launch]->kernel->code[record.pc].scope;
+      if (std::min(mine, theirs) >= apart) continue;
+    }
+    const Mask lanes = unordered(access, lane, record, std::rotl(record.lanes, history.anchor()));
+    if (!lanes) continue;
+    if (!code) code = access.in.has(kNonCoherent) ? "non_coherent" : record.copy ? "race_copy" : theirs != Scope::Weak ? "race_scope" : "race";
+    return report(code, {site(record, lanes, earlier), site(access, bit(lane), later)}, access.region.id, i64(offset));
+  }
+}
+
+History Machine::push(const Access& access, History history, Mask lanes) {
+  const int anchor = history ? history.anchor() : first_lane(lanes);
+  const Block& block = access.block();
+  Record record{block.id, block.now, access.pc, std::rotr(lanes, anchor), history.head(), u8(access.warp.index), access.copy, access.in.scope};
+  if (history && access.in.scope != Scope::Weak) {
+    const Record& next = records_[history.head()];
+    record.narrowest = std::min(record.narrowest, next.narrowest);
+    record.span = std::max(next.span, distance(next.block, block.id));
+  }
+  return {records_.intern(record), anchor};
+}
+
+template <class F>
+void Machine::each_cell(const Access& access, u64 offset, F&& visit) {
+  Page& page = access.region.pages[offset >> Page::kShift];
+  const int shift = std::min(page.cell_shift, std::countr_zero(access.bytes));
+  if (shift < page.cell_shift || page.cells.empty()) page.refine(shift);
+  if (access.in.scope != Scope::Weak) page.strong.resize(page.cells.size());
+  const size_t first = offset % (1 << Page::kShift) >> shift;
+  for (size_t i = first; i < first + (access.bytes >> shift); ++i) visit(page.cells[i], page.strong.empty() ? nullptr : &page.strong[i]);
+}
+
+// A strong write also precedes whatever follows a strong read that saw it.
+void Machine::check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong, const char* action) {
+  if (!strong.writes) return;
+  const Record& last = records_[strong.writes.head()];
+  const Scope apart = std::max(last.span, distance(last.block, access.block().id));
+  if (std::min(access.in.scope, last.narrowest) >= apart) return;
+  if (last.narrowest >= apart && any_ordered(access, lane, strong.reads, strong.stale_reads)) return;
+  require_order(access, lane, offset, strong.writes, "write", action);
+}
+
+void Machine::check_reads(const Access& access) {
+  const bool weak = access.in.scope == Scope::Weak;
+  Lanes low;
+  for (int lane = 0; lane < kLanes; ++lane) low[lane] = u32(access.offsets[lane]);
+  for (Mask rest = access.lanes; rest;) {
+    // Lanes that read the same address share a record.
+    const u64 offset = access.offsets[first_lane(rest)];
+    const Mask lanes = access.region.size >> 32 ? bit(first_lane(rest)) : rest & lanes_where([&](int lane) { return low[lane] == u32(offset); });
+    rest &= ~lanes;
+    Cell before, after;
+    each_cell(access, offset, [&](Cell& cell, StrongCell* strong) {
+      const bool repeats = after.reads && cell.write.packed == before.write.packed && cell.reads.packed == before.reads.packed;
+      if (cell.write && !repeats) {
+        const Record& write = records_[cell.write.head()];
+        const bool settled = write.block == access.block().id && write.time <= access.warp.known_block_time && !write.copy;
+        each_lane(settled && !access.in.has(kNonCoherent) ? 0 : lanes, [&](int lane) {
+          if (!any_ordered(access, lane, cell.write, 0)) require_order(access, lane, offset, cell.write, "write", "read");
+        });
+      }
+      if (strong) each_lane(lanes, [&](int lane) { check_strong_writes(access, lane, offset, *strong, "read"); });
+      if (!weak) return record_strong_read(access, lanes, *strong);
+      if (!repeats) before = cell, after.reads = push(access, cell.reads, lanes);
+      cell.reads = after.reads;
+    });
+  }
+}
+
+void Machine::record_strong_read(const Access& access, Mask lanes, StrongCell& strong) {
+  // A poll adds nothing to its own last try, unless a write has come between.
+  const Record& last = records_[strong.reads.head()];
+  const bool repeats = strong.reads.head() != strong.stale_reads && last.block == access.block().id && last.warp == access.warp.index &&
+                       last.time == access.block().now && last.pc == access.pc && std::rotl(last.lanes, strong.reads.anchor()) == lanes;
+  if (!repeats) strong.reads = push(access, strong.reads, lanes);
+  if (strong.releases) observe(access, lanes, *strong.releases);
+}
+
+void Machine::check_write(const Access& access, int lane, bool same_bytes, bool modifies) {
+  const u64 offset = access.offsets[lane];
+  const bool weak = access.in.scope == Scope::Weak, returns = modifies && access.in.nd;
+  each_cell(access, offset, [&](Cell& cell, StrongCell* strong) {
+    // An acquiring atomic is ordered by the very release that it reads.
+    if (returns && strong->releases) observe(access, bit(lane), *strong->releases);
+    bool twin = false;
+    if (cell.write) {
+      const Record& last = records_[cell.write.head()];
+      twin = same_bytes && weak && !last.copy && unordered(access, lane, last, std::rotl(last.lanes, cell.write.anchor()));
+      if (twin) report("same_bytes", {site(last, std::rotl(last.lanes, cell.write.anchor()), "write"), site(access, bit(lane), "write")}, access.region.id, i64(offset));
+      else require_order(access, lane, offset, cell.write, "write", "write");
+    }
+    if (cell.reads && !twin) require_order(access, lane, offset, cell.reads, "read", "write");
+    if (strong) {
+      check_strong_writes(access, lane, offset, *strong, "write");
+      require_order(access, lane, offset, strong->reads, "read", "write");
+    }
+    if (weak) {
+      cell = {push(access, twin ? cell.write : History(), bit(lane)), twin ? cell.reads : History()};
+      if (strong) *strong = {};
+      return;
+    }
+    // A release sequence goes on through atomics, and through later writes of the releasing thread.
+    const Record& last = records_[strong->writes.head()];
+    const bool own = last.block == access.block().id && last.warp == access.warp.index && std::rotl(last.lanes, strong->writes.anchor()) == bit(lane);
+    publish(access, lane, *strong, modifies || own);
+    strong->writes = push(access, strong->writes, bit(lane));
+    strong->stale_reads = strong->reads.head();
+    if (returns) strong->reads = push(access, strong->reads, bit(lane));
+  });
+}
+
+void Machine::publish(const Access& access, int lane, StrongCell& cell, bool continues) {
+  const Knowledge& mine = access.warp.knowledge.of(lane);
+  const Clock past = access.in.has(kRelease) ? with_lanes(mine.known, access.warp, bit(lane)) : Clock();
+  if (!continues) cell.releases.reset();
+  const bool fresh = !cell.releases;
+  for (int i = 0; i < kScopes; ++i) {
+    const Clock& clock = past && i <= level(access.in.scope) ? past : mine.released[i];
+    if (!clock) continue;
+    if (cell.releases.use_count() != 1) cell.releases = std::make_shared<Releases>(cell.releases ? *cell.releases : Releases());
+    const u64 key = domain(i, access.block().id);
+    auto at = std::ranges::lower_bound(*cell.releases, key, {}, &Release::domain);
+    if (at == cell.releases->end() || at->domain != key) cell.releases->insert(at, {key, clock});
+    else at->clock = clocks_.join(at->clock, clock);
+  }
+  // The words of a mailbox all carry the same releases: keep one copy.
+  if (!fresh || !cell.releases) return;
+  if (last_published_ && *last_published_ == *cell.releases) cell.releases = last_published_;
+  else last_published_ = cell.releases;
+}
+
+void Machine::observe(const Access& access, Mask lanes, const Releases& releases) {
+  WarpKnowledge& knowledge = access.warp.knowledge;
+  for (int i = 0; i < kScopes; ++i) {
+    const u64 key = domain(i, access.block().id);
+    const auto at = std::ranges::lower_bound(releases, key, {}, &Release::domain);
+    if (at == releases.end() || at->domain != key) continue;
+    const bool acquires = access.in.has(kAcquire) && i <= level(access.in.scope);
+    if (knowledge.uniform() && clocks_.join(knowledge.of(0).known, at->clock) == knowledge.of(0).known) continue;
+    knowledge.update(lanes, access.warp.alive, [&](Knowledge& mine) {
+      Clock& into = acquires ? mine.known : mine.observed[i];
+      into = clocks_.join(into, at->clock);
+    });
+  }
+}
+
+}  // namespace ws

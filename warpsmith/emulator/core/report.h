@@ -1,0 +1,54 @@
+// What a run hands back: findings, and the trace that the timing model reads.
+#pragma once
+
+#include <string>
+
+#include "program.h"
+
+namespace ws {
+
+struct Site {
+  u32 launch, block, thread, pc;  // `block` is the linear index in its grid
+  std::string action;
+};
+
+// Python turns the code into a kind, a severity, a message and a hint.
+struct Finding {
+  std::string code;
+  std::vector<Site> sites;
+  i32 region;
+  i64 offset;
+  u64 count = 1;
+};
+
+// One warp's path: the leaders that it passed, its barriers, and its memory accesses.
+struct TraceEntry {
+  enum Kind : u8 { Leader, Sync, Global, Shared, Peer, Local };
+  u32 pc;
+  Kind kind;
+  u8 wavefronts = 0;  // passes through the L1 or the shared banks; of a barrier, its id
+  u8 sectors = 0;     // 32-byte sectors to or from the L2 or a peer; of a barrier, its warps or 0 for all
+  u8 hit = 0;         // the data had reached the L1 before the load was issued
+};
+static_assert(sizeof(TraceEntry) == 8);
+
+// Summed over a launch, for one instruction.
+struct Counters {
+  u64 executed = 0;  // counted at leaders only
+  u64 accesses = 0, bytes = 0, wavefronts = 0, requested_sectors = 0, l2_sectors = 0, dram_sectors = 0;
+};
+
+struct BlockTrace {
+  u64 path, instructions;  // blocks with the same hash of their path are traced once
+  std::vector<std::vector<TraceEntry>> warps;
+};
+
+struct LaunchTrace {
+  static constexpr size_t kKeptBlocks = 4, kMaxEntries = 1 << 17;  // entries a warp
+  std::vector<Counters> counters;
+  std::vector<BlockTrace> blocks;  // those that ran the most instructions
+  u64 instructions = 0;
+  bool truncated = false;
+};
+
+}  // namespace ws

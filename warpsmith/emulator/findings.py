@@ -1,0 +1,159 @@
+"""Findings: what the core's codes mean, and how they read."""
+
+import linecache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Literal, NamedTuple
+
+Severity = Literal["error", "advisory", "incomplete"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """One side of a finding: what a thread did, and where."""
+
+    action: str
+    file: str
+    line: int
+    thread: str = ""
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem, however many threads have it.
+
+    `error` makes the verdict unsafe, and `incomplete` means that checking stopped short. `advisory`
+    is a formal violation that the hardware is known to tolerate.
+    """
+
+    kind: str
+    severity: Severity
+    message: str
+    sites: tuple[Site, ...] = ()
+    hint: str = ""
+
+    @property
+    def locations(self) -> list[tuple[str, int]]:
+        """(file, line) of each site, the earlier access first."""
+        return [(site.file, site.line) for site in self.sites]
+
+    def __str__(self) -> str:
+        rows = [(site.action, f"{PurePath(site.file).name}:{site.line}  {site.code}  [{site.thread}]") for site in self.sites]
+        rows += [("hint", self.hint)] * bool(self.hint)
+        width = max((len(label) for label, _ in rows), default=0)
+        lines = (f"  {label:<{width}}  {text.removesuffix('  []')}" for label, text in rows)
+        return "\n".join([self.message, *lines])
+
+
+def source_line(file: str, line: int, sources: Mapping[str, str] | None) -> str:
+    """With `sources`, the file names are a candidate's word and nothing is read from disk."""
+    if sources is None:
+        return linecache.getline(file, line).strip()[:100]
+    return "".join(sources.get(file, "").split("\n")[line - 1 : line]).strip()[:100]
+
+
+class _Meaning(NamedTuple):
+    kind: str
+    message: str
+    hint: str
+    severity: Severity = "error"
+
+
+# {where} is a memory space or buffer, {at} an offset in it, {order} such as "read after write".
+MEANINGS = {
+    "race_block": _Meaning(
+        "race", "race in {where}: {order}, no barrier between",
+        "add cute.arch.sync_threads() between them"),
+    "race_warp": _Meaning(
+        "race", "race in {where}: {order} by lanes of one warp, no warp barrier between",
+        "add cute.arch.sync_warp() between them; a shuffle does not order memory"),
+    "race_grid": _Meaning(
+        "race", "race in {where}: {order} by different blocks, with nothing to order them",
+        "give each location one owner, or order the blocks with a cluster barrier or a release and an acquire"),
+    "race_ranks": _Meaning(
+        "race", "race in {where}: {order} on different ranks, with nothing to order them",
+        "signal with a release and wait with an acquire, both at sys scope"),
+    "race_launches": _Meaning(
+        "pdl_race", "race in {where}: {order} by launches that overlap under PDL",
+        "call cute.arch.griddepcontrol_wait() in every thread that touches it, before it does"),
+    "race_scope": _Meaning(
+        "race", "race in {where}: {order}, with a scope that does not reach the other thread",
+        "use gpu scope between blocks, and sys scope between ranks"),
+    "race_copy": _Meaning(
+        "race", "race in {where}: {order}, while an asynchronous copy may be under way",
+        "commit and wait for the copy, then pass a barrier before other threads use it"),
+    "same_bytes": _Meaning(
+        "race", "unordered writes of identical bytes to {where}", "let one thread write", "advisory"),
+    "before_wait": _Meaning(
+        "pdl_race", "{where} is used before the PDL wait, while the kernel before may still be using it",
+        "only constants may be touched before cute.arch.griddepcontrol_wait(), and every thread must wait"),
+    "non_coherent": _Meaning(
+        "pdl_race", "non-coherent load of {where}, which is written while this launch may be running",
+        "the compiler may move ld.global.nc above any wait or barrier; use an ordinary load"),
+    "out_of_bounds": _Meaning(
+        "out_of_bounds", "out-of-bounds access at byte {at} of {where}", "check the index and its guard"),
+    "wild_address": _Meaning(
+        "out_of_bounds", "access to address {at:#x}, which is in no buffer", "check the pointer arithmetic"),
+    "misaligned": _Meaning(
+        "misaligned", "misaligned access at byte {at} of {where}", "an access must be aligned to its own size"),
+    "read_only": _Meaning(
+        "read_only", "write to {where}, which is read-only", "write only to outputs, state and scratch"),
+    "copy_size": _Meaning("out_of_bounds", "an asynchronous copy's source size exceeds its size", ""),
+    "unwritten": _Meaning(
+        "uninitialized", "use of a value that nothing wrote",
+        "write it first, or select around it: a product with zero is still NaN"),
+    "unwritten_register": _Meaning(
+        "uninitialized", "use of a register that nothing wrote", "give it a value on every path"),
+    "unwritten_lane": _Meaning(
+        "uninitialized", "use of a value shuffled from a lane that did not take part",
+        "move the shuffle out of the branch"),
+    "deadlock": _Meaning(
+        "deadlock", "deadlock: every thread that is left waits for something that cannot happen",
+        "every thread that a barrier counts must reach it, and every polled value must be written"),
+    "deadlock_residency": _Meaning(
+        "deadlock", "deadlock: the resident blocks wait for ever, while {at} more cannot start until they exit",
+        "blocks that wait for each other must all fit on the GPU at once"),
+    "warp_divergence": _Meaning(
+        "barrier_divergence", "lanes of one warp are at different barriers", "move the barrier out of the branch"),
+    "not_a_member": _Meaning(
+        "barrier_divergence", "a lane executes a warp instruction whose mask leaves it out",
+        "the mask must name every lane that executes it"),
+    "barrier_skipped": _Meaning(
+        "barrier_divergence", "the warps of a block pass different numbers of block barriers",
+        "move the barrier out of the branch, or use a named barrier with a thread count"),
+    "barrier_mismatch": _Meaning(
+        "barrier_divergence", "warps meet at different block barriers",
+        "a named barrier with a thread count says that this is meant", "advisory"),
+    "barrier_exit": _Meaning(
+        "barrier_divergence", "some threads exit without reaching a block barrier",
+        "their accesses are not ordered by it", "advisory"),
+    "barrier_counts": _Meaning("barrier_divergence", "warps give one barrier different thread counts", ""),
+    "barrier_twice": _Meaning("barrier_divergence", "a warp arrives at a barrier twice before it completes", ""),
+    "barrier_operands": _Meaning(
+        "barrier_divergence", "bad barrier operands", "the id is below 16, and the count a multiple of 32"),
+    "peer_not_started": _Meaning(
+        "cluster_lifetime", "access to the shared memory of a block that may not have started",
+        "pass a cluster barrier first; a relaxed arrival is enough"),
+    "peer_exited": _Meaning(
+        "cluster_lifetime", "access to the shared memory of a block that may have exited",
+        "pass a cluster barrier after the access, before any block exits"),
+    "trap": _Meaning("trap", "the kernel executed a trap", ""),
+    "instruction_budget": _Meaning(
+        "budget", "the instruction budget is spent: an endless loop, or far more work than expected",
+        "check the loop's exit condition", "incomplete"),
+    "history_budget": _Meaning(
+        "budget", "too many memory accesses to keep their history", "check a smaller case", "incomplete"),
+}  # fmt: skip
+
+
+def describe(code: str, sites: Sequence[Site], where: str, at: int) -> Finding:
+    meaning = MEANINGS[code]
+    order = " after ".join(site.action for site in reversed(sites))
+    return Finding(meaning.kind, meaning.severity, meaning.message.format(where=where, at=at, order=order), tuple(sites), meaning.hint)
+
+
+def verdict_of(findings: Sequence[Finding]) -> Literal["clean", "unsafe", "incomplete"]:
+    severities = {finding.severity for finding in findings}
+    return "unsafe" if "error" in severities else "incomplete" if "incomplete" in severities else "clean"

@@ -1,0 +1,104 @@
+"""Control flow of a lowered kernel: the order in which diverged lanes run, and register allocation.
+
+PTX names thousands of registers, and thousands of warps are resident, so they must share slots.
+"""
+
+import heapq
+from collections.abc import Iterator
+
+from warpsmith.emulator._core import Op
+from warpsmith.emulator.program import Step
+
+
+def successors(steps: list[Step], runs: dict[int, range]) -> dict[int, list[int]]:
+    graph = {}
+    for start, run in runs.items():
+        last = steps[run[-1]]
+        falls_through = last.op not in (Op.Branch, Op.Exit) or bool(last.guard)
+        graph[start] = [run.stop] * falls_through + [last.target] * (last.op == Op.Branch)
+    return graph
+
+
+def positions(runs: dict[int, range], graph: dict[int, list[int]]) -> list[int]:
+    """Numbers the steps so that only loops go backwards. Running the lowest first makes lanes reconverge."""
+    forward: dict[int, list[int]] = {0: []}
+    path, on_path = [(0, iter(graph[0]))], {0}
+    while path:
+        start, rest = path[-1]
+        following = next(rest, None)
+        if following is None:
+            on_path.remove(path.pop()[0])
+        elif following not in on_path:
+            forward[start].append(following)
+            if following not in forward:
+                forward[following] = []
+                on_path.add(following)
+                path.append((following, iter(graph[following])))
+
+    waiting_for = dict.fromkeys(forward, 0)
+    for targets in forward.values():
+        for target in targets:
+            waiting_for[target] += 1
+    numbers, count, ready = [0] * sum(map(len, runs.values())), 0, [0]
+    while ready:
+        start = heapq.heappop(ready)
+        for pc in runs[start]:
+            numbers[pc] = count = count + 1
+        for target in forward[start]:
+            waiting_for[target] -= 1
+            if not waiting_for[target]:
+                heapq.heappush(ready, target)
+    return numbers
+
+
+def allocate(steps: list[Step], runs: dict[int, range], graph: dict[int, list[int]]) -> tuple[dict[int, int], list[int]]:
+    """A slot for each word, by linear scan; and the words that some path reads before it writes them."""
+    live_in, live_out = _liveness(steps, runs, graph)
+    first: dict[int, int] = {}
+    last: dict[int, int] = {}
+    for start, run in runs.items():
+        mentions = [(word, start - 1) for word in _members(live_in[start])]
+        mentions += [(word, pc) for pc in run for word in (*steps[pc].results, *steps[pc].sources, *steps[pc].guard)]
+        mentions += [(word, run.stop) for word in _members(live_out[start])]
+        for word, pc in mentions:
+            if word >= 0:
+                first.setdefault(word, pc)
+                last[word] = max(pc, last.get(word, pc))
+    slots: dict[int, int] = {}
+    busy: list[tuple[int, int]] = []
+    for word in sorted(first, key=first.__getitem__):
+        slots[word] = heapq.heappop(busy)[1] if busy and busy[0][0] < first[word] else len(busy)
+        heapq.heappush(busy, (last[word], slots[word]))
+    return slots, list(_members(live_in[0]))
+
+
+def _liveness(steps: list[Step], runs: dict[int, range], graph: dict[int, list[int]]) -> tuple[dict[int, int], ...]:
+    """Sets of words, as the bits of an integer."""
+    live_in, killed = {}, {}
+    for start, run in runs.items():
+        used: set[int] = set()
+        defined: set[int] = set()
+        for pc in run:
+            step = steps[pc]
+            used.update(word for word in (*step.sources, *step.guard) if word >= 0 and word not in defined)
+            if not step.guard:
+                defined.update(step.results)
+        live_in[start], killed[start] = (sum(1 << word for word in words) for words in (used, defined))
+    live_out = dict.fromkeys(runs, 0)
+    changed = True
+    while changed:
+        changed = False
+        for start in reversed(runs):
+            for following in graph[start]:
+                live_out[start] |= live_in[following]
+            grown = live_in[start] | live_out[start] & ~killed[start]
+            changed |= grown != live_in[start]
+            live_in[start] = grown
+    return live_in, live_out
+
+
+def _members(bits: int) -> Iterator[int]:
+    while bits:
+        word = bits.bit_length() - 1
+        yield word
+        bits ^= 1 << word

@@ -1,0 +1,148 @@
+"""One checked run: buffers and bundles go in, findings and traces come out."""
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from warpsmith.bundle.format import Bundle, BundleError, Launch
+from warpsmith.emulator import _core, lowering, ptx
+from warpsmith.emulator.findings import Finding, Site, describe, source_line
+from warpsmith.emulator.program import Program, Step
+from warpsmith.hardware import Gpu, blocks_per_sm
+
+DEFAULT_BUDGET = 2_000_000_000
+MAX_FINDINGS = 50
+_SPACES = {-1: "shared memory", -2: "local memory", -3: "the parameters", -4: "constant memory"}
+
+
+class Access(enum.IntFlag):
+    READ_WRITE = 0
+    READ_ONLY = _core.READ_ONLY
+    UNWRITTEN = _core.UNWRITTEN
+    PRODUCED = _core.PRODUCED
+    """The kernel before the first launch may still be using it, so a PDL launch must wait."""
+    SCRATCH = _core.SCRATCH
+
+
+@dataclass(frozen=True)
+class QueuedLaunch:
+    launch: Launch
+    rank: int
+    program: Program
+    blocks_per_sm: int
+
+
+@lru_cache(maxsize=16)
+def load_program(text: str, kernel: str) -> Program:
+    module = ptx.parse(text)
+    if kernel not in module.entries:
+        raise ptx.PtxError(f"the PTX has no kernel {kernel}")
+    return lowering.lower(module, module.entries[kernel])
+
+
+def occupancy(bundle: Bundle, launch: Launch) -> int:
+    resources = bundle.resources[launch.kernel]
+    threads, shared = math.prod(launch.block), launch.shared_bytes + resources.static_shared_bytes
+    if blocks := blocks_per_sm(threads, resources.registers, shared):
+        return blocks
+    raise BundleError(
+        f"a block of {threads} threads with {resources.registers} registers each and {shared} bytes "
+        "of shared memory does not fit on an SM"
+    )
+
+
+def buffer_address(index: int) -> int:
+    return (index + 1) << _core.WINDOW_SHIFT
+
+
+class Machine:
+    def __init__(
+        self,
+        gpu: Gpu,
+        ranks: int = 1,
+        *,
+        schedule_seed: int = 0,
+        value_seed: int = 0,
+        budget: int = DEFAULT_BUDGET,
+        trace: bool = False,
+        sources: Mapping[str, str] | None = None,
+    ) -> None:
+        self.launches: list[QueuedLaunch] = []
+        self._core = _core.Machine(ranks, gpu.sms, schedule_seed, value_seed & 0xFFFFFFFF, budget, trace)
+        self._ranks, self._sources = ranks, sources
+        self._buffers: list[str] = []
+        self._unsupported: list[Finding] = []
+
+    def add_buffer(self, name: str, data: np.ndarray, access: Access = Access.READ_WRITE) -> int:
+        """`data` is flat uint8, and is read and written in place. Returns its device address."""
+        self._buffers.append(f"global memory ({name}, {data.size} bytes)")
+        return int(self._core.add_buffer(data, int(access)))
+
+    def enqueue(self, bundle: Bundle, symbols: Mapping[str, int], rank: int = 0) -> None:
+        for launch in bundle.launches:
+            resident = occupancy(bundle, launch)
+            try:
+                self._enqueue(QueuedLaunch(launch, rank, load_program(bundle.ptx, launch.kernel), resident), symbols)
+            except BundleError:
+                raise
+            except ValueError as error:  # from the parser, or a limit of the core
+                self._unsupported.append(Finding("unsupported", "incomplete", str(error)))
+
+    def run(self) -> list[Finding]:
+        if self._unsupported:
+            return list(dict.fromkeys(self._unsupported))[:MAX_FINDINGS]
+        self._core.run()
+        # One line of source is often many instructions.
+        unique = {(f.kind, f.severity, *f.locations): f for f in reversed([self._finding(f) for f in self._core.findings])}
+        return sorted(reversed(unique.values()), key=lambda finding: finding.severity == "advisory")[:MAX_FINDINGS]
+
+    @property
+    def instructions(self) -> int:
+        """Warp instructions executed."""
+        return int(self._core.instructions)
+
+    def trace(self, launch: int) -> "_core.LaunchTrace":
+        return self._core.trace(launch)
+
+    def _enqueue(self, queued: QueuedLaunch, symbols: Mapping[str, int]) -> None:
+        launch, program = queued.launch, queued.program
+        values = launch.bind(symbols)
+        if [len(value) for value in values] != program.parameter_sizes:
+            raise BundleError(f"the parameters of a launch do not match those of {launch.kernel}")
+        packed = bytearray()
+        for offset, value in zip(program.parameter_offsets, values, strict=True):
+            packed += bytes(offset - len(packed)) + value
+        self._core.add_launch(
+            queued.rank, program.kernel, launch.grid, launch.block, launch.cluster, launch.shared_bytes,
+            launch.pdl, queued.blocks_per_sm, bytes(packed),
+        )  # fmt: skip
+        self.launches.append(queued)
+        for step, what in program.unsupported:
+            message = f"the emulator does not know the instruction {what}"
+            self._unsupported.append(Finding("unsupported", "incomplete", message, (self._site("uses", step),)))
+
+    def _site(self, action: str, step: Step, thread: str = "") -> Site:
+        return Site(action, step.file, step.line, thread, source_line(step.file, step.line, self._sources))
+
+    def _finding(self, raw: "_core.Finding") -> Finding:
+        sites = []
+        for site in raw.sites:
+            queued = self.launches[site.launch]
+            thread = f"block {site.block}, warp {site.thread // 32}, lane {site.thread % 32}"
+            thread = f"launch {site.launch}, {thread}" if len(self.launches) > 1 else thread
+            thread = f"rank {queued.rank}, {thread}" if self._ranks > 1 else thread
+            sites.append(self._site(site.action, queued.program.steps[site.pc], thread))
+        where = self._buffers[raw.region] if raw.region >= 0 else _SPACES.get(raw.region, "")
+        code = self._race_between(*raw.sites) if raw.code == "race" else raw.code
+        return describe(code, sites, where, raw.offset)
+
+    def _race_between(self, a: "_core.Site", b: "_core.Site") -> str:
+        if a.launch != b.launch:
+            return "race_launches" if self.launches[a.launch].rank == self.launches[b.launch].rank else "race_ranks"
+        if a.block != b.block:
+            return "race_grid"
+        return "race_warp" if a.thread // 32 == b.thread // 32 else "race_block"

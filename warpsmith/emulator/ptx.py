@@ -1,0 +1,241 @@
+"""Parses PTX text. Anything that is not understood is an error, so no instruction can hide from the checker."""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class PtxError(ValueError):
+    pass
+
+
+class Register(NamedTuple):
+    name: str
+    scope: int
+    bits: int
+    """1 for a predicate."""
+
+
+class Symbol(NamedTuple):
+    """A variable, a label, a special register, a literal or the sink `_`, as written."""
+
+    text: str
+
+
+class Negated(NamedTuple):
+    predicate: "Operand"
+
+
+class Address(NamedTuple):
+    base: "Operand"
+    offset: int
+
+
+class Group(NamedTuple):
+    """`{a, b}`, or the pair of results `a|b`."""
+
+    items: tuple["Operand", ...]
+
+
+Operand = Register | Symbol | Negated | Address | Group
+
+
+@dataclass(slots=True)
+class Instruction:
+    opcode: str
+    operands: list[Operand]
+    guard: Operand | None
+    file: int
+    line: int
+    scopes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Variable:
+    space: str
+    name: str
+    size: int
+    align: int
+    external: bool
+    data: bytes = b""
+
+
+@dataclass
+class Entry:
+    name: str
+    parameters: list[Variable]
+    variables: list[Variable] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
+    labels: dict[tuple[int, str], int] = field(default_factory=dict)
+
+
+@dataclass
+class Module:
+    entries: dict[str, Entry] = field(default_factory=dict)
+    variables: list[Variable] = field(default_factory=list)
+    files: dict[int, str] = field(default_factory=dict)
+
+
+_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_TOP = re.compile(
+    r"""\s*(?:
+        \.(?:version\s+[\d.]+|target\s+\w+(?:\s*,\s*\w+)*|address_size\s+64|pragma\s+"[^"\n]*"\s*;)
+      | \.file\s+(?P<file>\d{1,9})\s+"(?P<path>[^"\n]*)"(?:\s*,\s*\d+\s*,\s*\d+)?
+      | \.section\s+[.\w]+\s*\{[^{}]*\}
+      | (?:\.(?:visible|weak)\s+)?\.entry\s+(?P<entry>[\w$]+)\s*(?:\((?P<parameters>[^()]*)\))?[^{};]*\{
+      | (?:\.(?:visible|weak|extern)\s+)?\.func\b[^{};]*(?P<function>[{;])
+      | (?P<variable>(?:\.(?:visible|weak|extern)\s+)?\.(?:shared|global|const)\s[^;]*);
+    )""",
+    re.VERBOSE,
+)
+_STATEMENT = re.compile(
+    r"""\s*(?:
+        \.loc\s+(?P<file>\d{1,9})\s+(?P<line>\d{1,9})\s+\d+(?:\s*,\s*function_name\s+[\w$+]+\s*,\s*inlined_at(?:\s+\d+){3})?
+      | (?P<brace>[{}])
+      | \.pragma\s+"[^"\n]*"\s*;
+      | (?P<label>[\w$%]+)\s*:(?!:)
+      | \.reg\s*\.(?P<type>\w+)\s+(?P<names>[^;]*);
+      | (?P<variable>\.(?:shared|local|param)\s[^;]*);
+      | (?:@(?P<guard>!?[\w$%]+)\s+)?(?P<opcode>[a-z][\w.:]*)(?P<operands>[^;"]*);
+    )""",
+    re.VERBOSE,
+)
+_VARIABLE = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([\w$%]+)((?:\s*\[\d*\])*)\s*(?:=(.*))?", re.DOTALL)
+_OPERAND = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|\([^()]*\)|[^,\s][^,]*")
+_OFFSET = re.compile(r"(.+?)\s*(?:\+\s*(-?\s*\w+)|(-\s*\w+))?", re.DOTALL)
+
+
+def integer(text: str) -> int | None:
+    match = re.fullmatch(r"(-?)\s*(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9]\d{0,19})U?", text)
+    if not match:
+        return None
+    digits = match[2]
+    return int(match[1] + digits, 8 if digits[0] == "0" and digits.isdigit() else 0)
+
+
+def type_bits(name: str) -> int | None:
+    """The width of a type such as `u32`, `bf16x2` or `pred`, or None if it is no type."""
+    match = re.fullmatch(r"(?:[busf]|bf|tf)(8|16|32|64|128)(x2)?", name)
+    return int(match[1]) * (2 if match[2] else 1) if match else 1 if name == "pred" else None
+
+
+def parse(text: str) -> Module:
+    text = _COMMENT.sub(lambda match: match[1] or " ", text).rstrip()
+    module, at = Module(), 0
+    while at < len(text):
+        match = _expect(_TOP, text, at)
+        at = match.end()
+        if match["file"]:
+            module.files[int(match["file"])] = _unescaped(match["path"])
+        elif match["variable"]:
+            module.variables.append(_variable(match["variable"]))
+        elif match["entry"]:
+            declared = [part for part in (match["parameters"] or "").split(",") if part.strip()]
+            entry = module.entries[match["entry"]] = Entry(match["entry"], [_variable(part) for part in declared])
+            at = _Body(entry).parse(text, at)
+        elif match["function"] == "{":
+            at = _Body(Entry("", [])).parse(text, at)  # only skipped: `call` is not supported
+    return module
+
+
+def _unescaped(path: str) -> str:
+    data = re.sub(rb"\\([0-3][0-7]{2})", lambda match: bytes([int(match[1], 8)]), path.encode(errors="replace"))
+    return data.decode(errors="replace")
+
+
+def _expect(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
+    if match := pattern.match(text, at):
+        return match
+    raise PtxError(f"cannot parse the PTX at {text[at:].strip()[:80]!r}")
+
+
+def _variable(text: str) -> Variable:
+    match = _VARIABLE.fullmatch(text.strip())
+    words = re.findall(r"\.([\w:]+)", match[1]) if match else []
+    spaces = [word for word in words if word in ("param", "shared", "local", "global", "const")]
+    widths = [bits // 8 for word in words if (bits := type_bits(word) or 0) >= 8]
+    if not match or not spaces or len(widths) != 1 or {"v2", "v4"} & set(words):
+        raise PtxError(f"cannot parse the declaration {text.strip()[:80]!r}")
+    size = widths[0]
+    for extent in re.findall(r"\[(\d*)\]", match[3]):
+        size *= int(extent[:12] or 0)
+    # After .ptr, an alignment is that of the data pointed to.
+    align = re.search(r"\.align\s+([1-9]\d{0,5})\s", match[1].split(".ptr")[0] + " ")
+    values = [literal_bits(item, widths[0] * 8) for item in re.findall(r"[^\s,{}]+", match[4] or "")]
+    if None in values or size > 1 << 24:
+        raise PtxError(f"the variable {match[2]} is too large, or its initial value is not plain numbers")
+    data = b"".join((value or 0).to_bytes(widths[0], "little") for value in values)
+    return Variable(spaces[0], match[2], size or len(data), int(align[1]) if align else widths[0], "extern" in words, data)
+
+
+def literal_bits(text: str, bits: int) -> int | None:
+    """The bits of an integer or hexadecimal floating-point literal."""
+    value = int(text[2:], 16) if re.fullmatch(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}", text) else integer(text)
+    return None if value is None else value & ((1 << bits) - 1)
+
+
+class _Body:
+    """One function's statements. Inline assembly opens scopes with registers and labels of their own."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.scopes: tuple[int, ...] = (0,)
+        self.declared: list[dict[str, tuple[int, int]]] = [{}]  # by scope: name or prefix -> (bits, count)
+        self.resolved: dict[str, Operand] = {}
+
+    def parse(self, text: str, at: int) -> int:
+        file = line = 0
+        while self.scopes:
+            match = _expect(_STATEMENT, text, at)
+            at = match.end()
+            if match["opcode"]:
+                operands = [self.operand(item.strip()) for item in _OPERAND.findall(match["operands"])]
+                guard = self.operand(match["guard"]) if match["guard"] else None
+                self.entry.instructions.append(Instruction(match["opcode"], operands, guard, file, line, self.scopes))
+            elif match["file"]:
+                if int(match["line"]):  # line 0 marks code that the compiler merged from several lines
+                    file, line = int(match["file"]), int(match["line"])
+            elif match["label"]:
+                self.entry.labels[self.scopes[-1], match["label"]] = len(self.entry.instructions)
+            elif match["variable"]:
+                self.entry.variables.append(_variable(match["variable"]))
+            elif match["names"] is not None:
+                self.declare(match["type"], match["names"])
+            elif match["brace"]:
+                self.scopes = (*self.scopes, len(self.declared)) if match["brace"] == "{" else self.scopes[:-1]
+                self.declared.append({})
+                self.resolved.clear()
+        return at
+
+    def declare(self, type_name: str, names: str) -> None:
+        self.resolved.clear()
+        for name in names.split(","):
+            match, bits = re.fullmatch(r"([\w$%]+)(?:<(\d{1,9})>)?", name.strip()), type_bits(type_name)
+            if not match or not bits:
+                raise PtxError(f"cannot parse the register declaration .{type_name} {name.strip()[:80]}")
+            self.declared[self.scopes[-1]][match[1]] = (bits, int(match[2] or 0))
+
+    def operand(self, text: str) -> Operand:
+        if text not in self.resolved:
+            self.resolved[text] = self.compound(text) or self.name(text)
+        return self.resolved[text]
+
+    def compound(self, text: str) -> Operand | None:
+        if text.startswith("{") and text.endswith("}"):
+            return Group(tuple(self.name(item.strip()) for item in text[1:-1].split(",")))
+        if text.startswith("[") and (match := _OFFSET.fullmatch(text[1:-1].strip())):
+            offset = integer(match[2] or match[3] or "0")
+            return None if offset is None else Address(self.name(match[1]), offset)
+        if text.startswith("!"):
+            return Negated(self.name(text[1:].strip()))
+        return Group(tuple(self.name(item.strip()) for item in text.split("|"))) if "|" in text else None
+
+    def name(self, text: str) -> Operand:
+        prefix = text.rstrip("0123456789")
+        for scope in reversed(self.scopes):
+            declared = self.declared[scope]
+            if text in declared and not declared[text][1]:
+                return Register(text, scope, declared[text][0])
+            if prefix != text and prefix in declared and int(text[len(prefix) :][:12]) < declared[prefix][1]:
+                return Register(text, scope, declared[prefix][0])
+        return Symbol(text)

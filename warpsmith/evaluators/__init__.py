@@ -1,0 +1,1 @@
+"""The gates, in order, and the verdict that they add up to."""

@@ -1,0 +1,170 @@
+"""Takes a candidate through the gates, case by case and in parallel, to a verdict."""
+
+import os
+import random
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from warpsmith.bundle.compiler import Compiler, Limits, Request
+from warpsmith.bundle.format import Bundle, BundleError
+from warpsmith.contracts.spec import Case
+from warpsmith.errors import CandidateError, InputError, ToolFault
+from warpsmith.evaluators import measure
+from warpsmith.evaluators.cache import Cache, code_version, default_folder
+from warpsmith.evaluators.gates import check_resources, run_gates
+from warpsmith.evaluators.verdict import CaseResult, Source, Verdict
+from warpsmith.files import digest
+from warpsmith.hardware import Gpu
+from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
+from warpsmith.kernels.target import KERNEL, SPACE, Candidate, Target
+
+HIDDEN_CASES_PER_BUCKET = 2
+_COMPILER_CODE = ("bundle", "kernels/helpers.py", "hardware.py")
+_GATE_CODE = (*_COMPILER_CODE, "contracts", "emulator", "evaluators")
+
+
+@dataclass(frozen=True)
+class Options:
+    gpu: Gpu
+    measure: bool = False
+    """Time on the GPU that is present, which must be a `gpu`."""
+    allow_unsandboxed: bool = False
+    limits: Limits = field(default_factory=Limits)
+    cache_folder: Path = field(default_factory=default_folder)
+    workers: int = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
+
+
+class Evaluator:
+    def __init__(self, target: Target, options: Options) -> None:
+        self._compiler = Compiler(("warpsmith.kernels.helpers",), options.limits, options.allow_unsandboxed)
+        self.target, self.contract, self.gpu = target, target.contract, options.gpu
+        self.source: Source = "measured" if options.measure else "estimated"
+        self.on_progress: Callable[[int, int], None] = lambda done, total: None
+        self._cache = Cache(options.cache_folder)
+        self._pool = ThreadPoolExecutor(options.workers, initializer=torch.set_num_threads, initargs=(1,))
+        self._refusals: dict[str, CandidateError] = {}
+        self._compiler.warm_up(options.workers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._compiler.close()
+
+    def evaluate(
+        self, candidate: Candidate, *, full: bool = False, seed: int | None = None, rival: Candidate | None = None
+    ) -> Verdict:
+        """With a GPU, `rival` is timed interleaved with the candidate. It must have passed before."""
+        seed = self.seed_for(candidate) if seed is None else seed
+        results = self.check(candidate, self.cases(full, seed), seed, rival)
+        return Verdict(target=self.target.name, gpu=self.gpu.name, tier="full" if full else "quick", seed=seed, cases=results)
+
+    def seed_for(self, candidate: Candidate) -> int:
+        """Drawn afresh for each new kernel, then kept: a failure cannot be rolled again."""
+        key = digest("seed", self.contract.source, candidate.kernel)
+        return int(self._cache.get(key, lambda: str(secrets.randbits(32)).encode()))
+
+    def cases(self, full: bool, seed: int) -> list[Case]:
+        if not full:
+            return [case for case in self.contract.cases if case.quick]
+        rng = random.Random(seed)
+        used = {bucket_of(case.dims["rows"]) for case in self.contract.cases}
+        drawn = [
+            self.contract.hidden_case(rng, rows)
+            for bucket, rows in BUCKETS.items() if bucket in used for _ in range(HIDDEN_CASES_PER_BUCKET)
+        ]  # fmt: skip
+        hidden = [replace(case, name=f"{case.name}-hidden{i}", hidden=True, timed=False) for i, case in enumerate(drawn)]
+        return [*self.contract.cases, *hidden]
+
+    def check(
+        self, candidate: Candidate, cases: Sequence[Case], seed: int, rival: Candidate | None = None, *, on_cpu: bool = False
+    ) -> list[CaseResult]:
+        """Results in order, up to the first case that does not pass."""
+        try:
+            self.space(candidate)
+        except InputError as error:
+            return [CaseResult(case=cases[0].name).stopped("compile", "fail", str(error))]
+        abandoned = threading.Event()
+        # The first case of each shape goes first, so that no worker idles while another compiles for both.
+        shapes = [case.dims for case in cases]
+        order = sorted(range(len(cases)), key=lambda index: shapes.index(shapes[index]) != index)
+        futures = {i: self._pool.submit(self._check_case, candidate, cases[i], seed, abandoned) for i in order}
+        results: dict[int, CaseResult] = {}
+        try:
+            for index, future in futures.items():
+                self.on_progress(len(results), len(cases))
+                if result := future.result():
+                    results[index] = result
+                    if result.outcome != "pass":
+                        return [*results.values()]
+        finally:
+            abandoned.set()
+        ordered = [results[index] for index in range(len(cases))]
+        if self.source == "estimated" or on_cpu:
+            return ordered
+        contenders = {measure.CANDIDATE: candidate} | ({measure.RIVAL: rival} if rival else {})
+        bundles = [{name: self.bundle(each, case) for name, each in contenders.items()} for case in cases]
+        return measure.on_device(self.gpu, self.contract, cases, bundles, ordered, seed)
+
+    def space(self, candidate: Candidate) -> Space:
+        return parse_space(candidate.space, SPACE, [case.dims for case in self.contract.cases])
+
+    def config(self, candidate: Candidate, case: Case) -> Config:
+        tuned = candidate.tuned_for(self.gpu.name, bucket_of(case.dims["rows"]))
+        return parse_space(candidate.space, SPACE, []).resolve(tuned, case.dims)
+
+    def bundle(self, candidate: Candidate, case: Case) -> Bundle:
+        """Raises CandidateError if it does not compile."""
+        buffers = {buffer.name: str(buffer.dtype).removeprefix("torch.") for buffer in self.contract.buffers(case)}
+        constants = {**case.dims, **self.config(candidate, case)}
+        request = Request(candidate.kernel, self.gpu.arch, buffers, list(case.scalars), constants)
+        key = digest("bundle", code_version(*_COMPILER_CODE), asdict(request))
+
+        def build() -> bytes:
+            if key not in self._refusals:
+                try:
+                    return self._compiler.compile(request).to_bytes()
+                except CandidateError as error:
+                    self._refusals[key] = error  # not on disk: a time limit depends on the machine's load
+            raise self._refusals[key]
+
+        try:
+            bundle = Bundle.from_bytes(self._cache.get(key, build))
+            check_resources(self.gpu, bundle)
+        except BundleError as error:
+            raise CandidateError(str(error)) from None
+        return bundle
+
+    def _check_case(self, candidate: Candidate, case: Case, seed: int, abandoned: threading.Event) -> CaseResult | None:
+        if abandoned.is_set():
+            return None
+        config = self.config(candidate, case)
+        key = digest("case", code_version(*_GATE_CODE), self.gpu.name, self.contract.source, asdict(case), candidate.kernel, config, seed)
+        compiled = False
+
+        def run() -> bytes:
+            nonlocal compiled
+            bundle = self.bundle(candidate, case)
+            compiled = True
+            return run_gates(self.gpu, self.contract, case, bundle, {KERNEL: candidate.kernel}, seed).model_dump_json().encode()
+
+        try:
+            result = CaseResult.model_validate_json(self._cache.get(key, run))
+        except CandidateError as error:
+            result = CaseResult(case=case.name).stopped("compile", "fail", str(error))
+        except InputError:
+            raise
+        except Exception as error:
+            problem = str(error) if isinstance(error, ToolFault) else f"warpsmith failed: {error!r}"
+            result = CaseResult(case=case.name).stopped("sync" if compiled else "compile", "error", problem)
+        if result.outcome != "pass":
+            abandoned.set()
+        return result.model_copy(update={"hidden": case.hidden, "config": config})

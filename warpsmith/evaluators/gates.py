@@ -1,0 +1,95 @@
+"""The gates that need no GPU, for one bundle on one case: synchronization, numerics, estimated time."""
+
+import math
+import random
+from collections.abc import Mapping
+
+from warpsmith.bundle.format import Bundle, BundleError
+from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.workload import Workload
+from warpsmith.emulator.findings import Finding, verdict_of
+from warpsmith.emulator.machine import Access, Machine, occupancy
+from warpsmith.evaluators.timing.estimate import Untimeable, estimate
+from warpsmith.evaluators.verdict import CaseResult, Timing
+from warpsmith.hardware import Gpu
+
+_ACCESS = {
+    "constant": Access.READ_ONLY,
+    "input": Access.READ_ONLY | Access.PRODUCED,
+    "output": Access.UNWRITTEN | Access.PRODUCED,
+    "state": Access.PRODUCED,
+    "scratch": Access.SCRATCH | Access.PRODUCED,
+}
+
+
+def check_resources(gpu: Gpu, bundle: Bundle) -> None:
+    """Raises BundleError for a launch that the driver would refuse."""
+    for launch in bundle.launches:
+        room = occupancy(bundle, launch) * gpu.sms
+        if launch.cooperative and math.prod(launch.grid) > room:
+            raise BundleError(f"a cooperative launch of {math.prod(launch.grid)} blocks does not fit; {room} do")
+
+
+def instruction_budget(moved_bytes: int) -> int:
+    """Warp instructions: some twenty times what a reasonable kernel needs."""
+    return 10_000_000 + 2 * moved_bytes
+
+
+def run_gates(gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, sources: Mapping[str, str], seed: int) -> CaseResult:
+    result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
+    rng = random.Random(f"{seed} {case.name}")
+    workload = Workload(contract, case, rng.getrandbits(63))
+    moved_bytes = contract.moved_bytes(case)
+    for epoch in range(case.epochs):
+        traced = case.timed and epoch == 0
+        machine = Machine(
+            gpu,
+            schedule_seed=0 if traced else rng.getrandbits(63),
+            value_seed=rng.getrandbits(32),
+            budget=instruction_budget(moved_bytes),
+            trace=traced,
+            sources=sources,
+        )
+        workload.begin_epoch()
+        try:
+            findings = emulate(machine, bundle, workload)
+        except BundleError as error:
+            return result.stopped("compile", "fail", str(error))
+        result.findings = findings or result.findings
+        if (verdict := verdict_of(findings)) != "clean":
+            return result.stopped("sync", "fail" if verdict == "unsafe" else "incomplete", findings[0].message)
+
+        comparison = workload.judge()
+        result.worst_error = max(result.worst_error or 0, comparison.worst) if math.isfinite(comparison.worst) else None
+        if comparison.problem:
+            return result.stopped("numerics", "fail", f"in call {epoch + 1}: " * (epoch > 0) + comparison.problem)
+
+        if traced:
+            try:
+                result.profile = estimate(gpu, bundle, machine)
+            except Untimeable as error:
+                return result.stopped("time", "incomplete", str(error))
+            floor = gpu.floor_us(moved_bytes)
+            result.timing = Timing(case=case.name, us=result.profile.us, floor_us=floor, source="estimated", hardware=gpu.name)
+    return check_floor(result)
+
+
+def emulate(machine: Machine, bundle: Bundle, workload: Workload) -> list[Finding]:
+    addresses = {
+        name: machine.add_buffer(name, workload.memory[name].numpy(), _ACCESS[buffer.role])
+        for name, buffer in workload.buffers.items()
+    }
+    machine.enqueue(bundle, {**addresses, **workload.case.scalars})
+    return machine.run()
+
+
+def check_floor(result: CaseResult) -> CaseResult:
+    timing = result.timing
+    if not timing or timing.us >= timing.floor_us:
+        return result
+    return result.stopped(
+        "time",
+        "error",
+        f"the {timing.source} time of {timing.us:.3g} us is under the physical floor of {timing.floor_us:.3g} us, "
+        "so the timer or the contract's moved_bytes() is wrong",
+    )

@@ -1,0 +1,1 @@
+CANDIDATE, RIVAL = "candidate", "rival"

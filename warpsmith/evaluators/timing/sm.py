@@ -1,0 +1,283 @@
+"""Simulates the busiest SM: its warps issue in order, and queue for units, the L2 link and a share of HBM."""
+
+import heapq
+import itertools
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from warpsmith.emulator._core import BarrierMode, Op, Scope
+from warpsmith.evaluators.timing.costs import Unit
+from warpsmith.evaluators.timing.stages import Stage, Stages
+from warpsmith.hardware import Gpu
+
+LEADER, SYNC, GLOBAL, SHARED, PEER, LOCAL = range(6)  # TraceEntry::Kind
+SECTOR = 32
+_CLUSTER_BARRIER = 16
+
+
+class Entry(NamedTuple):
+    """TraceEntry of core/report.h."""
+
+    pc: int
+    kind: int
+    wavefronts: int
+    sectors: int
+    hit: int
+
+
+class Delay(NamedTuple):
+    """A link of a warp's critical path. A barrier hands the path of its last warp to all of them."""
+
+    earlier: "Delay | None"
+    cycles: float
+    cause: str
+    where: int | Stage
+
+
+@dataclass(frozen=True)
+class Traffic:
+    miss_share: Mapping[int, float]
+    """By instruction: the share of its L2 sectors that come from or go to HBM."""
+    hbm_cycles_per_sector: float
+    """At this SM's share of the chip's bandwidth."""
+
+
+@dataclass
+class Outcome:
+    end: float = 0
+    trigger: float = 0
+    """When the last block let the next launch start."""
+    path: Delay | None = None
+    complete: bool = False
+    """False if warps were left at a barrier: the kernel orders them by something that the model lacks."""
+
+    def breakdown(self) -> Counter[tuple[str, int]]:
+        """Cycles on the critical path since the dependency wait, by cause and source line."""
+        total: Counter[tuple[str, int]] = Counter()
+        delay = self.path
+        while delay:
+            lines = delay.where.lines if isinstance(delay.where, Stage) else {delay.where: 1}
+            for line, weight in lines.items():
+                total[delay.cause, line] += delay.cycles * weight / sum(lines.values())  # type: ignore[assignment]
+            delay = delay.earlier
+        return total
+
+
+def decode(trace: bytes) -> list[tuple[int | None, dict[int, Entry], Entry | None]]:
+    """A warp's trace, as (run, its accesses, None) and (None, nothing, a synchronization)."""
+    events: list[tuple[int | None, dict[int, Entry], Entry | None]] = []
+    accesses: dict[int, Entry] = {}
+    for entry in map(Entry._make, struct.iter_unpack("<I4B", trace)):
+        if entry.kind == LEADER:
+            events.append((entry.pc, accesses := {}, None))
+        elif entry.kind == SYNC:
+            events.append((None, {}, entry))
+        elif other := accesses.get(entry.pc):  # its lanes fell in several regions
+            accesses[entry.pc] = other._replace(
+                wavefronts=other.wavefronts + entry.wavefronts, sectors=other.sectors + entry.sectors
+            )
+        else:
+            accesses[entry.pc] = entry
+    return events
+
+
+@dataclass
+class _Barrier:
+    warps: int = 0
+    arrived: int = 0
+    time: float = 0
+    path: Delay | None = None
+    done: bool = False
+    waiting: list["_Warp"] = field(default_factory=list)
+
+
+@dataclass
+class _Block:
+    live: int
+    first_wave: bool
+    barriers: dict[int, _Barrier] = field(default_factory=lambda: defaultdict(_Barrier))
+    trigger: float | None = None
+    end: float = 0
+
+
+@dataclass
+class _Warp:
+    block: _Block
+    units: list[float]
+    time: float
+    path: Delay | None
+    loads: dict[int, tuple[float, str]] = field(default_factory=dict)
+    stores_done: float = 0
+    copies: list[float] = field(default_factory=list)
+    cluster_barrier: _Barrier | None = None
+    process: Iterator[bool] = iter(())
+
+    def wait(self, until: float, cause: str, where: int | Stage) -> None:
+        if until > self.time:
+            self.path = Delay(self.path, until - self.time, cause, where)
+            self.time = until
+
+
+class Sm:
+    def __init__(self, gpu: Gpu, stages: Stages, traffic: Traffic, spilled_words: int, released_at: float) -> None:
+        """`released_at` is when the dependency wait returns, in cycles from the launch's start."""
+        self._gpu, self._stages, self._steps, self._traffic = gpu, stages, stages.steps, traffic
+        self._spilled_words, self._released_at = spilled_words, released_at
+        self._schedulers = itertools.cycle([[0.0] * len(Unit) for _ in range(4)])
+        self._load_store = self._hbm = 0.0
+        self._link = {False: 0.0, True: 0.0}  # by direction
+        self._queue: list[tuple[float, int, _Warp]] = []
+        self._order = itertools.count()
+
+    def run(self, warps: list[list], blocks: int, resident: int) -> Outcome:
+        """Runs `blocks` copies of one block's decoded traces, `resident` at a time."""
+        outcome, started, finished = Outcome(), min(blocks, resident), 0
+        for _ in range(started):
+            self._start(warps, 0, None)
+        while self._queue:
+            warp = heapq.heappop(self._queue)[2]
+            ready = next(warp.process, None)
+            if ready:
+                self._schedule(warp)
+            if ready is not None:
+                continue
+            block, exit_time, path = warp.block, warp.time, warp.path
+            block.live -= 1
+            block.end = max(block.end, exit_time)
+            for number in list(block.barriers):
+                self._try_release(block, number)
+            warp.wait(warp.stores_done, "stores draining", 0)
+            if warp.time > outcome.end:
+                outcome.end, outcome.path = warp.time, warp.path
+            if not block.live:
+                finished += 1
+                outcome.trigger = max(outcome.trigger, block.end if block.trigger is None else block.trigger)
+                if started < blocks:
+                    started += 1
+                    delay = self._gpu.block_start_cycles
+                    self._start(warps, block.end + delay, Delay(path, delay, "next wave", 0))
+        outcome.complete = finished == blocks
+        return outcome
+
+    def _start(self, warps: list[list], time: float, path: Delay | None) -> None:
+        block = _Block(len(warps), first_wave=path is None)
+        for events in warps:
+            warp = _Warp(block, next(self._schedulers), time, path)
+            warp.process = self._execute(warp, events)
+            self._schedule(warp)
+
+    def _schedule(self, warp: _Warp) -> None:
+        heapq.heappush(self._queue, (warp.time, next(self._order), warp))
+
+    def _execute(self, warp: _Warp, events: list) -> Iterator[bool]:
+        """Yields True to let earlier warps go first, and False when a barrier will wake it."""
+        queue = self._queue
+        for start, accesses, sync in events:
+            if sync:
+                yield True
+                yield self._synchronize(warp, sync)
+                continue
+            for stage in self._stages[start]:
+                for load in stage.waits:
+                    if load in warp.loads:
+                        warp.wait(*warp.loads.pop(load), self._steps[load].line)
+                if queue and queue[0][0] < warp.time:
+                    yield True
+                self._compute(warp, stage)
+                if stage.access in accesses:
+                    if queue and queue[0][0] < warp.time:
+                        yield True
+                    self._access(warp, accesses[stage.access])
+        # ptxas does not say where it spills, so each spilled word costs one store and one load here.
+        self._load_store = max(self._load_store, warp.time) + 2 * self._spilled_words
+        if self._spilled_words:
+            warp.wait(self._load_store + self._spilled_words * self._gpu.l1_cycles / 4, "register spills", 0)
+
+    def _compute(self, warp: _Warp, stage: Stage) -> None:
+        now, end, units = warp.time, warp.time + stage.cycles, warp.units
+        for unit, cycles in stage.demand.items():
+            if unit == Unit.LOAD_STORE:
+                free = self._load_store = max(self._load_store, now) + cycles
+            else:
+                free = units[unit] = max(units[unit], now) + cycles
+            end = max(end, free)
+        warp.wait(end, "instructions", stage)
+
+    def _access(self, warp: _Warp, entry: Entry) -> None:
+        gpu, step = self._gpu, self._steps[entry.pc]
+        writes = step.op == Op.Store or not (step.results or step.op == Op.CopyAsync)
+        sent = self._load_store = max(self._load_store, warp.time) + entry.wavefronts
+        if entry.kind in (SHARED, LOCAL) or entry.hit:
+            latency, cause = (gpu.shared_cycles, "shared memory") if entry.kind == SHARED else (gpu.l1_cycles, "L1 hit")
+        else:
+            sent = self._link[writes] = max(self._link[writes] + entry.sectors * SECTOR / gpu.sm_bytes_per_cycle, sent)
+            latency, cause = gpu.peer_cycles, "peer memory"
+        if entry.kind == GLOBAL and not entry.hit:
+            share = self._traffic.miss_share.get(entry.pc, 0.0)
+            self._hbm = max(self._hbm, warp.time) + entry.sectors * share * self._traffic.hbm_cycles_per_sector
+            # In the first wave every block asks for shared data at once, so all of them miss.
+            misses = not writes and share > (0 if warp.block.first_wave else 0.5)
+            latency, sent = (gpu.dram_cycles, max(sent, self._hbm)) if misses else (gpu.l2_cycles, sent)
+            cause = "memory bandwidth" if sent - warp.time > latency else "memory latency"
+        if writes:
+            warp.stores_done = max(warp.stores_done, sent + latency * (entry.kind in (GLOBAL, PEER)))
+        elif step.op == Op.CopyAsync:
+            warp.copies.append(sent + latency)
+        else:
+            warp.loads[entry.pc] = (sent + latency, cause)
+
+    def _synchronize(self, warp: _Warp, entry: Entry) -> bool:
+        """Returns False if the warp has to wait for others."""
+        step, block = self._steps[entry.pc], warp.block
+        if step.op == Op.GridWait and warp.time < self._released_at:
+            warp.time, warp.path = self._released_at, None
+        elif step.op == Op.GridTrigger and block.trigger is None:
+            block.trigger = warp.time
+        elif step.op == Op.WaitAsync:
+            # The trace does not tell groups apart, so the newest `offset` copies stand for those left pending.
+            count = max(0, len(warp.copies) - step.offset)
+            warp.wait(max(warp.copies[:count], default=0), "memory latency", step.line)
+            del warp.copies[:count]
+        elif step.op == Op.Fence:
+            trip = self._gpu.shared_cycles if step.scope == Scope.cta else self._gpu.l2_cycles
+            warp.wait(max(warp.stores_done, warp.time + trip), "fence", step.line)
+        elif step.op == Op.ClusterArrive:
+            gpu, releases = self._gpu, bool(step.flags)
+            if releases:
+                warp.wait(warp.stores_done - gpu.peer_cycles, "stores before a release", step.line)
+            delay = gpu.cluster_barrier_cycles if releases else gpu.relaxed_cluster_barrier_cycles
+            warp.cluster_barrier = self._arrive(warp, _CLUSTER_BARRIER, 0, delay, step.line)
+        elif step.op == Op.ClusterWait and warp.cluster_barrier:
+            return self._await(warp, warp.cluster_barrier)
+        elif step.op == Op.Barrier:
+            barrier = self._arrive(warp, entry.wavefronts, entry.sectors, 22 + 2 * (entry.sectors or block.live), step.line)
+            return step.form == BarrierMode.arrive.value or self._await(warp, barrier)
+        return True
+
+    def _arrive(self, warp: _Warp, number: int, warps: int, delay: int, line: int) -> _Barrier:
+        barrier = warp.block.barriers[number]
+        barrier.warps = warps
+        barrier.arrived += 1
+        if warp.time + delay > barrier.time:
+            barrier.time, barrier.path = warp.time + delay, Delay(warp.path, delay, "barrier", line)
+        self._try_release(warp.block, number)
+        return barrier
+
+    def _try_release(self, block: _Block, number: int) -> None:
+        barrier = block.barriers[number]
+        if barrier.arrived >= (barrier.warps or block.live):
+            del block.barriers[number]
+            barrier.done = True
+            for warp in barrier.waiting:
+                self._await(warp, barrier)
+                self._schedule(warp)
+
+    def _await(self, warp: _Warp, barrier: _Barrier) -> bool:
+        if not barrier.done:
+            barrier.waiting.append(warp)
+        elif barrier.time > warp.time:
+            warp.time, warp.path = barrier.time, barrier.path
+        return barrier.done

@@ -1,0 +1,75 @@
+"""The GPUs that we compile for. Every figure is a published one or a prior; docs/timing.md says which."""
+
+import math
+from dataclasses import dataclass, replace
+
+from warpsmith.errors import InputError, unknown
+
+MAX_SHARED_PER_BLOCK = 227 * 1024
+SHARED_PER_SM = 228 * 1024
+REGISTERS_PER_SM = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    arch: str
+    sms: int
+    clock_ghz: float
+    peak_tb_s: float
+    """Nominal HBM bandwidth, which sets the floor."""
+    sustained_tb_s: float
+    l2_cycles: int
+    dram_cycles: int
+    boundary_us: float
+    """From the end of one kernel in a graph to the start of the next."""
+    pdl_boundary_us: float
+    """From the end of one kernel to the return of the next one's dependency wait."""
+    shared_cycles: int = 24
+    l1_cycles: int = 34
+    peer_cycles: int = 200
+    cluster_barrier_cycles: int = 375
+    relaxed_cluster_barrier_cycles: int = 102
+    block_start_cycles: int = 200
+    sm_bytes_per_cycle: int = 64
+    """Between one SM and the L2."""
+
+    def floor_us(self, moved_bytes: int) -> float:
+        return moved_bytes / (self.peak_tb_s * 1e6)
+
+
+_GB300 = Gpu("gb300", "sm_103a", 152, 2.03, 8.0, 7.0, 300, 800, boundary_us=1.05, pdl_boundary_us=0.55)
+_H100 = Gpu("h100", "sm_90a", 132, 1.755, 3.35, 3.0, 300, 700, boundary_us=1.3, pdl_boundary_us=0.8)
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        _GB300,
+        replace(_GB300, name="b200", arch="sm_100a", sms=148, clock_ghz=1.965),
+        _H100,
+        replace(_H100, name="h200", peak_tb_s=4.8, sustained_tb_s=4.3),
+    )
+}
+
+
+def gpu_named(name: str) -> Gpu:
+    if gpu := GPUS.get(name.strip().lower()):
+        return gpu
+    raise InputError(unknown("GPU", name.lower(), GPUS))
+
+
+def gpu_for_arch(arch: str, product_name: str = "") -> Gpu:
+    matches = [gpu for gpu in GPUS.values() if gpu.arch == arch]
+    if not matches:
+        raise InputError(unknown("architecture", arch, dict.fromkeys(gpu.arch for gpu in GPUS.values())))
+    return next((gpu for gpu in matches if gpu.name in product_name.lower()), matches[0])
+
+
+def blocks_per_sm(threads: int, registers: int, shared_bytes: int) -> int:
+    """How many blocks are resident on one SM at a time; 0 if one does not fit."""
+    if shared_bytes > MAX_SHARED_PER_BLOCK:
+        return 0
+    warps = math.ceil(threads / 32)
+    # Each of the four schedulers has a quarter of the registers, and hands them out 256 at a time.
+    warps_by_registers = 4 * (REGISTERS_PER_SM // 4 // (256 * math.ceil(max(registers, 1) / 8)))
+    by_shared = SHARED_PER_SM // (1024 + 128 * math.ceil(shared_bytes / 128))
+    return min(32, min(64, warps_by_registers) // warps, by_shared)

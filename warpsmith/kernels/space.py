@@ -1,0 +1,112 @@
+"""A target's space.toml: its tunable parameters and their constraints. A model may have written it."""
+
+import ast
+import itertools
+import keyword
+import math
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pydantic
+import simpleeval
+
+from warpsmith.errors import InputError, unknown
+
+Value = bool | int | float | str
+Config = dict[str, Value]
+MAX_CONFIGS = 100_000
+BUCKETS = {"1": range(1, 2), "2-8": range(2, 9), "9-32": range(9, 33), "33-64": range(33, 65)}
+"""Row counts that share one tuned configuration."""
+
+_OPERATORS = {
+    kind: function
+    for kind, function in simpleeval.DEFAULT_OPERATORS.items()
+    if kind not in (ast.Pow, ast.LShift)  # these could make numbers too large to compute
+}
+
+
+def bucket_of(rows: int) -> str:
+    return next((name for name, counts in BUCKETS.items() if rows in counts), list(BUCKETS)[-1])
+
+
+class Parameter(pydantic.BaseModel, extra="forbid", frozen=True, strict=True):
+    values: list[Value] = pydantic.Field(min_length=1, max_length=64)
+    default: Value
+    about: str = ""
+
+    def allows(self, value: object) -> bool:
+        return any(type(value) is type(allowed) and value == allowed for allowed in self.values)
+
+
+class Space(pydantic.BaseModel, extra="forbid", frozen=True, strict=True):
+    parameters: dict[str, Parameter] = {}
+    constraints: list[str] = []
+    """Python expressions over the parameters and the case's dimensions."""
+
+    @property
+    def defaults(self) -> Config:
+        return {name: parameter.default for name, parameter in self.parameters.items()}
+
+    def configs(self) -> Iterator[Config]:
+        for values in itertools.product(*(parameter.values for parameter in self.parameters.values())):
+            yield dict(zip(self.parameters, values, strict=True))
+
+    def broken_constraint(self, config: Mapping[str, Value], dims: Mapping[str, int]) -> str | None:
+        evaluator = simpleeval.SimpleEval(_OPERATORS, {"min": min, "max": max}, {**dims, **config})
+        for constraint in self.constraints:
+            try:
+                if not evaluator.eval(constraint):
+                    return constraint
+            except ZeroDivisionError:
+                return constraint
+            except simpleeval.NameNotDefined as error:
+                raise InputError(f"constraint {constraint!r}: {unknown('name', error.name, evaluator.names)}") from None
+            except Exception as error:
+                raise InputError(f"constraint {constraint!r}: {error}") from None
+        return None
+
+    def resolve(self, tuned: Mapping[str, Any], dims: Mapping[str, int]) -> Config:
+        """The tuned values that this space still allows, and the defaults for the rest."""
+        kept = {name: tuned[name] for name, parameter in self.parameters.items() if parameter.allows(tuned.get(name))}
+        config = self.defaults | kept
+        return self.defaults if self.broken_constraint(config, dims) else config
+
+
+def parse_space(text: str, where: str, shapes: Iterable[Mapping[str, int]]) -> Space:
+    """The defaults must hold for each of `shapes`. Errors start with `where` and a line."""
+
+    def fail(message: str, *words: object) -> InputError:
+        at = 0
+        for word in words:
+            found = re.search(rf"(?m)^[^#\n]*?({re.escape(str(word))})", text[at:])
+            at += found.start(1) if found else 0
+        return InputError(f"{where}:{text.count(chr(10), 0, at) + 1}: {message}")
+
+    try:
+        space = Space.model_validate(tomllib.loads(text))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{where}: {error}") from None
+    except pydantic.ValidationError as error:
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        path = [part for part in first["loc"][:3] if isinstance(part, str)]
+        keys = (Parameter if len(path) == 3 else Space).model_fields
+        extra = first["type"] == "extra_forbidden"
+        raise fail(unknown("key", path[-1], keys) if extra else f"{'.'.join(path)}: {first['msg']}", *path) from None
+
+    if math.prod(len(parameter.values) for parameter in space.parameters.values()) > MAX_CONFIGS:
+        raise fail(f"the space has more than {MAX_CONFIGS} configurations")
+    for dims in shapes:
+        for name, parameter in space.parameters.items():
+            if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_") or name in dims:
+                raise fail(f"{name!r} cannot name a parameter: it must be an identifier that no dimension has", name)
+            if not parameter.allows(parameter.default):
+                raise fail(f"the default of {name} is not among its values", "parameters", name, "default")
+        try:
+            broken = space.broken_constraint(space.defaults, dims)
+        except InputError as error:
+            raise fail(str(error), "constraints") from None
+        if broken:
+            raise fail(f"the defaults break the constraint {broken!r} at {dict(dims)}", broken)
+    return space

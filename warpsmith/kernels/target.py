@@ -1,0 +1,88 @@
+"""A target is a folder: a contract, and a kernel with its space. A candidate is one version of those two."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from warpsmith.errors import InputError, unknown
+from warpsmith.files import read_text
+
+if TYPE_CHECKING:
+    from warpsmith.contracts.spec import Contract
+
+BUILT_IN = Path(__file__).parent
+HELPERS = BUILT_IN / "helpers.py"
+KERNEL, SPACE, TUNED, CONTRACT = "kernel.py", "space.toml", "tuned.json", "contract.py"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kernel: str
+    space: str
+    tuned: Mapping[str, Any] = field(default_factory=dict)
+    """By GPU name, then row bucket: {"config": parameters, "source": "estimated" or "measured"}."""
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, str], where: str = TUNED) -> "Candidate":
+        try:
+            tuned = json.loads(files.get(TUNED, "{}"))
+            if not all(isinstance(entry["config"], dict) for buckets in tuned.values() for entry in buckets.values()):
+                raise TypeError("a config is not an object")
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"{where} is not a file that `warpsmith tune` wrote: {error!r}") from None
+        return cls(files[KERNEL], files[SPACE], tuned)
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Candidate":
+        names = [KERNEL, SPACE] + [TUNED] * (folder / TUNED).exists()
+        return cls.from_files({name: read_text(folder / name) for name in names}, str(folder / TUNED))
+
+    def files(self) -> dict[str, str]:
+        return {KERNEL: self.kernel, SPACE: self.space, TUNED: json.dumps(self.tuned, indent=1, sort_keys=True) + "\n"}
+
+    def tuned_for(self, gpu: str, bucket: str) -> Mapping[str, Any]:
+        return dict(self.tuned.get(gpu, {}).get(bucket, {}).get("config", {}))
+
+    def with_config(self, gpu: str, bucket: str, config: Mapping[str, Any], source: str) -> "Candidate":
+        entry = {"config": dict(config), "source": source}
+        return replace(self, tuned={**self.tuned, gpu: {**self.tuned.get(gpu, {}), bucket: entry}})
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    folder: Path
+
+    @cached_property
+    def contract(self) -> "Contract":
+        from warpsmith.contracts.spec import Contract  # torch is slow to import, and listing targets needs none
+
+        return Contract(self.folder / CONTRACT)
+
+    def candidate(self, kernel: Path | None = None) -> Candidate:
+        """The folder's own kernel, or another file in its place."""
+        from warpsmith.kernels.space import parse_space
+
+        own = Candidate.from_folder(self.folder)
+        parse_space(own.space, str(self.folder / SPACE), [case.dims for case in self.contract.cases])
+        return replace(own, kernel=read_text(kernel)) if kernel else own
+
+
+def built_in_targets() -> list[Target]:
+    return [Target(path.parent.name, path.parent) for path in sorted(BUILT_IN.glob(f"*/{CONTRACT}"))]
+
+
+def find_target(name: str) -> Target:
+    """A built-in name, or the path of a folder. `./name` is always the folder."""
+    built_in = {target.name: target for target in built_in_targets()}
+    folder = Path(name).expanduser()
+    if name.lower() in built_in:
+        return built_in[name.lower()]
+    if not folder.is_dir():
+        raise InputError(f"{unknown('target', name, built_in)} (or give the path of a target's folder)")
+    if missing := [file for file in (KERNEL, CONTRACT, SPACE) if not (folder / file).is_file()]:
+        raise InputError(f"{folder} is not a target: it has no {', '.join(missing)}")
+    return Target(folder.resolve().name, folder.resolve())
