@@ -35,6 +35,12 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         raise
 
 
+def drop_torn_line(path: Path) -> None:
+    """A kill can leave half a line at the end of a log, and the next one would be appended to it."""
+    if path.exists() and not (data := path.read_bytes()).endswith(b"\n"):
+        os.truncate(path, data.rfind(b"\n") + 1)
+
+
 def digest(*parts: object) -> str:
     """A content hash of bytes and JSON values."""
     total = hashlib.sha256()

@@ -25,7 +25,15 @@ def _tool(package: str, name: str) -> str:
 def assemble(ptx: str, launches: Sequence[Launch], arch: str, warnings: Sequence[str] = ()) -> Bundle:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "code.ptx").write_text(ptx, encoding="utf-8")
-        command = [_tool("nvidia-cuda-nvcc", "ptxas"), "-v", "-lineinfo", f"-arch={arch}", "code.ptx", "-o", "code.cubin"]
+        command = [
+            _tool("nvidia-cuda-nvcc", "ptxas"),
+            "-v",
+            "-lineinfo",
+            f"-arch={arch}",
+            "code.ptx",
+            "-o",
+            "code.cubin",
+        ]
         try:
             done = subprocess.run(command, cwd=folder, env={}, capture_output=True, timeout=TIME_LIMIT_S)
         except subprocess.TimeoutExpired:

@@ -96,7 +96,11 @@ class Bundle:
             "resources": {name: asdict(resources) for name, resources in self.resources.items()},
             "warnings": self.warnings,
         }
-        members = {"bundle.json": json.dumps(manifest).encode(), "code.ptx": self.ptx.encode(), "code.cubin": self.cubin}
+        members = {
+            "bundle.json": json.dumps(manifest).encode(),
+            "code.ptx": self.ptx.encode(),
+            "code.cubin": self.cubin,
+        }
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
             for name, content in members.items():
@@ -114,7 +118,10 @@ class Bundle:
             launches = launches_from_json(fields["launches"])
             resources = {
                 launch.kernel: Resources(
-                    **{key: _integer(value, key, 0, 1 << 24) for key, value in fields["resources"][launch.kernel].items()}
+                    **{
+                        key: _integer(value, key, 0, 1 << 24)
+                        for key, value in fields["resources"][launch.kernel].items()
+                    }
                 )
                 for launch in launches
             }

@@ -189,7 +189,9 @@ class Recorder:
         pdl, cooperative = (bool(attributes.get(key, (0,))[0]) for key in (_PDL, _COOPERATIVE))
         cluster = attributes.get(_CLUSTER, (1, 1, 1))
         self._launches.append(
-            Launch(kernel, tuple(config.grid), tuple(config.block), cluster, config.shared, pdl, cooperative, parameters)
+            Launch(
+                kernel, tuple(config.grid), tuple(config.block), cluster, config.shared, pdl, cooperative, parameters
+            )
         )
 
 

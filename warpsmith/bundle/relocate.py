@@ -37,7 +37,9 @@ def _relocate(a: Launch, b: Launch, values: Sequence[Mapping[str, int]]) -> Laun
                 relocations.append(found)
                 kept[offset : offset + found.size] = bytes(found.size)
             elif x[offset : offset + 4] != y[offset : offset + 4]:
-                raise CandidateError(f"kernel argument {index} is computed from an address or a run-time scalar. {_RULE}")
+                raise CandidateError(
+                    f"kernel argument {index} is computed from an address or a run-time scalar. {_RULE}"
+                )
             offset += found.size if found else 4
         parameters.append(bytes(kept))
     return replace(a, parameters=tuple(parameters), relocations=tuple(relocations))

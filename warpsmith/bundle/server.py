@@ -5,6 +5,7 @@ since its children inherit everything. Requests and replies are JSON lines on it
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -45,6 +46,7 @@ def serve(helper_modules: list[str]) -> None:
         request = {"source": _WARM_UP, "buffers": {"x": "float32"}, "scalars": [], "constants": {}, "arch": "sm_90a"}
         if error := job.build(request, Path(folder)).get("error"):
             sys.exit(f"the CuTe compiler does not work here: {error}")
+    gc.freeze()  # or each child's collector would walk, and so copy, the whole heap
     for line in sys.stdin:
         try:
             reply = _run(json.loads(line), helpers)

@@ -41,7 +41,9 @@ class Buffer:
 
     @property
     def size_bytes(self) -> int:
-        return (1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))) * self.dtype.itemsize
+        return (
+            1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        ) * self.dtype.itemsize
 
     def view(self, storage: torch.Tensor) -> torch.Tensor:
         """The tensor that this buffer's bytes hold."""
@@ -122,6 +124,8 @@ class Contract:
         except MemoryError:
             raise
         except Exception as error:
-            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.path)]
+            lines = [
+                frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.path)
+            ]
             line = lines[-1] if lines else getattr(error, "lineno", 1)
             raise InputError(f"{self.path}:{line}: {type(error).__name__}: {error}") from error

@@ -103,4 +103,6 @@ class Emulator:
         address = self._address(value, name)
         if address % 16:
             raise ValueError(f"{name} starts {address % 16} bytes past a 16-byte boundary of its storage")
-        return StaticTensor(str(value.dtype).removeprefix("torch."), address, value.shape or (1,), value.stride() or (1,))
+        return StaticTensor(
+            str(value.dtype).removeprefix("torch."), address, value.shape or (1,), value.stride() or (1,)
+        )

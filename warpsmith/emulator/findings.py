@@ -40,7 +40,10 @@ class Finding:
         return [(site.file, site.line) for site in self.sites]
 
     def __str__(self) -> str:
-        rows = [(site.action, f"{PurePath(site.file).name}:{site.line}  {site.code}  [{site.thread}]") for site in self.sites]
+        rows = [
+            (site.action, f"{PurePath(site.file).name}:{site.line}  {site.code}  [{site.thread}]")
+            for site in self.sites
+        ]
         rows += [("hint", self.hint)] * bool(self.hint)
         width = max((len(label) for label, _ in rows), default=0)
         lines = (f"  {label:<{width}}  {text.removesuffix('  []')}" for label, text in rows)
@@ -151,7 +154,13 @@ MEANINGS = {
 def describe(code: str, sites: Sequence[Site], where: str, at: int) -> Finding:
     meaning = MEANINGS[code]
     order = " after ".join(site.action for site in reversed(sites))
-    return Finding(meaning.kind, meaning.severity, meaning.message.format(where=where, at=at, order=order), tuple(sites), meaning.hint)
+    return Finding(
+        meaning.kind,
+        meaning.severity,
+        meaning.message.format(where=where, at=at, order=order),
+        tuple(sites),
+        meaning.hint,
+    )
 
 
 def verdict_of(findings: Sequence[Finding]) -> Literal["clean", "unsafe", "incomplete"]:

@@ -51,7 +51,9 @@ def positions(runs: dict[int, range], graph: dict[int, list[int]]) -> list[int]:
     return numbers
 
 
-def allocate(steps: list[Step], runs: dict[int, range], graph: dict[int, list[int]]) -> tuple[dict[int, int], list[int]]:
+def allocate(
+    steps: list[Step], runs: dict[int, range], graph: dict[int, list[int]]
+) -> tuple[dict[int, int], list[int]]:
     """A slot for each word, by linear scan; and the words that some path reads before it writes them."""
     live_in, live_out = _liveness(steps, runs, graph)
     first: dict[int, int] = {}

@@ -43,7 +43,9 @@ def lower(module: Module, entry: Entry) -> Program:
         min(local_bytes, 1 << 30),
     )
     for pc, (step, position) in enumerate(zip(steps, flow.positions(runs, graph), strict=True)):
-        results, sources, guard = ([slots.get(w, w) for w in words] for words in (step.results, step.sources, step.guard))
+        results, sources, guard = (
+            [slots.get(w, w) for w in words] for words in (step.results, step.sources, step.guard)
+        )
         flags = step.flags | _core.LEADER * (pc in runs)
         kernel.append(
             step.op, results, sources, guard, step.form, flags, step.space, step.scope,
@@ -71,7 +73,11 @@ def _lower_body(code: Builder, module: Module, entry: Entry) -> list[tuple[Step,
             code.steps[start:] = [Step(Op.Unknown)]
             unsupported.append((code.steps[-1], f"{instruction.opcode} {error}".strip()))
         for step in code.steps[start:]:
-            step.opcode, step.file, step.line = instruction.opcode, module.files.get(instruction.file, ""), instruction.line
+            step.opcode, step.file, step.line = (
+                instruction.opcode,
+                module.files.get(instruction.file, ""),
+                instruction.line,
+            )
     starts.append(len(code.steps))
     code.steps.append(Step(Op.Exit, opcode="ret"))
     for step in code.steps:

@@ -97,7 +97,9 @@ class Machine:
             return list(dict.fromkeys(self._unsupported))[:MAX_FINDINGS]
         self._core.run()
         # One line of source is often many instructions.
-        unique = {(f.kind, f.severity, *f.locations): f for f in reversed([self._finding(f) for f in self._core.findings])}
+        unique = {
+            (f.kind, f.severity, *f.locations): f for f in reversed([self._finding(f) for f in self._core.findings])
+        }
         return sorted(reversed(unique.values()), key=lambda finding: finding.severity == "advisory")[:MAX_FINDINGS]
 
     @property

@@ -22,7 +22,7 @@ _ORDERS = {
     "sc": _core.ACQUIRE | _core.RELEASE,
 }
 _CACHE_HINT = re.compile(r"L[12]::\w+|ca|cg|cs|lu|cv|wb|wt|weak")
-_SINK = Symbol("_")
+_SINK, _CARRY = Symbol("_"), Register("carry", -1, 32)
 
 
 def lower_instruction(code: Builder, opcode: str, operands: list[Operand]) -> None:
@@ -59,8 +59,12 @@ def _lane_wise(code: Builder, name: str, parts: list[str], operands: list[Operan
     kinds = form.sources
     if name in ("mov", "selp") and parts[-1] in ("f32", "f64"):  # these move bits, but take decimal literals
         kinds = kinds.replace("w", "f").replace("l", "d")
-    sources = [word for item, kind in zip(flat[len(form.results) :], kinds, strict=True) for word in code.source(item, kind)]
-    results = [word for item, kind in zip(flat, form.results, strict=False) for word in code.result(item, 1 + (kind in "lFd"))]
+    sources = [
+        word for item, kind in zip(flat[len(form.results) :], kinds, strict=True) for word in code.source(item, kind)
+    ]
+    results = [
+        word for item, kind in zip(flat, form.results, strict=False) for word in code.result(item, 1 + (kind in "lFd"))
+    ]
     code.compute(opcode, results, sources)
     if name == "cvt":
         code.extend(flat[0], len(results), signed=canonical(opcode)[-2].startswith("s"))
@@ -85,6 +89,20 @@ def _move(code: Builder, name: str, parts: list[str], operands: list[Operand]) -
         _lane_wise(code, name, [f"unpack{len(to.items)}", *parts], operands)
     else:
         _lane_wise(code, name, parts, operands)
+
+
+@_rule("add", "sub", "mad", "addc", "subc", "madc")
+def _sum(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
+    carries_in, carries_out = name.endswith("c"), _take(parts, ("cc",))
+    if carries_in or carries_out:
+        name = name[:3] + "c"
+        operands = [
+            *operands[:1],
+            _CARRY if carries_out else _SINK,
+            *operands[1:],
+            _CARRY if carries_in else Symbol("0"),
+        ]
+    _lane_wise(code, name, parts, operands)
 
 
 @_rule("min", "max")

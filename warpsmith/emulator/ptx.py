@@ -165,7 +165,9 @@ def _variable(text: str) -> Variable:
     if None in values or size > 1 << 24:
         raise PtxError(f"the variable {match[2]} is too large, or its initial value is not plain numbers")
     data = b"".join((value or 0).to_bytes(widths[0], "little") for value in values)
-    return Variable(spaces[0], match[2], size or len(data), int(align[1]) if align else widths[0], "extern" in words, data)
+    return Variable(
+        spaces[0], match[2], size or len(data), int(align[1]) if align else widths[0], "extern" in words, data
+    )
 
 
 def literal_bits(text: str, bits: int) -> int | None:

@@ -23,7 +23,11 @@ def default_folder() -> Path:
 def code_version(*parts: str) -> str:
     """A hash of these files and folders of warpsmith, and of the tools that they drive."""
     root = Path(__file__).parents[1]
-    files = [file for part in parts for file in ([root / part] if part.endswith(".py") else sorted((root / part).rglob("*.py")))]
+    files = [
+        file
+        for part in parts
+        for file in ([root / part] if part.endswith(".py") else sorted((root / part).rglob("*.py")))
+    ]
     if "emulator" in parts and (core := importlib.util.find_spec("warpsmith.emulator._core")):
         files.append(Path(str(core.origin)))
     tools = [importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "nvidia-cuda-nvcc", "torch")]

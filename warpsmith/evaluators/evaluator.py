@@ -4,10 +4,11 @@ import os
 import random
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Self
 
 import torch
@@ -25,7 +26,9 @@ from warpsmith.hardware import Gpu
 from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
 from warpsmith.kernels.target import KERNEL, SPACE, Candidate, Target
 
+HELPER_MODULES = ("warpsmith.kernels.helpers",)
 HIDDEN_CASES_PER_BUCKET = 2
+_NONE: Mapping[str, Candidate] = MappingProxyType({})
 _COMPILER_CODE = ("bundle", "kernels/helpers.py", "hardware.py")
 _GATE_CODE = (*_COMPILER_CODE, "contracts", "emulator", "evaluators")
 
@@ -43,7 +46,7 @@ class Options:
 
 class Evaluator:
     def __init__(self, target: Target, options: Options) -> None:
-        self._compiler = Compiler(("warpsmith.kernels.helpers",), options.limits, options.allow_unsandboxed)
+        self._compiler = Compiler(HELPER_MODULES, options.limits, options.allow_unsandboxed)
         self.target, self.contract, self.gpu = target, target.contract, options.gpu
         self.source: Source = "measured" if options.measure else "estimated"
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
@@ -60,12 +63,19 @@ class Evaluator:
         self._compiler.close()
 
     def evaluate(
-        self, candidate: Candidate, *, full: bool = False, seed: int | None = None, rival: Candidate | None = None
+        self,
+        candidate: Candidate,
+        *,
+        full: bool = False,
+        seed: int | None = None,
+        rivals: Mapping[str, Candidate] = _NONE,
     ) -> Verdict:
-        """With a GPU, `rival` is timed interleaved with the candidate. It must have passed before."""
+        """`rivals` become the baselines of each timing. With a GPU they are timed interleaved with the candidate."""
         seed = self.seed_for(candidate) if seed is None else seed
-        results = self.check(candidate, self.cases(full, seed), seed, rival)
-        return Verdict(target=self.target.name, gpu=self.gpu.name, tier="full" if full else "quick", seed=seed, cases=results)
+        results = self.check(candidate, self.cases(full, seed), seed, rivals)
+        return Verdict(
+            target=self.target.name, gpu=self.gpu.name, tier="full" if full else "quick", seed=seed, cases=results
+        )
 
     def seed_for(self, candidate: Candidate) -> int:
         """Drawn afresh for each new kernel, then kept: a failure cannot be rolled again."""
@@ -81,13 +91,36 @@ class Evaluator:
             self.contract.hidden_case(rng, rows)
             for bucket, rows in BUCKETS.items() if bucket in used for _ in range(HIDDEN_CASES_PER_BUCKET)
         ]  # fmt: skip
-        hidden = [replace(case, name=f"{case.name}-hidden{i}", hidden=True, timed=False) for i, case in enumerate(drawn)]
+        hidden = [
+            replace(case, name=f"{case.name}-hidden{i}", hidden=True, timed=False) for i, case in enumerate(drawn)
+        ]
         return [*self.contract.cases, *hidden]
 
     def check(
-        self, candidate: Candidate, cases: Sequence[Case], seed: int, rival: Candidate | None = None, *, on_cpu: bool = False
+        self, candidate: Candidate, cases: Sequence[Case], seed: int, rivals: Mapping[str, Candidate] = _NONE
     ) -> list[CaseResult]:
-        """Results in order, up to the first case that does not pass."""
+        """A result a case, or fewer if the last of them did not pass."""
+        results = self.check_on_cpu(candidate, cases, seed)
+        if results[-1].outcome != "pass":
+            return results
+        timed = [case for case in cases if case.timed]
+        for name, rival in rivals.items():
+            theirs = {result.case: result for result in self.check_on_cpu(rival, timed, self.seed_for(rival))}
+            if failed := next((result for result in theirs.values() if result.outcome != "pass"), None):
+                return [results[0].stopped("time", "error", f"the baseline {name!r} does not pass: {failed.problem}")]
+            for result in results:
+                if result.timing and (timing := theirs[result.case].timing):
+                    result.timing.baselines[name] = timing.us
+        if self.source == "estimated":
+            return results
+        contenders = [{measure.CANDIDATE: candidate, **(rivals if case.timed else {})} for case in cases]
+        bundles = [
+            {name: self.bundle(each, case) for name, each in group.items()}
+            for case, group in zip(cases, contenders, strict=True)
+        ]
+        return measure.on_device(self.gpu, self.contract, cases, bundles, results, seed)
+
+    def check_on_cpu(self, candidate: Candidate, cases: Sequence[Case], seed: int) -> list[CaseResult]:
         try:
             self.space(candidate)
         except InputError as error:
@@ -107,12 +140,11 @@ class Evaluator:
                         return [*results.values()]
         finally:
             abandoned.set()
-        ordered = [results[index] for index in range(len(cases))]
-        if self.source == "estimated" or on_cpu:
-            return ordered
-        contenders = {measure.CANDIDATE: candidate} | ({measure.RIVAL: rival} if rival else {})
-        bundles = [{name: self.bundle(each, case) for name, each in contenders.items()} for case in cases]
-        return measure.on_device(self.gpu, self.contract, cases, bundles, ordered, seed)
+        return [results[index] for index in range(len(cases))]
+
+    def version(self) -> str:
+        """Changes with anything but the candidate that a result depends on."""
+        return digest(code_version(*_GATE_CODE), self.gpu.name, self.contract.source)
 
     def space(self, candidate: Candidate) -> Space:
         return parse_space(candidate.space, SPACE, [case.dims for case in self.contract.cases])
@@ -147,14 +179,18 @@ class Evaluator:
         if abandoned.is_set():
             return None
         config = self.config(candidate, case)
-        key = digest("case", code_version(*_GATE_CODE), self.gpu.name, self.contract.source, asdict(case), candidate.kernel, config, seed)
+        key = digest("case", self.version(), asdict(case), candidate.kernel, config, seed)
         compiled = False
 
         def run() -> bytes:
             nonlocal compiled
             bundle = self.bundle(candidate, case)
             compiled = True
-            return run_gates(self.gpu, self.contract, case, bundle, {KERNEL: candidate.kernel}, seed).model_dump_json().encode()
+            return (
+                run_gates(self.gpu, self.contract, case, bundle, {KERNEL: candidate.kernel}, seed)
+                .model_dump_json()
+                .encode()
+            )
 
         try:
             result = CaseResult.model_validate_json(self._cache.get(key, run))

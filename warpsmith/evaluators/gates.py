@@ -35,7 +35,9 @@ def instruction_budget(moved_bytes: int) -> int:
     return 10_000_000 + 2 * moved_bytes
 
 
-def run_gates(gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, sources: Mapping[str, str], seed: int) -> CaseResult:
+def run_gates(
+    gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, sources: Mapping[str, str], seed: int
+) -> CaseResult:
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
     rng = random.Random(f"{seed} {case.name}")
     workload = Workload(contract, case, rng.getrandbits(63))
@@ -70,7 +72,9 @@ def run_gates(gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, sources:
             except Untimeable as error:
                 return result.stopped("time", "incomplete", str(error))
             floor = gpu.floor_us(moved_bytes)
-            result.timing = Timing(case=case.name, us=result.profile.us, floor_us=floor, source="estimated", hardware=gpu.name)
+            result.timing = Timing(
+                case=case.name, us=result.profile.us, floor_us=floor, source="estimated", hardware=gpu.name
+            )
     return check_floor(result)
 
 

@@ -1,1 +1,89 @@
-CANDIDATE, RIVAL = "candidate", "rival"
+"""The last gate on a machine with a GPU: numerics again, and measured time."""
+
+import contextlib
+import json
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from warpsmith.bundle.format import Bundle
+from warpsmith.contracts.spec import Case, Contract
+from warpsmith.device.executor import median_interval
+from warpsmith.device.jobs import case_job, python_module, run_jobs
+from warpsmith.errors import InputError
+from warpsmith.evaluators.gates import check_floor
+from warpsmith.evaluators.verdict import CaseResult, Timing
+from warpsmith.hardware import Gpu, gpu_for_arch
+
+CANDIDATE = "candidate"
+
+
+def present_gpu() -> Gpu | None:
+    """The GPU of this machine, if it has one that we compile for."""
+    try:
+        done = subprocess.run(python_module("warpsmith.device.probe"), capture_output=True, text=True, timeout=60)
+        card = json.loads(done.stdout)
+        return gpu_for_arch(card["arch"], card["name"]) if card else None
+    except (subprocess.TimeoutExpired, json.JSONDecodeError, InputError):
+        return None
+
+
+def on_device(
+    gpu: Gpu,
+    contract: Contract,
+    cases: Sequence[Case],
+    bundles: Sequence[dict[str, Bundle]],
+    passed: Sequence[CaseResult],
+    seed: int,
+) -> list[CaseResult]:
+    """`passed` are the cases' results on the CPU. No estimate ever stands in for a failed measurement."""
+    results = []
+    with tempfile.TemporaryDirectory() as name:
+        jobs = [
+            case_job(Path(name), contract, case, each, seed + 2 * index)
+            for index, (case, each) in enumerate(zip(cases, bundles, strict=True))
+        ]
+        with contextlib.closing(run_jobs(Path(name), jobs)) as replies:
+            for result, reply in zip(passed, replies, strict=True):
+                results.append(_with_reply(gpu, result, reply))
+                if results[-1].outcome != "pass":
+                    break
+    return results
+
+
+def measured_timing(case: str, floor_us: float, hardware: str, contenders: Mapping[str, Any], name: str) -> Timing:
+    """The time of one contender, with the others that were timed beside it as baselines."""
+    samples = {other: each["samples_us"] for other, each in contenders.items() if "samples_us" in each}
+    us, interval = median_interval(own := samples.pop(name))
+    speedups = {
+        other: [theirs / ours for theirs, ours in zip(times, own, strict=True)] for other, times in samples.items()
+    }
+    return Timing(
+        case=case,
+        us=us,
+        floor_us=floor_us,
+        source="measured",
+        hardware=hardware,
+        interval_us=interval,
+        baselines={other: median_interval(times)[0] for other, times in samples.items()},
+        speedup_intervals={other: median_interval(ratios)[1] for other, ratios in speedups.items()},
+    )
+
+
+def _with_reply(gpu: Gpu, result: CaseResult, reply: Mapping[str, Any]) -> CaseResult:
+    if "kernel_fault" in reply:
+        return result.stopped("numerics", "fail", f"on the GPU: {reply['kernel_fault']}")
+    if "contenders" not in reply:
+        return result.stopped("time", "error", str(reply.get("fault")))
+    contenders = reply["contenders"]
+    if problem := contenders[CANDIDATE].get("problem"):
+        return result.stopped("numerics", "fail", f"on the GPU: {problem}")
+    for name, contender in contenders.items():
+        if "problem" in contender:
+            return result.stopped("time", "error", f"the baseline {name!r} fails on the GPU: {contender['problem']}")
+    if not result.timing:
+        return result
+    timing = measured_timing(result.case, result.timing.floor_us, gpu.name, contenders, CANDIDATE)
+    return check_floor(result.model_copy(update={"timing": timing}))

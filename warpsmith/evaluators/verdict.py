@@ -60,8 +60,8 @@ class Timing(BaseModel):
     interval_us: tuple[float, float] | None = None
     """The 95% confidence interval of a measured time."""
     baselines: dict[str, float] = {}
-    speedup_interval: tuple[float, float] | None = None
-    """Over the rival that was interleaved with it."""
+    speedup_intervals: dict[str, tuple[float, float]] = {}
+    """Of the measured speed-up over each baseline, from their interleaved rounds."""
 
 
 class CaseResult(BaseModel):
@@ -122,18 +122,13 @@ class Verdict(BaseModel):
     def floor_us(self) -> float:
         return statistics.geometric_mean(timing.floor_us for timing in self.timings)
 
-    def beats(self, rival: "Verdict") -> bool:
-        """Both must have passed the same tier. A measured win needs the two to have been interleaved."""
-        return is_faster(self.timings, rival.timings)
-
 
 def mean_us(timings: Iterable[Timing]) -> float:
     return statistics.geometric_mean(timing.us for timing in timings)
 
 
-def is_faster(timings: list[Timing], rival: list[Timing]) -> bool:
-    if len({(timing.source, timing.hardware) for timing in (*timings, *rival)}) != 1:
-        raise ValueError("times from different sources or GPUs cannot be compared")
-    if timings[0].source == "estimated":
-        return mean_us(timings) * MIN_ESTIMATED_GAIN < mean_us(rival)
-    return statistics.geometric_mean((timing.speedup_interval or (1, 1))[0] for timing in timings) > 1
+def beats(timings: list[Timing], baseline: str) -> bool:
+    """Baselines are timed beside the candidate, so the two always have one source and one GPU."""
+    if timings[0].source == "measured":  # a win within the noise is no win
+        return statistics.geometric_mean(timing.speedup_intervals[baseline][0] for timing in timings) > 1
+    return statistics.geometric_mean(timing.baselines[baseline] / timing.us for timing in timings) > MIN_ESTIMATED_GAIN

@@ -6,66 +6,87 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm, vector
 from cutlass._mlir_helpers.op import dsl_user_op, loc_transform
 
 
 def _at_call_site(function: Callable[..., Any]) -> Callable[..., Any]:
     def located(*arguments: Any, loc: Any = None, ip: Any = None, **options: Any) -> Any:
         with loc_transform(lambda _: loc):
-            return function(*arguments, **options)
+            return function(*arguments, loc=loc, **options)
 
     return functools.wraps(function)(dsl_user_op(located))
 
 
-def _vector(pointer: cute.Pointer, count: int) -> cute.Tensor:
+def _alignment(pointer: cute.Pointer, count: int) -> int:
     size = count * pointer.dtype.width // 8
-    aligned = cute.make_ptr(pointer.dtype, pointer.toint(), pointer.memspace, assumed_align=min(16, size & -size))
-    return cute.make_tensor(aligned, cute.make_layout(count))
+    return min(16, size & -size)
+
+
+# These build one vector operation each. Going through fragments and copies takes ten times as long to trace.
 
 
 @_at_call_site
-def load(pointer: cute.Pointer, count: int) -> cute.TensorSSA:
+def load(pointer: cute.Pointer, count: int, *, loc: Any = None) -> cute.TensorSSA:
     """`count` consecutive elements, in accesses of up to 16 bytes. The address must be aligned to one."""
-    fragment = cute.make_rmem_tensor(count, pointer.dtype)
-    cute.autovec_copy(_vector(pointer, count), fragment)
-    return fragment.load()
+    kind = ir.VectorType.get([count], pointer.dtype.mlir_type)
+    value = llvm.load(kind, pointer.llvm_ptr, alignment=_alignment(pointer, count), loc=loc)
+    return cute.TensorSSA(value, (count,), pointer.dtype)
 
 
 @_at_call_site
-def store(pointer: cute.Pointer, values: Any) -> None:
+def store(pointer: cute.Pointer, values: Any, *, loc: Any = None) -> None:
     """Stores a vector, a list of scalars or one scalar, converted to the pointer's type. Aligned as `load`."""
     if not isinstance(values, cute.TensorSSA):
         values = pack(values if isinstance(values, list) else [values])
-    fragment = cute.make_rmem_tensor(cute.size(values.shape), pointer.dtype)
-    fragment.store(values.to(pointer.dtype))
-    cute.autovec_copy(fragment, _vector(pointer, cute.size(values.shape)))
+    alignment = _alignment(pointer, values.type.shape[0])
+    llvm.store(values.to(pointer.dtype), pointer.llvm_ptr, alignment=alignment, loc=loc)
 
 
 @_at_call_site
-def pack(scalars: list[Any]) -> cute.TensorSSA:
+def pack(scalars: list[Any], *, loc: Any = None) -> cute.TensorSSA:
     """A vector of these scalars."""
-    fragment = cute.make_rmem_tensor(len(scalars), type(scalars[0]))
-    for index, scalar in enumerate(scalars):
-        fragment[index] = scalar
-    return fragment.load()
+    dtype = type(scalars[0])
+    kind = ir.VectorType.get([len(scalars)], dtype.mlir_type)
+    value = vector.from_elements(kind, [scalar.ir_value() for scalar in scalars], loc=loc)
+    return cute.TensorSSA(value, (len(scalars),), dtype)
 
 
 @_at_call_site
-def dot(a: cute.TensorSSA, b: cute.TensorSSA) -> cutlass.Float32:
+def dot(a: cute.TensorSSA, b: cute.TensorSSA, *, loc: Any = None) -> cutlass.Float32:
     """The FP32 dot product of two vectors in one thread."""
-    total = cutlass.Float32(a[0]) * cutlass.Float32(b[0])
-    for index in range(1, cute.size(a.shape)):
-        total = cute.math.fma(cutlass.Float32(a[index]), cutlass.Float32(b[index]), total)
-    return total
+    return (a.to(cutlass.Float32) * b.to(cutlass.Float32)).reduce(cute.ReductionOp.ADD, -0.0, 0)
 
 
 @_at_call_site
-def lane_sum(value: cutlass.Float32, lanes: int = 32) -> cutlass.Float32:
+def lane_sum(value: cutlass.Float32, lanes: int = 32, *, loc: Any = None) -> cutlass.Float32:
     """The sum over each aligned group of `lanes` lanes, in all of them. The whole warp must call it."""
     return cute.arch.warp_reduction_sum(value, threads_in_group=lanes)
 
 
 @_at_call_site
-def store_to_peer(pointer: cute.Pointer, rank: Any, value: cutlass.Float32) -> None:
+def transposed_sum(values: list[cutlass.Float32], lanes: int = 32, *, loc: Any = None) -> cutlass.Float32:
+    """Lane j gets the sum of values[j % len(values)] over its group of `lanes`. Both are powers of two.
+
+    Each step halves the values that a lane holds, so 32 sums take 31 shuffles and not 160.
+    """
+    count, lane = len(values), cute.arch.lane_idx()
+    while len(values) > 1:
+        half = len(values) // 2
+        upper = (lane & half) != 0
+        kept = [cutlass.Float32(cutlass.select_(upper, values[half + j], values[j])) for j in range(half)]
+        sent = [cutlass.Float32(cutlass.select_(upper, values[j], values[half + j])) for j in range(half)]
+        values = [mine + cute.arch.shuffle_sync_bfly(theirs, half) for mine, theirs in zip(kept, sent, strict=True)]
+    [total] = values
+    while count < lanes:
+        total += cute.arch.shuffle_sync_bfly(total, count)
+        count *= 2
+    return total
+
+
+@_at_call_site
+def store_to_peer(pointer: cute.Pointer, rank: Any, value: cutlass.Float32, *, loc: Any = None) -> None:
     """Stores into the shared memory of block `rank` of this cluster, where `pointer` points in our own."""
-    cute.make_tensor(cute.arch.map_dsmem_ptr(pointer, rank), cute.make_layout(1))[0] = value
+    address = cutlass.Int32(cute.arch.map_dsmem_ptr(pointer, rank).toint())
+    cute.arch.inline_ptx("st.shared::cluster.f32 [{$r0}], {$r1};", read_only_args=[address, value])

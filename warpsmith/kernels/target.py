@@ -70,6 +70,15 @@ class Target:
         parse_space(own.space, str(self.folder / SPACE), [case.dims for case in self.contract.cases])
         return replace(own, kernel=read_text(kernel)) if kernel else own
 
+    def baselines(self) -> dict[str, Candidate]:
+        """The shipped kernel and, if it has a series of patches, the plain version that those start from."""
+        plain = {"plain": Candidate.from_folder(self.series)} if (self.series / KERNEL).exists() else {}
+        return {"shipped": self.candidate(), **plain}
+
+    @property
+    def series(self) -> Path:
+        return self.folder / "series"
+
 
 def built_in_targets() -> list[Target]:
     return [Target(path.parent.name, path.parent) for path in sorted(BUILT_IN.glob(f"*/{CONTRACT}"))]

@@ -122,6 +122,17 @@ void add_word_forms(FormTable& t) {
   t.add("mapa.u64", [](u64 address, u32 rank) { return both(peer(u32(address), rank), u32(address >> 32)); });
 }
 
+// The lowering passes the carry flag as a last source and a second result.
+template <class T>
+void add_carrying(FormTable& t) {
+  static constexpr auto split = [](u64 total) { return std::array<u32, 2>{u32(total), u32(total >> 32 & 1)}; };
+  const std::string type = suffix<T>();
+  t.add("addc" + type, [](u32 a, u32 b, bool carry) { return split(u64(a) + b + carry); });
+  t.add("subc" + type, [](u32 a, u32 b, bool borrow) { return split(u64(a) - b - borrow); });
+  t.add("madc.lo" + type, [](u32 a, u32 b, u32 c, bool carry) { return split(u64(a * b) + c + carry); });
+  t.add("madc.hi" + type, [](T a, T b, u32 c, bool carry) { return split((u64(a) * u64(b) >> 32) + c + carry); });
+}
+
 // A move to or from a brace list. The lowering appends the direction and the list's length.
 void add_packing(FormTable& t) {
   using Two = std::array<u32, 2>;
@@ -153,6 +164,8 @@ void add_integer_forms(FormTable& t) {
   add_bit_fields<u32>(t);
   add_bit_fields<u64>(t);
   add_word_forms(t);
+  add_carrying<u32>(t);
+  add_carrying<i32>(t);
   add_packing(t);
   t.routed("and.pred", [](bool a, bool b) { return bool(a & b); });
   t.routed("or.pred", [](bool a, bool b) { return bool(a | b); });

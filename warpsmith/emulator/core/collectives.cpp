@@ -7,11 +7,13 @@ namespace {
 enum { kMembers, kA, kB, kC, kOperands };
 
 // The lane that a shuffle reads, or -1 if that is out of range and the lane keeps its own value.
-int shuffle_source(Collective mode, int lane, u32 b, u32 c) {
+inline int shuffle_source(Collective mode, int lane, u32 b, u32 c) {
   const int step = b & 31, segment = c >> 8 & 31, base = lane & segment, last = base | (c & 31 & ~segment);
-  if (mode == Collective::ShflUp) return lane - step >= last ? lane - step : -1;
-  const int source = mode == Collective::ShflDown ? lane + step : mode == Collective::ShflBfly ? lane ^ step : base | (step & ~segment);
-  return source <= last ? source : -1;
+  const bool up = mode == Collective::ShflUp, indexed = mode == Collective::ShflIdx;
+  const int added = up ? -step : mode == Collective::ShflDown ? step : 0;
+  const int flipped = mode == Collective::ShflBfly ? step : indexed ? step & ~segment : 0;
+  const int source = ((lane & (indexed ? segment : 31)) + added) ^ flipped;
+  return (source - last) * (up ? -1 : 1) <= 0 ? source : -1;
 }
 
 u32 combine(Collective mode, u32 a, u32 b) {
@@ -57,6 +59,30 @@ Mask members_of(const Lanes& masks, Mask lanes) {
 }
 
 }  // namespace
+
+// Nearly every shuffle is of defined values, by the whole warp, with constant operands.
+bool Machine::shuffle_converged(const Step& step) {
+  const Instr& in = step.in;
+  Warp& warp = step.warp;
+  const Collective mode = Collective(in.form);
+  if (mode == Collective::Sync || mode > Collective::ShflIdx || step.lanes != kAllLanes) return false;
+  if (std::max({in.s[kMembers], in.s[kB], in.s[kC]}) >= 0 || read(warp, in.s[kMembers])[0] != kAllLanes) return false;
+  if (in.s[kA] >= 0 && warp.taints[in.s[kA]].lanes()) return false;
+  const Lanes& a = read(warp, in.s[kA]);
+  const u32 b = read(warp, in.s[kB])[0], c = read(warp, in.s[kC])[0];
+  Lanes sources, value, predicate;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int source = shuffle_source(mode, lane, b, c);
+    predicate[lane] = source >= 0;
+    sources[lane] = source >= 0 ? source : lane;
+  }
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = a[sources[lane]];
+  for (const auto& [slot, result] : {std::pair(in.d[1], &predicate), {in.d[0], &value}}) {
+    write(warp, slot, kAllLanes, *result);
+    warp.taints[slot] = {};
+  }
+  return true;
+}
 
 void Machine::collective(const Step& step) {
   Warp& warp = step.warp;

@@ -108,6 +108,12 @@ void Machine::run_group(Warp& warp, Group group, u64 until) {
         if (options_.trace) trace(warp, {step.pc, TraceEntry::Sync});
         break;
       case Op::Nop: break;
+      case Op::Collective:
+        if (step.lanes == group.lanes && shuffle_converged(step)) break;
+        [[fallthrough]];
+      default:
+        park(warp, {group.pc, group.lanes & ~step.lanes});
+        return stop_at(step);
       case Op::Trap: halt("trap", {site(step, step.lanes, "trap")});
       case Op::Unknown: throw Halt{};  // the lowering has reported it
       case Op::Branch: {
@@ -124,9 +130,6 @@ void Machine::run_group(Warp& warp, Group group, u64 until) {
         if (splits || group.state != Group::Ready) return park(warp, group);
         break;
       }
-      default:
-        park(warp, {group.pc, group.lanes & ~step.lanes});
-        return stop_at(step);
     }
   }
   park(warp, group);
@@ -165,9 +168,12 @@ void Machine::stop_at(const Step& step) {
 
 void Machine::write(Warp& warp, Slot slot, Mask lanes, const Lanes& value) {
   Lanes& to = warp.registers[slot];
-  if (lanes == kAllLanes) to = value;
-  else
-    for (int lane = 0; lane < kLanes; ++lane) to[lane] = lanes >> lane & 1 ? value[lane] : to[lane];
+  if (lanes == kAllLanes) {
+    for (int lane = 0; lane < kLanes; lane += 8) std::memcpy(&to.v[lane], &value.v[lane], 32);
+    return;
+  }
+#pragma GCC ivdep
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] ^= (to[lane] ^ value[lane]) & -u32((lanes & kLaneBits[lane]) != 0);
 }
 
 void Machine::set_taint(Warp& warp, Slot slot, Mask lanes, const Taint& taint) {
@@ -198,7 +204,7 @@ void Machine::alu(const Step& step) {
     if (in.s[i] >= 0) tainted |= warp.taints[in.s[i]].lanes();
   }
   Lanes results[kMaxResultWords];
-  run_form(alu_forms()[in.form], in.flags, sources, results, options_.value_seed);
+  run_form(alu_forms_[in.form], in.flags, sources, results, options_.value_seed);
   if (tainted & step.lanes) spread_taint(step, sources);
   else
     for (int i = 0; i < in.nd; ++i) set_taint(warp, in.d[i], step.lanes, {});
@@ -208,7 +214,7 @@ void Machine::alu(const Step& step) {
 // For a routed form, the spoiled bytes are those that change when the unwritten ones do.
 void Machine::spread_taint(const Step& step, const Lanes* const* sources) {
   const Instr& in = step.in;
-  const AluForm& form = alu_forms()[in.form];
+  const AluForm& form = alu_forms_[in.form];
   Lanes filled[2][kMaxSourceWords], results[2][kMaxResultWords];
   const Lanes* probes[2][kMaxSourceWords];
   Taint whole;

@@ -53,6 +53,9 @@ class Machine {
     const u64* offsets;
     u32 bytes;
     bool copy = false;
+    // Its last record, which the next lane mostly shares.
+    mutable u32 pushed = 0, pushed_onto = 0;
+    mutable Mask pushed_lanes = 0;
   };
 
   // scheduler.cpp
@@ -89,7 +92,7 @@ class Machine {
   // memory.cpp
   template <class F>
   void resolve(const Step& step, Space space, int operand, i64 displacement, u32 bytes, bool writes, F&& visit);
-  Region* find_region(const Step& step, u64 window, Block*& owner);
+  Region* find_region(const Step& step, Space space, u64 key, Block*& owner);
   void check_access(const Access& access, bool writes);
   void load(const Step& step);
   void store(const Step& step);
@@ -104,12 +107,19 @@ class Machine {
   void check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong, const char* action);
   template <class F>
   void each_cell(const Access& access, u64 offset, F&& visit);
+  u32 make_record(const Access& access, u32 next, Mask lanes);
   History push(const Access& access, History history, Mask lanes);
   Mask unordered(const Access& access, int lane, const Record& record, Mask lanes);
-  Mask unknown_to(const Clock& clock, const Record& record, Mask lanes) const;
+  bool all_lanes_know(const Access& access, const Record& record);
+  void check_last_write(const Access& access, Mask lanes, u64 offset, History write);
+  Mask& known_lanes(const Clock& clock, const Record& record);
+  Mask unknown_to(const Clock& clock, const Record& record, Mask lanes);
   bool any_ordered(const Access& access, int lane, History history, u32 until);
   void require_order(const Access& access, int lane, u64 offset, History history, const char* earlier,
-                     const char* later, const char* code = nullptr);
+                     const char* later);
+  const Instr& instr_of(const Record& record) const {
+    return launches_[blocks_[record.block].launch]->kernel->code[record.pc];
+  }
   Scope distance(u32 a, u32 b) const;
   u64 domain(int level, u32 block) const;
   void publish(const Access& access, int lane, StrongCell& cell, bool continues);
@@ -129,6 +139,7 @@ class Machine {
   bool pass_wait(const Step& step);
 
   // collectives.cpp
+  bool shuffle_converged(const Step& step);
   void collective(const Step& step);
   void settle_collectives(Warp& warp);
   void run_collective(Warp& warp, std::span<const Group> groups);
@@ -145,6 +156,7 @@ class Machine {
   [[noreturn]] void halt(const char* code, std::vector<Site> sites, i32 region = Region::kNone, i64 offset = 0);
 
   Options options_;
+  const std::vector<AluForm>& alu_forms_ = alu_forms();
   Clocks clocks_;
   Clock earlier_work_ = clocks_.with({}, actor::earlier_work, 1);
   Records records_;
@@ -161,7 +173,8 @@ class Machine {
     u64 clock = 0;
     const Record* record = nullptr;
     Mask lanes = 0;
-  } last_known_;  // lanes of a record that a clock was last found to cover
+  };
+  std::array<KnownLanes, 256> known_lanes_;  // lanes of records that clocks were lately found to cover
   const std::function<void()>* poll_ = nullptr;
   u64 instructions_ = 0, next_poll_ = 0, random_state_;
   u64 version_ = 1;  // advances whenever memory that another warp can see changes

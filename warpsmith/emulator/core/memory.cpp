@@ -1,5 +1,6 @@
 // Loads, stores, atomics and asynchronous copies: addresses, bounds, and moving the bytes.
 #include <cstring>
+#include <optional>
 
 #include "machine.h"
 
@@ -28,11 +29,13 @@ u64 region_key(u64 address) {
 
 template <class T>
 void scatter(const u8* data, const u64* offsets, Mask lanes, int piece, Lanes& to) {
-  each_lane(lanes, [&](int lane) {
+  auto move = [&](int lane) {
     T value;
     std::memcpy(&value, data + offsets[lane] + piece * sizeof(T), sizeof(T));
     to[lane] = u32(value);
-  });
+  };
+  if (lanes != kAllLanes) return each_lane(lanes, move);
+  for (int lane = 0; lane < kLanes; ++lane) move(lane);
 }
 
 bool any_set(const u8* flags, u32 count) {
@@ -44,17 +47,17 @@ bool any_set(const u8* flags, u32 count) {
 
 }  // namespace
 
-Region* Machine::find_region(const Step& step, u64 key, Block*& owner) {
+Region* Machine::find_region(const Step& step, Space space, u64 key, Block*& owner) {
   const u64 window = u32(key), peer = key >> 32;
   if (window - 1 < buffers_.size()) return &buffers_[window - 1];
   if (window == kConstWindow) return &step.launch().const_region;
-  if (step.in.space == Space::Global) return nullptr;
+  if (space == Space::Global) return nullptr;
   if (window == kLocalWindow) return &step.warp.local;
   if (window == kParamWindow) return &step.launch().param_region;
   auto& blocks = step.block().cluster->blocks;
   if (window != kSharedWindow || peer > blocks.size()) return nullptr;
   owner = peer ? &blocks[peer - 1] : &step.block();
-  return owner == &step.block() || step.in.space != Space::Shared ? &owner->shared : nullptr;
+  return owner == &step.block() || space != Space::Shared ? &owner->shared : nullptr;
 }
 
 // Calls `visit` with the lanes in each region, once their addresses are known to be good.
@@ -70,19 +73,27 @@ void Machine::resolve(const Step& step, Space space, int operand, i64 displaceme
 
   for (Mask rest = step.lanes; rest;) {
     const u64 first = addresses[first_lane(rest)], key = region_key(first);
-    const Mask lanes = rest & lanes_where([&](int lane) { return region_key(addresses[lane]) == key; });
     Block* owner = nullptr;
-    Region* region = find_region(step, key, owner);
-    if (!region) halt("wild_address", {site(step, lanes, action)}, Region::kNone, i64(first));
+    Region* region = find_region(step, space, key, owner);
+    if (!region) halt("wild_address", {site(step, rest, action)}, Region::kNone, i64(first));
     const u64 base = owner ? (first & ~kPeerMask) + kSharedBase : u64(u32(key)) << kWindowShift;
-    for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = addresses[lane] - base;
-
-    const u64 size = region->size;
-    if (const Mask bad = lanes & lanes_where([&](int lane) { return (offsets[lane] > size) | (size - offsets[lane] < bytes); }))
-      halt("out_of_bounds", {site(step, bad, action)}, region->id, i64(offsets[first_lane(bad)]));
-    const u64 low_bits = step.in.bytes() - 1;
-    if (const Mask bad = lanes & lanes_where([&](int lane) { return offsets[lane] & low_bits; }))
-      halt("misaligned", {site(step, bad, action)}, region->id, i64(offsets[first_lane(bad)]));
+    const u64 last = region->size - bytes, low_bits = step.in.bytes() - 1, size = region->size;
+    u64 suspect = last;  // the top bit marks an offset below 0 or beyond `last`
+    u64 all_bits = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      offsets[lane] = addresses[lane] - base;
+      suspect |= last - offsets[lane];
+      all_bits |= offsets[lane];
+    }
+    Mask lanes = rest;
+    if ((suspect | all_bits) >> 63 || all_bits & low_bits) {  // but perhaps only in lanes that are idle, or elsewhere
+      each_lane(rest, [&](int lane) {
+        if (region_key(addresses[lane]) != key) lanes &= ~bit(lane);
+        else if (offsets[lane] > size || size - offsets[lane] < bytes)
+          halt("out_of_bounds", {site(step, bit(lane), action)}, region->id, i64(offsets[lane]));
+        else if (offsets[lane] & low_bits) halt("misaligned", {site(step, bit(lane), action)}, region->id, i64(offsets[lane]));
+      });
+    }
     if (region->id == Region::kLocal)
       for (int lane = 0; lane < kLanes; ++lane) offsets[lane] += lane * size;
 
@@ -121,7 +132,7 @@ void Machine::check_access(const Access& access, bool writes) {
 void Machine::load(const Step& step) {
   const Instr& in = step.in;
   Lanes pieces[8];
-  Taint taints[8];
+  std::optional<std::array<Taint, 8>> taints;
   if (in.scope != Scope::Weak) step.warp.poll = step.pc;
   resolve(step, in.space, 0, in.offset, in.bytes(), false, [&](const Access& access) {
     const Region& region = access.region;
@@ -133,13 +144,13 @@ void Machine::load(const Step& step) {
     each_lane(access.lanes, [&](int lane) {
       const u8* flags = &region.unwritten[access.offsets[lane]];
       if (!any_set(flags, in.bytes())) return;
-      for (u32 i = 0; i < in.bytes(); ++i) taints[i / in.width].bytes[i % in.width] |= Mask(flags[i]) << lane;
+      if (!taints) taints.emplace();
+      for (u32 i = 0; i < in.bytes(); ++i) (*taints)[i / in.width].bytes[i % in.width] |= Mask(flags[i]) << lane;
     });
   });
   for (int piece = 0; piece < in.count; ++piece) {
-    taints[piece].origin = step.pc;
     write(step.warp, in.d[piece], step.lanes, pieces[piece]);
-    set_taint(step.warp, in.d[piece], step.lanes, taints[piece]);
+    set_taint(step.warp, in.d[piece], step.lanes, taints ? Taint{(*taints)[piece].bytes, step.pc} : Taint{});
   }
 }
 
@@ -150,12 +161,13 @@ void Machine::store(const Step& step) {
     const Lanes* pieces[8];
     for (int piece = 0; piece < in.count; ++piece) pieces[piece] = &read(step.warp, in.s[2 + piece]);
     bool changed = false;
+    const int count = in.count;
     each_lane(access.lanes, [&](int lane) {
       const u64 offset = access.offsets[lane];
       bool same = region.unwritten.empty() || !any_set(&region.unwritten[offset], in.bytes());
       auto put = [&]<class T>(T) {
-        for (int piece = 0; piece < in.count; ++piece) {
-          u8* at = region.data + offset + piece * sizeof(T);
+        u8* at = region.data + offset;
+        for (int piece = 0; piece < count; ++piece, at += sizeof(T)) {
           const T value = T(pieces[piece]->v[lane]);
           same &= !std::memcmp(at, &value, sizeof(T));
           std::memcpy(at, &value, sizeof(T));

@@ -36,10 +36,18 @@ inline void each_lane(Mask mask, F&& visit) {
   for (; mask; mask &= mask - 1) visit(first_lane(mask));
 }
 
+// A table, because compilers vectorize a loop over it and not one that shifts by the lane.
+inline constexpr Lanes kLaneBits = [] {
+  Lanes bits{};
+  for (int lane = 0; lane < kLanes; ++lane) bits.v[lane] = bit(lane);
+  return bits;
+}();
+
 template <class F>
 inline Mask lanes_where(F&& test) {
   Mask mask = 0;
-  for (int lane = 0; lane < kLanes; ++lane) mask |= Mask(bool(test(lane))) << lane;
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kLanes; ++lane) mask |= kLaneBits[lane] & -Mask(bool(test(lane)));
   return mask;
 }
 

@@ -16,16 +16,26 @@ u64 Machine::domain(int level, u32 block) const {
   return u64(level) << 32 | ids[level];
 }
 
+// The lanes of `record` that the clock is so far known to cover: all, if one entry covers its warp.
+Mask& Machine::known_lanes(const Clock& clock, const Record& record) {
+  KnownLanes& known = known_lanes_[mix(clock.serial() ^ u64(&record) << 16) % known_lanes_.size()];
+  if (known.record == &record && known.clock == clock.serial()) return known.lanes;
+  auto covers = [&](u64 who) { return !record.copy && clock.time_of(who) >= record.time; };
+  const bool all = covers(actor::warp(record.block, record.warp)) || covers(actor::all_threads(record.block)) ||
+                   clock.time_of(actor::launch(blocks_[record.block].launch));
+  known = {clock.serial(), &record, all ? kAllLanes : 0};
+  return known.lanes;
+}
+
 // Those of `lanes` whose access in `record` the clock does not cover.
-Mask Machine::unknown_to(const Clock& clock, const Record& record, Mask lanes) const {
-  auto covers = [&](u64 who) { return clock.time_of(who) >= record.time; };
-  if (!record.copy && (covers(actor::all_threads(record.block)) || covers(actor::warp(record.block, record.warp)))) return 0;
-  if (clock.time_of(actor::launch(blocks_[record.block].launch))) return 0;
-  each_lane(lanes, [&](int lane) {
+Mask Machine::unknown_to(const Clock& clock, const Record& record, Mask lanes) {
+  Mask& known = known_lanes(clock, record);
+  each_lane(lanes & ~known, [&](int lane) {
     const u32 thread = record.warp * kLanes + lane;
-    if (covers(record.copy ? actor::copies(record.block, thread) : actor::thread(record.block, thread))) lanes &= ~bit(lane);
+    const u64 who = record.copy ? actor::copies(record.block, thread) : actor::thread(record.block, thread);
+    if (clock.time_of(who) >= record.time) known |= bit(lane);
   });
-  return lanes;
+  return lanes & ~known;
 }
 
 // Those of `lanes` whose access in `record` does not happen before this lane's.
@@ -36,12 +46,7 @@ Mask Machine::unordered(const Access& access, int lane, const Record& record, Ma
     if (record.time <= access.warp.known_block_time) return 0;
     if (record.warp == access.warp.index && !(lanes &= ~bit(lane))) return 0;
   }
-  const Clock& known = access.warp.knowledge.of(lane).known;
-  if (last_known_.record != &record || last_known_.clock != known.serial()) last_known_ = {known.serial(), &record, 0};
-  if (!(lanes &= ~last_known_.lanes)) return 0;
-  const Mask unknown = unknown_to(known, record, lanes);
-  last_known_.lanes |= lanes & ~unknown;
-  return unknown;
+  return unknown_to(access.warp.knowledge.of(lane).known, record, lanes);
 }
 
 // Whether any access of `history` that is newer than record `until` happens before this lane's.
@@ -53,8 +58,8 @@ bool Machine::any_ordered(const Access& access, int lane, History history, u32 u
   return false;
 }
 
-void Machine::require_order(const Access& access, int lane, u64 offset, History history, const char* earlier,
-                            const char* later, const char* code) {
+[[gnu::noinline]] void Machine::require_order(const Access& access, int lane, u64 offset, History history, const char* earlier,
+                            const char* later) {
   const Scope mine = access.in.scope;
   for (u32 at = history.head(); at; at = records_[at].next) {
     const Record& record = records_[at];
@@ -62,26 +67,34 @@ void Machine::require_order(const Access& access, int lane, u64 offset, History 
     if (mine != Scope::Weak) {
       const Scope apart = distance(record.block, access.block().id);
       if (std::min(mine, record.narrowest) >= std::max(apart, record.span)) return;
-      theirs = launches_[blocks_[record.block].launch]->kernel->code[record.pc].scope;
+      theirs = instr_of(record).scope;
       if (std::min(mine, theirs) >= apart) continue;
     }
     const Mask lanes = unordered(access, lane, record, std::rotl(record.lanes, history.anchor()));
-    if (!lanes) continue;
-    if (!code) code = access.in.has(kNonCoherent) ? "non_coherent" : record.copy ? "race_copy" : theirs != Scope::Weak ? "race_scope" : "race";
+    // An atomic is among the reads only as an observer. It is judged as a write.
+    if (!lanes || (std::string_view(earlier) == "read" && instr_of(record).op == Op::Atomic)) continue;
+    const char* code = access.in.has(kNonCoherent) ? "non_coherent" : record.copy ? "race_copy" : theirs != Scope::Weak ? "race_scope" : "race";
     return report(code, {site(record, lanes, earlier), site(access, bit(lane), later)}, access.region.id, i64(offset));
   }
 }
 
-History Machine::push(const Access& access, History history, Mask lanes) {
+inline History Machine::push(const Access& access, History history, Mask lanes) {
   const int anchor = history ? history.anchor() : first_lane(lanes);
-  const Block& block = access.block();
-  Record record{block.id, block.now, access.pc, std::rotr(lanes, anchor), history.head(), u8(access.warp.index), access.copy, access.in.scope};
-  if (history && access.in.scope != Scope::Weak) {
-    const Record& next = records_[history.head()];
-    record.narrowest = std::min(record.narrowest, next.narrowest);
-    record.span = std::max(next.span, distance(next.block, block.id));
+  const Mask relative = std::rotr(lanes, anchor);
+  if (relative != access.pushed_lanes || history.head() != access.pushed_onto) {
+    access.pushed = make_record(access, access.pushed_onto = history.head(), access.pushed_lanes = relative);
   }
-  return {records_.intern(record), anchor};
+  return {access.pushed, anchor};
+}
+
+[[gnu::noinline]] u32 Machine::make_record(const Access& access, u32 next, Mask lanes) {
+  const Block& block = access.block();
+  Record record{block.id, block.now, access.pc, lanes, next, u8(access.warp.index), access.copy, access.in.scope};
+  if (next && access.in.scope != Scope::Weak) {
+    record.narrowest = std::min(record.narrowest, records_[next].narrowest);
+    record.span = std::max(records_[next].span, distance(records_[next].block, block.id));
+  }
+  return records_.intern(record);
 }
 
 template <class F>
@@ -95,7 +108,7 @@ void Machine::each_cell(const Access& access, u64 offset, F&& visit) {
 }
 
 // A strong write also precedes whatever follows a strong read that saw it.
-void Machine::check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong, const char* action) {
+[[gnu::noinline]] void Machine::check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong, const char* action) {
   if (!strong.writes) return;
   const Record& last = records_[strong.writes.head()];
   const Scope apart = std::max(last.span, distance(last.block, access.block().id));
@@ -104,34 +117,44 @@ void Machine::check_strong_writes(const Access& access, int lane, u64 offset, co
   require_order(access, lane, offset, strong.writes, "write", action);
 }
 
-void Machine::check_reads(const Access& access) {
+// A shortcut: true only if every lane of the access comes after every lane of the record.
+bool Machine::all_lanes_know(const Access& access, const Record& record) {
+  if (access.in.has(kNonCoherent)) return false;
+  if (record.block == access.block().id && !record.copy && record.time <= access.warp.known_block_time) return true;
+  return access.warp.knowledge.uniform() && known_lanes(access.warp.knowledge.of(0).known, record) == kAllLanes;
+}
+
+// Of several writes of identical bytes, a reader needs to come after only one.
+[[gnu::noinline]] void Machine::check_last_write(const Access& access, Mask lanes, u64 offset, History write) {
+  each_lane(lanes, [&](int lane) {
+    if (!any_ordered(access, lane, write, 0)) require_order(access, lane, offset, write, "write", "read");
+  });
+}
+
+[[gnu::flatten]] void Machine::check_reads(const Access& access) {
   const bool weak = access.in.scope == Scope::Weak;
-  Lanes low;
+  u32 low[kLanes + 1], settled = 0;
+  low[kLanes] = 0;
   for (int lane = 0; lane < kLanes; ++lane) low[lane] = u32(access.offsets[lane]);
+  const bool apart = access.region.size >> 32 || !(access.lanes >> 1 & lanes_where([&](int lane) { return low[lane] >= low[lane + 1]; }));
   for (Mask rest = access.lanes; rest;) {
     // Lanes that read the same address share a record.
     const u64 offset = access.offsets[first_lane(rest)];
-    const Mask lanes = access.region.size >> 32 ? bit(first_lane(rest)) : rest & lanes_where([&](int lane) { return low[lane] == u32(offset); });
+    const Mask lanes = apart ? bit(first_lane(rest)) : rest & lanes_where([&](int lane) { return low[lane] == u32(offset); });
     rest &= ~lanes;
-    Cell before, after;
     each_cell(access, offset, [&](Cell& cell, StrongCell* strong) {
-      const bool repeats = after.reads && cell.write.packed == before.write.packed && cell.reads.packed == before.reads.packed;
-      if (cell.write && !repeats) {
-        const Record& write = records_[cell.write.head()];
-        const bool settled = write.block == access.block().id && write.time <= access.warp.known_block_time && !write.copy;
-        each_lane(settled && !access.in.has(kNonCoherent) ? 0 : lanes, [&](int lane) {
-          if (!any_ordered(access, lane, cell.write, 0)) require_order(access, lane, offset, cell.write, "write", "read");
-        });
+      if (cell.write && cell.write.head() != settled) {
+        if (all_lanes_know(access, records_[cell.write.head()])) settled = cell.write.head();
+        else check_last_write(access, lanes, offset, cell.write);
       }
       if (strong) each_lane(lanes, [&](int lane) { check_strong_writes(access, lane, offset, *strong, "read"); });
       if (!weak) return record_strong_read(access, lanes, *strong);
-      if (!repeats) before = cell, after.reads = push(access, cell.reads, lanes);
-      cell.reads = after.reads;
+      cell.reads = push(access, cell.reads, lanes);
     });
   }
 }
 
-void Machine::record_strong_read(const Access& access, Mask lanes, StrongCell& strong) {
+[[gnu::noinline]] void Machine::record_strong_read(const Access& access, Mask lanes, StrongCell& strong) {
   // A poll adds nothing to its own last try, unless a write has come between.
   const Record& last = records_[strong.reads.head()];
   const bool repeats = strong.reads.head() != strong.stale_reads && last.block == access.block().id && last.warp == access.warp.index &&

@@ -52,7 +52,11 @@ def cost_of(step: Step) -> Cost:
 def _arithmetic(opcode: str) -> Cost:
     name, *parts = opcode.split(".")
     floats = [part for part in parts if part.startswith(("f1", "f3", "f6", "bf", "tf"))]
-    if name in ("mov", "cvta", "ld", "st", "cp") or (name in ("neg", "abs") and floats) or (name == "cvt" and not floats):
+    if (
+        name in ("mov", "cvta", "ld", "st", "cp")
+        or (name in ("neg", "abs") and floats)
+        or (name == "cvt" and not floats)
+    ):
         return FREE  # a choice of register, or an operand modifier
     if "f64" in parts:
         return Cost(1, 64, Unit.SPECIAL, 64)

@@ -95,7 +95,13 @@ class _Launch:
                 max(total.accesses, total.bytes / 128), total.wavefronts
             )  # fmt: skip
             profiles.append(
-                AccessProfile(line=line, kind=kind, bytes=total.bytes, l2_bytes=total.l2_sectors * SECTOR, efficiency=min(1, needed / spent))
+                AccessProfile(
+                    line=line,
+                    kind=kind,
+                    bytes=total.bytes,
+                    l2_bytes=total.l2_sectors * SECTOR,
+                    efficiency=min(1, needed / spent),
+                )
             )
         return profiles
 

@@ -253,7 +253,9 @@ class Sm:
         elif step.op == Op.ClusterWait and warp.cluster_barrier:
             return self._await(warp, warp.cluster_barrier)
         elif step.op == Op.Barrier:
-            barrier = self._arrive(warp, entry.wavefronts, entry.sectors, 22 + 2 * (entry.sectors or block.live), step.line)
+            barrier = self._arrive(
+                warp, entry.wavefronts, entry.sectors, 22 + 2 * (entry.sectors or block.live), step.line
+            )
             return step.form == BarrierMode.arrive.value or self._await(warp, barrier)
         return True
 

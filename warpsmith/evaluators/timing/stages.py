@@ -72,7 +72,12 @@ class Stages:
         for pc in run:
             step, time = self.steps[pc], 0
             for word in (*step.sources, *step.guard):
-                time = max(time, ready[word] if word in ready else max(map(self._nominal_latency, self._loads_behind(word)), default=0) // 2)
+                time = max(
+                    time,
+                    ready[word]
+                    if word in ready
+                    else max(map(self._nominal_latency, self._loads_behind(word)), default=0) // 2,
+                )
             if moves_data(step):
                 space = Space.shared if step.space == Space["shared::cluster"] else step.space
                 spaces = (Space.shared, Space["global"]) if space == Space.generic else (space,)

@@ -30,9 +30,7 @@ HIDDEN, BLOCKS, EPS = 7168, 8, 1e-5
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "saturated", "uneven", "zeros")
 
 
-def make_case(
-    rows: int, blocks: int, form: str = "add", family: str = "normal", pad: int = 0, **options: int
-) -> Case:
+def make_case(rows: int, blocks: int, form: str = "add", family: str = "normal", pad: int = 0, **options: int) -> Case:
     """`form` is where in the layer loop the call is: first, add, write, fresh (after a write) or final."""
     dims = {
         "hidden": HIDDEN,
@@ -76,7 +74,9 @@ def buffers(case: Case) -> list[Buffer]:
     rows, stride, bf16 = case.dims["rows"], case.scalars, torch.bfloat16
     return [
         Buffer("prefix", "state", bf16, (rows, HIDDEN), (stride["prefix_stride"], 1)),
-        Buffer("delta", "input", bf16, (rows, HIDDEN) if case.dims["has_delta"] else (1, 1), (stride["delta_stride"], 1)),
+        Buffer(
+            "delta", "input", bf16, (rows, HIDDEN) if case.dims["has_delta"] else (1, 1), (stride["delta_stride"], 1)
+        ),
         Buffer("blocks", "state", bf16, (rows, BLOCKS, HIDDEN), (stride["blocks_stride"], stride["block_stride"], 1)),
         *(Buffer(name, "constant", bf16, (HIDDEN,)) for name in ("norm_weight", "qk_weight", "output_weight")),
         Buffer("out", "output", bf16, (rows, HIDDEN)),

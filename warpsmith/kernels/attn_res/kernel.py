@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32, Int64, const_expr, range_constexpr
 
-from warpsmith.kernels.helpers import dot, lane_sum, load, store, store_to_peer
+from warpsmith.kernels.helpers import dot, lane_sum, load, store, store_to_peer, transposed_sum
 
 EPS = 1e-5
 VECTOR = 8  # bf16 values in 16 bytes
@@ -60,7 +60,7 @@ def attn_res(g: Args, cfg: Constexpr) -> None:
     part, row, _ = cute.arch.block_idx()
     warp = part * (warps_per_row(cfg) // cfg.cluster) + cute.arch.thread_idx()[0] // 32
     columns = [((warp * cfg.vectors + i) * 32 + cute.arch.lane_idx()) * VECTOR for i in range(cfg.vectors)]
-    smem = cutlass.utils.SmemAllocator()
+    smem = cutlass.memory.SmemAllocator()
     sScores = smem.allocate_array(Float32, 32 * warps_per_row(cfg), byte_alignment=16)
     sSquares = smem.allocate_array(Float32, warps_per_row(cfg), byte_alignment=16)
 
@@ -68,7 +68,9 @@ def attn_res(g: Args, cfg: Constexpr) -> None:
         cute.arch.cluster_arrive_relaxed()  # a block's shared memory exists only once it has started
     if const_expr(cfg.early_trigger):
         cute.arch.griddepcontrol_launch_dependents()
-    rDirection = [load(g.norm_weight + c, VECTOR).to(Float32) * load(g.qk_weight + c, VECTOR).to(Float32) for c in columns]
+    rDirection = [
+        load(g.norm_weight + c, VECTOR).to(Float32) * load(g.qk_weight + c, VECTOR).to(Float32) for c in columns
+    ]
     rWeight = [load(g.output_weight + c, VECTOR) for c in columns]
     if const_expr(cfg.cluster > 1):
         cute.arch.cluster_wait()
@@ -102,7 +104,10 @@ def load_sources(g: Args, row: Any, columns: list[Any], cfg: Any) -> list[list[c
     if cfg.has_delta:
         rDelta = [load(g.delta + row * g.delta_stride + c, VECTOR) for c in columns]
         rPrefix = [(x.to(Float32) + d.to(Float32)).to(BFloat16) for x, d in zip(rPrefix, rDelta, strict=True)]
-    return [*([load(gBlocks + j * g.block_stride + c, VECTOR) for c in columns] for j in range(cfg.num_blocks)), rPrefix]
+    return [
+        *([load(gBlocks + j * g.block_stride + c, VECTOR) for c in columns] for j in range(cfg.num_blocks)),
+        rPrefix,
+    ]
 
 
 def softmax_shares(rSources: list[Any], rDirection: list[Any], sScores: Any, warp: Any, cfg: Any) -> list[Float32]:
@@ -122,17 +127,6 @@ def softmax_shares(rSources: list[Any], rDirection: list[Any], sScores: Any, war
     weights = [cute.math.exp(x - highest, fastmath=True) for x in logits]
     scale = cute.arch.rcp_approx(sum(weights))
     return [weight * scale for weight in weights]
-
-
-def transposed_sum(values: list[Float32]) -> Float32:
-    """Lane j gets the warp's sum of values[j]. Each step halves the values that a lane holds: 31 shuffles, not 160."""
-    while len(values) > 1:
-        half = len(values) // 2
-        upper = (cute.arch.lane_idx() & half) != 0
-        kept = [Float32(cutlass.select_(upper, values[half + j], values[j])) for j in range(half)]
-        sent = [Float32(cutlass.select_(upper, values[j], values[half + j])) for j in range(half)]
-        values = [mine + cute.arch.shuffle_sync_bfly(theirs, half) for mine, theirs in zip(kept, sent, strict=True)]
-    return values[0]
 
 
 @cute.jit

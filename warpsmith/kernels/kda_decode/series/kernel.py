@@ -38,6 +38,9 @@ class Shared(NamedTuple):
     qkv: cute.Pointer  # [tokens, 3, DIM]
     decay: cute.Pointer  # [tokens, DIM]
     o: cute.Pointer  # [tokens, DIM]
+    beta: cute.Pointer  # [tokens]
+    low_rank: cute.Pointer  # [tokens, DIM]: f_a
+    z: cute.Pointer  # [tokens, DIM]
 
 
 @cute.jit
@@ -62,22 +65,24 @@ def launch(
 @cute.kernel
 def kda_decode(g: Args, cfg: Constexpr) -> None:
     _, head, request = cute.arch.block_idx()
-    smem = cutlass.utils.SmemAllocator()
-    s = Shared(*(smem.allocate_array(Float32, cfg.tokens * n * DIM, byte_alignment=16) for n in (3, 1, 1)))
+    smem = cutlass.memory.SmemAllocator()
+    sizes = [(Float32, 3 * DIM), (Float32, DIM), (Float32, DIM), (Float32, 1), (BFloat16, DIM), (BFloat16, DIM)]
+    s = Shared(*(smem.allocate_array(kind, cfg.tokens * size, byte_alignment=16) for kind, size in sizes))
     gRows = g.projected + request * cfg.tokens * g.row_stride
+    gSlots = g.slots + request * g.slots_stride
     gOut = g.out + (request * cfg.tokens * cfg.heads + head) * DIM
 
     cute.arch.griddepcontrol_wait()
-    slots = [load(g.slots + request * g.slots_stride + t, 1)[0] for t in range(cfg.tokens)]
-    last = load(g.accepted + request, 1)[0] - 1
-    if slots[0] > 0:
-        convolve(g, s, gRows, head, slots[0], last, cfg)
-        project_decay(g, s, gRows, head, cfg)
+    slot, last = load(gSlots, 1)[0], load(g.accepted + request, 1)[0] - 1
+    if slot > 0:
+        stage_inputs(s, gRows, g.row_stride, head, cfg)
+        convolve(g, s, gRows, head, slot, last, cfg)
+        project_decay(g, s, head, cfg)
         cute.arch.sync_threads()
         normalize(s, cfg)
         cute.arch.sync_threads()
-        rState = load_state(g, head, load(g.slots + request * g.slots_stride + last, 1)[0], cfg)
-        delta_rule(g, s, rState, gRows, head, slots, cfg)
+        rState = load_state(g, head, load(gSlots + last, 1)[0], cfg)
+        delta_rule(g, s, rState, gSlots, head, cfg)
         cute.arch.sync_threads()
         gated_norm(g, s, gRows, gOut, head, cfg)
     else:
@@ -90,6 +95,22 @@ def sigmoid(x: Any) -> Any:
 
 def warp_and_lane() -> tuple[Any, Any]:
     return cute.arch.thread_idx()[0] // 32, cute.arch.lane_idx()
+
+
+@cute.jit
+def stage_inputs(s: Shared, gRows: Any, row_stride: Any, head: Any, cfg: Constexpr) -> None:
+    """Sixteen threads a token, counted from the block's end, since the first warps have the conv to do."""
+    thread = 32 * cfg.warps - 1 - cute.arch.thread_idx()[0]
+    t, column = thread // 16, thread % 16 * 8
+    if t < cfg.tokens:
+        gRow = gRows + t * row_stride
+        rLowRank = load(gRow + 4 * cfg.heads * DIM + column, 8)
+        rZ = load(gRow + (3 * cfg.heads + head) * DIM + column, 8)
+        beta = sigmoid(Float32(load(gRow + (4 * cfg.heads + 1) * DIM + head, 1)[0]))
+        store(s.low_rank + t * DIM + column, rLowRank)
+        store(s.z + t * DIM + column, rZ)
+        if column == 0:
+            store(s.beta + t, beta)
 
 
 @cute.jit
@@ -110,13 +131,14 @@ def convolve(g: Args, s: Shared, gRows: Any, head: Any, slot: Any, last: Any, cf
 
 
 @cute.jit
-def project_decay(g: Args, s: Shared, gRows: Any, head: Any, cfg: Constexpr) -> None:
+def project_decay(g: Args, s: Shared, head: Any, cfg: Constexpr) -> None:
     """Sixteen lanes share a row of w_fb, so that each reads 16 bytes of it."""
     thread = cute.arch.thread_idx()[0]
     channels = [thread // 16 + i * 2 * cfg.warps for i in range(DIM // (2 * cfg.warps))]
     rWeights = [load(g.w_fb + (head * DIM + c) * DIM + thread % 16 * 8, 8) for c in channels]
-    for t in range_constexpr(cfg.tokens):
-        rLowRank = load(gRows + t * g.row_stride + 4 * cfg.heads * DIM + thread % 16 * 8, 8)
+    cute.arch.sync_threads()
+    for t in range(cfg.tokens):
+        rLowRank = load(s.low_rank + t * DIM + thread % 16 * 8, 8)
         sums = [lane_sum(dot(weights, rLowRank), 16) for weights in rWeights]
         if thread % 16 == 0:
             for i in range_constexpr(len(channels)):
@@ -124,7 +146,7 @@ def project_decay(g: Args, s: Shared, gRows: Any, head: Any, cfg: Constexpr) -> 
     cute.arch.sync_threads()
     if thread < DIM:
         rate, bias = cute.math.exp(load(g.a_log + head, 1)[0]), load(g.dt_bias + head * DIM + thread, 1)
-        for t in range_constexpr(cfg.tokens):
+        for t in range(cfg.tokens):
             f = load(s.decay + t * DIM + thread, 1)
             store(s.decay + t * DIM + thread, cute.math.exp(-5.0 * sigmoid(rate * (f + bias))))
 
@@ -135,7 +157,7 @@ def normalize(s: Shared, cfg: Constexpr) -> None:
     warp, lane = warp_and_lane()
     if warp < 2:
         extra = Float32(cutlass.select_(warp == 0, DIM**-0.5, 1.0))
-        for t in range_constexpr(cfg.tokens):
+        for t in range(cfg.tokens):
             x = load(s.qkv + (t * 3 + warp) * DIM + lane * 4, 4)
             store(s.qkv + (t * 3 + warp) * DIM + lane * 4, x * (cute.math.rsqrt(lane_sum(dot(x, x)) + 1e-6) * extra))
 
@@ -152,18 +174,19 @@ def load_state(g: Args, head: Any, slot: Any, cfg: Any) -> list[cute.TensorSSA]:
 
 
 @cute.jit
-def delta_rule(g: Args, s: Shared, rState: list[Any], gRows: Any, head: Any, slots: list[Any], cfg: Constexpr) -> None:
+def delta_rule(g: Args, s: Shared, rState: list[Any], gSlots: Any, head: Any, cfg: Constexpr) -> None:
     rows, column = state_tile(cfg)
-    for t in range_constexpr(cfg.tokens):
-        rQ, rK = (load(s.qkv + (t * 3 + i) * DIM + column, 4) for i in range(2))
+    for t in range(cfg.tokens):
+        gState = g.state + load(gSlots + t, 1)[0] * g.state_stride + head * DIM * DIM
+        rQ, rK = load(s.qkv + t * 3 * DIM + column, 4), load(s.qkv + (t * 3 + 1) * DIM + column, 4)
         rDecay = load(s.decay + t * DIM + column, 4)
-        beta = sigmoid(Float32(load(gRows + t * g.row_stride + (4 * cfg.heads + 1) * DIM + head, 1)[0]))
+        beta = load(s.beta + t, 1)[0]
         outputs = []
         for i in range_constexpr(len(rows)):
             decayed = rState[i] * rDecay
             update = beta * (load(s.qkv + (t * 3 + 2) * DIM + rows[i], 1)[0] - lane_sum(dot(decayed, rK)))
             rState[i] = decayed + update * rK
-            store(g.state + slots[t] * g.state_stride + (head * DIM + rows[i]) * DIM + column, rState[i])
+            store(gState + rows[i] * DIM + column, rState[i])
             outputs.append(lane_sum(dot(rState[i], rQ)))
         if column == 0:
             for i in range_constexpr(len(rows)):
@@ -176,7 +199,7 @@ def gated_norm(g: Args, s: Shared, gRows: Any, gOut: Any, head: Any, cfg: Conste
     warp, lane = warp_and_lane()
     for t in range(warp, cfg.tokens, cfg.warps):
         o = load(s.o + t * DIM + lane * 4, 4)
-        z = load(gRows + t * g.row_stride + (3 * cfg.heads + head) * DIM + lane * 4, 4).to(Float32)
+        z = load(s.z + t * DIM + lane * 4, 4).to(Float32)
         scale = cute.math.rsqrt(lane_sum(dot(o, o)) * (1 / DIM) + 1e-5)
         store(gOut + t * cfg.heads * DIM + lane * 4, o * scale * load(g.norm_weight + lane * 4, 4) * sigmoid(z))
 

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard warpsmith/emulator/core/*)
+
+.PHONY: setup demo test lint benchmarks
+
+setup: .venv/installed
+
+.venv/installed: $(SOURCES)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/warpsmith optimize kda_decode
+
+test: setup
+	$(BIN)/pytest --numprocesses 2
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: setup
+	for script in emulator_speed flag_exchange verdict_time demo; do $(BIN)/python benchmarks/$$script.py || exit; done

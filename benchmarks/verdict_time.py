@@ -1,0 +1,55 @@
+"""A warm evaluator on a kernel that it has not seen. Goals: quick 5 s, full 60 s, under 4 GB in all."""
+
+import tempfile
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.hardware import GPUS
+from warpsmith.kernels.target import built_in_targets
+
+REPEATS = 3
+peak = 0
+
+
+def watch_memory() -> None:
+    """Resident memory, summed over this process, its compile servers and their children."""
+    global peak
+    while True:
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        try:
+            peak = max(peak, sum(process.memory_info().rss for process in processes))
+        except psutil.Error:
+            continue
+        time.sleep(0.1)
+
+
+def main() -> None:
+    threading.Thread(target=watch_memory, daemon=True).start()
+    for target in built_in_targets():
+        shipped = target.candidate()
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            Evaluator(target, Options(GPUS["gb300"], cache_folder=Path(cache), workers=2)) as evaluator,
+        ):
+            evaluator.evaluate(shipped)
+            for full in (False, True):
+                times = []
+                for repeat in range(REPEATS):
+                    # A new first line changes every key of every cache, and every line number in the PTX.
+                    edited = replace(shipped, kernel="#\n" * (1 + repeat + REPEATS * full) + shipped.kernel)
+                    start = time.perf_counter()
+                    verdict = evaluator.evaluate(edited, full=full)
+                    times.append(time.perf_counter() - start)
+                    assert verdict.verdict == "pass", verdict.failure
+                print(
+                    f"{target.name:12} {verdict.tier:6} {sorted(times)[REPEATS // 2]:5.1f} s, peak memory so far {peak / 2**30:.2f} GB"
+                )
+
+
+if __name__ == "__main__":
+    main()

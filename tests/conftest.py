@@ -1,0 +1,39 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import ROW_NORM
+
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.measure import present_gpu
+from warpsmith.hardware import GPUS
+from warpsmith.kernels.target import find_target
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not present_gpu():
+        pytest.skip("needs a supported NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """No test reads the user's cache, or can reach a real model's endpoint."""
+    os.environ["WARPSMITH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ |= {
+        "OPENAI_API_KEY": "dummy-key-1234",
+        "OPENAI_BASE_URL": "http://127.0.0.1:9/v1",
+        "NO_PROXY": "127.0.0.1",
+    }
+
+
+@pytest.fixture(scope="session")
+def evaluator(_isolated):
+    """For the small target in support/row_norm."""
+    with Evaluator(find_target(str(ROW_NORM)), Options(GPUS["gb300"])) as opened:
+        yield opened
+
+
+@pytest.fixture
+def target_folder(tmp_path) -> Path:
+    return shutil.copytree(ROW_NORM, tmp_path / "mon noyau é" / "row_norm")

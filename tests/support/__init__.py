@@ -1,0 +1,45 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from warpsmith.kernels.target import Candidate
+
+ROW_NORM = Path(__file__).parent / "row_norm"
+BARRIER = "    cute.arch.sync_threads()\n"
+WAIT = "    cute.arch.griddepcontrol_wait()\n"
+FASTER = (WAIT, "    cute.arch.griddepcontrol_launch_dependents()\n" + WAIT)
+"""An edit that hides the weights' load behind the kernel before."""
+
+
+def row_norm(*edits, space=None):
+    """The small target's candidate, with each (old, new) replaced once."""
+    candidate = Candidate.from_folder(ROW_NORM)
+    for old, new in edits:
+        assert candidate.kernel.count(old) == 1, old
+        candidate = replace(candidate, kernel=candidate.kernel.replace(old, new))
+    return replace(candidate, space=space or candidate.space)
+
+
+def line_of(text, source):
+    return source[: source.index(text)].count("\n") + 1
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "warpsmith", *map(str, arguments)]
+
+
+def warpsmith(*arguments, cwd=None, status=0):
+    """Runs the command line with --json. Returns its value, and what it showed on the terminal."""
+    done = subprocess.run(command(*arguments, "--json"), cwd=cwd, capture_output=True, text=True, timeout=900)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr + done.stdout[-2000:]
+    return json.loads(done.stdout), done.stderr
+
+
+def fake_gpu_environment(fault=""):
+    """Makes every Python process that is started with it see the driver double."""
+    here = Path(__file__).parent
+    return {"PYTHONPATH": os.pathsep.join([str(here / "gpu_site"), str(here)]), "FAKE_CUDA_FAULT": fault}

@@ -1,0 +1,3 @@
+import fake_cuda
+
+fake_cuda.install(setattr)

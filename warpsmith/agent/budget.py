@@ -1,0 +1,71 @@
+"""Limits on steps, time, tokens and dollars. What is spent is in the ledger, so a resumed run counts on."""
+
+import time
+from dataclasses import asdict, dataclass, fields
+
+from warpsmith.runs.store import Run
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens. Each is in exactly one of these."""
+
+    input: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    output: int = 0
+
+
+@dataclass(frozen=True)
+class Prices:
+    """US dollars per million tokens."""
+
+    input: float
+    cache_read: float
+    cache_write: float
+    output: float
+
+    def dollars(self, usage: Usage) -> float:
+        return sum(getattr(self, kind.name) * getattr(usage, kind.name) for kind in fields(Usage)) / 1e6
+
+
+def list_prices(model: str) -> Prices | None:
+    """As reported in autumn 2026."""
+    return Prices(3.0, 0.3, 3.0, 15.0) if model.lower().rsplit("/")[-1] == "kimi-k3" else None
+
+
+@dataclass(frozen=True)
+class Limits:
+    steps: int = 40
+    minutes: float = 30
+    tokens: int = 2_000_000
+    dollars: float = 5
+
+
+class Budget:
+    def __init__(self, run: Run, limits: Limits, prices: Prices | None = None) -> None:
+        self._run, self.limits, self.prices = run, limits, prices
+        self._mark = time.monotonic()
+
+    def total(self, what: str) -> float:
+        return sum(record.get(what) or 0 for record in self._run.ledger.events("spent"))
+
+    @property
+    def deadline(self) -> float:
+        return self._mark + 60 * self.limits.minutes - self.total("seconds")
+
+    def spend(self, steps: int = 0, usage: Usage | None = None) -> None:
+        now, usage = time.monotonic(), usage or Usage()
+        dollars = self.prices.dollars(usage) if self.prices else None
+        tokens = sum(asdict(usage).values())
+        self._run.record(
+            "spent", steps=steps, seconds=now - self._mark, tokens=tokens, dollars=dollars, usage=asdict(usage)
+        )
+        self._mark = now
+
+    def exhausted(self) -> str | None:
+        """Checked between steps, so the last step may pass a limit."""
+        for what in ("steps", "tokens", "dollars"):
+            if self.total(what) >= (limit := getattr(self.limits, what)):
+                return f"the budget of {limit:g} {what} is spent"
+        return f"the budget of {self.limits.minutes:g} minutes is spent" if time.monotonic() >= self.deadline else None

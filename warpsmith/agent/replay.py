@@ -1,0 +1,78 @@
+"""The proposer without a model: it replays a target's shipped series of model-written patches.
+
+Only the proposals are replayed. Every gate, every time and the tuner run live.
+"""
+
+import subprocess
+import tempfile
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+import pydantic
+
+from warpsmith.agent.budget import Budget
+from warpsmith.agent.workshop import Workshop
+from warpsmith.errors import InputError
+from warpsmith.files import read_text
+from warpsmith.kernels.target import KERNEL, SPACE, Candidate, Target
+
+AUTHOR = "replayed model-written patch"
+
+
+class Patch(pydantic.BaseModel, extra="forbid"):
+    file: str
+    reason: str
+    dead_end: bool = False
+    """The next patch applies to this one's parent."""
+    planted: bool = False
+    """It was written to be wrong, to show a gate at work."""
+
+
+@dataclass(frozen=True)
+class Series:
+    start: Candidate
+    steps: list[tuple[Patch, Candidate]]
+
+
+def load_series(target: Target) -> Series | None:
+    """None if the target has none, or if its kernel.py has been edited since: the series would ignore that."""
+    folder = target.series
+    if not (index := folder / "series.toml").is_file():
+        return None
+    try:
+        patches = [Patch.model_validate(item) for item in tomllib.loads(read_text(index))["patches"]]
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{index}: {error}") from None
+    start = current = Candidate.from_folder(folder)
+    steps = []
+    for patch in patches:
+        steps.append((patch, _apply(folder / patch.file, current)))
+        current = current if patch.dead_end else steps[-1][1]
+    shipped = target.candidate()
+    return Series(start, steps) if (current.kernel, current.space) == (shipped.kernel, shipped.space) else None
+
+
+def _apply(patch: Path, candidate: Candidate) -> Candidate:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, KERNEL).write_text(candidate.kernel, encoding="utf-8")
+        Path(folder, SPACE).write_text(candidate.space, encoding="utf-8")
+        command = ["git", f"--git-dir={folder}/none", "apply", "-"]  # so that it ignores any repository around it
+        done = subprocess.run(command, cwd=folder, input=read_text(patch).encode(), capture_output=True)
+        if done.returncode:
+            raise InputError(f"{patch} does not apply: {done.stderr.decode(errors='replace').strip()}")
+        return Candidate.from_folder(Path(folder))
+
+
+def replay(series: Series, shop: Workshop, budget: Budget) -> str:
+    """Returns why it stopped. On a resumed run, the patches that the ledger has cost nothing."""
+    parent = shop.run.start
+    for patch, candidate in series.steps:
+        entry = shop.run.find(candidate)
+        if not entry:
+            if reason := budget.exhausted():
+                return reason
+            entry = shop.submit(candidate, parent, AUTHOR, "[planted fault] " * patch.planted + patch.reason)
+            budget.spend(steps=1)
+        parent = parent if patch.dead_end else entry
+    return "the series is replayed to its end"

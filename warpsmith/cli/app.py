@@ -1,0 +1,37 @@
+"""The `warpsmith` command, and how errors become exit statuses."""
+
+import json
+import os
+import sys
+
+import typer
+
+from warpsmith.cli import evaluate, kit, optimize, targets, tune
+from warpsmith.errors import InputError, ToolFault
+
+app = typer.Typer(
+    help="Optimize CuTe DSL decode kernels with a language model, and check them on a CPU.",
+    epilog="Exit status: 0 passed, 1 a gate failed or was incomplete, 2 bad usage or input, 3 a fault of warpsmith or the machine.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (optimize.optimize, evaluate.evaluate, tune.tune, kit.kit, targets.targets):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        if os.environ.get("WARPSMITH_DEBUG"):
+            raise
+        expected = isinstance(error, InputError | ToolFault | OSError)
+        message = (
+            str(error) if expected else f"warpsmith failed with {error!r}; set WARPSMITH_DEBUG=1 for the traceback"
+        )
+        print(f"error: {message}", file=sys.stderr)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": message}))
+        sys.exit(2 if isinstance(error, InputError) else 3)

@@ -1,0 +1,43 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from warpsmith.hardware import GPUS, gpu_named
+
+if TYPE_CHECKING:
+    from warpsmith.evaluators.evaluator import Options
+
+TargetArgument = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A name from `warpsmith targets`, or a target's folder.")
+]
+KernelOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Use this file in place of the target's kernel.py.")
+]
+GpuOption = Annotated[
+    str | None, typer.Option(metavar="|".join(GPUS), help="Default: the GPU that is present, else gb300.")
+]
+EstimateOption = Annotated[bool, typer.Option("--estimate", help="Estimate times even if that GPU is present.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON value; progress goes to standard error.")]
+CompileSecondsOption = Annotated[float, typer.Option(min=0.1, help="Time limit for one run of a kernel's Python.")]
+UnsandboxedOption = Annotated[
+    bool,
+    typer.Option(
+        "--allow-unsandboxed", help="Run kernels' Python with your own rights where the system has no sandbox."
+    ),
+]
+EXIT_STATUS = {"pass": 0, "fail": 1, "incomplete": 1, "error": 3}
+
+
+def evaluator_options(gpu: str | None, estimate: bool, compile_seconds: float, allow_unsandboxed: bool) -> "Options":
+    chosen = gpu_named(gpu) if gpu is not None else None
+
+    from warpsmith.bundle.compiler import Limits
+    from warpsmith.evaluators.evaluator import Options
+    from warpsmith.evaluators.measure import present_gpu
+
+    present = None if chosen and estimate else present_gpu()
+    chosen = chosen or present or GPUS["gb300"]
+    return Options(chosen, chosen == present and not estimate, allow_unsandboxed, Limits(seconds=compile_seconds))

@@ -1,0 +1,68 @@
+from typing import Annotated
+
+import typer
+
+from warpsmith.cli import common
+from warpsmith.kernels.target import find_target
+
+
+def evaluate(
+    name: common.TargetArgument,
+    kernel: common.KernelOption = None,
+    full: Annotated[bool, typer.Option("--full", help="All shapes, hidden cases and more schedules.")] = False,
+    baselines: Annotated[
+        bool, typer.Option("--baselines", help="Also time the shipped kernel and its plain version.")
+    ] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Show each timed case's critical path, by line.")] = False,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**32 - 1, help="Repeat a verdict's inputs and schedules.")
+    ] = None,
+    gpu: common.GpuOption = None,
+    estimate: common.EstimateOption = False,
+    compile_seconds: common.CompileSecondsOption = 60,
+    allow_unsandboxed: common.UnsandboxedOption = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Give one verdict: compile, synchronization, numerics, time."""
+    target = find_target(name)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed)
+
+    from warpsmith.cli.terminal import Terminal
+    from warpsmith.evaluators import feedback
+    from warpsmith.evaluators.evaluator import Evaluator
+
+    with Terminal(as_json) as terminal, Evaluator(target, options) as evaluator:
+        candidate = target.candidate(kernel)
+        rivals = {label: each for label, each in target.baselines().items() if baselines and each != candidate}
+        evaluator.on_progress = terminal.progress
+        terminal.status(f"evaluating {target.name} for {options.gpu.arch}")
+        verdict = evaluator.evaluate(candidate, full=full, seed=seed, rivals=rivals)
+
+    if as_json:
+        print(verdict.model_dump_json())
+        raise typer.Exit(common.EXIT_STATUS[verdict.verdict])
+    terminal.verdict(verdict)
+    terminal.say(
+        "  ".join(f"{gate}: {outcome}" for gate, outcome in verdict.gates.items()) + f"  (--seed {verdict.seed})", "dim"
+    )
+    timed = [
+        (case, case.timing, case.profile)
+        for case in verdict.cases
+        if case.timing and case.profile and not verdict.failure
+    ]
+    if timed:
+        rows = [
+            [
+                case.case,
+                feedback.format_time(t),
+                f"{t.floor_us:.2f}",
+                *(f"{t.baselines[r]:.2f}" for r in rivals),
+                feedback.causes(p),
+            ]
+            for case, t, p in timed
+        ]
+        columns = ["case", "time", "floor", *rivals, "where the time goes, by the estimate"]
+        terminal.table(f"Times in us, {evaluator.source} on {verdict.gpu}", columns, rows)
+    for case, _, _ in timed if profile else ():
+        terminal.say("\n" + feedback.describe_profile(case, candidate.kernel))
+    raise typer.Exit(common.EXIT_STATUS[verdict.verdict])

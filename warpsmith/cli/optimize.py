@@ -1,0 +1,167 @@
+import datetime
+import json
+import math
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from warpsmith.cli import common
+from warpsmith.errors import InputError
+from warpsmith.kernels.target import find_target
+
+if TYPE_CHECKING:
+    from warpsmith.agent.budget import Budget, Prices
+    from warpsmith.agent.loop import Ending
+    from warpsmith.cli.terminal import Terminal
+    from warpsmith.runs.store import Run
+
+
+def optimize(
+    name: common.TargetArgument,
+    run_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="An existing run resumes. Default: a new one in runs/.")
+    ] = None,
+    kernel: common.KernelOption = None,
+    model: Annotated[str | None, typer.Option(help="Without one, a shipped series of patches is replayed.")] = None,
+    base_url: Annotated[
+        str | None, typer.Option(envvar="OPENAI_BASE_URL", help="Of an OpenAI-compatible endpoint.")
+    ] = None,
+    api: Annotated[
+        Literal["chat", "responses"] | None, typer.Option(help="Default: chat with a base URL, else responses.")
+    ] = None,
+    api_key_env: Annotated[
+        str, typer.Option(metavar="NAME", help="The variable that holds the key.")
+    ] = "OPENAI_API_KEY",
+    reasoning_effort: Annotated[str | None, typer.Option(help="Passed to the model as it is.")] = None,
+    prices: Annotated[
+        str | None,
+        typer.Option(
+            metavar="IN,READ,WRITE,OUT", help="USD per million input, cache read, cache write and output tokens."
+        ),
+    ] = None,
+    max_steps: Annotated[int, typer.Option(min=0, help="Replies of the model, or patches replayed.")] = 40,
+    max_minutes: Annotated[float, typer.Option(min=0)] = 30,
+    max_tokens: Annotated[int, typer.Option(min=0, help="Sent and received, over all steps.")] = 2_000_000,
+    max_dollars: Annotated[float | None, typer.Option(min=0, help="Needs the model's prices. Default: 5.")] = None,
+    trials: Annotated[int, typer.Option(min=0, help="Configurations in each row bucket of the final tuning.")] = 6,
+    gpu: common.GpuOption = None,
+    estimate: common.EstimateOption = False,
+    compile_seconds: common.CompileSecondsOption = 60,
+    allow_unsandboxed: common.UnsandboxedOption = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """The main job: edit a kernel, check and time each edit, and tune the best."""
+    target = find_target(name)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed)
+
+    from warpsmith.agent import loop
+    from warpsmith.agent.budget import Budget, Limits
+    from warpsmith.agent.models import MODELS, Endpoint
+    from warpsmith.agent.workshop import Workshop
+    from warpsmith.cli.terminal import Terminal
+    from warpsmith.evaluators.evaluator import Evaluator
+    from warpsmith.runs.store import Run
+
+    rates = _prices(model, prices, max_dollars)
+    endpoint = Endpoint(model, base_url, api_key_env, reasoning_effort) if model else None
+    client = MODELS[api or ("chat" if base_url else "responses")](endpoint) if endpoint else None
+    limits = Limits(max_steps, max_minutes, max_tokens, 5 if max_dollars is None else max_dollars)
+    folder = run_dir or Path("runs", f"{target.name}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+    start = target.candidate(kernel)
+    with (
+        Evaluator(target, options) as evaluator,
+        Run.open_or_create(folder, target, options.gpu.name, evaluator.source) as run,
+        Terminal(as_json) as terminal,
+    ):
+        if kernel and run.entries and not run.find(start):
+            raise InputError(f"the run in {folder} started from another kernel than {kernel}; start a new one")
+        evaluator.on_progress = terminal.progress
+        terminal.say(f"Optimizing {target.name} for {options.gpu.name} ({options.gpu.arch}) in {folder}", "bold")
+        terminal.say(
+            "Times are measured on this machine's GPU."
+            if options.measure
+            else "No GPU is used: times are estimated by a model."
+        )
+        if model and not rates:
+            terminal.say(f"The prices of {model} are unknown, so no dollar budget applies. Give --prices for one.")
+        budget = Budget(run, limits, rates)
+        try:
+            ending = loop.optimize(
+                Workshop(run, evaluator, terminal, trials), budget, client, start if kernel else None
+            )
+        except KeyboardInterrupt:
+            ending = loop.Ending("model" if model else "replay", "interrupted", 130)
+        _summarize(terminal, run, budget, ending)
+        if as_json:
+            print(json.dumps(_as_json(run, budget, ending)))
+    raise typer.Exit(ending.status)
+
+
+def _prices(model: str | None, text: str | None, max_dollars: float | None) -> "Prices | None":
+    from warpsmith.agent.budget import Prices, list_prices
+
+    if text is None:
+        known = list_prices(model or "")
+        if model and not known and max_dollars is not None:
+            raise InputError(f"--max-dollars needs the prices of {model}; give --prices")
+        return known
+    try:
+        rates = [float(part) for part in text.split(",")]
+    except ValueError:
+        rates = []
+    if len(rates) != 4 or not all(0 <= rate < math.inf for rate in rates):
+        raise InputError(
+            f"--prices {text!r} must be four numbers, such as 3,0.3,3,15: input, cache read, cache write, output"
+        )
+    return Prices(*rates)
+
+
+def _summarize(terminal: "Terminal", run: "Run", budget: "Budget", ending: "Ending") -> None:
+    terminal.say(f"\nStopped: {ending.reason}.", "red" if ending.status else "")
+    if run.best:
+        start, best = run.start.verdicts["full"], run.best.verdicts["full"]
+        pairs = [(a.case, a.us, b.us, b.floor_us) for a, b in zip(start.timings, best.timings, strict=True)]
+        rows = [
+            [case, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}x", f"{floor:.2f}"]
+            for case, before, after, floor in [*pairs, ("geometric mean", start.us, best.us, best.floor_us)]
+        ]
+        title = f"The best kernel, {run.best.id}, in us {run.header.source} on {run.header.gpu}"
+        terminal.table(title, ["case", "start", "best", "speed-up", "floor"], rows)
+        terminal.say(
+            f"\nIts files are in {run.folder / 'best'}; each candidate is a branch of {run.folder / 'candidates.git'}."
+        )
+    if ending.proposer == "model":
+        dollars = f", ${budget.total('dollars'):.2f}" if budget.prices else ""
+        terminal.say(f"Spent: {budget.total('steps'):g} steps, {budget.total('tokens'):,} tokens{dollars}.")
+    if ending.status > 1 or "budget" in ending.reason:
+        terminal.say(f"Nothing is lost. To go on, run the command again with --run-dir {shlex.quote(str(run.folder))}")
+
+
+def _as_json(run: "Run", budget: "Budget", ending: "Ending") -> dict[str, Any]:
+    best = run.best.verdicts["full"] if run.best else None
+    return {
+        "run_dir": str(run.folder.resolve()),
+        "proposer": ending.proposer,
+        "source": run.header.source,
+        "hardware": run.header.gpu,
+        "start_us": run.start.verdicts["full"].us if best else None,
+        "best_us": best and best.us,
+        "floor_us": best and best.floor_us,
+        "best": run.best and run.best.id,
+        "stopped": ending.reason,
+        "spent": {what: budget.total(what) for what in ("steps", "seconds", "tokens")}
+        | {"dollars": budget.total("dollars") if budget.prices else None},
+        "candidates": [
+            {
+                "id": e.id,
+                "verdict": e.outcome,
+                "tier": e.verdict and e.verdict.tier,
+                "parent": e.parent,
+                "commit": e.commit,
+                "reason": e.reason,
+            }
+            for e in run.entries.values()
+        ],
+    }

@@ -1,0 +1,102 @@
+"""A verdict in words: what failed, or where the time goes and how far the floor is. For people and models."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from warpsmith.emulator.findings import source_line
+from warpsmith.evaluators.verdict import CaseResult, Profile, Timing, Verdict
+from warpsmith.kernels.target import KERNEL
+
+SHOWN_FINDINGS = 3
+_HIDDEN = "a hidden case (other row counts, strides and slots, mixed input families)"
+
+
+def headline(verdict: Verdict) -> str:
+    if failure := verdict.failure:
+        return f"{verdict.verdict} at the {failure.gate} gate ({verdict.tier} tier)"
+    return (
+        f"pass ({verdict.tier} tier): {verdict.us:.2f} us {verdict.timings[0].source} on {verdict.gpu}, "
+        f"floor {verdict.floor_us:.2f} us (geometric means of {len(verdict.timings)} cases)"
+    )
+
+
+def describe_failure(failure: CaseResult, *, hide: bool = False) -> str:
+    """With `hide`, the shape of a hidden case stays unsaid."""
+    where = _HIDDEN if hide and failure.hidden else f"case {failure.case}"
+    errors = [finding for finding in failure.findings if finding.severity != "advisory"]
+    more = [f"and {len(errors) - SHOWN_FINDINGS} more findings"] * (len(errors) > SHOWN_FINDINGS)
+    detail = [*map(str, errors[:SHOWN_FINDINGS]), *more] or [failure.problem]
+    ours = ["This is a fault of the evaluator or the machine, not of the kernel."] * (failure.outcome == "error")
+    return "\n".join([f"in {where}{format_config(failure.config, ' with ')}:", *detail, *ours])
+
+
+def notes(verdict: Verdict) -> list[str]:
+    """Advisory findings and compiler warnings, each once."""
+    advisories = {
+        (finding.kind, *finding.locations): f"advisory: {finding}"
+        for case in verdict.cases for finding in case.findings if finding.severity == "advisory"
+    }  # fmt: skip
+    warnings = dict.fromkeys(warning[:600] for case in verdict.cases for warning in case.warnings)
+    return [*advisories.values(), *warnings][:SHOWN_FINDINGS]
+
+
+def describe(verdict: Verdict) -> str:
+    """What the model reads after an evaluation."""
+    if verdict.failure:
+        return f"{headline(verdict)}\n{describe_failure(verdict.failure, hide=True)}"
+    rows = [_timing_row(case.timing, case.profile) for case in verdict.cases if case.timing and case.profile]
+    worst = max(case.worst_error or 0 for case in verdict.cases)
+    return "\n".join([headline(verdict), *rows, f"largest error: {worst:.0%} of its bound", *notes(verdict)])
+
+
+def causes(profile: Profile, count: int = 3) -> str:
+    by_cause: Counter[str] = Counter()
+    for share in profile.shares:
+        by_cause.update({share.cause: share.us})
+
+    def main_line(cause: str) -> str:
+        line = next(share.line for share in profile.shares if share.cause == cause)
+        return f" (line {line})" if line else ""
+
+    return ", ".join(f"{cause} {us / profile.us:.0%}{main_line(cause)}" for cause, us in by_cause.most_common(count))
+
+
+def describe_profile(result: CaseResult, kernel: str) -> str:
+    profile = result.profile
+    assert profile and result.timing
+
+    def at(line: int) -> str:
+        return f"line {line}: {source_line(KERNEL, line, {KERNEL: kernel})}" if line else ""
+
+    rows = [f"case {result.case}{format_config(result.config, ' with ')}"]
+    rows += [
+        f"{launch.blocks} blocks of {launch.threads} threads, {launch.blocks_per_sm} fit on an SM; {launch.registers} "
+        f"registers, {launch.spill_bytes} bytes spilled, {launch.shared_bytes} bytes shared"
+        for launch in profile.launches
+    ]
+    rows.append(f"{profile.instructions} warp instructions, {profile.hbm_bytes} bytes of HBM traffic")
+    rows.append(
+        f"critical path, {profile.us:.2f} us estimated on {result.timing.hardware} (floor {result.timing.floor_us:.2f}):"
+    )
+    rows += [f"  {share.us:6.2f} us  {share.cause:18} {at(share.line)}".rstrip() for share in profile.shares[:14]]
+    wasteful = sorted((a for a in profile.accesses if a.efficiency < 0.9), key=lambda a: -a.bytes / a.efficiency)
+    if wasteful:
+        rows.append("accesses that waste sectors or conflict in banks:")
+        rows += [f"  {a.efficiency:4.0%} efficient {a.kind}, {a.bytes} bytes, {at(a.line)}" for a in wasteful[:5]]
+    return "\n".join(rows)
+
+
+def format_time(timing: Timing) -> str:
+    return f"{timing.us:.2f}" + (" ({:.2f} to {:.2f})".format(*timing.interval_us) if timing.interval_us else "")
+
+
+def format_config(config: Mapping[str, object], prefix: str = "") -> str:
+    return prefix + " ".join(f"{name}={value}" for name, value in config.items()) if config else ""
+
+
+def _timing_row(timing: Timing, profile: Profile) -> str:
+    spills = sum(launch.spill_bytes for launch in profile.launches)
+    return (
+        f"  {timing.case}: {format_time(timing)} us, {timing.us / timing.floor_us:.1f}x its floor; "
+        f"estimated shares: {causes(profile)}" + f"; spills {spills} bytes" * (spills > 0)
+    )

@@ -1,0 +1,159 @@
+"""Writes the kit that measures kernels on an offline GPU node."""
+
+import json
+import random
+import secrets
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from warpsmith.bundle.compiler import Compiler, Request
+from warpsmith.bundle.format import Bundle
+from warpsmith.contracts.spec import Case
+from warpsmith.device.jobs import Job, case_job, store_bundle
+from warpsmith.errors import InputError
+from warpsmith.evaluators.evaluator import HELPER_MODULES, Evaluator, Options
+from warpsmith.evaluators.feedback import format_config
+from warpsmith.files import read_text
+from warpsmith.kernels.space import BUCKETS
+from warpsmith.kernels.target import BUILT_IN, Candidate, Target
+from warpsmith.runs.store import Run
+
+SHIPPED = "shipped"
+_PACKAGE = Path(__file__).parents[1]
+_CARRIED = (
+    "__init__.py",
+    "errors.py",
+    "files.py",
+    "bundle/__init__.py",
+    "bundle/format.py",
+    "contracts/*.py",
+    "device/*.py",
+)
+_RUN_PY = '''"""Run this on the GPU node: python run.py. It needs Python 3.11 or later, numpy, torch and cuda-bindings."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+from warpsmith.device.kit_runner import main
+
+sys.exit(main(Path(__file__).parent))
+'''
+
+
+def built_in_contenders(evaluator: Evaluator, spread: int) -> dict[str, Candidate]:
+    """The target's kernel as it is shipped, and `spread` configurations of it that hold for every shape."""
+    shipped = evaluator.target.candidate()
+    space, cases = evaluator.space(shipped), evaluator.contract.cases
+    configs = [
+        config
+        for config in space.configs()
+        if config and not any(space.broken_constraint(config, c.dims) for c in cases)
+    ]
+    contenders = {SHIPPED: shipped}
+    for config in random.Random(0).sample(configs, min(spread, len(configs))):
+        variant = shipped
+        for bucket in BUCKETS:
+            variant = variant.with_config(evaluator.gpu.name, bucket, config, "estimated")
+        contenders[format_config(config)] = variant
+    return contenders
+
+
+def run_contenders(run: Run, evaluator: Evaluator, top: int) -> dict[str, Candidate]:
+    """The best, the fastest of the others, and the start. Each gets a full verdict first, if it has none."""
+    if not run.best:
+        raise InputError(f"no candidate of the run in {run.folder} has passed the gates")
+    chosen = {entry.id: entry for entry in (run.best, *run.passed()[:top])}
+    chosen = dict(list(chosen.items())[:top]) | {run.start.id: run.start}
+    for entry in chosen.values():
+        if "full" not in entry.verdicts and (evaluator.gpu.name, evaluator.source) == (
+            run.header.gpu,
+            run.header.source,
+        ):
+            run.add_verdict(entry, evaluator.evaluate(run.candidate(entry), full=True))
+    return {entry.id: run.candidate(entry) for entry in chosen.values() if entry.outcome == "pass"}
+
+
+def write_kit(
+    folder: Path,
+    options: Options,
+    targets: Sequence[Target],
+    contenders_of: Callable[[Evaluator], dict[str, Candidate]],
+    say: Callable[[str], None],
+    run: Run | None = None,
+) -> None:
+    """Only what passes the gates on the CPU goes in. The folder appears whole or not at all."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists already; remove it or choose another --out")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".kit-") as scratch:
+        draft = Path(scratch, "kit")
+        jobs = {"ceilings": _ceilings_job(draft, options)}
+        for target in targets:
+            with Evaluator(target, options) as evaluator:
+                jobs.update(_target_jobs(draft, evaluator, contenders_of(evaluator), say))
+        plan: dict[str, Any] = {"gpu": options.gpu.name, "arch": options.gpu.arch, "jobs": jobs}
+        if run:
+            plan["run"] = {"id": run.header.id, "folder": str(run.folder.resolve())}
+        for source in (file for pattern in _CARRIED for file in _PACKAGE.glob(pattern)):
+            copy = draft / "warpsmith" / source.relative_to(_PACKAGE)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, copy)
+        (draft / "plan.json").write_text(json.dumps(plan, indent=1))
+        (draft / "run.py").write_text(_RUN_PY)
+        draft.replace(folder)
+
+
+def _ceilings_job(folder: Path, options: Options) -> Job:
+    compiler = Compiler(HELPER_MODULES, options.limits, options.allow_unsandboxed)
+    try:
+        bundles = {
+            name: store_bundle(folder, probe_bundle(compiler, options, name))
+            for name in ("empty", "empty_pdl", "copy", "read", "chase")
+        }
+    finally:
+        compiler.close()
+    return {"phase": "ceilings", "ceilings": True, "bundles": bundles}
+
+
+def probe_bundle(compiler: Compiler, options: Options, name: str) -> Bundle:
+    buffers, constants = {"source": "int32", "target": "int32"}, {"probe": name, "sms": options.gpu.sms}
+    return compiler.compile(Request(read_text(BUILT_IN / "probes.py"), options.gpu.arch, buffers, ["count"], constants))
+
+
+def _target_jobs(
+    folder: Path, evaluator: Evaluator, contenders: dict[str, Candidate], say: Callable[[str], None]
+) -> Iterator[tuple[str, Job]]:
+    target, cases = evaluator.target.name, evaluator.contract.cases
+    estimates: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, candidate in list(contenders.items()):
+        say(f"{target}: checking {name}")
+        results = evaluator.check_on_cpu(candidate, cases, evaluator.seed_for(candidate))
+        if results[-1].outcome != "pass":
+            say(f"{target}: left out {name}, which does not pass the {results[-1].gate} gate: {results[-1].problem}")
+            del contenders[name]
+        for result in results:
+            if result.timing and name in contenders:
+                estimates[result.case][name] = result.timing.us
+    if not contenders:
+        raise InputError(f"no kernel of {target} passes the gates, so there is nothing to measure")
+
+    def job(phase: str, case: Case, names: Sequence[str], **extra: Any) -> tuple[str, Job]:
+        bundles = {name: evaluator.bundle(contenders[name], case) for name in names}
+        facts = {
+            "target": target,
+            "floor_us": evaluator.gpu.floor_us(evaluator.contract.moved_bytes(case)),
+            "estimates": estimates[case.name],
+        }
+        fields = case_job(folder, evaluator.contract, case, bundles, secrets.randbits(32))
+        return f"{target} {case.name} {extra.get('tool', phase)}", {"phase": phase, **fields, **facts, **extra}
+
+    first = list(contenders)[:1]
+    yield from (job("kernels", case, list(contenders)) for case in cases)
+    yield from (job("torch", case, first, torch=True) for case in cases if case.timed)
+    small = next((case for case in cases if not case.timed), cases[0])
+    yield from (job("sanitizer", small, first, tool=tool) for tool in ("memcheck", "racecheck", "synccheck"))

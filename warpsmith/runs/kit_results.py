@@ -1,0 +1,118 @@
+"""Reads what a kit measured, and ranks a run's candidates again by it."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from warpsmith.device import kit_runner
+from warpsmith.errors import InputError
+from warpsmith.evaluators.measure import measured_timing
+from warpsmith.evaluators.verdict import Timing, beats, mean_us
+from warpsmith.files import read_text
+from warpsmith.hardware import gpu_for_arch
+from warpsmith.runs.store import Run
+
+
+@dataclass
+class Standing:
+    """One contender of one target, as the GPU saw it."""
+
+    target: str
+    name: str
+    timings: list[Timing] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    complete: bool = True
+
+    @property
+    def us(self) -> float | None:
+        """None unless it passed every case, so that all that are ranked have the same cases."""
+        return mean_us(self.timings) if self.timings and self.complete and not self.problems else None
+
+
+@dataclass(frozen=True)
+class Results:
+    card: dict[str, Any]
+    date: str
+    run: dict[str, str] | None
+    ceilings: dict[str, float]
+    standings: list[Standing]
+    """By target, fastest first."""
+    notes: list[str]
+
+    @property
+    def file_name(self) -> str:
+        return re.sub(r"[^A-Za-z0-9]+", "-", f"{self.card['name']} {self.date}") + ".json"
+
+
+def read_results(path: Path) -> Results:
+    try:
+        report = json.loads(read_text(path))
+        if report["format"] != kit_runner.FORMAT_VERSION:
+            raise InputError(f"{path} has format {report['format']}, which needs another version of warpsmith")
+        return _results(report)
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"{path} is not a whole results file of a kit ({type(error).__name__}: {error})") from None
+
+
+def _results(report: dict[str, Any]) -> Results:
+    card, standings, notes = report["card"], {}, []
+    hardware = gpu_for_arch(card["arch"], card["name"]).name
+    for title, job in report["plan"]["jobs"].items():
+        result = report["results"].get(title, {"skipped": "the kit was stopped"})
+        contenders = result.get("contenders", {})
+        notes += [f"{title}: {text}" for text in (*kit_runner.problems(result), result.get("skipped")) if text]
+        if problem := contenders.get("torch.compile", {}).get("problem"):
+            notes.append(f"{title}: no torch.compile baseline: {problem}")
+        for name in job["bundles"] if job["phase"] != "ceilings" else ():
+            standing = standings.setdefault((job["target"], name), Standing(job["target"], name))
+            own, case = contenders.get(name, {}), job["case"]["name"]
+            if problem := own.get("problem") or result.get("sanitizer"):
+                standing.problems.append(f"{case}: {problem}")
+            standing.complete &= job["phase"] != "kernels" or name in contenders
+            if "samples_us" not in own:
+                continue
+            timing = measured_timing(case, job["floor_us"], hardware, contenders, name)
+            if job["phase"] == "kernels":
+                standing.timings.append(timing)
+            for earlier in standing.timings if job["phase"] == "torch" else ():
+                if earlier.case == case:
+                    earlier.baselines |= timing.baselines
+                    earlier.speedup_intervals |= timing.speedup_intervals
+            if hardware == report["plan"]["gpu"] and timing.us < timing.floor_us:
+                standing.problems.append(
+                    f"{case}: {timing.us:.3g} us is under the physical floor, so the timer is wrong"
+                )
+    ranked = sorted(standings.values(), key=lambda standing: (standing.target, standing.us is None, standing.us or 0))
+    ceilings = {name: float(value) for name, value in report["results"].get("ceilings", {}).get("ceilings", {}).items()}
+    return Results(card, report["date"], report["plan"].get("run"), ceilings, ranked, notes)
+
+
+def import_into_run(run: Run, results: Results) -> None:
+    """Records the measured ranking. The best changes only for a kernel that beats it beyond the noise, or if it failed."""
+    if not results.run or results.run["id"] != run.header.id:
+        raise InputError(f"these results are not from a kit of the run in {run.folder}")
+    if unknown := [standing.name for standing in results.standings if standing.name not in run.entries]:
+        raise InputError(f"the run in {run.folder} has no candidate {unknown[0]}")
+    if not any(
+        (record["date"], record["card"]) == (results.date, results.card) for record in run.ledger.events("measured")
+    ):
+        ranking = [
+            {"id": s.name, "us": s.us, "problems": s.problems, "timings": [timing.model_dump() for timing in s.timings]}
+            for s in results.standings
+        ]
+        run.record("measured", date=results.date, card=results.card, ranking=ranking)
+    best = next((standing for standing in results.standings if run.best and standing.name == run.best.id), None)
+    for standing in results.standings if best else ():
+        entry = run.entries[standing.name]
+        eligible = standing.us and "full" in entry.verdicts and entry.outcome == "pass"
+        if (
+            best
+            and standing is not best
+            and eligible
+            and (best.problems or (best.us and beats(standing.timings, best.name)))
+        ):
+            return run.promote(entry)

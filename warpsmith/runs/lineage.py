@@ -1,0 +1,55 @@
+"""The run's own git repository: a commit and a branch for each candidate."""
+
+import io
+from pathlib import Path
+
+from warpsmith.errors import InputError, ToolFault
+from warpsmith.kernels.target import Candidate
+
+try:
+    import git
+    from git.objects.fun import tree_to_stream
+    from gitdb import IStream
+except ImportError as error:
+    raise ToolFault("a run keeps its candidates in git, and `git` is not on PATH") from error
+
+
+class Lineage:
+    def __init__(self, path: Path) -> None:
+        """The caller holds the run's lock, so any lock of git's was left by a kill."""
+        for lock in path.rglob("*.lock"):
+            lock.unlink()
+        self._repo = git.Repo.init(path, bare=True, initial_branch="best", expand_vars=False)
+
+    def commit(self, name: str, candidate: Candidate, parent: str | None, author: str, message: str) -> str:
+        entries = [
+            (self._store("blob", text.encode()), 0o100644, file) for file, text in sorted(candidate.files().items())
+        ]
+        tree = io.BytesIO()
+        tree_to_stream(entries, tree.write)
+        commit = git.Commit.create_from_tree(
+            self._repo,
+            git.Tree(self._repo, self._store("tree", tree.getvalue())),
+            message,
+            parent_commits=[self._repo.commit(parent)] if parent else [],
+            author=git.Actor(author, "warpsmith@invalid"),
+            committer=git.Actor("warpsmith", "warpsmith@invalid"),
+        )
+        self.point(name, commit.hexsha)
+        return commit.hexsha
+
+    def point(self, branch: str, commit: str) -> None:
+        self._repo.git.update_ref(f"refs/heads/{branch}", commit)
+
+    def read(self, commit: str) -> Candidate:
+        try:
+            blobs = self._repo.commit(commit).tree.blobs
+            return Candidate.from_files({blob.name: blob.data_stream.read().decode() for blob in blobs})
+        except (ValueError, KeyError, git.GitError) as error:
+            raise InputError(f"{self._repo.git_dir} does not hold commit {commit[:10]} whole: {error}") from None
+
+    def close(self) -> None:
+        self._repo.close()
+
+    def _store(self, kind: str, data: bytes) -> bytes:
+        return bytes(self._repo.odb.store(IStream(kind.encode(), len(data), io.BytesIO(data))).binsha)

@@ -1,0 +1,190 @@
+"""A run folder. The ledger is the truth: everything here is rebuilt from it, so a killed run resumes."""
+
+import datetime
+import fcntl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+
+from warpsmith.errors import InputError
+from warpsmith.evaluators.verdict import Source, Verdict
+from warpsmith.files import digest, read_text, write_atomically
+from warpsmith.kernels.target import CONTRACT, Candidate, Target
+from warpsmith.runs.lineage import Lineage
+from warpsmith.runs.log import Log
+
+FORMAT_VERSION = 1
+HEADER = "run.json"
+
+
+class Header(pydantic.BaseModel):
+    format: int = FORMAT_VERSION
+    id: str
+    target: str
+    gpu: str
+    source: Source
+
+
+@dataclass
+class Entry:
+    """A candidate in the ledger."""
+
+    id: str
+    commit: str
+    content: str
+    parent: str | None
+    author: str
+    reason: str
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    """The latest of each tier."""
+    tuned: str | None = None
+    """The candidate that tuning this one gave, which may be itself."""
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.verdicts.get("full") or self.verdicts.get("quick")
+
+    @property
+    def outcome(self) -> str:
+        return self.verdict.verdict if self.verdict else "incomplete"
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        """Opens an existing run, for this process alone."""
+        if not (folder / HEADER).is_file():
+            raise InputError(f"{folder} is not a run: it has no {HEADER}")
+        self.folder = folder
+        self.entries: dict[str, Entry] = {}
+        self.best: Entry | None = None
+        self._lock = (folder / "lock").open("w")
+        try:
+            self._load()
+        except BaseException:
+            self._lock.close()
+            raise
+
+    @classmethod
+    def open_or_create(cls, folder: Path, target: Target, gpu: str, source: Source) -> "Run":
+        if not (folder / HEADER).exists():
+            if folder.exists() and (
+                not folder.is_dir() or any(not p.name.startswith(f".{HEADER}") for p in folder.iterdir())
+            ):
+                raise InputError(f"{folder} exists and is not a run; choose a new or empty folder")
+            run_id = f"{target.name}-{datetime.datetime.now(datetime.UTC):%Y%m%dT%H%M%S.%f}"
+            write_atomically(
+                folder / HEADER, Header(id=run_id, target=target.name, gpu=gpu, source=source).model_dump_json(indent=1)
+            )
+        run = cls(folder)
+        header, contract = run.header, folder / CONTRACT
+        if (header.target, header.gpu, header.source) != (target.name, gpu, source):
+            problem = f"is for {header.target} with {header.source} times on {header.gpu}, not {target.name} with {source} times on {gpu}"
+        elif contract.exists() and read_text(contract) != target.contract.source:
+            problem = f"was made with another version of {target.contract.path}"
+        else:
+            write_atomically(contract, target.contract.source)
+            return run
+        run.close()
+        raise InputError(f"the run in {folder} {problem}; start a new one")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._lineage.close()
+        self._lock.close()
+
+    @property
+    def start(self) -> Entry:
+        return next(iter(self.entries.values()))
+
+    @property
+    def target(self) -> Target:
+        """The run's own copy of the contract, so that it outlives the target's folder."""
+        return Target(self.header.target, self.folder)
+
+    def candidate(self, entry: Entry) -> Candidate:
+        return self._lineage.read(entry.commit)
+
+    def find(self, candidate: Candidate) -> Entry | None:
+        content = digest(candidate.files())
+        return next((entry for entry in self.entries.values() if entry.content == content), None)
+
+    def add(self, candidate: Candidate, parent: Entry | None, author: str, reason: str) -> Entry:
+        """Commits a candidate, or finds it if the run has it already."""
+        if known := self.find(candidate):
+            return known
+        name, content = f"c{len(self.entries)}", digest(candidate.files())
+        commit = self._lineage.commit(name, candidate, parent.commit if parent else None, author, reason)
+        self.record(
+            "candidate",
+            id=name,
+            commit=commit,
+            content=content,
+            parent=parent and parent.id,
+            author=author,
+            reason=reason,
+        )
+        return self.entries[name]
+
+    def add_verdict(self, entry: Entry, verdict: Verdict, promote: bool = False) -> None:
+        """One record for both, so that no kill can come between a win and its promotion."""
+        self.record("verdict", id=entry.id, verdict=verdict.model_dump(mode="json"), promoted=promote)
+        if promote:
+            self._export_best()
+
+    def passed(self) -> list[Entry]:
+        """Those that have failed nothing, fastest first by the quick tier, which all of them have been through."""
+        entries = [entry for entry in self.entries.values() if entry.outcome == "pass"]
+        return sorted(entries, key=lambda entry: entry.verdicts["quick"].us)
+
+    def promote(self, entry: Entry) -> None:
+        self.record("promoted", id=entry.id)
+        self._export_best()
+
+    def record(self, event: str, **fields: Any) -> None:
+        self._apply(self.ledger.append(event=event, **fields))
+
+    def _load(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another warpsmith command is using the run in {self.folder}") from None
+        try:
+            self.header = Header.model_validate_json(read_text(self.folder / HEADER))
+        except pydantic.ValidationError as error:
+            raise InputError(f"{self.folder / HEADER} is damaged: {error.errors()[0]['msg']}") from None
+        if self.header.format != FORMAT_VERSION:
+            raise InputError(f"{self.folder / HEADER} has format {self.header.format}, which needs a newer warpsmith")
+        self.ledger = Log(self.folder / "ledger.jsonl")
+        for number, record in enumerate(self.ledger.records, 1):
+            try:
+                self._apply(record)
+            except (KeyError, TypeError, pydantic.ValidationError) as error:
+                raise InputError(f"{self.ledger.path}:{number}: a damaged record ({type(error).__name__})") from None
+        self._lineage = Lineage(self.folder / "candidates.git")
+        self._export_best()
+
+    def _apply(self, record: dict[str, Any]) -> None:
+        match record["event"]:
+            case "candidate":
+                self.entries[record["id"]] = Entry(**{key: value for key, value in record.items() if key != "event"})
+            case "verdict":
+                verdict = Verdict.model_validate(record["verdict"])
+                self.entries[record["id"]].verdicts[verdict.tier] = verdict
+                self.best = self.entries[record["id"]] if record["promoted"] else self.best
+            case "tuned":
+                self.entries[record["id"]].tuned = self.entries[record["result"]].tuned = record["result"]
+            case "promoted":
+                self.best = self.entries[record["id"]]
+
+    def _export_best(self) -> None:
+        if self.best:
+            self._lineage.point("best", self.best.commit)
+            for name, text in self.candidate(self.best).files().items():
+                write_atomically(self.folder / "best" / name, text)

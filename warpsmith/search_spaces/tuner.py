@@ -1,0 +1,166 @@
+"""Finds the best configuration of a kernel for each row bucket, in stored Optuna studies."""
+
+import json
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+
+from warpsmith.contracts.spec import Case
+from warpsmith.errors import ToolFault
+from warpsmith.evaluators.evaluator import Evaluator
+from warpsmith.evaluators.verdict import CaseResult, Source, beats, mean_us
+from warpsmith.files import digest, drop_torn_line
+from warpsmith.kernels.space import BUCKETS, Config, bucket_of
+from warpsmith.kernels.target import Candidate
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+_REPEATS = 8  # suggestions that are tried already or break a constraint, before an untried one is drawn
+
+
+@dataclass(frozen=True)
+class Trial:
+    bucket: str
+    config: Config
+    us: float | None
+    """None if it is infeasible."""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class BucketResult:
+    bucket: str
+    before: Trial | None
+    best: Trial | None
+    """None if no configuration passes."""
+    trials: list[Trial]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    candidate: Candidate
+    buckets: list[BucketResult]
+    source: Source
+    gpu: str
+
+
+def tune(
+    evaluator: Evaluator,
+    candidate: Candidate,
+    storage: Path,
+    trials: int,
+    *,
+    deadline: float = math.inf,
+    on_trial: Callable[[Trial], None] = lambda trial: None,
+) -> Tuning:
+    """Brings each bucket's study up to `trials` evaluated configurations. `deadline` is a time.monotonic()."""
+    storage.parent.mkdir(parents=True, exist_ok=True)
+    drop_torn_line(storage)
+    journal = JournalStorage(JournalFileBackend(str(storage), JournalFileOpenLock(str(storage), grace_period=3)))
+    seed = evaluator.seed_for(candidate)
+    results: list[BucketResult] = []
+    for bucket in BUCKETS:
+        cases = [case for case in evaluator.cases(full=True, seed=seed) if bucket_of(case.dims["rows"]) == bucket]
+        if not any(case.timed for case in cases):
+            continue
+        neighbour = results[-1].best if results else None
+        result = _Study(evaluator, candidate, bucket, cases, seed, journal).run(trials, deadline, on_trial, neighbour)
+        if result.best and result.best.config:
+            candidate = candidate.with_config(evaluator.gpu.name, bucket, result.best.config, evaluator.source)
+        results.append(result)
+    return Tuning(candidate, results, evaluator.source, evaluator.gpu.name)
+
+
+class _Study:
+    def __init__(
+        self, evaluator: Evaluator, candidate: Candidate, bucket: str, cases: Sequence[Case], seed: int, storage: Any
+    ) -> None:
+        self.evaluator, self.candidate, self.bucket, self.cases, self.seed = evaluator, candidate, bucket, cases, seed
+        self.space = evaluator.space(candidate)
+        self.timed = [case for case in cases if case.timed]
+        content = digest(evaluator.version(), evaluator.source, candidate.kernel, candidate.space)[:16]
+        self.study = optuna.create_study(
+            storage=storage,
+            study_name=f"{evaluator.target.name} {evaluator.gpu.name} rows {bucket} {content}",
+            sampler=optuna.samplers.TPESampler(n_startup_trials=4, seed=0),
+            load_if_exists=True,
+        )
+        self.tried: dict[str, Trial] = {}
+        for stored in self.study.get_trials(states=[optuna.trial.TrialState.COMPLETE]):
+            if "problem" in stored.user_attrs:
+                us = None if stored.user_attrs["problem"] else stored.value
+                self.tried[_key(stored.params)] = Trial(bucket, stored.params, us, stored.user_attrs["problem"])
+
+    def run(
+        self, trials: int, deadline: float, on_trial: Callable[[Trial], None], neighbour: Trial | None
+    ) -> BucketResult:
+        current = self.evaluator.config(self.candidate, self.timed[0])
+        allowed = [config for config in self.space.configs() if self._allowed(config)]
+        random.Random(0).shuffle(allowed)
+        first = [config for config in (current, neighbour and neighbour.config) if config in allowed]
+        while len(self.tried) < min(trials, len(allowed)) and time.monotonic() < deadline:
+            if queued := next((config for config in first if _key(config) not in self.tried), None):
+                self.study.enqueue_trial(queued)
+            on_trial(self._try_next(allowed))
+        best = self._confirm(current, on_trial)
+        return BucketResult(self.bucket, self.tried.get(_key(current)), best, list(self.tried.values()))
+
+    def _allowed(self, config: Config) -> bool:
+        return not any(self.space.broken_constraint(config, case.dims) for case in self.timed)
+
+    def _ask(self) -> tuple[optuna.Trial, Config]:
+        trial = self.study.ask()
+        parameters = self.space.parameters.items()
+        return trial, {name: trial.suggest_categorical(name, p.values) for name, p in parameters}  # type: ignore[misc]
+
+    def _try_next(self, allowed: list[Config]) -> Trial:
+        repeats = 0
+        while True:
+            trial, config = self._ask()
+            if (known := self.tried.get(_key(config))) is None and self._allowed(config):
+                return self._record(trial, config, self.evaluator.check(self._with(config), self.timed, self.seed))
+            trial.set_constraint("gates", 0.0 if known and known.us else 1.0)
+            self.study.tell(trial, known.us if known and known.us else math.inf)
+            if (repeats := repeats + 1) >= _REPEATS:
+                self.study.enqueue_trial(next(config for config in allowed if _key(config) not in self.tried))
+
+    def _record(self, trial: optuna.Trial, config: Config, results: list[CaseResult]) -> Trial:
+        last = results[-1]
+        if last.outcome == "error":  # says nothing of the configuration, so it is not stored against it
+            self.study.tell(trial, state=optuna.trial.TrialState.FAIL)
+            raise ToolFault(last.problem)
+        problem = "" if last.outcome == "pass" else f"{last.gate} gate: {last.problem.splitlines()[0]}"
+        us = None if problem else mean_us(result.timing for result in results if result.timing)
+        trial.set_user_attr("problem", problem)
+        trial.set_constraint("gates", float(bool(problem)))
+        self.study.tell(trial, math.inf if us is None else us)
+        self.tried[_key(config)] = Trial(self.bucket, config, us, problem)
+        return self.tried[_key(config)]
+
+    def _confirm(self, current: Config, on_trial: Callable[[Trial], None]) -> Trial | None:
+        """The fastest that also passes the bucket's untimed and hidden cases. On a GPU, it must beat the noise."""
+        feasible = sorted((t for t in self.tried.values() if t.us), key=lambda t: (t.us, t.config != current))
+        present = next((trial for trial in feasible if trial.config == current), None)
+        for trial in feasible:
+            rivals = {"current": self._with(current)} if present and trial != present else {}
+            results = self.evaluator.check(self._with(trial.config), self.cases, self.seed, rivals)
+            if results[-1].outcome != "pass":
+                self.study.enqueue_trial(trial.config)
+                on_trial(self._record(*self._ask(), results))
+                present = None if trial == present else present
+            elif not rivals or beats([result.timing for result in results if result.timing], "current"):
+                return trial
+        return next((trial for trial in feasible if self.tried[_key(trial.config)].us), None)
+
+    def _with(self, config: Config) -> Candidate:
+        return self.candidate.with_config(self.evaluator.gpu.name, self.bucket, config, self.evaluator.source)
+
+
+def _key(config: Config) -> str:
+    return json.dumps(config, sort_keys=True)
