@@ -28,9 +28,7 @@ def main() -> None:
                     rates.append(machine.instructions / (time.perf_counter() - start) / 1e6)
                     assert not findings, findings
                 median = sorted(rates)[REPEATS // 2]
-                print(
-                    f"{target.name:12} {case.name:10} {machine.instructions:>9} instructions  {median:5.1f} million a second"
-                )
+                print(f"{target.name:12} {case.name:10} {median:5.1f} million warp instructions a second")
 
 
 if __name__ == "__main__":

@@ -46,9 +46,8 @@ def main() -> None:
                     verdict = evaluator.evaluate(edited, full=full)
                     times.append(time.perf_counter() - start)
                     assert verdict.verdict == "pass", verdict.failure
-                print(
-                    f"{target.name:12} {verdict.tier:6} {sorted(times)[REPEATS // 2]:5.1f} s, peak memory so far {peak / 2**30:.2f} GB"
-                )
+                median = sorted(times)[REPEATS // 2]
+                print(f"{target.name:12} {verdict.tier:6} {median:5.1f} s, peak memory so far {peak / 2**30:.2f} GB")
 
 
 if __name__ == "__main__":

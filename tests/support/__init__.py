@@ -12,6 +12,7 @@ BARRIER = "    cute.arch.sync_threads()\n"
 WAIT = "    cute.arch.griddepcontrol_wait()\n"
 FASTER = (WAIT, "    cute.arch.griddepcontrol_launch_dependents()\n" + WAIT)
 """An edit that hides the weights' load behind the kernel before."""
+ENDLESS = ("    if thread % 32", "    while square > -1:\n        square = square + 1\n    if thread % 32")
 
 
 def row_norm(*edits, space=None):

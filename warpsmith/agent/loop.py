@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from warpsmith.agent.budget import Budget
 from warpsmith.agent.conversation import Conversation
 from warpsmith.agent.models import EndpointError, Model
-from warpsmith.agent.replay import load_series, replay
+from warpsmith.agent.replay import Series, load_series, replay
 from warpsmith.agent.workshop import Workshop
 from warpsmith.errors import ToolFault
 from warpsmith.kernels.target import Candidate
@@ -41,23 +41,29 @@ def optimize(shop: Workshop, budget: Budget, model: Model | None, start: Candida
         shop.observer.say(f"Resuming with {len(run.entries)} candidates.")
     else:
         run.add(start or (series.start if series else target.candidate()), None, "start", "The kernel to start from")
+    try:
+        return Ending(proposer, *_work(shop, budget, model, series))
+    except ToolFault as error:
+        return Ending(proposer, str(error), 3)
+    except KeyboardInterrupt:
+        return Ending(proposer, "interrupted", 130)
+    finally:
+        budget.spend()
+
+
+def _work(shop: Workshop, budget: Budget, model: Model | None, series: Series | None) -> tuple[str, int]:
+    run, reason = shop.run, "the kernel is tuned"
     for entry in list(run.entries.values()):
         shop.judge(entry, full=entry is run.start)
     if not run.best:
-        return Ending(
-            proposer, "the start does not pass the gates; mend it first", 3 if run.start.outcome == "error" else 1
-        )
-
+        return "the start does not pass the gates", 3 if run.start.outcome == "error" else 1
     try:
-        reason = (
-            Conversation(model, shop, budget).run() if model else replay(series, shop, budget) if series else "tuned"
-        )
-        shop.settle(budget.deadline)
+        if model:
+            reason = Conversation(model, shop, budget).run()
+        elif series:
+            reason = replay(series, shop, budget)
     except EndpointError as error:
         shop.settle(deadline=0)
-        return Ending(proposer, str(error), 2 if error.users_fault else 3)
-    except ToolFault as error:
-        return Ending(proposer, str(error), 3)
-    finally:
-        budget.spend()
-    return Ending(proposer, reason)
+        return str(error), 2 if error.users_fault else 3
+    shop.settle(budget.deadline)
+    return reason, 0

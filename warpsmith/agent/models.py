@@ -63,9 +63,7 @@ class Model(ABC):
         self.endpoint = endpoint
         self._key = os.environ.get(endpoint.key_variable, "").strip()
         if not self._key and not endpoint.base_url:
-            raise InputError(
-                f"--model needs a key in ${endpoint.key_variable}, or the --base-url of a server that asks for none"
-            )
+            raise InputError(f"--model needs a key in ${endpoint.key_variable}, or the --base-url of a keyless server")
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError(f"${endpoint.key_variable} holds characters that no key has")
         if endpoint.base_url and not re.match(r"https?://[^/\s]", endpoint.base_url):

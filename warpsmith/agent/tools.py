@@ -85,7 +85,7 @@ class Desk:
         elif entry.outcome == "pass":
             theirs = run.best.verdicts[entry.verdict.tier].us
             lines.append(
-                f"The best, {run.best.id}, takes {theirs:.2f} us on these cases: this is {theirs / entry.verdict.us:.3f}x as fast."
+                f"The best, {run.best.id}, takes {theirs:.2f} us: this is {theirs / entry.verdict.us:.3f}x as fast."
             )
         return "\n".join(lines)
 

@@ -37,7 +37,7 @@ def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
         raise CandidateError("kernel.py must define `launch`, a @cute.jit function")
 
     buffers, scalars = request["buffers"], request["scalars"]
-    config = namedtuple("Config", request["constants"])(**request["constants"])  # type: ignore[misc]
+    config = namedtuple("Config", request["constants"])(**request["constants"])
     *names, last = list(inspect.signature(launcher).parameters) or [""]
     if last != "stream":
         raise CandidateError("the last parameter of `launch` must be `stream`")

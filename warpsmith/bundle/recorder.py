@@ -60,8 +60,8 @@ class StaticTensor:
     def __c_pointers__(self) -> Any:
         return self._pointer.__c_pointers__()  # a tensor with a static layout is only its address
 
-    @property
-    def __class__(self) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
         return type(self._type)  # the DSL checks a `cute.Tensor` annotation with isinstance
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ from warpsmith.errors import InputError, ToolFault
 
 app = typer.Typer(
     help="Optimize CuTe DSL decode kernels with a language model, and check them on a CPU.",
-    epilog="Exit status: 0 passed, 1 a gate failed or was incomplete, 2 bad usage or input, 3 a fault of warpsmith or the machine.",
+    epilog="Exit status: 0 passed, 1 a gate failed or was incomplete, 2 bad usage or input, 3 a fault of ours.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

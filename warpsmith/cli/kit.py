@@ -46,9 +46,7 @@ def kit(
             targets = [find_target(name) for name in target] if target else built_in_targets()
             write_kit(out, options, targets, lambda evaluator: built_in_contenders(evaluator, spread), terminal.say)
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
-    terminal.say(
-        f"Wrote {out} ({size / 1e6:.1f} MB). Copy it to a {options.gpu.name} node, and there run: python {out.name}/run.py"
-    )
+    terminal.say(f"Wrote {out} ({size / 1e6:.1f} MB). On a {options.gpu.name} node, run: python {out.name}/run.py")
     if as_json:
         print(json.dumps({"kit": str(out.resolve()), "gpu": options.gpu.name, "bytes": size}))
 

@@ -87,12 +87,7 @@ def optimize(
         if model and not rates:
             terminal.say(f"The prices of {model} are unknown, so no dollar budget applies. Give --prices for one.")
         budget = Budget(run, limits, rates)
-        try:
-            ending = loop.optimize(
-                Workshop(run, evaluator, terminal, trials), budget, client, start if kernel else None
-            )
-        except KeyboardInterrupt:
-            ending = loop.Ending("model" if model else "replay", "interrupted", 130)
+        ending = loop.optimize(Workshop(run, evaluator, terminal, trials), budget, client, start if kernel else None)
         _summarize(terminal, run, budget, ending)
         if as_json:
             print(json.dumps(_as_json(run, budget, ending)))

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 import traceback
 import types
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from warpsmith.errors import InputError, unknown
-from warpsmith.files import read_text
+from warpsmith.files import digest, read_text
 
 Role = Literal["constant", "input", "output", "state", "scratch"]
 Tensors = Mapping[str, torch.Tensor]
@@ -84,7 +85,8 @@ class Contract:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.source = read_text(path)
-        self._module = types.ModuleType("warpsmith_contract")
+        name = f"warpsmith_contract_{digest(str(path), self.source)[:16]}"
+        self._module = sys.modules[name] = types.ModuleType(name)  # torch.compile and dataclasses look it up there
         self._call(lambda: exec(compile(self.source, str(path), "exec"), self._module.__dict__))
         needed = ("cases", "hidden_case", "buffers", "generate", "reference", "moved_bytes")
         if missing := [name for name in needed if not callable(getattr(self._module, name, None))]:

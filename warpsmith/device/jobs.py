@@ -77,6 +77,10 @@ def _one_worker(
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
             )
+
+        def output_tail() -> str:
+            return log.read_text(errors="replace")[-3000:]
+
         try:
             seen, since = 0, time.monotonic()  # the first line only says that the device is ready
             while seen <= len(jobs):
@@ -85,14 +89,12 @@ def _one_worker(
                 if len(lines) > seen and (ended or not wrapper):  # a wrapper reports as it exits
                     result = json.loads(lines[seen])
                     if seen:
-                        yield result | ({"output": log.read_text(errors="replace")[-4000:]} if wrapper else {})
+                        yield result | ({"output": output_tail()} if wrapper else {})
                     if "fault" in result or "kernel_fault" in result:
                         return
                     seen, since = seen + 1, time.monotonic()
                 elif ended:
-                    yield {
-                        "fault": f"the GPU worker died (status {process.returncode}): {log.read_text(errors='replace')[-1000:]}"
-                    }
+                    yield {"fault": f"the GPU worker died (status {process.returncode}): {output_tail()}"}
                     return
                 elif time.monotonic() > deadline:
                     return

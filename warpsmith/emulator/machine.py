@@ -16,6 +16,7 @@ from warpsmith.hardware import Gpu, blocks_per_sm
 
 DEFAULT_BUDGET = 2_000_000_000
 MAX_FINDINGS = 50
+_NARROW_RACES = {"race_block": 1, "race_warp": 2}
 _SPACES = {-1: "shared memory", -2: "local memory", -3: "the parameters", -4: "constant memory"}
 
 
@@ -96,11 +97,14 @@ class Machine:
         if self._unsupported:
             return list(dict.fromkeys(self._unsupported))[:MAX_FINDINGS]
         self._core.run()
-        # One line of source is often many instructions.
-        unique = {
-            (f.kind, f.severity, *f.locations): f for f in reversed([self._finding(f) for f in self._core.findings])
-        }
-        return sorted(reversed(unique.values()), key=lambda finding: finding.severity == "advisory")[:MAX_FINDINGS]
+        # One line of source is often many instructions. Of the races between two lines, the widest has the remedy.
+        unique: dict[tuple[object, ...], Finding] = {}
+        for raw in sorted(self._core.findings, key=lambda raw: _NARROW_RACES.get(raw.code, 0)):
+            finding = self._finding(raw)
+            unique.setdefault((finding.kind, finding.severity, *sorted(finding.locations)), finding)
+        # A race explains the unwritten value that it lets a thread read, so it goes first.
+        ordered = sorted(unique.values(), key=lambda f: (f.severity == "advisory", f.kind == "uninitialized"))
+        return ordered[:MAX_FINDINGS]
 
     @property
     def instructions(self) -> int:
@@ -139,12 +143,4 @@ class Machine:
             thread = f"rank {queued.rank}, {thread}" if self._ranks > 1 else thread
             sites.append(self._site(site.action, queued.program.steps[site.pc], thread))
         where = self._buffers[raw.region] if raw.region >= 0 else _SPACES.get(raw.region, "")
-        code = self._race_between(*raw.sites) if raw.code == "race" else raw.code
-        return describe(code, sites, where, raw.offset)
-
-    def _race_between(self, a: "_core.Site", b: "_core.Site") -> str:
-        if a.launch != b.launch:
-            return "race_launches" if self.launches[a.launch].rank == self.launches[b.launch].rank else "race_ranks"
-        if a.block != b.block:
-            return "race_grid"
-        return "race_warp" if a.thread // 32 == b.thread // 32 else "race_block"
+        return describe(raw.code, sites, where, raw.offset)

@@ -1,7 +1,8 @@
 """How each PTX opcode becomes core instructions. An opcode with no rule here is looked up in core/alu*.cpp."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from typing import Any
 
 from warpsmith.emulator import _core
 from warpsmith.emulator._core import BarrierMode, Collective, Op, Scope, Space, Special
@@ -43,9 +44,9 @@ def _require(condition: object) -> None:
         raise Unsupported
 
 
-def _take(parts: list[str], choices: object) -> str | None:
+def _take(parts: list[str], choices: Container[str]) -> str | None:
     """Removes and returns the first modifier that is among `choices`."""
-    found = next((part for part in parts if part in choices), None)  # type: ignore[operator]
+    found = next((part for part in parts if part in choices), None)
     if found is not None:
         parts.remove(found)
     return found
@@ -144,7 +145,7 @@ def _map_address(code: Builder, name: str, parts: list[str], operands: list[Oper
     _lane_wise(code, name, [part for part in parts if part != "shared::cluster"], operands)
 
 
-def _access(parts: list[str], operands: list[Operand], strong: bool) -> tuple[dict[str, object], int]:
+def _access(parts: list[str], operands: list[Operand], strong: bool) -> tuple[dict[str, Any], int]:
     """Takes the modifiers that all memory accesses share. Returns their fields, and the vector length."""
     if "L2::cache_hint" in parts:
         del operands[-1:]
@@ -174,7 +175,7 @@ def _load_or_store(code: Builder, name: str, parts: list[str], operands: list[Op
         kind = {"f32": "f", "f64": "d"}.get(parts[0], {1: "w", 2: "l", 4: "q"}[words])
         return code.emit(Op.Store, [], address + [word for item in items for word in code.source(item, kind)], **fields)
     signed = parts[0].startswith("s")
-    fields["flags"] |= _core.SIGNED * signed  # type: ignore[operator]
+    fields["flags"] |= _core.SIGNED * signed
     code.emit(Op.Load, [word for item in items for word in code.result(item, words)], address, **fields)
     for item in items:
         code.extend(item, words, signed)

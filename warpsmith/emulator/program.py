@@ -7,7 +7,8 @@ from warpsmith.emulator import _core
 from warpsmith.emulator._core import Op, Scope, Space
 
 ENDS_RUN = {
-    Op.Branch, Op.Exit, Op.Barrier, Op.ClusterArrive, Op.ClusterWait, Op.GridWait, Op.GridTrigger, Op.WaitAsync, Op.Fence,
+    Op.Branch, Op.Exit, Op.Barrier, Op.ClusterArrive, Op.ClusterWait, Op.GridWait, Op.GridTrigger,
+    Op.WaitAsync, Op.Fence,
 }  # fmt: skip
 
 

@@ -14,9 +14,10 @@ _HIDDEN = "a hidden case (other row counts, strides and slots, mixed input famil
 def headline(verdict: Verdict) -> str:
     if failure := verdict.failure:
         return f"{verdict.verdict} at the {failure.gate} gate ({verdict.tier} tier)"
+    count = len(verdict.timings)
     return (
         f"pass ({verdict.tier} tier): {verdict.us:.2f} us {verdict.timings[0].source} on {verdict.gpu}, "
-        f"floor {verdict.floor_us:.2f} us (geometric means of {len(verdict.timings)} cases)"
+        f"floor {verdict.floor_us:.3g} us" + f" (geometric means of {count} cases)" * (count > 1)
     )
 
 
@@ -62,8 +63,8 @@ def causes(profile: Profile, count: int = 3) -> str:
 
 
 def describe_profile(result: CaseResult, kernel: str) -> str:
-    profile = result.profile
-    assert profile and result.timing
+    profile, timing = result.profile, result.timing
+    assert profile and timing
 
     def at(line: int) -> str:
         return f"line {line}: {source_line(KERNEL, line, {KERNEL: kernel})}" if line else ""
@@ -75,9 +76,7 @@ def describe_profile(result: CaseResult, kernel: str) -> str:
         for launch in profile.launches
     ]
     rows.append(f"{profile.instructions} warp instructions, {profile.hbm_bytes} bytes of HBM traffic")
-    rows.append(
-        f"critical path, {profile.us:.2f} us estimated on {result.timing.hardware} (floor {result.timing.floor_us:.2f}):"
-    )
+    rows.append(f"critical path, {profile.us:.2f} us estimated on {timing.hardware} (floor {timing.floor_us:.3g}):")
     rows += [f"  {share.us:6.2f} us  {share.cause:18} {at(share.line)}".rstrip() for share in profile.shares[:14]]
     wasteful = sorted((a for a in profile.accesses if a.efficiency < 0.9), key=lambda a: -a.bytes / a.efficiency)
     if wasteful:

@@ -33,7 +33,7 @@ _CARRIED = (
     "contracts/*.py",
     "device/*.py",
 )
-_RUN_PY = '''"""Run this on the GPU node: python run.py. It needs Python 3.11 or later, numpy, torch and cuda-bindings."""
+_RUN_PY = '''"""On the GPU node: python run.py. It needs Python 3.11 or later, numpy, torch and cuda-bindings."""
 
 import sys
 from pathlib import Path

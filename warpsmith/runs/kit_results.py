@@ -59,7 +59,8 @@ def read_results(path: Path) -> Results:
 
 
 def _results(report: dict[str, Any]) -> Results:
-    card, standings, notes = report["card"], {}, []
+    card, notes = report["card"], []
+    standings: dict[tuple[str, str], Standing] = {}
     hardware = gpu_for_arch(card["arch"], card["name"]).name
     for title, job in report["plan"]["jobs"].items():
         result = report["results"].get(title, {"skipped": "the kit was stopped"})
@@ -92,7 +93,7 @@ def _results(report: dict[str, Any]) -> Results:
 
 
 def import_into_run(run: Run, results: Results) -> None:
-    """Records the measured ranking. The best changes only for a kernel that beats it beyond the noise, or if it failed."""
+    """Records the measured ranking. The best gives way if it failed, or is beaten beyond the noise."""
     if not results.run or results.run["id"] != run.header.id:
         raise InputError(f"these results are not from a kit of the run in {run.folder}")
     if unknown := [standing.name for standing in results.standings if standing.name not in run.entries]:

@@ -80,7 +80,10 @@ class Run:
         run = cls(folder)
         header, contract = run.header, folder / CONTRACT
         if (header.target, header.gpu, header.source) != (target.name, gpu, source):
-            problem = f"is for {header.target} with {header.source} times on {header.gpu}, not {target.name} with {source} times on {gpu}"
+            problem = (
+                f"is for {header.target} with {header.source} times on {header.gpu}, "
+                f"not {target.name} with {source} times on {gpu}"
+            )
         elif contract.exists() and read_text(contract) != target.contract.source:
             problem = f"was made with another version of {target.contract.path}"
         else:

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include "program.h"
@@ -81,18 +82,36 @@ class Clocks {
     if (!b || a == b) return a;
     if (!a) return b;
     if (a.node().time || b.node().time) return merge(a, b);
-    Memo& memo = memos_[mix(a.serial() << 32 ^ b.serial()) % memos_.size()];
-    if (memo.a == a.serial() && memo.b == b.serial()) return memo.result;
-    Clock result = merge(a, b);
-    memo = {a.serial(), b.serial(), result};
+    const Pair pair{a.serial(), b.serial()};
+    Memo& memo = recent_[PairHash{}(pair) % recent_.size()];
+    if (memo.pair == pair) return memo.result;
+    Clock result = costly_join(pair, a, b);
+    memo = {pair, result};
     return result;
   }
 
  private:
+  using Pair = std::pair<u64, u64>;
+  struct PairHash {
+    size_t operator()(const Pair& pair) const { return mix(pair.first << 32 ^ pair.second); }
+  };
   struct Memo {
-    u64 a = 0, b = 0;
+    Pair pair;
     Clock result;
   };
+
+  // Every thread of a launch joins the same large clocks of earlier launches. Were those joins forgotten
+  // among the many small ones, each would be built anew, and so would every join that follows from it.
+  Clock costly_join(const Pair& pair, const Clock& a, const Clock& b) {
+    if (const auto found = costly_.find(pair); found != costly_.end()) return found->second;
+    const u64 before = steps_++;
+    Clock result = merge(a, b);
+    if (steps_ - before >= kCostlySteps) {
+      if (costly_.size() >= kCostlyJoins) costly_.clear();
+      costly_.emplace(pair, result);
+    }
+    return result;
+  }
 
   Clock make(u64 key, u32 time, Clock zero, Clock one) {
     return Clock(new Clock::Node{{key, ++serial_, 1, time}, std::move(zero), std::move(one)});
@@ -127,8 +146,10 @@ class Clocks {
     return rebuilt(is_a ? a : b, std::move(zero), std::move(one));
   }
 
-  u64 serial_ = 0;
-  std::vector<Memo> memos_{1 << 14};
+  static constexpr u64 kCostlySteps = 64, kCostlyJoins = 1 << 18;
+  u64 serial_ = 0, steps_ = 0;
+  std::vector<Memo> recent_{1 << 14};
+  std::unordered_map<Pair, Clock, PairHash> costly_;
 };
 
 constexpr int kScopes = 4;  // Cta to Sys

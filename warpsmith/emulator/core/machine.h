@@ -117,6 +117,7 @@ class Machine {
   bool any_ordered(const Access& access, int lane, History history, u32 until);
   void require_order(const Access& access, int lane, u64 offset, History history, const char* earlier,
                      const char* later);
+  const char* race_between(const Record& record, const Step& step) const;
   const Instr& instr_of(const Record& record) const {
     return launches_[blocks_[record.block].launch]->kernel->code[record.pc];
   }

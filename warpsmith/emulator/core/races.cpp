@@ -58,6 +58,14 @@ bool Machine::any_ordered(const Access& access, int lane, History history, u32 u
   return false;
 }
 
+// The remedy depends on how far apart the two threads are.
+const char* Machine::race_between(const Record& record, const Step& step) const {
+  const BlockInfo &theirs = blocks_[record.block], &ours = blocks_[step.block().id];
+  if (theirs.launch != ours.launch) return theirs.rank == ours.rank ? "race_launches" : "race_ranks";
+  if (record.block != step.block().id) return "race_grid";
+  return record.warp == step.warp.index ? "race_warp" : "race_block";
+}
+
 [[gnu::noinline]] void Machine::require_order(const Access& access, int lane, u64 offset, History history, const char* earlier,
                             const char* later) {
   const Scope mine = access.in.scope;
@@ -73,7 +81,7 @@ bool Machine::any_ordered(const Access& access, int lane, History history, u32 u
     const Mask lanes = unordered(access, lane, record, std::rotl(record.lanes, history.anchor()));
     // An atomic is among the reads only as an observer. It is judged as a write.
     if (!lanes || (std::string_view(earlier) == "read" && instr_of(record).op == Op::Atomic)) continue;
-    const char* code = access.in.has(kNonCoherent) ? "non_coherent" : record.copy ? "race_copy" : theirs != Scope::Weak ? "race_scope" : "race";
+    const char* code = access.in.has(kNonCoherent) ? "non_coherent" : record.copy ? "race_copy" : theirs != Scope::Weak ? "race_scope" : race_between(record, access);
     return report(code, {site(record, lanes, earlier), site(access, bit(lane), later)}, access.region.id, i64(offset));
   }
 }

@@ -113,7 +113,7 @@ class _Warp:
     stores_done: float = 0
     copies: list[float] = field(default_factory=list)
     cluster_barrier: _Barrier | None = None
-    process: Iterator[bool] = iter(())
+    process: Iterator[bool] = field(init=False)
 
     def wait(self, until: float, cause: str, where: int | Stage) -> None:
         if until > self.time:

@@ -94,7 +94,7 @@ def generate(case: Case, rng: torch.Generator) -> Tensors:
     values = {buffer.name: torch.randn(buffer.shape, generator=rng) for buffer in buffers(case)}
     values["norm_weight"] = 1 + 0.3 * values["norm_weight"]
     values["output_weight"] = 1 + 0.3 * values["output_weight"]
-    values["qk_weight"] *= HIDDEN**-0.5
+    values["qk_weight"] *= 2 * HIDDEN**-0.5
     order = torch.randperm(len(FAMILIES), generator=rng).tolist()
     for row in range(case.dims["rows"]):
         family = FAMILIES[order[row % len(order)]] if case.family == "mixed" else case.family
@@ -110,7 +110,7 @@ def _shape_source(family: str, source: torch.Tensor, qk_weight: torch.Tensor, rn
         source *= torch.arange(HIDDEN) == int(draw * HIDDEN)
     elif family == "outliers":
         source[5::997] *= 100
-    elif family == "saturated":  # along the weights, or against them: logits near +-85 need the maximum subtracted
+    elif family == "saturated":  # along the weights, or against them: exp of logits near +-170 overflows FP32
         source += qk_weight * (1e4 if draw < 0.6 else -1e4)
     else:
         source *= {"normal": 1, "tiny": 1e-3, "huge": 1e3, "uneven": 10 ** (6 * draw - 3), "zeros": -1e-39}[family]

@@ -85,8 +85,9 @@ def kda_decode(g: Args, cfg: Constexpr) -> None:
     part, head, request = cute.arch.block_idx()
     smem = cutlass.memory.SmemAllocator()
     sizes = [(Float32, 3 * DIM), (Float32, DIM), (Float32, DIM), (Float32, 1), (BFloat16, DIM), (BFloat16, DIM)]
-    history = smem.allocate_array(BFloat16, (cfg.tokens + 2) * 3 * DIM, byte_alignment=16)
-    s = Shared(*(smem.allocate_array(kind, cfg.tokens * size, byte_alignment=16) for kind, size in sizes), history)
+    arrays = [smem.allocate_array(kind, cfg.tokens * size, byte_alignment=16) for kind, size in sizes]
+    arrays.append(smem.allocate_array(BFloat16, (cfg.tokens + 2) * 3 * DIM, byte_alignment=16))
+    s = Shared(*arrays)
     gRows = g.projected + request * cfg.tokens * g.row_stride
     gSlots = g.slots + request * g.slots_stride
     gOut = g.out + (request * cfg.tokens * cfg.heads + head) * DIM

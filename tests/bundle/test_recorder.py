@@ -1,0 +1,70 @@
+"""Pins the private interfaces of the DSL that the recorder uses, and the rules for launchers."""
+
+import struct
+
+import pytest
+
+from warpsmith.bundle.compiler import Compiler, Limits, Request
+from warpsmith.errors import CandidateError
+
+SOURCE = """
+import cutlass, cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+
+@cute.kernel
+def scale(x: cute.Tensor, y: cute.Pointer, factor: cutlass.Float32):
+    staged = cutlass.memory.SmemAllocator().allocate_tensor(cutlass.Float32, cute.make_layout(100))
+    row = cute.arch.block_idx()[0]
+    staged[row] = x[row, 0] * factor
+    cute.make_tensor(y, cute.make_layout(4))[row] = staged[0]
+
+@cute.jit
+def launch(y, x, stride, cfg: cutlass.Constexpr, stream):
+    tensor = cute.make_tensor(x + 8, cute.make_layout((4, 2), stride=(cutlass.Int32(stride), 1)))
+    scale(tensor, y, 2.0).launch(grid=(cfg.rows, 3, 1), block=(32, 2, 1), stream=stream)
+    scale(tensor, y, 5.0).launch(grid=(4, 1, 1), block=(32, 2, 1), cluster=(2, 1, 1), stream=stream, use_pdl=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def build():
+    compiler = Compiler((), Limits())
+    buffers = {"x": "float32", "y": "float32"}
+    yield lambda source: compiler.compile(Request(source, "sm_103a", buffers, ["stride"], {"rows": 4}))
+    compiler.close()
+
+
+def test_launches_and_relocations(build):
+    bundle = build(SOURCE)
+    shapes = [(each.grid, each.block, each.cluster, each.shared_bytes, each.pdl) for each in bundle.launches]
+    assert shapes == [((4, 3, 1), (32, 2, 1), (1, 1, 1), 400, False), ((4, 1, 1), (32, 2, 1), (2, 1, 1), 400, True)]
+    tensor, y, factor = bundle.launches[1].bind({"x": 0x7F00_0000_1000, "y": 0x5000, "stride": 160})
+    assert struct.unpack_from("Qi", tensor) == (0x7F00_0000_1000 + 32, 160)
+    assert struct.unpack("Qf", y + factor) == (0x5000, 5.0)
+    assert bundle.cubin.startswith(b"\x7fELF") and bundle.resources["kernel0"].registers > 0
+    assert '"kernel.py"' in bundle.ptx and "/tmp" not in bundle.ptx
+
+
+def test_the_fingerprint_follows_the_code_and_not_its_text(build):
+    original = build(SOURCE)
+    assert build(SOURCE).to_bytes() == original.to_bytes()
+    assert build("# a comment\n" + SOURCE.replace("scale", "renamed")).fingerprint() == original.fingerprint()
+    assert build(SOURCE.replace("5.0", "6.0")).fingerprint() != original.fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("cutlass.Int32(stride)", "stride * 2", "may only pass them on"),
+        ("x + 8", "x + stride", "may only pass them on"),
+        ("cfg.rows", "cutlass.Int32(stride) // 65536", "grids depend on"),
+        ("stream=stream)", "stream=CUstream(5))", "stream"),
+        ("grid=(4, 1, 1)", "grid=(3, 1, 1)", "cluster"),
+        ("def launch(y, x, stride,", "def launch(y, x, strides,", "did you mean 'stride'"),
+        ("def launch(", "def other(", "must define `launch`"),
+        ("x[row, 0]", "x[row, missing]", "kernel.py:9"),
+    ],
+)
+def test_a_launcher_that_breaks_a_rule(build, old, new, message):
+    with pytest.raises(CandidateError, match=message):
+        build(SOURCE.replace(old, new))

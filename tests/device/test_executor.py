@@ -1,0 +1,94 @@
+"""The executor's logic, on the driver double. Its times are made up, so only their handling is tested."""
+
+import pytest
+from support import FASTER, fake_cuda, fake_gpu_environment, row_norm, warpsmith
+
+from warpsmith.device import executor
+from warpsmith.device.driver import Device
+from warpsmith.device.jobs import case_job, run_jobs
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.verdict import beats
+from warpsmith.hardware import GPUS
+from warpsmith.kernels.target import built_in_targets
+
+
+@pytest.fixture
+def use_fake_gpu(monkeypatch):
+    return lambda fault="": [monkeypatch.setenv(*item) for item in fake_gpu_environment(fault).items()]
+
+
+def test_contenders_are_interleaved_over_buffers_that_outgrow_the_l2(evaluator, monkeypatch):
+    fake = fake_cuda.install(monkeypatch.setattr)
+    case = evaluator.contract.cases[0]
+    bundles = {"a": evaluator.bundle(row_norm(), case), "b": evaluator.bundle(row_norm(FASTER), case)}
+    results = executor.run_case(Device(), evaluator.contract, case, bundles, seed=0)
+    assert [len(result["samples_us"]) for result in results.values()] == [executor.ROUNDS] * 2
+    order = ["a" if graph[0].cubin == bundles["a"].cubin else "b" for graph in fake.replayed[::2]]
+    assert "".join(order).startswith("abbaabba")
+    calls = {work.launches[0].parameters for work in fake.replayed[0]}
+    assert len(calls) * evaluator.contract.moved_bytes(case) >= 3 * fake_cuda.L2_BYTES and len(calls) == len(
+        fake.replayed[0]
+    )
+    assert all(work.launches[0].pdl for work in fake.replayed[0]) and not any(data.size for data in fake.memory)
+
+
+@pytest.mark.parametrize("target", built_in_targets(), ids=lambda target: target.name)
+def test_built_in_kernels_launch_with_their_clusters_and_strides(target, monkeypatch):
+    fake_cuda.install(monkeypatch.setattr)
+    case = next(case for case in target.contract.cases if case.family == "outliers")
+    with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
+        bundle = evaluator.bundle(target.candidate(), case)
+    assert bundle.launches[0].cluster[0] > 1
+    assert executor.run_case(Device(), target.contract, case, {"it": bundle}, seed=0) == {"it": {}}
+
+
+def test_the_interval_of_a_median():
+    assert executor.median_interval(range(21, 0, -1)) == (11, (6, 16))
+
+
+def test_a_measured_win_must_beat_the_noise(evaluator, use_fake_gpu):
+    use_fake_gpu()
+    wide = row_norm().with_config("gb300", "2-8", {"warps": 8}, "estimated")  # more instructions, so slower here
+    with Evaluator(evaluator.target, Options(GPUS["gb300"], measure=True)) as measuring:
+        [timing] = measuring.evaluate(row_norm(), rivals={"same": row_norm(), "wide": wide}).timings
+    assert timing.source == "measured" and timing.interval_us[0] < timing.us < timing.interval_us[1]
+    assert beats([timing], "wide") and not beats([timing], "same")
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome", "message"),
+    [
+        ("wrong", "fail", "on the GPU: out["),
+        ("stale_graph", "fail", "after timing, in the CUDA graph"),
+        ("illegal", "fail", "CUDA_ERROR_ILLEGAL_ADDRESS"),
+        ("crash", "error", "the GPU worker died"),
+    ],
+)
+def test_a_fault_on_the_gpu_never_falls_back_to_an_estimate(evaluator, use_fake_gpu, fault, outcome, message):
+    use_fake_gpu(fault)
+    with Evaluator(evaluator.target, Options(GPUS["gb300"], measure=True)) as measuring:
+        verdict = measuring.evaluate(row_norm())
+    assert (verdict.verdict, verdict.timings) == (outcome, []) and message in verdict.failure.problem
+
+
+def test_a_fault_or_a_hang_costs_one_job(evaluator, use_fake_gpu, tmp_path):
+    case = evaluator.contract.cases[1]
+    kernels = row_norm(("row * stride", "row * stride * 99")), row_norm()
+    jobs = [
+        case_job(tmp_path, evaluator.contract, case, {"it": evaluator.bundle(kernel, case)}, 0) for kernel in kernels
+    ]
+    use_fake_gpu()
+    faulty, good = run_jobs(tmp_path, jobs)
+    assert "ILLEGAL_ADDRESS" in faulty["kernel_fault"] and good == {"contenders": {"it": {}}}
+    assert list(run_jobs(tmp_path, jobs, deadline=0)) == [{"skipped": "out of time"}] * 2
+    use_fake_gpu("hang")
+    [hung] = run_jobs(tmp_path, jobs[1:], seconds=8)
+    assert "no answer from the GPU in 8 s" in next(iter(hung.values()))
+
+
+def test_with_a_gpu_present_a_run_is_measured(target_folder, use_fake_gpu, tmp_path):
+    use_fake_gpu()
+    (target_folder / "space.toml").write_text("[parameters.warps]\nvalues = [2, 8]\ndefault = 8\n")
+    result, shown = warpsmith("optimize", target_folder, cwd=tmp_path)
+    assert (result["source"], result["best"]) == ("measured", "c1") and "estimated" not in shown
+    assert warpsmith("evaluate", target_folder, "--gpu", "h100")[0]["timings"][0]["source"] == "estimated"

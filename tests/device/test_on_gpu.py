@@ -1,0 +1,50 @@
+"""These need a real GPU: pytest -m gpu."""
+
+import pytest
+import torch
+
+from warpsmith.contracts.workload import Workload
+from warpsmith.device import executor
+from warpsmith.device.driver import Device
+from warpsmith.emulator.machine import Machine
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.gates import emulate
+from warpsmith.evaluators.measure import present_gpu
+from warpsmith.kernels.target import built_in_targets
+
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("target", built_in_targets(), ids=lambda target: target.name)]
+
+
+def first_bundle(target):
+    with Evaluator(target, Options(present_gpu())) as evaluator:
+        return evaluator.bundle(target.candidate(), target.contract.cases[0])
+
+
+def test_passes_and_is_measured(target):
+    with Evaluator(target, Options(present_gpu(), measure=True)) as evaluator:
+        verdict = evaluator.evaluate(target.candidate(), full=True)
+    assert verdict.verdict == "pass", verdict.failure
+    assert all(timing.source == "measured" and timing.us > timing.floor_us for timing in verdict.timings)
+
+
+def test_the_emulator_agrees_with_the_card(target):
+    """Not to the bit: ptxas fuses multiplies and adds, and the approximate instructions differ."""
+    bundle, device = first_bundle(target), Device()
+    on_cpu, on_gpu = (Workload(target.contract, target.contract.cases[0], seed=0) for _ in range(2))
+    on_cpu.begin_epoch()
+    assert emulate(Machine(present_gpu(), sources={}), bundle, on_cpu) == []
+    rotation = executor.Rotation(device, on_gpu, 1)
+    rotation.begin_epoch()
+    device.load(bundle)
+    rotation.launch_all(bundle)
+    assert rotation.problem_in(0) is None
+    emulated, real = (each.buffers["out"].view(each.memory["out"]) for each in (on_cpu, on_gpu))
+    torch.testing.assert_close(emulated, real, rtol=2**-7, atol=1e-5)
+
+
+def test_the_torch_baseline_is_timed(target):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    bundles = {"ours": first_bundle(target)}
+    results = executor.run_case(Device(), target.contract, target.contract.cases[0], bundles, 0, with_torch=True)
+    assert all("samples_us" in result for result in results.values()) and len(results) == 2, results

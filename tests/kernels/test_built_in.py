@@ -1,0 +1,88 @@
+import random
+
+import pytest
+import torch
+
+from warpsmith.agent.replay import load_series
+from warpsmith.contracts.workload import Workload
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.hardware import GPUS
+from warpsmith.kernels.space import BUCKETS
+from warpsmith.kernels.target import built_in_targets, find_target
+
+each_target = pytest.mark.parametrize("target", built_in_targets(), ids=lambda target: target.name)
+
+
+@each_target
+@pytest.mark.parametrize(("gpu", "full"), [("gb300", True), ("b200", False), ("h100", False)])
+def test_passes_every_gate_with_no_finding(target, gpu, full):
+    with Evaluator(target, Options(GPUS[gpu])) as evaluator:
+        verdict = evaluator.evaluate(target.candidate(), full=full)
+    assert verdict.verdict == "pass", (verdict.seed, verdict.failure)
+    assert not any(case.findings or case.warnings for case in verdict.cases)
+
+
+@each_target
+def test_torch_passes_and_doing_nothing_or_writing_zeros_fails(target):
+    contract = target.contract
+    for case in (case for case in contract.cases if case.quick and case.family not in ("padding", "mixed", "zeros")):
+        workload = Workload(contract, case, seed=1)
+        workload.begin_epoch()
+        tensors = {name: buffer.view(workload.memory[name]) for name, buffer in workload.buffers.items()}
+        assert workload.judge().problem
+        contract.torch_step(case, tensors)
+        assert workload.judge().problem is None
+        tensors["out"].zero_()
+        assert "out[" in workload.judge().problem
+
+
+@each_target
+def test_hidden_cases_stay_in_their_bucket(target):
+    for rows in BUCKETS.values():
+        drawn = [target.contract.hidden_case(random.Random(seed), rows) for seed in range(30)]
+        assert all(case.dims["rows"] in rows for case in drawn) and len({str(case) for case in drawn}) > 15
+
+
+@each_target
+def test_the_torch_baseline_compiles_as_one_graph(target):
+    workload = Workload(target.contract, target.contract.cases[0], seed=0)
+    workload.begin_epoch()
+    step = torch.compile(
+        lambda t: target.contract.torch_step(workload.case, t), fullgraph=True, dynamic=False, backend="aot_eager"
+    )
+    step({name: buffer.view(workload.memory[name]) for name, buffer in workload.buffers.items()})
+    assert workload.judge().problem is None
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "buffer"),
+    [
+        (
+            "kda_decode",
+            "columns[j], rState[i * n + j])",
+            "columns[j], rState[i * n + j].to(BFloat16).to(Float32))",
+            "state[",
+        ),
+        ("kda_decode", "load(gSlots + last, 1)[0]", "slot", "state["),
+        ("kda_decode", "if slot > 0:", "if slot >= 0:", ""),
+        ("kda_decode", "rWindow[i + 1])", "rWindow[i])", "conv_state["),
+        ("kda_decode", "slot * g.state_stride", "slot * cfg.heads * DIM * DIM", "state"),
+        ("attn_res", "x - highest", "x * 1.0", "out["),
+        ("attn_res", "square * (1 / cfg.hidden) + EPS", "square * (1 / cfg.hidden)", "out["),
+        ("attn_res", "if const_expr(cfg.write_index >= 0):", "if const_expr(False):", "blocks["),
+    ],
+)
+def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer, tmp_path):
+    target = find_target(name)
+    assert target.candidate().kernel.count(old) == 1
+    (tmp_path / "kernel.py").write_text(target.candidate().kernel.replace(old, new))
+    with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
+        verdict = evaluator.evaluate(target.candidate(tmp_path / "kernel.py"), seed=1)
+    assert verdict.verdict == "fail" and verdict.gates["compile"] == "pass" and buffer in verdict.failure.problem
+
+
+def test_the_series_ends_at_the_shipped_kernel():
+    target = find_target("kda_decode")
+    series = load_series(target)
+    assert series.steps[-1][1].kernel == target.candidate().kernel != series.start.kernel
+    assert load_series(find_target("attn_res")) is None
