@@ -7,11 +7,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS warpsmith/emulator/core/*.cpp)
-nanobind_add_module(_core NOMINSIZE NOSTRIP LTO ${sources})
+nanobind_add_module(_core NOMINSIZE LTO ${sources})
 # A contracted multiply-add would round once where the PTX rounds twice.
 target_compile_options(_core PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(_core PRIVATE -march=x86-64-v3)
 endif()
 install(TARGETS _core LIBRARY DESTINATION warpsmith/emulator)
-set(CMAKE_STRIP true)

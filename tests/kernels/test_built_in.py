@@ -5,7 +5,10 @@ import torch
 
 from warpsmith.agent.replay import load_series
 from warpsmith.contracts.workload import Workload
+from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.gates import emulate
+from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.hardware import GPUS
 from warpsmith.kernels.space import BUCKETS
 from warpsmith.kernels.target import built_in_targets, find_target
@@ -86,3 +89,18 @@ def test_the_series_ends_at_the_shipped_kernel():
     series = load_series(target)
     assert series.steps[-1][1].kernel == target.candidate().kernel != series.start.kernel
     assert load_series(find_target("attn_res")) is None
+
+
+def test_the_planted_race_would_win_on_time_alone():
+    target, gpu = find_target("kda_decode"), GPUS["gb300"]
+    steps, case = load_series(target).steps, target.contract.cases[0]
+    planted = next(index for index, (patch, _) in enumerate(steps) if patch.planted)
+    seen = []
+    with Evaluator(target, Options(gpu)) as evaluator:
+        for _, candidate in steps[planted - 1 : planted + 1]:
+            bundle, workload = evaluator.bundle(candidate, case), Workload(target.contract, case, seed=0)
+            workload.begin_epoch()
+            machine = Machine(gpu, trace=True, sources={})
+            findings = emulate(machine, bundle, workload)
+            seen.append(([finding.kind for finding in findings][:1], estimate(gpu, bundle, machine).us))
+    assert [kinds for kinds, _ in seen] == [[], ["race"]] and seen[1][1] < seen[0][1]

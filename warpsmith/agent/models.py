@@ -100,7 +100,8 @@ class Model(ABC):
         advice = {
             401: f"the endpoint rejected the key; check ${self.endpoint.key_variable}",
             403: f"the key in ${self.endpoint.key_variable} may not use {self.endpoint.model}",
-            404: f"the endpoint has no model {self.endpoint.model!r} or no {self.api} API; check --model, --base-url and --api",
+            404: f"the endpoint has no model {self.endpoint.model!r} or no {self.api} API; "
+            "check --model, --base-url and --api",
         }.get(status, "the model's endpoint refused the request")
         return EndpointError(f"{advice} ({detail})", users_fault=status < 500 and status not in (408, 429))
 

@@ -111,6 +111,11 @@ class Machine:
         """Warp instructions executed."""
         return int(self._core.instructions)
 
+    @property
+    def triggers_early(self) -> bool:
+        """Whether a launch can let the next one start while the one before it still runs."""
+        return any(each.launch.pdl and not self._core.waited_first(i) for i, each in enumerate(self.launches))
+
     def trace(self, launch: int) -> "_core.LaunchTrace":
         return self._core.trace(launch)
 

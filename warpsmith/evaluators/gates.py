@@ -60,6 +60,7 @@ def run_gates(
         result.findings = findings or result.findings
         if (verdict := verdict_of(findings)) != "clean":
             return result.stopped("sync", "fail" if verdict == "unsafe" else "incomplete", findings[0].message)
+        result.triggers_early |= machine.triggers_early
 
         comparison = workload.judge()
         result.worst_error = max(result.worst_error or 0, comparison.worst) if math.isfinite(comparison.worst) else None

@@ -77,6 +77,8 @@ class CaseResult(BaseModel):
     worst_error: float | None = None
     """The largest numerical error as a share of its bound, if finite."""
     fingerprint: str = ""
+    triggers_early: bool = False
+    """It triggers before its PDL wait. That is legal, but a foreign kernel after it may not expect it."""
     timing: Timing | None = None
     profile: Profile | None = None
 

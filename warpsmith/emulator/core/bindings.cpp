@@ -134,5 +134,6 @@ NB_MODULE(_core, m) {
       })
       .def("trace", &Machine::trace_of, nb::rv_policy::reference_internal)
       .def_prop_ro("findings", &Machine::findings)
+      .def("waited_first", &Machine::waited_first)
       .def_prop_ro("instructions", &Machine::instructions);
 }

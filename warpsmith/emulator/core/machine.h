@@ -31,6 +31,7 @@ class Machine {
 
   const std::vector<Finding>& findings() const { return findings_; }
   const LaunchTrace& trace_of(u32 launch) const { return launches_.at(launch)->trace; }
+  bool waited_first(u32 launch) const { return launches_.at(launch)->waited_first; }
   u64 instructions() const { return instructions_; }
 
  private:

@@ -165,6 +165,7 @@ void Machine::trigger(Block& block, const Clock& known) {
   // A block that waits before it triggers proves to the next launch that the last one is complete.
   const Launch* previous = launch.previous;
   if (!known.time_of(previous ? actor::launch(previous->id) : actor::earlier_work)) return;
+  launch.waited_first = true;
   launch.handoff = clocks_.join(launch.handoff, prerequisite(launch));
 }
 

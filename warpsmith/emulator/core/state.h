@@ -111,6 +111,7 @@ struct Launch : LaunchConfig {
   Launch* previous;  // on the same rank
   Region param_region, const_region;
   bool started = false, finished = false;
+  bool waited_first = false;  // some block passed its dependency wait before it triggered
   u32 clusters_admitted = 0, blocks_triggered = 0;
   std::vector<std::unique_ptr<Cluster>> resident;
   Clock start;    // known to every thread from its first instruction

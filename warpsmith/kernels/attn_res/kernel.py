@@ -66,8 +66,6 @@ def attn_res(g: Args, cfg: Constexpr) -> None:
 
     if const_expr(cfg.cluster > 1):
         cute.arch.cluster_arrive_relaxed()  # a block's shared memory exists only once it has started
-    if const_expr(cfg.early_trigger):
-        cute.arch.griddepcontrol_launch_dependents()
     rDirection = [
         load(g.norm_weight + c, VECTOR).to(Float32) * load(g.qk_weight + c, VECTOR).to(Float32) for c in columns
     ]
@@ -75,6 +73,8 @@ def attn_res(g: Args, cfg: Constexpr) -> None:
     if const_expr(cfg.cluster > 1):
         cute.arch.cluster_wait()
     cute.arch.griddepcontrol_wait()
+    if const_expr(cfg.early_trigger):
+        cute.arch.griddepcontrol_launch_dependents()
 
     rSources = load_sources(g, row, columns, cfg)
     rMix = [x.to(Float32) for x in rSources[-1]]

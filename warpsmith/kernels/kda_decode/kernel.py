@@ -93,12 +93,13 @@ def kda_decode(g: Args, cfg: Constexpr) -> None:
     gOut = g.out + (request * cfg.tokens * cfg.heads + head) * DIM
 
     # The weights do not depend on the kernel before, so they load while it still runs.
-    cute.arch.griddepcontrol_launch_dependents()
     c = load_constants(g, head, cfg)
     if const_expr(split(cfg) > 1):
         cute.arch.cluster_arrive_relaxed()  # a block's shared memory exists only once it has started
         cute.arch.cluster_wait()
     cute.arch.griddepcontrol_wait()
+    # Not before the wait: the kernel after may rely on all but this one having ended.
+    cute.arch.griddepcontrol_launch_dependents()
     slot, last = load(gSlots, 1)[0], load(g.accepted + request, 1)[0] - 1
     # Two trips to memory in all: this one for what needs no slot, and one for the history and the state.
     rInputs = load_raw_inputs(gRows, g.row_stride, head, cfg)
