@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard warpsmith/emulator/core/*)
 
-.PHONY: setup demo test lint benchmarks
+.PHONY: setup demo test test-vllm lint benchmarks
 
 setup: .venv/installed
 
@@ -16,6 +16,14 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2
+
+.venv-vllm/installed: tests/vllm/requirements.txt
+	test -x .venv-vllm/bin/pip || $(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet --requirement $<
+	touch $@
+
+test-vllm: setup .venv-vllm/installed
+	.venv-vllm/bin/pytest -c tests/vllm/pytest.ini tests/vllm
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 """The commands, as a user runs them."""
 
 import fcntl
-import json
 import signal
 import subprocess
 import time
@@ -137,6 +136,4 @@ def test_a_killed_run_resumes_in_the_middle_of_a_turn(target_folder, tmp_path, h
     with (ledger.parent / "lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "another warpsmith command" in warpsmith(*arguments, status=2)[0]["error"]
-    header = ledger.with_name("run.json")
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"source": "measured"}))
-    assert "with measured times" in warpsmith(*arguments, status=2)[0]["error"]
+    assert "with estimated times on h100" in warpsmith(*arguments, "--gpu", "h100", status=2)[0]["error"]

@@ -12,6 +12,10 @@ class CandidateError(Exception):
     """The candidate does not compile, or breaks a rule for launchers. It fails the compile gate."""
 
 
+class GateFailure(Exception):
+    """A kernel that a command needs does not pass a gate. Exit status 1."""
+
+
 class ToolFault(RuntimeError):
     """A dead worker, a full disk or a bug of ours. Exit status 3, and never blamed on a candidate."""
 

@@ -3,7 +3,7 @@
 import pytest
 from support import FASTER, fake_cuda, fake_gpu_environment, row_norm, warpsmith
 
-from warpsmith.device import executor
+from warpsmith.device import executor, rounds
 from warpsmith.device.driver import Device
 from warpsmith.device.jobs import case_job, run_jobs
 from warpsmith.evaluators.evaluator import Evaluator, Options
@@ -22,7 +22,7 @@ def test_contenders_are_interleaved_over_buffers_that_outgrow_the_l2(evaluator, 
     case = evaluator.contract.cases[0]
     bundles = {"a": evaluator.bundle(row_norm(), case), "b": evaluator.bundle(row_norm(FASTER), case)}
     results = executor.run_case(Device(), evaluator.contract, case, bundles, seed=0)
-    assert [len(result["samples_us"]) for result in results.values()] == [executor.ROUNDS] * 2
+    assert [len(result["samples_us"]) for result in results.values()] == [rounds.ROUNDS] * 2
     order = ["a" if graph[0].cubin == bundles["a"].cubin else "b" for graph in fake.replayed[::2]]
     assert "".join(order).startswith("abbaabba")
     calls = {work.launches[0].parameters for work in fake.replayed[0]}
@@ -43,7 +43,7 @@ def test_built_in_kernels_launch_with_their_clusters_and_strides(target, monkeyp
 
 
 def test_the_interval_of_a_median():
-    assert executor.median_interval(range(21, 0, -1)) == (11, (6, 16))
+    assert rounds.median_interval(range(21, 0, -1)) == (11, (6, 16))
 
 
 def test_a_measured_win_must_beat_the_noise(evaluator, use_fake_gpu):

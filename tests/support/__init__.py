@@ -1,10 +1,16 @@
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
+import pytest
+
+from warpsmith.cli.app import main
 from warpsmith.kernels.target import Candidate
 
 ROW_NORM = Path(__file__).parent / "row_norm"
@@ -12,6 +18,7 @@ BARRIER = "    cute.arch.sync_threads()\n"
 WAIT = "    cute.arch.griddepcontrol_wait()\n"
 FASTER = (WAIT, "    cute.arch.griddepcontrol_launch_dependents()\n" + WAIT)
 """An edit that hides the weights' load behind the kernel before."""
+HOSTILE = "</template></script><img src=x onerror='window.ran=1'><script>window.ran=1</script> [red]x \x1b[2J \u202e"
 ENDLESS = ("    if thread % 32", "    while square > -1:\n        square = square + 1\n    if thread % 32")
 
 
@@ -44,3 +51,17 @@ def fake_gpu_environment(fault=""):
     """Makes every Python process that is started with it see the driver double."""
     here = Path(__file__).parent
     return {"PYTHONPATH": os.pathsep.join([str(here / "gpu_site"), str(here)]), "FAKE_CUDA_FAULT": fault}
+
+
+def cli(*arguments, status=0):
+    """As `warpsmith`, in this process, which saves the seconds that importing torch takes."""
+    out, shown = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["warpsmith", *map(str, arguments), "--json"]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(shown),
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    assert ending.value.code == status, shown.getvalue()
+    return json.loads(out.getvalue()), shown.getvalue()

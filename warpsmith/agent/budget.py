@@ -48,7 +48,7 @@ class Budget:
         self._mark = time.monotonic()
 
     def total(self, what: str) -> float:
-        return sum(record.get(what) or 0 for record in self._run.ledger.events("spent"))
+        return self._run.spent(what)
 
     @property
     def deadline(self) -> float:

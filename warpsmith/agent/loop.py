@@ -57,6 +57,7 @@ def _work(shop: Workshop, budget: Budget, model: Model | None, series: Series | 
         shop.judge(entry, full=entry is run.start)
     if not run.best:
         return "the start does not pass the gates", 3 if run.start.outcome == "error" else 1
+    shop.time_baselines()
     try:
         if model:
             reason = Conversation(model, shop, budget).run()

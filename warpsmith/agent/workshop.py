@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import asdict
 from typing import Protocol
 
 from warpsmith.evaluators.evaluator import Evaluator
@@ -57,8 +58,17 @@ class Workshop:
         )
         self.observer.tuned(tuning)
         result = self.submit(tuning.candidate, entry, "tuner", f"Tune {entry.id}", full=True)
-        self.run.record("tuned", id=entry.id, result=result.id)
+        tried = [asdict(trial) | {"chosen": trial == each.best} for each in tuning.buckets for trial in each.trials]
+        self.run.record("tuned", id=entry.id, result=result.id, trials=tried)
         return result, tuning
+
+    def time_baselines(self) -> None:
+        """By the quick tier, for the review to draw."""
+        for name, baseline in self.evaluator.target.baselines().items():
+            if name not in self.run.baselines() and self.run.find(baseline) is not self.run.start:
+                self.observer.status(f"timing the {name} kernel")
+                if timings := self.evaluator.evaluate(baseline).timings:
+                    self.run.record("baseline", name=name, timings=[timing.model_dump() for timing in timings])
 
     def settle(self, deadline: float) -> None:
         """Ends a run: the fastest candidate by the quick tier is tuned, and gets its chance of promotion."""

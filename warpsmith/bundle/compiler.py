@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class Request:
     buffers: dict[str, str]
     scalars: list[str]
     constants: dict[str, Any]
+    modules: dict[str, str] = field(default_factory=dict)
+    """Source that replaces a helper module, by its name."""
 
 
 @dataclass(frozen=True)

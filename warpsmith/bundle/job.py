@@ -28,11 +28,20 @@ def build(request: dict[str, Any], folder: Path) -> dict[str, Any]:
         return {"error": _describe(error, path)}
 
 
-def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
-    spec = importlib.util.spec_from_file_location("kernel", path)
+def _load(name: str, path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    module = sys.modules["kernel"] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    return module
+
+
+def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
+    for name, source in request.get("modules", {}).items():
+        package, _, leaf = name.rpartition(".")
+        (file := path.with_name(f"{leaf}.py")).write_text(source, encoding="utf-8")
+        setattr(sys.modules[package], leaf, _load(name, file))
+    module = _load("kernel", path)
     if not callable(launcher := getattr(module, "launch", None)):
         raise CandidateError("kernel.py must define `launch`, a @cute.jit function")
 

@@ -1,13 +1,14 @@
 """The `warpsmith` command, and how errors become exit statuses."""
 
+import io
 import json
 import os
 import sys
 
 import typer
 
-from warpsmith.cli import evaluate, kit, optimize, targets, tune
-from warpsmith.errors import InputError, ToolFault
+from warpsmith.cli import evaluate, export, kit, optimize, regress, review, targets, tune
+from warpsmith.errors import GateFailure, InputError, ToolFault
 
 app = typer.Typer(
     help="Optimize CuTe DSL decode kernels with a language model, and check them on a CPU.",
@@ -17,21 +18,32 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (optimize.optimize, evaluate.evaluate, tune.tune, kit.kit, targets.targets):
+for command in (
+    optimize.optimize,
+    evaluate.evaluate,
+    tune.tune,
+    review.review,
+    export.export,
+    regress.regress,
+    kit.kit,
+    targets.targets,
+):
     app.command()(command)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a kernel may hold characters that the locale lacks
     try:
         app()
     except Exception as error:
         if os.environ.get("WARPSMITH_DEBUG"):
             raise
-        expected = isinstance(error, InputError | ToolFault | OSError)
+        expected = isinstance(error, InputError | GateFailure | ToolFault | OSError)
         message = (
             str(error) if expected else f"warpsmith failed with {error!r}; set WARPSMITH_DEBUG=1 for the traceback"
         )
         print(f"error: {message}", file=sys.stderr)
         if "--json" in sys.argv:
             print(json.dumps({"error": message}))
-        sys.exit(2 if isinstance(error, InputError) else 3)
+        sys.exit(2 if isinstance(error, InputError) else 1 if isinstance(error, GateFailure) else 3)

@@ -1,7 +1,7 @@
 """Progress and results on the terminal. Text from a kernel or a model is only ever printed as text."""
 
 import textwrap
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.status import Status
@@ -12,7 +12,9 @@ from warpsmith.bundle.compiler import plain
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.verdict import Verdict
 from warpsmith.runs.store import Entry
-from warpsmith.search_spaces.tuner import Trial, Tuning
+
+if TYPE_CHECKING:
+    from warpsmith.search_spaces.tuner import Trial, Tuning
 
 _COLOURS = {"pass": "green", "fail": "red", "incomplete": "yellow", "error": "magenta"}
 
@@ -63,15 +65,15 @@ class Terminal:
         if promoted and entry.parent:
             self.say(f"    {entry.id} is the new best", "bold green")
 
-    def tried(self, trial: Trial) -> None:
+    def tried(self, trial: "Trial") -> None:
         self.status(f"tuning rows {trial.bucket}, after {feedback.format_config(trial.config)}")
         if trial.problem:
             self.say(
                 f"    rows {trial.bucket}: {feedback.format_config(trial.config)} is infeasible: {trial.problem}", "dim"
             )
 
-    def tuned(self, tuning: Tuning) -> None:
-        def time(trial: Trial | None) -> str:
+    def tuned(self, tuning: "Tuning") -> None:
+        def time(trial: "Trial | None") -> str:
             return f"{trial.us:.2f}" if trial and trial.us else "fails"
 
         rows = [

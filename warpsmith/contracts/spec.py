@@ -103,6 +103,12 @@ class Contract:
     def hidden_case(self, rng: random.Random, rows: range) -> Case:
         return self._call(self._module.hidden_case, rng, rows)
 
+    def cases_for(self, dims: Mapping[str, int], seed: int) -> list[Case]:
+        """The cases that verify one exported variant, the timed one first. Only a target with a vLLM seam has them."""
+        if not hasattr(self._module, "cases_for"):
+            raise InputError(f"{self.path} has no cases_for(), so it cannot be set against an export")
+        return list(self._call(self._module.cases_for, dims, random.Random(f"{seed} {sorted(dims.items())}")))
+
     def buffers(self, case: Case) -> list[Buffer]:
         return list(self._call(self._module.buffers, case))
 

@@ -50,16 +50,75 @@ def find_card() -> Card:
     return Card(name, f"sm_{major}{minor}a", sms, l2_bytes, call("cuDriverGetVersion"))
 
 
-class Device:
+class Launcher:
+    """Loads and launches bundles in the context that is current."""
+
+    def __init__(self, arch: str) -> None:
+        self._arch = arch
+        self._modules: dict[bytes, Any] = {}
+        self._functions: dict[tuple[bytes, str, int], Any] = {}
+
+    def load(self, bundle: Bundle) -> None:
+        """Call before a graph capture that launches it."""
+        if bundle.arch != self._arch:
+            raise CudaError(f"the bundle is for {bundle.arch}, but this GPU is an {self._arch}")
+        if bundle.cubin not in self._modules:
+            self._modules[bundle.cubin] = call("cuModuleLoadData", bundle.cubin)
+        attribute = cuda.CUfunction_attribute
+        for launch in bundle.launches:
+            function = call("cuModuleGetFunction", self._modules[bundle.cubin], launch.kernel.encode())
+            self._functions[bundle.cubin, launch.kernel, launch.shared_bytes] = function
+            most = max(
+                size for cubin, kernel, size in self._functions if (cubin, kernel) == (bundle.cubin, launch.kernel)
+            )
+            call("cuFuncSetAttribute", function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+            call("cuFuncSetAttribute", function, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+
+    def launch_on(self, stream: Any, bundle: Bundle, symbols: Mapping[str, int]) -> None:
+        for launch in bundle.launches:
+            values = [ctypes.create_string_buffer(value, len(value)) for value in launch.bind(symbols)]
+            pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+            function = self._functions[bundle.cubin, launch.kernel, launch.shared_bytes]
+            call(
+                "cuLaunchKernelEx",
+                self._config(launch, stream),
+                function,
+                ctypes.addressof(pointers) if values else 0,
+                0,
+            )
+
+    def _config(self, launch: Launch, stream: Any) -> Any:
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
+        attributes = []
+
+        def value_of(name: str) -> Any:
+            attributes.append(attribute := cuda.CUlaunchAttribute())
+            attribute.id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+            return attribute.value
+
+        if launch.pdl:
+            value_of("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+        if launch.cooperative:
+            value_of("COOPERATIVE").cooperative = 1
+        if launch.cluster != (1, 1, 1):
+            size = value_of("CLUSTER_DIMENSION").clusterDim
+            size.x, size.y, size.z = launch.cluster
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+
+class Device(Launcher):
     """One stream in the primary context, which torch shares. All work goes through it, in order."""
 
     def __init__(self) -> None:
         self.card = find_card()
+        super().__init__(self.card.arch)
         call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", 0)))
         self.stream = call("cuStreamCreate", int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._events = [call("cuEventCreate", 0) for _ in range(2)]
-        self._modules: dict[bytes, Any] = {}
-        self._functions: dict[tuple[bytes, str, int], Any] = {}
         self._owned: list[tuple[str, Any]] = []
 
     def allocate(self, size: int) -> int:
@@ -87,28 +146,8 @@ class Device:
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.stream)
 
-    def load(self, bundle: Bundle) -> None:
-        """Call before a graph capture that launches it."""
-        if bundle.arch != self.card.arch:
-            raise CudaError(f"the bundle is for {bundle.arch}, but this GPU is a {self.card.name} ({self.card.arch})")
-        if bundle.cubin not in self._modules:
-            self._modules[bundle.cubin] = call("cuModuleLoadData", bundle.cubin)
-        attribute = cuda.CUfunction_attribute
-        for launch in bundle.launches:
-            function = call("cuModuleGetFunction", self._modules[bundle.cubin], launch.kernel.encode())
-            self._functions[bundle.cubin, launch.kernel, launch.shared_bytes] = function
-            most = max(
-                size for cubin, kernel, size in self._functions if (cubin, kernel) == (bundle.cubin, launch.kernel)
-            )
-            call("cuFuncSetAttribute", function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
-            call("cuFuncSetAttribute", function, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-
     def launch(self, bundle: Bundle, symbols: Mapping[str, int]) -> None:
-        for launch in bundle.launches:
-            values = [ctypes.create_string_buffer(value, len(value)) for value in launch.bind(symbols)]
-            pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-            function = self._functions[bundle.cubin, launch.kernel, launch.shared_bytes]
-            call("cuLaunchKernelEx", self._config(launch), function, ctypes.addressof(pointers) if values else 0, 0)
+        self.launch_on(self.stream, bundle, symbols)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Captures the launches of `work` in a CUDA graph. Returns the function that replays it."""
@@ -130,25 +169,3 @@ class Device:
         call("cuEventRecord", end, self.stream)
         call("cuEventSynchronize", end)
         return 1e3 * float(call("cuEventElapsedTime", start, end))
-
-    def _config(self, launch: Launch) -> Any:
-        config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
-        config.sharedMemBytes, config.hStream = launch.shared_bytes, self.stream
-        attributes = []
-
-        def value_of(name: str) -> Any:
-            attributes.append(attribute := cuda.CUlaunchAttribute())
-            attribute.id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
-            return attribute.value
-
-        if launch.pdl:
-            value_of("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
-        if launch.cooperative:
-            value_of("COOPERATIVE").cooperative = 1
-        if launch.cluster != (1, 1, 1):
-            size = value_of("CLUSTER_DIMENSION").clusterDim
-            size.x, size.y, size.z = launch.cluster
-        config.attrs, config.numAttrs = attributes, len(attributes)
-        return config

@@ -1,8 +1,7 @@
 """Checks and times bundles on the GPU."""
 
 import math
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,8 @@ from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case, Contract
 from warpsmith.contracts.workload import Workload
 from warpsmith.device.driver import Device
+from warpsmith.device.rounds import interleaved
 
-ROUNDS = 21
 L2_MULTIPLE = 3
 """The copies that one replay touches hold this many times the L2, so each call finds it cold."""
 MIN_COPIES, MAX_COPIES = 2, 16384
@@ -99,7 +98,7 @@ def run_case(
             baselines[torch_baseline.NAME] = torch_baseline.capture(rotation)
         except Exception as error:  # it needs a CUDA build of torch, Triton and a C compiler
             results[torch_baseline.NAME] = {"problem": f"{type(error).__name__}: {error}"[:500]}
-    for name, samples in interleaved(device, graphs | baselines).items():
+    for name, samples in interleaved(device.time_us, graphs | baselines).items():
         results[name] = {"samples_us": [sample / rotation.count for sample in samples]}
 
     # The very graph that was timed must turn new inputs into right outputs.
@@ -110,23 +109,3 @@ def run_case(
             results[name] = {"problem": f"after timing, in the CUDA graph: {problem}"}
     device.release()
     return results
-
-
-def interleaved(device: Device, replays: Mapping[str, Callable[[], None]]) -> dict[str, list[float]]:
-    """Each round times every contender, starting from a different one, so drift favours none."""
-    names = list(replays)
-    samples: dict[str, list[float]] = {name: [] for name in names}
-    for round_number in range(ROUNDS + 1):
-        for index in range(len(names)):
-            name = names[(index + round_number) % len(names)]
-            samples[name].append(device.time_us(replays[name]))
-    return {name: times[1:] for name, times in samples.items()}  # the first round warms the clocks
-
-
-def median_interval(samples: Sequence[float]) -> tuple[float, tuple[float, float]]:
-    """The median, and its 95% confidence interval from order statistics, which assume no distribution."""
-    ordered, count = sorted(samples), len(samples)
-    outside = 0
-    while sum(math.comb(count, k) for k in range(outside + 2)) / 2**count <= 0.025:
-        outside += 1
-    return statistics.median(ordered), (ordered[outside], ordered[-1 - outside])

@@ -24,7 +24,7 @@ from warpsmith.evaluators.verdict import CaseResult, Source, Verdict
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.kernels.target import KERNEL, SPACE, Candidate, Target
+from warpsmith.kernels.target import KERNEL, SPACE, Candidate, Target, dims_key
 
 HELPER_MODULES = ("warpsmith.kernels.helpers",)
 HIDDEN_CASES_PER_BUCKET = 2
@@ -111,8 +111,13 @@ class Evaluator:
             for result in results:
                 if result.timing and (timing := theirs[result.case].timing):
                     result.timing.baselines[name] = timing.us
-        if self.source == "estimated":
-            return results
+        return results if self.source == "estimated" else self.measure(candidate, cases, results, seed, rivals)
+
+    def measure(
+        self, candidate: Candidate, cases: Sequence[Case], results: Sequence[CaseResult], seed: int,
+        rivals: Mapping[str, Candidate],
+    ) -> list[CaseResult]:  # fmt: skip
+        """Takes cases that have passed on the CPU to the GPU."""
         contenders = [{measure.CANDIDATE: candidate, **(rivals if case.timed else {})} for case in cases]
         bundles = [
             {name: self.bundle(each, case) for name, each in group.items()}
@@ -142,6 +147,19 @@ class Evaluator:
             abandoned.set()
         return [results[index] for index in range(len(cases))]
 
+    def check_each(self, candidate: Candidate, cases: Sequence[Case], seed: int) -> list[CaseResult]:
+        """On the CPU, a result for every case, whichever of them fail."""
+        try:
+            self.space(candidate)
+        except InputError as error:
+            return [CaseResult(case=case.name).stopped("compile", "fail", str(error)) for case in cases]
+        results: list[CaseResult] = []
+        for result in self._pool.map(lambda case: self._check_case(candidate, case, seed, threading.Event()), cases):
+            assert result
+            self.on_progress(len(results), len(cases))
+            results.append(result)
+        return results
+
     def version(self) -> str:
         """Changes with anything but the candidate that a result depends on."""
         return digest(code_version(*_GATE_CODE), self.gpu.name, self.contract.source)
@@ -157,7 +175,8 @@ class Evaluator:
         """Raises CandidateError if it does not compile."""
         buffers = {buffer.name: str(buffer.dtype).removeprefix("torch.") for buffer in self.contract.buffers(case)}
         constants = {**case.dims, **self.config(candidate, case)}
-        request = Request(candidate.kernel, self.gpu.arch, buffers, list(case.scalars), constants)
+        modules = {} if candidate.helpers is None else {HELPER_MODULES[0]: candidate.helpers}
+        request = Request(candidate.kernel, self.gpu.arch, buffers, list(case.scalars), constants, modules)
         key = digest("bundle", code_version(*_COMPILER_CODE), asdict(request))
 
         def build() -> bytes:
@@ -169,7 +188,7 @@ class Evaluator:
             raise self._refusals[key]
 
         try:
-            bundle = Bundle.from_bytes(self._cache.get(key, build))
+            bundle = Bundle.from_bytes(candidate.bundles.get(dims_key(case.dims)) or self._cache.get(key, build))
             check_resources(self.gpu, bundle)
         except BundleError as error:
             raise CandidateError(str(error)) from None
@@ -179,7 +198,8 @@ class Evaluator:
         if abandoned.is_set():
             return None
         config = self.config(candidate, case)
-        key = digest("case", self.version(), asdict(case), candidate.kernel, config, seed)
+        code = candidate.kernel, candidate.helpers, candidate.bundles.get(dims_key(case.dims))
+        key = digest("case", self.version(), asdict(case), *code, config, seed)
         compiled = False
 
         def run() -> bytes:

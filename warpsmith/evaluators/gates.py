@@ -9,6 +9,7 @@ from warpsmith.contracts.spec import Case, Contract
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.findings import Finding, verdict_of
 from warpsmith.emulator.machine import Access, Machine, occupancy
+from warpsmith.evaluators.census import census
 from warpsmith.evaluators.timing.estimate import Untimeable, estimate
 from warpsmith.evaluators.verdict import CaseResult, Timing
 from warpsmith.hardware import Gpu
@@ -57,6 +58,8 @@ def run_gates(
             findings = emulate(machine, bundle, workload)
         except BundleError as error:
             return result.stopped("compile", "fail", str(error))
+        if traced and case.quick:
+            result.census = census((step.opcode, step.line) for each in machine.launches for step in each.program.steps)
         result.findings = findings or result.findings
         if (verdict := verdict_of(findings)) != "clean":
             return result.stopped("sync", "fail" if verdict == "unsafe" else "incomplete", findings[0].message)

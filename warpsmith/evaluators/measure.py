@@ -10,8 +10,8 @@ from typing import Any
 
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case, Contract
-from warpsmith.device.executor import median_interval
 from warpsmith.device.jobs import case_job, python_module, run_jobs
+from warpsmith.device.rounds import median_interval
 from warpsmith.errors import InputError
 from warpsmith.evaluators.gates import check_floor
 from warpsmith.evaluators.verdict import CaseResult, Timing

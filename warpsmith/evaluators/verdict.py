@@ -79,6 +79,8 @@ class CaseResult(BaseModel):
     fingerprint: str = ""
     triggers_early: bool = False
     """It triggers before its PDL wait. That is legal, but a foreign kernel after it may not expect it."""
+    census: dict[str, list[int]] | None = None
+    """Of a quick, timed case: see census.py."""
     timing: Timing | None = None
     profile: Profile | None = None
 

@@ -68,10 +68,13 @@ class Space(pydantic.BaseModel, extra="forbid", frozen=True, strict=True):
         return None
 
     def resolve(self, tuned: Mapping[str, Any], dims: Mapping[str, int]) -> Config:
-        """The tuned values that this space still allows, and the defaults for the rest."""
+        """The tuned values that this space still allows, and the defaults for the rest.
+
+        For dimensions that neither suits, as another model's may be, it is the first configuration that does.
+        """
         kept = {name: tuned[name] for name, parameter in self.parameters.items() if parameter.allows(tuned.get(name))}
-        config = self.defaults | kept
-        return self.defaults if self.broken_constraint(config, dims) else config
+        choices = itertools.chain([self.defaults | kept, self.defaults], self.configs())
+        return next((config for config in choices if not self.broken_constraint(config, dims)), self.defaults)
 
 
 def parse_space(text: str, where: str, shapes: Iterable[Mapping[str, int]]) -> Space:

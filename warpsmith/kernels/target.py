@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from warpsmith.errors import InputError, unknown
-from warpsmith.files import read_text
+from warpsmith.files import digest, read_text
 
 if TYPE_CHECKING:
     from warpsmith.contracts.spec import Contract
@@ -18,12 +18,20 @@ HELPERS = BUILT_IN / "helpers.py"
 KERNEL, SPACE, TUNED, CONTRACT = "kernel.py", "space.toml", "tuned.json", "contract.py"
 
 
+def dims_key(dims: Mapping[str, int]) -> str:
+    return json.dumps(dict(dims), sort_keys=True)
+
+
 @dataclass(frozen=True)
 class Candidate:
     kernel: str
     space: str
     tuned: Mapping[str, Any] = field(default_factory=dict)
     """By GPU name, then row bucket: {"config": parameters, "source": "estimated" or "measured"}."""
+    helpers: str | None = None
+    """Another version of helpers.py to compile with. It is not stored."""
+    bundles: Mapping[str, bytes] = field(default_factory=dict)
+    """By dims_key: an export's own code, which is checked in place of compiling. It is not stored."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], where: str = TUNED) -> "Candidate":
@@ -42,6 +50,11 @@ class Candidate:
 
     def files(self) -> dict[str, str]:
         return {KERNEL: self.kernel, SPACE: self.space, TUNED: json.dumps(self.tuned, indent=1, sort_keys=True) + "\n"}
+
+    @property
+    def content(self) -> str:
+        """The hash of the source and the parameters."""
+        return digest(self.files())
 
     def tuned_for(self, gpu: str, bucket: str) -> Mapping[str, Any]:
         return dict(self.tuned.get(gpu, {}).get(bucket, {}).get("config", {}))

@@ -1,6 +1,7 @@
 """The run's own git repository: a commit and a branch for each candidate."""
 
 import io
+from functools import cached_property
 from pathlib import Path
 
 from warpsmith.errors import InputError, ToolFault
@@ -15,11 +16,17 @@ except ImportError as error:
 
 
 class Lineage:
-    def __init__(self, path: Path) -> None:
-        """The caller holds the run's lock, so any lock of git's was left by a kill."""
-        for lock in path.rglob("*.lock"):
-            lock.unlink()
-        self._repo = git.Repo.init(path, bare=True, initial_branch="best", expand_vars=False)
+    def __init__(self, path: Path, *, writable: bool) -> None:
+        """A writer holds the run's lock, so any lock of git's was left by a kill."""
+        self._path = path
+        if writable:
+            for lock in path.rglob("*.lock"):
+                lock.unlink()
+            git.Repo.init(path, bare=True, initial_branch="best", expand_vars=False).close()
+
+    @cached_property
+    def _repo(self) -> git.Repo:
+        return git.Repo(self._path, expand_vars=False)
 
     def commit(self, name: str, candidate: Candidate, parent: str | None, author: str, message: str) -> str:
         entries = [
@@ -45,11 +52,12 @@ class Lineage:
         try:
             blobs = self._repo.commit(commit).tree.blobs
             return Candidate.from_files({blob.name: blob.data_stream.read().decode() for blob in blobs})
-        except (ValueError, KeyError, git.GitError) as error:
-            raise InputError(f"{self._repo.git_dir} does not hold commit {commit[:10]} whole: {error}") from None
+        except (ValueError, LookupError, OSError, git.GitError) as error:
+            raise InputError(f"{self._path} does not hold commit {commit[:10]} whole: {error}") from None
 
     def close(self) -> None:
-        self._repo.close()
+        if "_repo" in vars(self):
+            self._repo.close()
 
     def _store(self, kind: str, data: bytes) -> bytes:
         return bytes(self._repo.odb.store(IStream(kind.encode(), len(data), io.BytesIO(data))).binsha)

@@ -9,14 +9,14 @@ from typing import Any, Self
 import pydantic
 
 from warpsmith.errors import InputError
-from warpsmith.evaluators.verdict import Source, Verdict
+from warpsmith.evaluators.verdict import Source, Timing, Verdict, mean_us
 from warpsmith.files import digest, read_text, write_atomically
 from warpsmith.kernels.target import CONTRACT, Candidate, Target
 from warpsmith.runs.lineage import Lineage
 from warpsmith.runs.log import Log
 
 FORMAT_VERSION = 1
-HEADER = "run.json"
+HEADER, LINEAGE = "run.json", "candidates.git"
 
 
 class Header(pydantic.BaseModel):
@@ -25,6 +25,22 @@ class Header(pydantic.BaseModel):
     target: str
     gpu: str
     source: Source
+
+
+class StoredTrial(pydantic.BaseModel):
+    bucket: str
+    config: dict[str, Any]
+    us: float | None
+    problem: str
+    chosen: bool
+
+
+class Measurement(pydantic.BaseModel):
+    """What a kit found of one candidate. `us` is None unless it passed every case."""
+
+    us: float | None
+    problems: list[str]
+    timings: list[Timing]
 
 
 @dataclass
@@ -41,6 +57,9 @@ class Entry:
     """The latest of each tier."""
     tuned: str | None = None
     """The candidate that tuning this one gave, which may be itself."""
+    trials: list[StoredTrial] = field(default_factory=list)
+    """Of the tuning that gave this one."""
+    measurement: Measurement | None = None
 
     @property
     def verdict(self) -> Verdict | None:
@@ -50,20 +69,30 @@ class Entry:
     def outcome(self) -> str:
         return self.verdict.verdict if self.verdict else "incomplete"
 
+    @property
+    def quick_us(self) -> float | None:
+        """By the quick tier, which every candidate goes through."""
+        quick = self.verdicts.get("quick")
+        return quick.us if quick and quick.verdict == "pass" else None
+
 
 class Run:
-    def __init__(self, folder: Path) -> None:
-        """Opens an existing run, for this process alone."""
+    def __init__(self, folder: Path, *, writable: bool = True) -> None:
+        """Opens an existing run: to write, for this process alone, or to read, whoever else has it open."""
         if not (folder / HEADER).is_file():
-            raise InputError(f"{folder} is not a run: it has no {HEADER}")
+            raise InputError(
+                f"{folder} is not a run: " + (f"it has no {HEADER}" if folder.exists() else "it is missing")
+            )
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         self.best: Entry | None = None
-        self._lock = (folder / "lock").open("w")
+        self._candidates: dict[str, Candidate] = {}
+        self._lock = (folder / "lock").open("w") if writable else None
         try:
             self._load()
         except BaseException:
-            self._lock.close()
+            if self._lock:
+                self._lock.close()
             raise
 
     @classmethod
@@ -87,7 +116,9 @@ class Run:
         elif contract.exists() and read_text(contract) != target.contract.source:
             problem = f"was made with another version of {target.contract.path}"
         else:
-            write_atomically(contract, target.contract.source)
+            if not run.ledger.records:
+                write_atomically(contract, target.contract.source)
+                run.record("opened", files={name: digest(read_text(folder / name)) for name in (HEADER, CONTRACT)})
             return run
         run.close()
         raise InputError(f"the run in {folder} {problem}; start a new one")
@@ -100,7 +131,8 @@ class Run:
 
     def close(self) -> None:
         self._lineage.close()
-        self._lock.close()
+        if self._lock:
+            self._lock.close()
 
     @property
     def start(self) -> Entry:
@@ -112,17 +144,66 @@ class Run:
         return Target(self.header.target, self.folder)
 
     def candidate(self, entry: Entry) -> Candidate:
-        return self._lineage.read(entry.commit)
+        if entry.id not in self._candidates:
+            if (candidate := self._lineage.read(entry.commit)).content != entry.content:
+                raise InputError(f"{self.folder / LINEAGE} was edited: the files of {entry.id} do not match its hash")
+            self._candidates[entry.id] = candidate
+        return self._candidates[entry.id]
+
+    def entry(self, name: str) -> Entry:
+        """By its id, or `best`."""
+        named = self.entries | ({"best": self.best} if self.best else {})
+        if name.lower() not in named:
+            raise InputError(f"the run has no candidate {name!r}; its ids go from c0 to c{len(self.entries) - 1}")
+        return named[name.lower()]
+
+    def parent(self, entry: Entry) -> Entry | None:
+        return self.entries[entry.parent] if entry.parent else None
+
+    def ancestry(self, entry: Entry) -> list[Entry]:
+        """From this one back to the start."""
+        line = [entry]
+        while parent := self.parent(line[-1]):
+            line.append(parent)
+        return line
+
+    def failure(self, entry: Entry) -> str | None:
+        """What it has failed, or not passed yet, here or in a kit."""
+        if entry.measurement and entry.measurement.problems:
+            return f"it failed on the GPU: {entry.measurement.problems[0]}"
+        if entry.verdict and (failed := entry.verdict.failure):
+            return f"its verdict is {failed.outcome}, at the {failed.gate} gate"
+        return None if entry.verdict else "it has no verdict yet"
+
+    def measured_timings(self, entry: Entry) -> list[Timing]:
+        """Empty if it has never been timed on this run's kind of GPU."""
+        kit = entry.measurement.timings if entry.measurement and entry.measurement.us else []
+        own = entry.verdict.timings if entry.verdict else []
+        measured = ([t for t in each if (t.source, t.hardware) == ("measured", self.header.gpu)] for each in (kit, own))
+        return max(measured, key=len)
+
+    def baselines(self) -> dict[str, float]:
+        """By the quick tier."""
+        records = self.ledger.events("baseline")
+        return {record["name"]: mean_us(map(Timing.model_validate, record["timings"])) for record in records}
+
+    def spent(self, what: str) -> float:
+        return sum(record.get(what) or 0 for record in self.ledger.events("spent"))
+
+    @property
+    def priced(self) -> bool:
+        """Whether the dollars that it has spent are known."""
+        return all(record["dollars"] is not None for record in self.ledger.events("spent") if record["tokens"])
 
     def find(self, candidate: Candidate) -> Entry | None:
-        content = digest(candidate.files())
+        content = candidate.content
         return next((entry for entry in self.entries.values() if entry.content == content), None)
 
     def add(self, candidate: Candidate, parent: Entry | None, author: str, reason: str) -> Entry:
         """Commits a candidate, or finds it if the run has it already."""
         if known := self.find(candidate):
             return known
-        name, content = f"c{len(self.entries)}", digest(candidate.files())
+        name, content = f"c{len(self.entries)}", candidate.content
         commit = self._lineage.commit(name, candidate, parent.commit if parent else None, author, reason)
         self.record(
             "candidate",
@@ -155,7 +236,8 @@ class Run:
 
     def _load(self) -> None:
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self._lock:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another warpsmith command is using the run in {self.folder}") from None
         try:
@@ -164,14 +246,20 @@ class Run:
             raise InputError(f"{self.folder / HEADER} is damaged: {error.errors()[0]['msg']}") from None
         if self.header.format != FORMAT_VERSION:
             raise InputError(f"{self.folder / HEADER} has format {self.header.format}, which needs a newer warpsmith")
-        self.ledger = Log(self.folder / "ledger.jsonl")
+        self.ledger = Log(self.folder / "ledger.jsonl", writable=bool(self._lock))
+        for name, expected in self.ledger.records[0].get("files", {}).items() if self.ledger.records else ():
+            if digest(read_text(self.folder / name)) != expected:
+                raise InputError(f"{self.folder / name} was edited after the run began")
         for number, record in enumerate(self.ledger.records, 1):
             try:
                 self._apply(record)
             except (KeyError, TypeError, pydantic.ValidationError) as error:
                 raise InputError(f"{self.ledger.path}:{number}: a damaged record ({type(error).__name__})") from None
-        self._lineage = Lineage(self.folder / "candidates.git")
-        self._export_best()
+        if self.entries and not (self.folder / LINEAGE).is_dir():
+            raise InputError(f"{self.folder / LINEAGE} is missing")
+        self._lineage = Lineage(self.folder / LINEAGE, writable=bool(self._lock))
+        if self._lock:
+            self._export_best()
 
     def _apply(self, record: dict[str, Any]) -> None:
         match record["event"]:
@@ -183,6 +271,10 @@ class Run:
                 self.best = self.entries[record["id"]] if record["promoted"] else self.best
             case "tuned":
                 self.entries[record["id"]].tuned = self.entries[record["result"]].tuned = record["result"]
+                self.entries[record["result"]].trials = list(map(StoredTrial.model_validate, record["trials"]))
+            case "measured":
+                for standing in record["ranking"]:
+                    self.entries[standing["id"]].measurement = Measurement.model_validate(standing)
             case "promoted":
                 self.best = self.entries[record["id"]]
 

@@ -1,8 +1,9 @@
 """Kimi K3's attention residual on one rank: prefix add, block write, softmax mix and RMSNorm.
 
 The hidden vector is whole on every rank, so TP8 and TP16 have the same shapes.
-Compile time: cfg.hidden (7168), cfg.rows (1 to 64), cfg.num_blocks (0 to 8), cfg.write_index (-1, or
-num_blocks), cfg.has_delta and cfg.output_norm (0 or 1). Run time, in elements and each a multiple of 8:
+Compile time: cfg.hidden (7168 in K3; a multiple of 256), cfg.rows (1 to 64), cfg.num_blocks (0 to 8),
+cfg.write_index (-1, or num_blocks), cfg.has_delta and cfg.output_norm (0 or 1).
+Run time, in elements and each a multiple of 8:
 prefix_stride, delta_stride and blocks_stride between rows, and block_stride between a row's blocks.
 
   prefix         bf16 [rows, hidden], updated in place
@@ -20,6 +21,7 @@ prefix_stride, delta_stride and blocks_stride between rows, and block_stride bet
 """
 
 import random
+from collections.abc import Mapping
 
 import torch
 
@@ -30,20 +32,22 @@ HIDDEN, BLOCKS, EPS = 7168, 8, 1e-5
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "saturated", "uneven", "zeros")
 
 
-def make_case(rows: int, blocks: int, form: str = "add", family: str = "normal", pad: int = 0, **options: int) -> Case:
+def make_case(
+    rows: int, blocks: int, form: str = "add", family: str = "normal", pad: int = 0, width: int = HIDDEN, **options: int
+) -> Case:
     """`form` is where in the layer loop the call is: first, add, write, fresh (after a write) or final."""
     dims = {
-        "hidden": HIDDEN,
+        "hidden": width,
         "rows": rows,
         "num_blocks": blocks,
         "write_index": blocks if form in ("first", "write") else -1,
         "has_delta": int(form not in ("first", "fresh")),
         "output_norm": int(form != "final"),
     }
-    block_stride = HIDDEN + 8 * (pad % 3)
+    block_stride = width + 8 * (pad % 3)
     scalars = {
-        "prefix_stride": HIDDEN + 8 * pad,
-        "delta_stride": HIDDEN + 16 * pad,
+        "prefix_stride": width + 8 * pad,
+        "delta_stride": width + 16 * pad,
         "block_stride": block_stride,
         "blocks_stride": BLOCKS * block_stride + 24 * pad,
     }
@@ -70,16 +74,24 @@ def hidden_case(rng: random.Random, rows: range) -> Case:
     return make_case(rng.choice(rows), blocks, form, "mixed", pad=rng.randint(1, 40), epochs=2)
 
 
+def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
+    form = [["fresh", "add"], ["first", "write"]][dims["write_index"] >= 0][dims["has_delta"]]
+    shape = dims["rows"], dims["num_blocks"], form if dims["output_norm"] else "final"
+    families = FAMILIES[1:] if dims["rows"] < len(FAMILIES) else ["mixed"]  # a few rows cannot mix them all
+    others = [make_case(*shape, family, rng.randint(1, 40), dims["hidden"]) for family in families]
+    return [make_case(*shape, width=dims["hidden"], timed=True), *others]
+
+
 def buffers(case: Case) -> list[Buffer]:
-    rows, stride, bf16 = case.dims["rows"], case.scalars, torch.bfloat16
+    rows, hidden, stride, bf16 = case.dims["rows"], case.dims["hidden"], case.scalars, torch.bfloat16
     return [
-        Buffer("prefix", "state", bf16, (rows, HIDDEN), (stride["prefix_stride"], 1)),
+        Buffer("prefix", "state", bf16, (rows, hidden), (stride["prefix_stride"], 1)),
         Buffer(
-            "delta", "input", bf16, (rows, HIDDEN) if case.dims["has_delta"] else (1, 1), (stride["delta_stride"], 1)
+            "delta", "input", bf16, (rows, hidden) if case.dims["has_delta"] else (1, 1), (stride["delta_stride"], 1)
         ),
-        Buffer("blocks", "state", bf16, (rows, BLOCKS, HIDDEN), (stride["blocks_stride"], stride["block_stride"], 1)),
-        *(Buffer(name, "constant", bf16, (HIDDEN,)) for name in ("norm_weight", "qk_weight", "output_weight")),
-        Buffer("out", "output", bf16, (rows, HIDDEN)),
+        Buffer("blocks", "state", bf16, (rows, BLOCKS, hidden), (stride["blocks_stride"], stride["block_stride"], 1)),
+        *(Buffer(name, "constant", bf16, (hidden,)) for name in ("norm_weight", "qk_weight", "output_weight")),
+        Buffer("out", "output", bf16, (rows, hidden)),
     ]
 
 
@@ -87,14 +99,14 @@ def moved_bytes(case: Case) -> int:
     dims = case.dims
     weights = 2 * (dims["num_blocks"] > 0) + dims["output_norm"]
     per_row = dims["num_blocks"] + 2 + 2 * dims["has_delta"] + (dims["write_index"] >= 0)
-    return 2 * HIDDEN * (weights + dims["rows"] * per_row)
+    return 2 * dims["hidden"] * (weights + dims["rows"] * per_row)
 
 
 def generate(case: Case, rng: torch.Generator) -> Tensors:
     values = {buffer.name: torch.randn(buffer.shape, generator=rng) for buffer in buffers(case)}
     values["norm_weight"] = 1 + 0.3 * values["norm_weight"]
     values["output_weight"] = 1 + 0.3 * values["output_weight"]
-    values["qk_weight"] *= 2 * HIDDEN**-0.5
+    values["qk_weight"] *= 2 * case.dims["hidden"] ** -0.5
     order = torch.randperm(len(FAMILIES), generator=rng).tolist()
     for row in range(case.dims["rows"]):
         family = FAMILIES[order[row % len(order)]] if case.family == "mixed" else case.family
@@ -107,7 +119,7 @@ def generate(case: Case, rng: torch.Generator) -> Tensors:
 def _shape_source(family: str, source: torch.Tensor, qk_weight: torch.Tensor, rng: torch.Generator) -> None:
     draw = float(torch.rand(1, generator=rng))
     if family == "one_hot":
-        source *= torch.arange(HIDDEN) == int(draw * HIDDEN)
+        source *= torch.arange(len(source)) == int(draw * len(source))
     elif family == "outliers":
         source[5::997] *= 100
     elif family == "saturated":  # along the weights, or against them: exp of logits near +-170 overflows FP32

@@ -30,6 +30,7 @@ Accumulate in FP32. Rounding w_fb f_a, the conv's result or o to bf16 is allowed
 """
 
 import random
+from collections.abc import Mapping
 
 import torch
 
@@ -37,12 +38,12 @@ from warpsmith.contracts import Buffer, Case, Write
 from warpsmith.contracts.spec import Tensors
 
 DIM = 128
+TP8, TP16 = 12, 6  # heads on a rank
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "saturated", "slow", "zeros", "padding")
 SPARE_SLOTS = 2  # the reserved slot 0, and one that no request owns
 
 
-def make_case(tp: int, requests: int, tokens: int = 1, family: str = "normal", pad: int = 0, **options: int) -> Case:
-    heads = 96 // tp
+def make_case(heads: int, requests: int, tokens: int = 1, family: str = "normal", pad: int = 0, **options: int) -> Case:
     width = 4 * heads * DIM + DIM + heads
     dims = {"heads": heads, "requests": requests, "tokens": tokens, "rows": requests * tokens}
     scalars = {
@@ -51,28 +52,36 @@ def make_case(tp: int, requests: int, tokens: int = 1, family: str = "normal", p
         "conv_stride": (tokens + 2) * 3 * heads * DIM + 24 * pad,
         "state_stride": heads * DIM * DIM + 4 * pad,
     }
-    name = f"tp{tp}-{requests}x{tokens}" + (f"-{family}" if family != "normal" else "")
+    share = {TP8: "tp8", TP16: "tp16"}.get(heads, f"h{heads}")
+    name = f"{share}-{requests}x{tokens}" + (f"-{family}" if family != "normal" else "")
     return Case(name, dims, scalars, family, **options)  # type: ignore[arg-type]
 
 
 def cases() -> list[Case]:
-    quick = [(16, 1, 1), (8, 8, 1), (16, 1, 8)]
-    larger = [(8, 1, 1), (16, 8, 1), (8, 32, 1), (16, 4, 8), (8, 64, 1), (16, 64, 1), (8, 8, 8)]
+    quick = [(TP16, 1, 1), (TP8, 8, 1), (TP16, 1, 8)]
+    larger = [(TP8, 1, 1), (TP16, 8, 1), (TP8, 32, 1), (TP16, 4, 8), (TP8, 64, 1), (TP16, 64, 1), (TP8, 8, 8)]
     return [
         *(make_case(*shape, timed=True, quick=True) for shape in quick),
         *(make_case(*shape, timed=True) for shape in larger),
-        make_case(8, 8, 1, "mixed", pad=3, quick=True),
-        make_case(16, 1, 8, "slow", pad=7, epochs=2, quick=True),
-        make_case(16, 1, 1, "slow", pad=1, epochs=16),
-        *(make_case(16, 1, 1, family, pad=2, quick=True) for family in FAMILIES if family not in ("normal", "slow")),
-        make_case(16, 4, 8, "mixed", pad=9, epochs=2),
+        make_case(TP8, 8, 1, "mixed", pad=3, quick=True),
+        make_case(TP16, 1, 8, "slow", pad=7, epochs=2, quick=True),
+        make_case(TP16, 1, 1, "slow", pad=1, epochs=16),
+        *(make_case(TP16, 1, 1, family, pad=2, quick=True) for family in FAMILIES if family not in ("normal", "slow")),
+        make_case(TP16, 4, 8, "mixed", pad=9, epochs=2),
     ]
 
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
     tokens = rng.choice([n for n in (1, 1, 1, 2, 3, 4, 5, 6, 7, 8) if any(count % n == 0 for count in rows)])
     requests = rng.choice([count // tokens for count in rows if count % tokens == 0])
-    return make_case(rng.choice((8, 16)), requests, tokens, "mixed", pad=rng.randint(1, 40), epochs=2)
+    return make_case(rng.choice((TP8, TP16)), requests, tokens, "mixed", pad=rng.randint(1, 40), epochs=2)
+
+
+def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
+    shape = dims["heads"], dims["requests"], dims["tokens"]
+    families = FAMILIES[1:] if dims["requests"] <= 4 else ["mixed"]  # a few requests cannot mix them all
+    others = [make_case(*shape, family, pad=rng.randint(1, 40), epochs=2) for family in families]
+    return [make_case(*shape, timed=True), *others]
 
 
 def buffers(case: Case) -> list[Buffer]:

@@ -1,0 +1,125 @@
+import json
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from support import cli
+
+from warpsmith.runs.store import Run
+from warpsmith.serving.deployment import Deployment, ModelShape, default_rows
+
+
+@pytest.fixture
+def export(model, tmp_path):
+    def run(*arguments, rows="1,8", out="out", status=0):
+        options = ["--out", tmp_path / out, "--model-config", model, "--rows", rows, "--estimate"]
+        result, _ = cli("export", *arguments, *options, status=status)
+        assert not status or not list((tmp_path / out).glob("*")), "a refused export leaves nothing"
+        return result["error"] if status else result
+
+    return run
+
+
+def measure(run_folder, name, us, problems=()):
+    with Run(run_folder) as run:
+        timing = {"case": "1x4-add", "us": us, "floor_us": 0.1, "source": "measured", "hardware": "gb300"}
+        run.record("measured", ranking=[{"id": name, "us": us, "problems": problems, "timings": [timing]}])
+
+
+def test_the_best_approved_kernel_of_each_bucket(export, run_folder):
+    assert "no approved candidate" in export(run_folder, "--allow-estimated", status=2)
+    for name in ("c1", "c2"):
+        cli("review", run_folder, "--approve", name, "--note", "fine")
+    assert "--allow-estimated" in export(run_folder, status=2)
+    assert "is a run for gb300" in export(run_folder, "--gpu", "h100", status=2)
+    result = export(run_folder, "--allow-estimated")
+    manifest = result["manifest"]
+    assert [(k["origin"][:2], k["buckets"], k["approval"]["note"], k["ran_on_gpu"]) for k in manifest["kernels"]] == [
+        ("c2", ["1"], "fine", False),
+        ("c1", ["2-8"], "fine", False),
+    ]
+    assert [(v["verdict"], v["time"]["source"], v["config"]["cluster"]) for v in manifest["variants"]] == [
+        ("pass", "estimated", 7)
+    ] * 4
+    assert export(run_folder, "--allow-estimated")["wheel"] == result["wheel"]
+
+    # A measurement outranks any estimate, and a failure on the GPU outranks an approval.
+    measure(run_folder, "c1", 99.0)
+    [kernel] = export(run_folder, out="measured")["manifest"]["kernels"]
+    assert (kernel["origin"][:2], kernel["ran_on_gpu"], kernel["verdict"]["timings"][0]["us"]) == ("c1", True, 99)
+    measure(run_folder, "c1", 99.0, ["wrong numbers"])
+    cli("review", run_folder, "--reject", "c2")
+    assert "c1 is approved, but it failed on the GPU" in export(run_folder, out="none", status=2)
+
+
+def test_a_variant_that_no_case_of_the_run_had_must_pass_too(export, run_folder, model, tmp_path):
+    with Run(run_folder) as run:
+        start = run.candidate(run.start)
+        wrong = type(start)(start.kernel.replace("(1 / cfg.hidden)", "(1 / 7168)"), start.space)
+        run.add_verdict(run.add(wrong, run.start, "a model", "Fold the width"), run.start.verdicts["quick"])
+    cli("review", run_folder, "--approve", "c4")
+    (narrow := tmp_path / "narrow.json").write_bytes(model.read_bytes().replace(b"7168", b"512"))
+    options = ["--out", tmp_path / "out", "--model-config", narrow, "--rows", 1, "--estimate", "--allow-estimated"]
+    assert "stops at the numerics gate" in cli("export", run_folder, *options, status=1)[0]["error"]
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_built_in_set_stands_alone_and_regresses_against_itself(export, tmp_path):
+    wheel = Path(export("--allow-estimated", "--target", "attn_res", "--gpu", "gb300")["wheel"])
+    assert wheel.name.endswith("-py3-none-any.whl")
+    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"warpsmith_vllm"}
+    assert not list(site.glob("*/source/**/*.py")) and list(site.glob("*/source/*/kernel.py.txt"))
+    code = "import sys; sys.path += sys.argv[1:]; import warpsmith_vllm.serving.plugin.board"
+    subprocess.run([sys.executable, "-ISc", code, site, sysconfig.get_path("purelib")], check=True)
+
+    fewer = Path(export("--allow-estimated", "--target", "attn_res", "--gpu", "gb300", rows="1", out="fewer")["wheel"])
+    assert cli("regress", fewer, wheel.parent, "--estimate")[0]["verdict"] == "pass"
+    result, _ = cli("regress", wheel, fewer, "--estimate", "--junit", tmp_path / "junit.xml", status=1)
+    assert [row["case"] for row in result["cases"] if row["status"] == "dropped"] == ["8x0-first", "8x1-fresh"]
+    assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//failure[@type='dropped']")) == 2
+
+    package = site / "warpsmith_vllm"
+    bundle, manifest = next(package.glob("bundles/*")), package / "manifest.json"
+    for path, content, cause in [
+        (bundle, b"PK", "edited or truncated"),
+        (bundle, None, "is missing"),
+        (manifest, manifest.read_bytes().replace(b'"estimated"', b'"measured"'), "was edited"),
+        (manifest, manifest.read_bytes()[:500], "is truncated"),
+    ]:
+        path.write_bytes(content) if content else path.unlink()
+        message = cli("regress", package, wheel, status=2)[0]["error"]
+        assert str(path) in message and cause in message
+    wheel.write_bytes(wheel.read_bytes()[:5000])
+    assert f"{wheel} is not a whole wheel" in cli("regress", wheel, wheel, status=2)[0]["error"]
+
+
+def test_bad_input(export, model, tmp_path):
+    assert "8 heads do not divide among 3 ranks" in export("--tp", 3, status=2)
+    assert "from 1 to 64" in export(rows="1,65", status=2)
+    assert "did you mean 'attn_res'" in export("--target", "attnres", status=2)
+    assert "it is missing" in export(tmp_path / "nowhere", status=2)
+    (tmp_path / "config.json").write_text(json.dumps({"hidden_size": 4096}))
+    assert "not a Kimi K3 model" in cli("export", "--out", tmp_path, "--model-config", tmp_path, status=2)[0]["error"]
+
+
+def test_k3s_variants():
+    assert default_rows(0) == (1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64) and default_rows(4) == (
+        5,
+        10,
+        20,
+        25,
+        35,
+        40,
+        50,
+        60,
+    )
+    deployment = Deployment(gpu="gb300", arch="sm_103a", tp=16, drafts=7, rows=(8,), model=ModelShape())
+    assert [tuple(dims.values()) for dims in deployment.variants("kda_decode")] == [(6, 8, 1, 8), (6, 1, 8, 8)]
+    calls = {(d["num_blocks"], d["write_index"], d["has_delta"]) for d in deployment.variants("attn_res")}
+    writes = {(n, n, int(n > 0)) for n in range(8)}
+    assert calls == writes | {(n, -1, has_delta) for n in range(1, 9) for has_delta in (0, 1)}

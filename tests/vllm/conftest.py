@@ -1,0 +1,85 @@
+"""These tests run in vLLM's environment. They export with warpsmith's own, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from rig.models import write_config
+
+HERE = Path(__file__).parent
+WARPSMITH_PYTHON = HERE.parents[1] / ".venv/bin/python"
+os.environ |= {
+    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}  # fmt: skip
+
+
+def succeed(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=1500)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+class Site(NamedTuple):
+    """A model, and the folder that its export is installed in."""
+
+    model: Path
+    wheel: Path
+    packages: Path
+
+
+class Bench:
+    def __init__(self, folders):
+        self.folder = folders.mktemp
+        os.environ.setdefault("WARPSMITH_CACHE", str(self.folder("cache")))
+        os.environ["VLLM_CACHE_ROOT"] = str(self.folder("vllm-cache"))
+        find_core = "from warpsmith.emulator import _core; print(_core.__file__)"
+        os.environ["RIG_CORE"] = str(Path(succeed(WARPSMITH_PYTHON, "-c", find_core).strip()).parent)
+
+    def export(self, model, *options):
+        out = self.folder("export")
+        succeed(
+            WARPSMITH_PYTHON, "-m", "warpsmith", "export", "--out", out, "--model-config", model, "--gpu", "gb300",
+            "--estimate", "--allow-estimated", *options,
+        )  # fmt: skip
+        return self.install(model, out)
+
+    def break_kda(self, site):
+        succeed(WARPSMITH_PYTHON, "-P", HERE / "rig/break_wheel.py", site.wheel, out := self.folder("broken"))
+        return self.install(site.model, out)
+
+    def install(self, model, out):
+        [wheel], packages = out.iterdir(), self.folder("site")
+        succeed(sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--target", packages, wheel)
+        return Site(model, wheel, packages)
+
+    def python(self, packages, *arguments, environment=None):
+        path = os.pathsep.join(map(str, filter(None, [HERE, packages])))
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)], env=os.environ | {"PYTHONPATH": path} | (environment or {}),
+            cwd=self.folder("cwd"), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1500,
+        )  # fmt: skip
+
+    def serve(self, site, setting=None, *, script="rig.generate", environment=None, fails=False, **options):
+        """The result with its log or, if it `fails`, the log alone."""
+        options |= {"model": str(site.model), "additional_config": {} if setting is None else {"warpsmith": setting}}
+        (path := self.folder("serve") / "options.json").write_text(json.dumps(options))
+        done = self.python(site.packages, "-m", script, path, environment=environment)
+        assert bool(done.returncode) == fails, done.stdout[-6000:]
+        return done.stdout if fails else json.loads(path.with_name("result.json").read_text()) | {"log": done.stdout}
+
+
+@pytest.fixture(scope="session")
+def bench(tmp_path_factory):
+    return Bench(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def small(bench):
+    model = write_config(bench.folder("model"), hidden=512, heads=2, layers=4, dense_layers=1)
+    return bench.export(model, "--tp", 1, "--rows", "1,2,3", "--drafts", 2)

@@ -1,0 +1,19 @@
+"""Runs real vLLM with no GPU. With this folder's parent on the path, vLLM finds it as a plugin."""
+
+import importlib.util
+import os
+
+
+def platform():
+    return "rig.cpu_platform.Platform"
+
+
+def register():
+    from rig import stand_ins  # noqa: F401
+
+    if importlib.util.find_spec("warpsmith_vllm") and not os.environ.get("RIG_REAL_CARD"):
+        from warpsmith_vllm.serving.plugin import card
+
+        from rig.emulated_card import EmulatedCard
+
+        card.Card = EmulatedCard

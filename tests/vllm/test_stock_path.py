@@ -1,0 +1,128 @@
+"""An exported wheel in real vLLM, generating from a small random BF16 K3 while our PTX runs in the emulator."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from conftest import succeed
+from rig.models import write_config
+
+LAYERS, KDA_LAYERS = 4, 3
+# Two faithful BF16 engines differ by up to 0.17 on such a model, and a broken kernel's effect is far larger.
+TOLERANCE = 0.15
+
+
+def gap(ours, theirs):
+    return float((torch.tensor(ours["logprobs"]) - torch.tensor(theirs["logprobs"])).abs().max())
+
+
+def active(result, rank=0):
+    return {name for name, (used, _, _) in result["ranks"][rank]["outcomes"].items() if used}
+
+
+@pytest.fixture(scope="module")
+def stock(bench, small):
+    result = bench.serve(small._replace(packages=None))
+    assert torch.tensor(result["logprobs"]).std(1).min() > 0.5, "flat log-probabilities would agree with anything"
+    return result
+
+
+def test_the_wheel_needs_only_what_vllm_brings(bench, small):
+    report = json.loads(
+        succeed(sys.executable, "-m", "pip", "install", "-q", "--dry-run", "--no-index", "--report", "-", small.wheel)
+    )
+    assert [each["metadata"]["name"] for each in report["install"]] == ["warpsmith_vllm"]
+    code = (
+        "import importlib.util, sys; assert not importlib.util.find_spec('warpsmith');"
+        "import warpsmith_vllm.serving.plugin.board; assert 'cutlass' not in sys.modules"
+    )
+    assert (done := bench.python(small.packages, "-c", code)).returncode == 0, done.stdout
+
+
+def test_installed_but_off_it_changes_nothing(bench, small, stock):
+    result = bench.serve(small)
+    assert (result["logprobs"], result["ranks"]) == (stock["logprobs"], stock["ranks"])
+    assert "warpsmith_vllm" not in result["ranks"][0]["packages"] and "warpsmith export" not in result["log"]
+
+
+def test_our_kernels_take_every_decode_step_and_no_prefill(bench, small, stock):
+    result = bench.serve(small, {})
+    steps = result["ranks"][0]["steps"]
+    kinds = {(bool(step["prefills"]), bool(step["decodes"])) for step in steps}
+    assert kinds == {(True, False), (True, True), (False, True)}
+    for step in steps:
+        ours = {f"attn_res:{step['rows']}": 2 * LAYERS, f"kda_decode:{step['rows']}x1": KDA_LAYERS}
+        assert step["launches"] == ({} if step["prefills"] else ours)
+    assert {step["rows"] for step in steps if not step["prefills"]} == {1, 2, 3}
+    assert 0 < gap(result, stock) < TOLERANCE
+    assert "kda_decode is ACTIVE, faster than vLLM's: rows 1x1 (1.25x measured), 2x1" in result["log"]
+    assert "kda_decode is off, the server verifies 1 tokens a request: rows 1x3" in result["log"]
+
+
+def test_the_start_up_check_catches_a_broken_kernel_and_leaves_no_trace(bench, small, stock):
+    broken = bench.break_kda(small)
+    result = bench.serve(broken, {"targets": ["kda_decode"]})
+    assert not active(result) and "kda_decode is off, WRONG NUMBERS: rows 1x1 (its " in result["log"]
+    assert not any(step["launches"] for step in result["ranks"][0]["steps"])
+    assert result["logprobs"] == stock["logprobs"]
+    assert "kda_decode:1x1 is pinned, but: WRONG NUMBERS" in bench.serve(
+        broken, {"pin": ["kda_decode:1x1"]}, fails=True
+    )
+
+
+def test_a_pin_overrides_speed_and_an_unverified_mode_stands_aside(bench, small):
+    environment = {"RIG_SLOW": '[[0, "prefix", 2]]'}
+    result = bench.serve(small, {"pin": ["attn_res:2"]}, environment=environment)
+    assert active(result) == {"attn_res:2"} and 'set "pin": ["attn_res:2"]' in result["log"]
+    result = bench.serve(small, {}, environment=environment, mamba_ssm_cache_dtype="bfloat16")
+    assert active(result) == {"attn_res:1", "attn_res:3"}
+    assert "a recurrent state in torch.bfloat16 is not verified" in result["log"]
+    assert "attn_res is off, not faster than vLLM's: rows 2" in result["log"]
+
+
+def test_ranks_agree(bench, small):
+    site = bench.export(small.model, "--tp", 2, "--rows", "2,3", "--target", "kda_decode")
+    result = bench.serve(site, {}, tensor_parallel_size=2, environment={"RIG_SLOW": '[[1, "state", 2]]'})
+    assert active(result, 0) == active(result, 1) == {"kda_decode:3x1"} and "on rank 1" in result["log"]
+    assert result["ranks"][0]["steps"] == result["ranks"][1]["steps"]
+    assert any(step["launches"] for step in result["ranks"][1]["steps"])
+
+
+def test_every_unmet_requirement_is_listed(bench, small):
+    packages = shutil.copytree(small.packages, bench.folder("damaged") / "site")
+    bundle = next(packages.glob("warpsmith_vllm/bundles/*.zip"))
+    bundle.write_bytes(bundle.read_bytes()[:100])
+    other = write_config(bench.folder("model"), hidden=256, heads=2, layers=4, dense_layers=4)
+    site = small._replace(model=other, packages=packages)
+    log = bench.serve(site, {"pins": []}, dtype="float32", environment={"RIG_REAL_CARD": "1"}, fails=True)
+    for problem in (
+        "unknown setting 'pins'; did you mean 'pin'?",
+        "pass --dtype bfloat16",
+        f"{bundle} was edited or truncated",
+        "hidden_size = 512, and the model has 256",
+        "gb300 (sm_103a), and the GPU is missing",
+    ):
+        assert problem in log
+
+
+def test_another_model_is_refused(bench, small):
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 1}
+    ((model := bench.folder("llama")) / "config.json").write_text(json.dumps(config))
+    assert "the model is a LlamaForCausalLM, not Kimi K3" in bench.serve(small._replace(model=model), {}, fails=True)
+
+
+def test_the_smoke_test_passes_a_good_export(bench, small):
+    options = ["--enforce-eager", "--max-model-len", 16, "--max-num-seqs", 2, "--kv-cache-memory-bytes", 128 << 20]
+    options += ["--no-enable-prefix-caching", "--additional-config", '{"warpsmith": {"targets": ["attn_res"]}}']
+    done = bench.python(small.packages, "-m", "warpsmith_vllm.serving.plugin.smoke", "--model", small.model, *options)
+    assert done.returncode == 0 and "passed; launched or captured: {'attn_res:" in done.stdout, done.stdout[-4000:]
+
+
+def test_speculative_verify(bench, small):
+    # The forced tokens repeat, so the n-gram drafts are soon accepted.
+    options = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}}
+    ours, theirs = bench.serve(small, {}, **options), bench.serve(small, **options)
+    assert "kda_decode:1x3" in active(ours) and gap(ours, theirs) < TOLERANCE
+    assert any("kda_decode:1x3" in step["launches"] for step in ours["ranks"][0]["steps"])

@@ -1,0 +1,51 @@
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warpsmith.cli import common
+from warpsmith.files import write_atomically
+
+_SET = "A run, an export, a folder of targets, a git REVISION[:FOLDER], or built-in."
+
+
+def regress(
+    old_name: Annotated[str, typer.Argument(metavar="OLD", help=_SET)],
+    new_name: Annotated[str, typer.Argument(metavar="NEW", help="Likewise.")],
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as Markdown.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as JUnit XML.")] = None,
+    tolerance: Annotated[float, typer.Option(min=0, max=100, help="Percent by which a case may be slower.")] = 1,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Default: a fresh one.")] = None,
+    gpu: common.GpuOption = None,
+    estimate: common.EstimateOption = False,
+    compile_seconds: common.CompileSecondsOption = 60,
+    allow_unsandboxed: common.UnsandboxedOption = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Check NEW in full on fresh seeds, and compare its times with OLD's, case by case."""
+    from warpsmith.cli.terminal import Terminal
+    from warpsmith.serving import regress_report as report
+    from warpsmith.serving.kernel_sets import open_set
+    from warpsmith.serving.regress import common_gpu, compare, require_one_source
+
+    with tempfile.TemporaryDirectory() as scratch, Terminal(as_json) as terminal:
+        old, new = open_set(old_name, Path(scratch, "old")), open_set(new_name, Path(scratch, "new"))
+        options = common.evaluator_options(common_gpu(old, new, gpu), estimate, compile_seconds, allow_unsandboxed)
+        require_one_source(old, new, options, estimate)
+        seed = secrets.randbits(32) if seed is None else seed
+        comparison = compare(old, new, options, seed, tolerance / 100, terminal.status, terminal.progress)
+    terminal.table(report.method(comparison), report.COLUMNS, report.table(comparison))
+    for row in [row for row in comparison.cases if row.detail][:5]:
+        terminal.say(f"\n{row.target}, {row.case}: {row.detail}")
+    for note in comparison.notes:
+        terminal.say(note, "yellow")
+    terminal.say(f"\n{report.summary(comparison)}", "green" if comparison.verdict == "pass" else "red")
+    if markdown:
+        write_atomically(markdown, report.markdown(comparison))
+    if junit:
+        write_atomically(junit, report.junit(comparison))
+    if as_json:
+        print(comparison.model_dump_json())
+    raise typer.Exit(common.EXIT_STATUS[comparison.verdict])

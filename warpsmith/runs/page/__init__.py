@@ -1,0 +1,1 @@
+"""The review page: one offline file, or served on loopback."""

@@ -1,0 +1,59 @@
+"""People's decisions on a run's candidates. They have a log of their own, so a run can be reviewed while it goes on."""
+
+import datetime
+import fcntl
+import getpass
+
+import pydantic
+
+from warpsmith.errors import InputError
+from warpsmith.runs.log import Log
+from warpsmith.runs.store import Entry, Run
+
+
+class Decision(pydantic.BaseModel):
+    candidate: str
+    content: str
+    """The hash of the source and parameters that were seen. The decision holds for nothing else."""
+    approved: bool
+    note: str
+    reviewer: str
+    date: str
+
+    @property
+    def word(self) -> str:
+        return "approved" if self.approved else "rejected"
+
+
+class Reviews:
+    def __init__(self, run: Run) -> None:
+        self._run, self._path = run, run.folder / "reviews.jsonl"
+        decisions = map(Decision.model_validate, Log(self._path, writable=False).records)
+        self._latest = {decision.content: decision for decision in decisions}
+
+    def decision(self, entry: Entry) -> Decision | None:
+        return self._latest.get(entry.content)
+
+    def decide(self, entry: Entry, approved: bool, note: str, seen: str | None = None) -> Decision:
+        """`seen` is the hash that the reviewer was shown, or its beginning."""
+        if seen is not None and (len(seen) < 8 or not entry.content.startswith(seen)):
+            raise InputError(f"{entry.id} has the hash {entry.content[:12]}, and the decision is for {seen[:12]}")
+        self._run.candidate(entry)  # checks the files against the hash
+        if approved and (failure := self._run.failure(entry)):
+            raise InputError(f"{entry.id} cannot be approved: {failure}")
+        decision = Decision(
+            candidate=entry.id, content=entry.content, approved=approved, note=note, reviewer=_user(),
+            date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        )  # fmt: skip
+        with self._path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            Log(self._path).append(**decision.model_dump())
+        self._latest[entry.content] = decision
+        return decision
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"

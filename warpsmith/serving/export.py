@@ -1,0 +1,125 @@
+"""Builds an export: picks the kernels, takes every variant through the gates, and packs what passed."""
+
+import hashlib
+import importlib.metadata
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from warpsmith import __version__
+from warpsmith.errors import GateFailure, InputError, ToolFault
+from warpsmith.evaluators import feedback
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.verdict import CaseResult, Verdict
+from warpsmith.kernels.space import bucket_of
+from warpsmith.kernels.target import find_target
+from warpsmith.serving.deployment import VLLM_VERSION, Deployment, Dims
+from warpsmith.serving.manifest import Kernel, Manifest, Time, Variant
+from warpsmith.serving.selection import Contender, fastest
+from warpsmith.serving.wheel import plugin_code, write_wheel
+
+
+class Exporter:
+    def __init__(
+        self,
+        deployment: Deployment,
+        options: Options,
+        status: Callable[[str], None],
+        progress: Callable[[int, int], None],
+    ) -> None:
+        self._deployment, self._options, self._status, self._progress = deployment, options, status, progress
+        self._kernels: list[Kernel] = []
+        self._variants: list[Variant] = []
+        self._files = plugin_code()
+
+    def export(self, contenders: Sequence[Contender], folder: Path, allow_estimated: bool) -> tuple[Path, Manifest]:
+        targets = list(dict.fromkeys(contender.target for contender in contenders))
+        if misfits := [problem for target in targets for problem in self._deployment.misfits(target)]:
+            raise InputError("the kernels do not fit this model:\n  " + "\n  ".join(misfits))
+        for target in targets:
+            own = [contender for contender in contenders if contender.target == target]
+            if not (allow_estimated or self._options.measure or any(contender.measured for contender in own)):
+                raise InputError(
+                    f"{own[0].origin} has never run on a GPU. Measure it with `warpsmith kit`, "
+                    "export on a machine that has the GPU, or pass --allow-estimated"
+                )
+        for target in targets:
+            # Always the built-in contract: it is the one that the plugin's seam keeps.
+            with Evaluator(find_target(target), self._options) as evaluator:
+                evaluator.on_progress = self._progress
+                self._add_target(evaluator, [contender for contender in contenders if contender.target == target])
+        tools = {name: importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "nvidia-cuda-nvcc")}
+        manifest = Manifest(
+            versions={"warpsmith": __version__, "vllm": VLLM_VERSION, **tools},
+            deployment=self._deployment,
+            kernels=self._kernels,
+            variants=self._variants,
+            files={path: hashlib.sha256(data).hexdigest() for path, data in self._files.items()},
+        )
+        return write_wheel(folder, manifest, self._files), manifest
+
+    def _add_target(self, evaluator: Evaluator, contenders: list[Contender]) -> None:
+        verdicts = {contender.origin: self._evaluate(evaluator, contender) for contender in contenders}
+        by_bucket: dict[str, list[Dims]] = {}
+        for dims in self._deployment.variants(evaluator.target.name):
+            by_bucket.setdefault(bucket_of(dims["rows"]), []).append(dims)
+        for bucket, shapes in by_bucket.items():
+            cases = {case.name for case in evaluator.contract.cases if bucket_of(case.dims["rows"]) == bucket}
+            winner = fastest(contenders, cases)
+            self._kernel_of(winner, verdicts[winner.origin]).buckets.append(bucket)
+            self._status(f"{winner.target}: checking {len(shapes)} variants for rows {bucket}")
+            self._add_variants(evaluator, winner, shapes)
+
+    def _evaluate(self, evaluator: Evaluator, contender: Contender) -> Verdict:
+        self._status(f"{contender.origin}: full evaluation")
+        verdict = evaluator.evaluate(contender.candidate, full=True)
+        _require_pass(contender, verdict.cases)
+        if evaluator.source == "measured":
+            contender.measured = verdict.timings
+        else:
+            contender.estimated = verdict.timings
+        return verdict
+
+    def _kernel_of(self, contender: Contender, verdict: Verdict) -> Kernel:
+        content = contender.candidate.content
+        if known := next((kernel for kernel in self._kernels if kernel.content == content), None):
+            return known
+        folder = f"source/{contender.target}-{content[:12]}"
+        # With a suffix that nothing imports: no model-written Python runs in vLLM.
+        self._files |= {f"{folder}/{name}.txt": text.encode() for name, text in contender.candidate.files().items()}
+        summary = verdict.model_dump(mode="json", include={"verdict", "gates", "tier", "seed"})
+        summary["timings"] = [timing.model_dump() for timing in contender.measured or contender.estimated]
+        summary["notes"] = feedback.notes(verdict)
+        self._kernels.append(
+            Kernel(
+                target=contender.target, content=content, folder=folder, buckets=[], origin=contender.origin,
+                approval=contender.approval, ran_on_gpu=bool(contender.measured), verdict=summary,
+            )
+        )  # fmt: skip
+        return self._kernels[-1]
+
+    def _add_variants(self, evaluator: Evaluator, contender: Contender, shapes: list[Dims]) -> None:
+        candidate, seed = contender.candidate, evaluator.seed_for(contender.candidate)
+        groups = [evaluator.contract.cases_for(dims, seed) for dims in shapes]
+        results = evaluator.check(candidate, [case for group in groups for case in group], seed)
+        _require_pass(contender, results)
+        remaining = iter(results)
+        for dims, cases in zip(shapes, groups, strict=True):
+            own, bundle = [next(remaining) for _ in cases], evaluator.bundle(candidate, cases[0])
+            if {result.fingerprint for result in own} != {bundle.fingerprint()}:
+                raise GateFailure(f"{contender.origin} compiled to other code for {cases[0].name} than was checked")
+            self._files[path := f"bundles/{bundle.fingerprint()[:24]}.zip"] = bundle.to_bytes()
+            timing = next(result.timing for result in own if result.timing)
+            self._variants.append(
+                Variant(
+                    target=contender.target, dims=dims, config=own[0].config, kernel=candidate.content, bundle=path,
+                    verdict="pass", seed=seed, cases=[case.name for case in cases],
+                    worst_error=max(result.worst_error or 0 for result in own),
+                    triggers_early=any(result.triggers_early for result in own), time=Time(**timing.model_dump()),
+                )
+            )  # fmt: skip
+
+
+def _require_pass(contender: Contender, results: Sequence[CaseResult]) -> None:
+    if (last := results[-1]).outcome != "pass":
+        message = f"{contender.origin} stops at the {last.gate} gate {feedback.describe_failure(last)}"
+        raise ToolFault(message) if last.outcome == "error" else GateFailure(message)

@@ -1,0 +1,127 @@
+"""The manifest of an export, and reading an export back. Every file is checked against its hash."""
+
+import hashlib
+import json
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from warpsmith.bundle.format import Bundle, BundleError
+from warpsmith.errors import InputError
+from warpsmith.files import digest
+from warpsmith.serving.deployment import Deployment, Dims
+
+FORMAT_VERSION = 1
+PACKAGE = "warpsmith_vllm"
+MANIFEST = "manifest.json"
+
+
+class Time(pydantic.BaseModel):
+    us: float
+    floor_us: float
+    source: Literal["estimated", "measured"]
+    hardware: str
+
+
+class Kernel(pydantic.BaseModel):
+    """One candidate: the source that some of the variants were compiled from."""
+
+    target: str
+    content: str
+    """The hash of its source and parameters, which the approval is tied to."""
+    folder: str
+    buckets: list[str]
+    origin: str
+    approval: dict[str, Any] | None
+    """None for a built-in kernel."""
+    ran_on_gpu: bool
+    verdict: dict[str, Any]
+
+
+class Variant(pydantic.BaseModel):
+    target: str
+    dims: Dims
+    config: dict[str, Any]
+    kernel: str
+    bundle: str
+    verdict: Literal["pass"]
+    seed: int
+    cases: list[str]
+    worst_error: float
+    triggers_early: bool
+    time: Time
+
+
+class Manifest(pydantic.BaseModel):
+    format: int = FORMAT_VERSION
+    versions: dict[str, str]
+    deployment: Deployment
+    kernels: list[Kernel]
+    variants: list[Variant]
+    files: dict[str, str]
+    """SHA-256, by path."""
+
+    def sealed(self) -> dict[str, Any]:
+        fields = self.model_dump(mode="json")
+        return {"id": digest(fields), **fields}
+
+
+class Export:
+    """An installed export's package folder, or the same folder inside its wheel."""
+
+    def __init__(self, root: Path | zipfile.Path) -> None:
+        self._root = root
+        try:
+            fields = dict(json.loads(self._read(MANIFEST)))
+        except InputError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{root / MANIFEST} is truncated or damaged: {error}") from None
+        if fields.get("format") != FORMAT_VERSION:
+            raise InputError(f"{root / MANIFEST} has format {fields.get('format')}, which needs another warpsmith")
+        self.id: str = fields.pop("id", "")
+        if self.id != digest(fields):
+            raise InputError(f"{root / MANIFEST} was edited after the export: its contents do not match its id")
+        try:
+            self.manifest = Manifest.model_validate(fields)
+        except pydantic.ValidationError as error:
+            raise InputError(f"{root / MANIFEST}: {error.errors()[0]['loc']}: {error.errors()[0]['msg']}") from None
+
+    @classmethod
+    def from_wheel(cls, path: Path) -> "Export":
+        try:
+            return cls(zipfile.Path(path, f"{PACKAGE}/"))
+        except (zipfile.BadZipFile, OSError) as error:
+            raise InputError(f"{path} is not a whole wheel: {error}") from None
+
+    def read(self, path: str) -> bytes:
+        data = self._read(path)
+        if hashlib.sha256(data).hexdigest() != self.manifest.files.get(path):
+            raise InputError(f"{self._root / path} was edited or truncated: its hash is not the one in {MANIFEST}")
+        return data
+
+    def bundle(self, variant: Variant) -> Bundle:
+        try:
+            return Bundle.from_bytes(self.read(variant.bundle))
+        except BundleError as error:
+            raise InputError(f"{self._root / variant.bundle}: {error}") from None
+
+    def damage(self) -> list[str]:
+        problems = []
+        for path in self.manifest.files:
+            try:
+                self.read(path)
+            except InputError as error:
+                problems.append(str(error))
+        return problems
+
+    def _read(self, path: str) -> bytes:
+        try:
+            return (self._root / path).read_bytes()
+        except (FileNotFoundError, KeyError):
+            raise InputError(f"{self._root / path} is missing") from None
+        except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(f"cannot read {self._root / path}: {error}") from None
