@@ -7,7 +7,15 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS warpsmith/emulator/core/*.cpp)
-nanobind_add_module(_core NOMINSIZE LTO ${sources})
+option(WARPSMITH_SANITIZE "Build with ASan, UBSan and the standard library's assertions" OFF)
+if(WARPSMITH_SANITIZE)
+  nanobind_add_module(_core NOMINSIZE NOSTRIP ${sources})
+  target_compile_options(_core PRIVATE -O1 -g1 -fsanitize=address,undefined,float-cast-overflow
+                         -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  target_link_options(_core PRIVATE -fsanitize=address,undefined)
+else()
+  nanobind_add_module(_core NOMINSIZE LTO ${sources})
+endif()
 # A contracted multiply-add would round once where the PTX rounds twice.
 target_compile_options(_core PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

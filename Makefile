@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard warpsmith/emulator/core/*)
 
-.PHONY: setup demo test test-vllm lint benchmarks
+.PHONY: setup demo test test-sanitized test-upstream test-vllm lint benchmarks
 
 setup: .venv/installed
 
@@ -17,10 +17,22 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2
 
+build/sanitized/installed: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
+		--config-settings build-dir=build/sanitized-objects --config-settings cmake.define.WARPSMITH_SANITIZE=ON
+	touch $@
+
+test-sanitized: build/sanitized/installed
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests $(BIN)/pytest -p sanitized_core --capture=sys tests/emulator
+
 .venv-vllm/installed: tests/vllm/requirements.txt
 	test -x .venv-vllm/bin/pip || $(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install --quiet --requirement $<
 	touch $@
+
+test-upstream: setup .venv-vllm/installed
+	$(BIN)/pytest --numprocesses 2 tests/upstream
 
 test-vllm: setup .venv-vllm/installed
 	.venv-vllm/bin/pytest -c tests/vllm/pytest.ini tests/vllm
@@ -30,5 +42,6 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmarks: setup
-	for script in emulator_speed flag_exchange verdict_time demo; do $(BIN)/python benchmarks/$$script.py || exit; done
+benchmarks: setup .venv-vllm/installed
+	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation verdict_time demo; do \
+		$(BIN)/python benchmarks/$$script.py || exit; done

@@ -24,6 +24,7 @@ def _isolated(tmp_path_factory):
         "OPENAI_API_KEY": "dummy-key-1234",
         "OPENAI_BASE_URL": "http://127.0.0.1:9/v1",
         "NO_PROXY": "127.0.0.1",
+        "WARPSMITH_VLLM_PYTHON": "",  # tests/upstream sets it
     }
 
 

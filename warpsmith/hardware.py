@@ -33,6 +33,13 @@ class Gpu:
     block_start_cycles: int = 200
     sm_bytes_per_cycle: int = 64
     """Between one SM and the L2."""
+    shared_bytes_per_cycle: int = 128
+    bulk_copy_cycles: int = 170
+    """What a bulk or tensor copy takes beyond a load."""
+    tensor_macs_per_cycle: int = 4096
+    """Of one SM, for 16-bit operands."""
+    tensor_cycles: int = 100
+    """From the end of a tcgen05 MMA to its commit's arrival."""
 
     def floor_us(self, moved_bytes: int) -> float:
         return moved_bytes / (self.peak_tb_s * 1e6)

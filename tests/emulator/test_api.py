@@ -113,8 +113,68 @@ def test_a_spent_budget_is_incomplete():
         (lambda: warpsmith.Emulator().launch(reverse, rank=1), "ranks 0 to 0"),
         (lambda: warpsmith.Emulator().launch(reverse, torch.zeros(9)[1:]), "16-byte boundary"),
         (lambda: warpsmith.Emulator().run(), "nothing to run"),
+        (lambda: warpsmith.Emulator().multicast([torch.zeros(4), torch.zeros(8)]), "one shape and type"),
+        (lambda: warpsmith.Emulator().multicast([torch.zeros(4)] * 2), "own tensor, once"),
+        (lambda: warpsmith.Emulator().tensor_map(torch.zeros(4, 5), (4, 4)), "multiples of 16 bytes"),
+        (lambda: warpsmith.Emulator().tensor_map(torch.zeros(4, 64), (64, 4), swizzle=64), "exceed the swizzle"),
     ],
 )
 def test_misuse(misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse()
+
+
+@cute.kernel
+def spread_kernel(x, everywhere, rank: cutlass.Int32):
+    thread = cute.arch.thread_idx()[0]
+    address = (everywhere.iterator + 32 * rank + thread).toint()
+    cute.arch.inline_ptx("multimem.st.relaxed.sys.global.f32 [{$r0}], {$r1};", read_only_args=[address, x[thread]])
+
+
+@cute.jit
+def spread(x, everywhere, rank: cutlass.Int32, stream):
+    spread_kernel(x, everywhere, rank).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
+
+
+def test_a_multicast_view_and_its_slices_reach_every_rank():
+    gpu, x, boxes = warpsmith.Emulator(ranks=2), torch.randn(2, 32), [torch.zeros(3, 32) for _ in range(2)]
+    view = gpu.multicast(boxes)
+    assert gpu.address(view[1]) == gpu.address(view) + 128 != gpu.address(boxes[0][1])
+    for rank in range(2):
+        gpu.launch(spread, x[rank], view[1:], rank, rank=rank)
+    assert str(gpu.run()) == "clean"
+    assert all(torch.equal(box[1:], x) and not box[0].any() for box in boxes)
+    for wrong, kinds in ((boxes[0], ["multicast"]), (view[2:], ["out_of_bounds"])):
+        gpu.launch(spread, x[0], wrong, 1)
+        assert [finding.kind for finding in gpu.run().findings] == kinds
+
+
+@cute.kernel
+def box_kernel(source, target):
+    smem = cutlass.memory.SmemAllocator()
+    tile, barrier = (
+        smem.allocate_array(cutlass.Float32, 256, byte_alignment=1024),
+        smem.allocate_array(cutlass.Int64, 1),
+    )
+    cute.arch.mbarrier_init(barrier, 1)
+    cute.arch.mbarrier_arrive_and_expect_tx(barrier, 1024)
+    operands = [tile.toint(), source.iterator.toint(), barrier.toint(), target.iterator.toint()]
+    load = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [{$r0}], [{$r1}, {-4, 2}], [{$r2}];"
+    cute.arch.inline_ptx(load, read_only_args=operands)
+    cute.arch.mbarrier_wait(barrier, 0)
+    store = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [{$r3}, {0, 0}], [{$r0}];"
+    cute.arch.inline_ptx(store + "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;", read_only_args=operands)
+
+
+@cute.jit
+def add_box(source, target, stream):
+    box_kernel(source, target).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
+
+
+@pytest.mark.parametrize(("swizzle", "fill"), [(0, 0.0), (128, torch.nan)])
+def test_tensor_maps_fill_loads_and_clip_stores(swizzle, fill):
+    gpu, x, y = warpsmith.Emulator(), torch.randn(7, 40)[:, :24], torch.ones(8, 28)
+    source = gpu.tensor_map(x, (32, 8), swizzle=swizzle, fill_nan=fill != 0)
+    gpu.launch(add_box, source, gpu.tensor_map(y, (32, 8), swizzle=swizzle))
+    assert str(gpu.run()) == "clean"
+    torch.testing.assert_close(y, 1 + torch.nn.functional.pad(x[2:], (4, 0, 0, 3), value=fill), equal_nan=True)

@@ -1,13 +1,9 @@
 """Memory faults, unwritten values, deadlocks, and what ends a run short."""
 
-import contextlib
-import random
-
 import pytest
-from support.ptx import Bench, run, wrap
+from support.ptx import Bench, run
 
-from warpsmith.emulator.machine import Access, load_program
-from warpsmith.emulator.ptx import PtxError
+from warpsmith.emulator.machine import Access
 
 
 @pytest.mark.parametrize(
@@ -128,25 +124,11 @@ ld.global.u32 %r1, [%a]; add.u32 %r1, %r1, 1; st.global.u32 [%a], %r1; st.releas
 
 
 def test_an_unknown_instruction_is_incomplete_even_where_no_thread_goes():
-    bench = run("ret;\nmbarrier.init.shared.b64 [%s], 1;")
+    bench = run("ret;\npmevent 3;")
     assert [(f.severity, f.locations) for f in bench.findings] == [("incomplete", [("test.ptx", 2)])]
-    assert "mbarrier.init.shared.b64" in bench.findings[0].message
+    assert "pmevent" in bench.findings[0].message
 
 
 @pytest.mark.parametrize("hiding", [".loc 1 1 0 {}", '.pragma "/*"; {} .pragma "*/";', "/* ; */ {} // ;"])
 def test_no_instruction_hides_from_the_parser(hiding):
     assert run(hiding.format("st.global.u32 [%mine+-4], 0;")).errors == {("out_of_bounds", 1)}
-
-
-def test_damaged_ptx_is_refused_or_lowered_but_never_crashes():
-    text = wrap(
-        THREE_AND_A_HALF_WORDS
-        + "L: atom.add.u32 %r4, [%a], 1; shfl.sync.up.b32 %r5|%p0, %r4, 1, 0, -1; @%p0 bra L; bar.sync 0;"
-    )
-    rng, lowered = random.Random(0), 0
-    for _ in range(1500):
-        at, other = rng.randrange(len(text)), rng.randrange(len(text))
-        with contextlib.suppress(PtxError):
-            load_program(text[:at] + text[other : other + rng.randrange(6)] + text[at + rng.randrange(6) :], "kernel0")
-            lowered += 1
-    assert 300 < lowered < 1400

@@ -58,7 +58,7 @@ def test_the_offline_file_shows_everything_and_runs_no_model_text(page, run_fold
     expect(page.locator(".title")).to_contain_text("<script>window.ran=1</script> [red]x \\x1b[2J \\u202e")
     expect(page.locator(".added .c1")).to_contain_text("<img src=x")
     page.locator("#risks a").click()
-    expect(page.locator(".pin .error")).to_have_count(2)
+    expect(page.locator(".pin .error", has_text="race")).to_have_count(2)
     expect(page.locator(".removed + .pin")).to_contain_text("removes sync_threads")
     assert page.evaluate("window.ran") is None and not page.locator("img, button").count()
     assert requests == [file.as_uri()]

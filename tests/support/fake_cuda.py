@@ -49,7 +49,7 @@ class FakeDriver:
         for data in self.memory:
             machine.add_buffer("", data)
         for bundle in bundles:
-            machine.enqueue(bundle, {})
+            machine.enqueue(replace(bundle, ptx=bundle.ptx.replace("pmevent 0;", "")), {})  # a GPU knows that one
         if any(f.severity != "advisory" for f in machine.run()) or self.fault == "illegal":
             raise Failure(_Result.CUDA_ERROR_ILLEGAL_ADDRESS)
         self.now_us += (2 * len(bundles) + machine.instructions / 1000) * self.noise.uniform(0.99, 1.01)

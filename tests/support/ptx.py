@@ -10,15 +10,16 @@ from warpsmith.emulator.machine import Access, Machine
 from warpsmith.hardware import GPUS
 
 # %a and %b point to the two buffers, and %mine to this thread's word in %a. %t is the thread, %cta the block.
+# %s is shared memory; %first holds in thread 0, and %early in warp 0.
 _TEMPLATE = """.version 9.0
 .target sm_103a
 .address_size 64
-.extern .shared .align 16 .b8 smem[];
+.extern .shared .align 1024 .b8 smem[];
 .visible .entry kernel0(.param .u64 pa, .param .u64 pb) {{
-  .reg .pred %p<8>, %first; .reg .b16 %h<8>; .reg .b32 %r<16>, %t, %cta, %warp, %s, %smine; .reg .b64 %d<8>, %a, %b, %mine;
+  .reg .pred %p<8>, %first, %early; .reg .b16 %h<8>; .reg .b32 %r<32>, %t, %cta, %warp, %s, %smine; .reg .b64 %d<8>, %a, %b, %mine;
   ld.param.u64 %a, [pa]; ld.param.u64 %b, [pb];
   mov.u32 %t, %tid.x; mov.u32 %cta, %ctaid.x; shr.u32 %warp, %t, 5; setp.eq.u32 %first, %t, 0;
-  mad.wide.u32 %mine, %t, 4, %a; mov.u32 %s, smem; mad.lo.u32 %smine, %t, 4, %s;
+  setp.eq.u32 %early, %warp, 0; mad.wide.u32 %mine, %t, 4, %a; mov.u32 %s, smem; mad.lo.u32 %smine, %t, 4, %s;
 {body}
   ret;
 }}
@@ -50,6 +51,12 @@ class Bench:
             "b": self.machine.add_buffer("b", self.b.view(np.uint8)),
         }
 
+    def multicast(self, words):
+        """Makes %b the multicast address of the first two runs of `words` words in %a."""
+        members = [self._symbols["a"], self._symbols["a"] + 4 * words]
+        self._symbols["b"] = self.machine.add_multicast("b", members, 4 * words)
+        return self
+
     def launch(self, body, rank=0, **shape):
         self.machine.enqueue(bundle(body, **shape), self._symbols, rank)
         return self
@@ -62,6 +69,10 @@ class Bench:
     def errors(self):
         """(kind, sorted lines) of all but the advisory findings."""
         return {(f.kind, *sorted(line for _, line in f.locations)) for f in self.findings if f.severity != "advisory"}
+
+
+def await_phase(barrier, parity, order=""):
+    return f"{{ W: mbarrier.try_wait.parity{order}.shared.b64 %p7, [{barrier}], {parity}; @!%p7 bra W; }}"
 
 
 def run(body, **shape):

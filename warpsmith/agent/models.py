@@ -166,7 +166,7 @@ class ResponsesModel(Model):
         return Reply(output, calls, usage, response.get("status") == "incomplete")
 
 
-MODELS = {"chat": ChatModel, "responses": ResponsesModel}
+MODELS: dict[str, type[ChatModel | ResponsesModel]] = {"chat": ChatModel, "responses": ResponsesModel}
 
 
 def _as_json(response: Any) -> Item:

@@ -64,7 +64,7 @@ class Workshop:
 
     def time_baselines(self) -> None:
         """By the quick tier, for the review to draw."""
-        for name, baseline in self.evaluator.target.baselines().items():
+        for name, baseline in self.evaluator.target.baselines(self.evaluator.gpu.arch).items():
             if name not in self.run.baselines() and self.run.find(baseline) is not self.run.start:
                 self.observer.status(f"timing the {name} kernel")
                 if timings := self.evaluator.evaluate(baseline).timings:

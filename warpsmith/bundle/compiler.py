@@ -43,12 +43,13 @@ class Limits:
 
 
 class _Server:
-    def __init__(self, helper_modules: tuple[str, ...]) -> None:
+    def __init__(self, python: str, helper_modules: tuple[str, ...]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="warpsmith-", ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "server.log")
         # glibc reserves 64 MB of address space a thread unless its arenas are limited.
         environment = {"TMPDIR": self._folder.name, "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
-        command = [sys.executable, "-P", "-X", "utf8", "-c", _START, str(Path(__file__).parents[2]), *helper_modules]
+        environment |= {"HOME": self._folder.name, "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        command = [python, "-P", "-X", "utf8", "-c", _START, str(Path(__file__).parents[2]), *helper_modules]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 command, env=environment, cwd=self._folder.name, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
@@ -75,14 +76,23 @@ class _Server:
 class Compiler:
     """Safe to call from several threads: each gets a server of its own."""
 
-    def __init__(self, helper_modules: tuple[str, ...], limits: Limits, allow_unsandboxed: bool = False) -> None:
+    def __init__(
+        self,
+        helper_modules: tuple[str, ...],
+        limits: Limits,
+        allow_unsandboxed: bool = False,
+        *,
+        trusted_python: Path | None = None,
+    ) -> None:
+        """`trusted_python` is another environment's interpreter, for our own source alone: it is not confined."""
         missing = sandbox.missing_support()
-        if missing and not allow_unsandboxed:
+        if missing and not (allow_unsandboxed or trusted_python):
             raise InputError(
                 f"refusing to run model-written code without a sandbox: {missing}. "
                 "Pass --allow-unsandboxed to run it with your own rights, best in a throwaway container."
             )
-        self._options = asdict(limits) | {"confine": not missing}
+        self._options = asdict(limits) | {"confine": not (missing or trusted_python)}
+        self._python = str(trusted_python or sys.executable)
         self._helper_modules = helper_modules
         self._idle: queue.SimpleQueue[_Server] = queue.SimpleQueue()
         self._servers: list[_Server] = []
@@ -115,7 +125,7 @@ class Compiler:
             self._servers.pop().close()
 
     def _start(self) -> _Server:
-        self._servers.append(server := _Server(self._helper_modules))
+        self._servers.append(server := _Server(self._python, self._helper_modules))
         return server
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:

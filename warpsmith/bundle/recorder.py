@@ -82,11 +82,15 @@ class _LaunchConfig(ctypes.Structure):  # cudaLaunchConfig_t
 class Recorder:
     """One compiled launcher. The stream is appended to its arguments."""
 
-    def __init__(self, launcher: Callable[..., Any], arguments: Sequence[Any], arch: str) -> None:
+    def __init__(self, launcher: Callable[..., Any], arguments: Sequence[Any], arch: str, lint: bool = True) -> None:
+        """`lint` turns on the DSL's static checks, which also refuse some sound kernels."""
         self._attributes = _device_attributes(arch)
         self._signature = inspect.signature(launcher)
-        with _compiling, _targeting(arch), tempfile.TemporaryDirectory() as folder:
-            options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --dump-dir '{folder}' warnings{{nvvm}}"
+        # Each of the DSL's dialects has a compiler of its own, which the launcher's decorator chose.
+        dsl = _dialect_of(launcher)
+        with _compiling, _targeting(dsl, arch), tempfile.TemporaryDirectory() as folder:
+            options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --dump-dir '{folder}'"
+            options += " warnings{nvvm}" * lint
             self._compiled = cute.compile(launcher, *arguments, CUstream(0), options=options)
             ptx = self._compiled.__ptx__
         if not ptx or ".entry" not in ptx:
@@ -205,8 +209,14 @@ def _used_parameter_bytes(ptx: str, kernel: str) -> list[list[bool]]:
             for index in range(int(offset or 0), int(offset or 0) + int(lanes or 1) * int(width) // 8):
                 mask[index] = True
         address_taken = len(re.findall(rf"{name}\b", ptx)) > len(loads) + 1
-        masks.append([used or address_taken for used in mask])
+        is_map = len(mask) == 128 and re.search(rf"\.align 64 \.b8 {name}\b", ptx)  # its second half is never written
+        masks.append([(used or address_taken) and not (is_map and index >= 64) for index, used in enumerate(mask)])
     return masks
+
+
+def _dialect_of(launcher: Any) -> Any:
+    inner = inspect.unwrap(launcher if inspect.isroutine(launcher) else type(launcher).__call__)
+    return getattr(inner, "_dsl_object", None) or getattr(inner, "_dsl_cls", CuTeDSL)._get_dsl()
 
 
 def _device_attributes(arch: str) -> dict[int, int]:
@@ -216,11 +226,11 @@ def _device_attributes(arch: str) -> dict[int, int]:
 
 
 @contextlib.contextmanager
-def _targeting(arch: str) -> Iterator[None]:
+def _targeting(dsl: Any, arch: str) -> Iterator[None]:
     """While it traces, the DSL asks for the present GPU's architecture and limits. Answer for the target."""
     attributes = _device_attributes(arch)
     with (
-        mock.patch.object(CuTeDSL._get_dsl().envar, "_arch", arch),
+        mock.patch.object(dsl.envar, "_arch", arch),
         mock.patch.object(cuda_helpers, "get_device_attribute", lambda key, *_, **__: attributes[int(key)]),
     ):
         yield

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from warpsmith.errors import InputError
 from warpsmith.hardware import GPUS, gpu_named
 
 if TYPE_CHECKING:
@@ -28,16 +29,30 @@ UnsandboxedOption = Annotated[
         "--allow-unsandboxed", help="Run kernels' Python with your own rights where the system has no sandbox."
     ),
 ]
+AcceptUnknownOption = Annotated[
+    bool,
+    typer.Option(
+        "--accept-unknown",
+        help="With a GPU: judge a kernel that the emulator cannot run by its numerics and compute-sanitizer alone.",
+    ),
+]
 EXIT_STATUS = {"pass": 0, "fail": 1, "incomplete": 1, "error": 3}
 
 
-def evaluator_options(gpu: str | None, estimate: bool, compile_seconds: float, allow_unsandboxed: bool) -> "Options":
+def evaluator_options(
+    gpu: str | None, estimate: bool, compile_seconds: float, allow_unsandboxed: bool, accept_unknown: bool = False
+) -> "Options":
     chosen = gpu_named(gpu) if gpu is not None else None
 
     from warpsmith.bundle.compiler import Limits
+    from warpsmith.device.jobs import find_sanitizer
     from warpsmith.evaluators.evaluator import Options
     from warpsmith.evaluators.measure import present_gpu
 
     present = None if chosen and estimate else present_gpu()
     chosen = chosen or present or GPUS["gb300"]
-    return Options(chosen, chosen == present and not estimate, allow_unsandboxed, Limits(seconds=compile_seconds))
+    measure = chosen == present and not estimate
+    if accept_unknown and not (measure and find_sanitizer()):
+        lacking = "compute-sanitizer on the PATH" if measure else f"a {chosen.name} in this machine, and no --estimate"
+        raise InputError(f"--accept-unknown needs {lacking}")
+    return Options(chosen, measure, allow_unsandboxed, Limits(seconds=compile_seconds), accept_unknown)

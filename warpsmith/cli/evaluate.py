@@ -4,6 +4,7 @@ import typer
 
 from warpsmith.cli import common
 from warpsmith.kernels.target import find_target
+from warpsmith.upstream import environment
 
 
 def evaluate(
@@ -11,7 +12,7 @@ def evaluate(
     kernel: common.KernelOption = None,
     full: Annotated[bool, typer.Option("--full", help="All shapes, hidden cases and more schedules.")] = False,
     baselines: Annotated[
-        bool, typer.Option("--baselines", help="Also time the shipped kernel and its plain version.")
+        bool, typer.Option("--baselines", help="Also time the shipped kernel, its plain version and upstream's.")
     ] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Show each timed case's critical path, by line.")] = False,
     seed: Annotated[
@@ -21,11 +22,12 @@ def evaluate(
     estimate: common.EstimateOption = False,
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
+    accept_unknown: common.AcceptUnknownOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Give one verdict: compile, synchronization, numerics, time."""
     target = find_target(name)
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
 
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators import feedback
@@ -33,7 +35,15 @@ def evaluate(
 
     with Terminal(as_json) as terminal, Evaluator(target, options) as evaluator:
         candidate = target.candidate(kernel)
-        rivals = {label: each for label, each in target.baselines().items() if baselines and each != candidate}
+        rivals = (
+            {label: each for label, each in target.baselines(options.gpu.arch).items() if each != candidate}
+            if baselines
+            else {}
+        )
+        if baselines and "upstream" not in rivals and target.upstream():
+            terminal.say(
+                f"No upstream baseline: it needs Blackwell, and ${environment.VARIABLE} set to vLLM's Python.", "dim"
+            )
         evaluator.on_progress = terminal.progress
         terminal.status(f"evaluating {target.name} for {options.gpu.arch}")
         verdict = evaluator.evaluate(candidate, full=full, seed=seed, rivals=rivals)
@@ -45,11 +55,7 @@ def evaluate(
     terminal.say(
         "  ".join(f"{gate}: {outcome}" for gate, outcome in verdict.gates.items()) + f"  (--seed {verdict.seed})", "dim"
     )
-    timed = [
-        (case, case.timing, case.profile)
-        for case in verdict.cases
-        if case.timing and case.profile and not verdict.failure
-    ]
+    timed = [(case, case.timing, case.profile) for case in verdict.cases if case.timing and not verdict.failure]
     if timed:
         rows = [
             [
@@ -57,12 +63,12 @@ def evaluate(
                 feedback.format_time(t),
                 f"{t.floor_us:.2f}",
                 *(f"{t.baselines[r]:.2f}" for r in rivals),
-                feedback.causes(p),
+                feedback.causes(p) if p else "",
             ]
             for case, t, p in timed
         ]
         columns = ["case", "time", "floor", *rivals, "where the time goes, by the estimate"]
         terminal.table(f"Times in us, {evaluator.source} on {verdict.gpu}", columns, rows)
-    for case, _, _ in timed if profile else ():
+    for case in (case for case, _, known in timed if profile and known):
         terminal.say("\n" + feedback.describe_profile(case, candidate.kernel))
     raise typer.Exit(common.EXIT_STATUS[verdict.verdict])

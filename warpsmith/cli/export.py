@@ -29,6 +29,7 @@ def export(
     estimate: common.EstimateOption = False,
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
+    accept_unknown: common.AcceptUnknownOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Build the wheel that puts the best approved kernels into vLLM."""
@@ -50,10 +51,11 @@ def export(
             contenders += [each for each in selection.approved(run, gpu) if each.target in targets]
     if not contenders:
         raise InputError(f"none of the runs is for {' or '.join(targets)}")
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
     deployment = Deployment(gpu=options.gpu.name, arch=options.gpu.arch, tp=tp, drafts=drafts, rows=counts, model=model)
 
     from warpsmith.cli.terminal import Terminal
+    from warpsmith.evaluators.feedback import UNCHECKED
     from warpsmith.serving.export import Exporter
 
     with Terminal(as_json) as terminal:
@@ -65,6 +67,8 @@ def export(
     ]
     title = f"{len(manifest.variants)} variants for {deployment.gpu} at TP{tp} passed the gates"
     terminal.table(title, ["target", "rows", "kernel", "hash", "run on a GPU"], lines)
+    if count := sum(bool(variant.unchecked) for variant in manifest.variants):
+        terminal.say(f"{count} of them: {UNCHECKED}", "yellow")
     terminal.say(f"\nWrote {wheel}\nInstall it beside vLLM, and add: --additional-config '{{\"warpsmith\": {{}}}}'")
     if as_json:
         print(json.dumps({"wheel": str(wheel.resolve()), "manifest": manifest.sealed()}))

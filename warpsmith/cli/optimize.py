@@ -50,11 +50,12 @@ def optimize(
     estimate: common.EstimateOption = False,
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
+    accept_unknown: common.AcceptUnknownOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """The main job: edit a kernel, check and time each edit, and tune the best."""
     target = find_target(name)
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
 
     from warpsmith.agent import loop
     from warpsmith.agent.budget import Budget, Limits

@@ -22,6 +22,7 @@ def regress(
     estimate: common.EstimateOption = False,
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
+    accept_unknown: common.AcceptUnknownOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Check NEW in full on fresh seeds, and compare its times with OLD's, case by case."""
@@ -32,7 +33,9 @@ def regress(
 
     with tempfile.TemporaryDirectory() as scratch, Terminal(as_json) as terminal:
         old, new = open_set(old_name, Path(scratch, "old")), open_set(new_name, Path(scratch, "new"))
-        options = common.evaluator_options(common_gpu(old, new, gpu), estimate, compile_seconds, allow_unsandboxed)
+        options = common.evaluator_options(
+            common_gpu(old, new, gpu), estimate, compile_seconds, allow_unsandboxed, accept_unknown
+        )
         require_one_source(old, new, options, estimate)
         seed = secrets.randbits(32) if seed is None else seed
         comparison = compare(old, new, options, seed, tolerance / 100, terminal.status, terminal.progress)

@@ -23,13 +23,14 @@ def tune(
     estimate: common.EstimateOption = False,
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
+    accept_unknown: common.AcceptUnknownOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Find the best tile parameters for each bucket of row counts."""
     target = find_target(name)
     if save and kernel:
         raise InputError("--save stores parameters for the target's own kernel.py, so it cannot go with --kernel")
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
 
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.evaluator import Evaluator

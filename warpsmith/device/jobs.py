@@ -7,6 +7,7 @@ perhaps `torch`. Paths are relative to a folder.
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 Job = dict[str, Any]
 JOB_SECONDS = 120
+SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 
 
 def store_bundle(folder: Path, bundle: Bundle) -> str:
@@ -63,6 +65,21 @@ def run_jobs(
             yield result
     for _ in jobs[done:]:
         yield {"skipped": "out of time"}
+
+
+def find_sanitizer() -> str | None:
+    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
+
+
+def run_sanitized(folder: Path, job: Job, tool: str, deadline: float = float("inf")) -> dict[str, Any]:
+    """The result has `sanitizer`, its output, unless that ends in a clean summary."""
+    if not (program := find_sanitizer()):
+        return {"skipped": "compute-sanitizer is not installed"}
+    [result] = run_jobs(folder, [job], deadline=deadline, wrapper=[program, "--tool", tool])
+    output = result.pop("output", None)
+    if output is not None and "SUMMARY: 0 " not in output:
+        result["sanitizer"] = output
+    return result
 
 
 def _one_worker(

@@ -3,14 +3,13 @@
 import argparse
 import datetime
 import json
-import shutil
 import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from warpsmith.device.jobs import Job, run_jobs
+from warpsmith.device.jobs import run_jobs, run_sanitized
 from warpsmith.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -41,9 +40,10 @@ def main(folder: Path) -> int:
     for phase, share in PHASES.items():
         jobs = {name: job for name, job in plan["jobs"].items() if job["phase"] == phase}
         deadline = start + 60 * options.minutes * share
-        results = (_sanitized(folder, job, deadline) for job in jobs.values()) if phase == "sanitizer" else run_jobs(
-            folder, list(jobs.values()), deadline=deadline
-        )  # fmt: skip
+        if phase == "sanitizer":
+            results = (run_sanitized(folder, job, job["tool"], deadline) for job in jobs.values())
+        else:
+            results = run_jobs(folder, list(jobs.values()), deadline=deadline)
         for name, result in zip(jobs, results, strict=True):
             report["results"][name] = result
             report["seconds"] = round(time.monotonic() - start, 1)
@@ -65,14 +65,3 @@ def problems(result: dict[str, Any]) -> list[str]:
         for name, each in contenders.items()
         if "problem" in each and name != "torch.compile"
     ]
-
-
-def _sanitized(folder: Path, job: Job, deadline: float) -> dict[str, Any]:
-    tool = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
-    if not tool:
-        return {"skipped": "compute-sanitizer is not installed"}
-    [result] = run_jobs(folder, [job], deadline=deadline, wrapper=[tool, "--tool", job["tool"]])
-    output = result.pop("output", None)
-    if output is not None and "SUMMARY: 0 " not in output:
-        result["sanitizer"] = output
-    return result

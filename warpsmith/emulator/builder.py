@@ -27,7 +27,7 @@ class Form(NamedTuple):
 def canonical(opcode: str) -> tuple[str, ...]:
     """PTX takes modifiers in any order, and .rn is the default rounding."""
     name, *parts = opcode.split(".")
-    types = [part for part in parts if type_bits(part)]
+    types = [part for part in parts if type_bits(part) or re.fullmatch(r"u?e\dm\dx2", part)]
     return name, *sorted(part for part in parts if part not in types and part != "rn"), *types
 
 
@@ -111,6 +111,15 @@ class Builder:
         if isinstance(operand.base, Register) and operand.base.bits < 64:
             return self.source(operand.base) + self.constant(0), operand.offset
         return self.source(operand.base, "l"), operand.offset
+
+    def whole_address(self, operand: Operand) -> list[int]:
+        """With its offset added in."""
+        base, offset = self.address(operand)
+        return self.compute("add.s64", self.fresh(2), base + self.constant(offset, 2)) if offset else base
+
+    def shared_address(self, operand: Operand) -> list[int]:
+        """One word, which is also enough for a generic address of shared memory, and for tensor memory."""
+        return self.whole_address(operand)[:1]
 
     def _value(self, text: str, kind: str) -> int:
         if text in self.symbols:

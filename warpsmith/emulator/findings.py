@@ -86,7 +86,62 @@ MEANINGS = {
         "use gpu scope between blocks, and sys scope between ranks"),
     "race_copy": _Meaning(
         "race", "race in {where}: {order}, while an asynchronous copy may be under way",
-        "commit and wait for the copy, then pass a barrier before other threads use it"),
+        "wait for the copy's group or for the right phase of its mbarrier, then pass a barrier before others use it"),
+    "race_tensor": _Meaning(
+        "race", "race in {where}: {order}, while a tensor-core operation may be under way",
+        "an MMA or copy needs tcgen05.commit and a wait on its mbarrier; a load or store needs tcgen05.wait"),
+    "race_weak_barrier": _Meaning(
+        "race", "race in {where}: {order}, with a barrier between that is too weak to pass writes on",
+        "arrive with release and wait with acquire, at cluster scope if the two are in different blocks"),
+    "loose_reuse": _Meaning(
+        "race", "{where} is overwritten after a read that only a relaxed or narrow barrier orders",
+        "the read has been executed; a release and an acquire of the right scope would make that formal", "advisory"),
+    "relaxed_multimem": _Meaning(
+        "race", "a multimem load of {where} follows relaxed polling, with no acquire",
+        "NVIDIA's own kernels do this; an acquire would make it formal", "advisory"),
+    "proxy": _Meaning(
+        "proxy", "{order} in {where} through the async proxy, no proxy fence between",
+        "add fence.proxy.async after the ordinary access, before the barrier that hands the memory on"),
+    "mailbox_overwrite": _Meaning(
+        "mailbox", "unordered writes to a polled location of {where}: one may wipe a message that nobody has read",
+        "re-arm a slot before the writer can learn that it is free, and rotate enough buffers"),
+    "mbarrier_missing": _Meaning(
+        "mbarrier", "use of an mbarrier at byte {at} of {where} that is not initialised, or was overwritten",
+        "initialise it, then pass a barrier; between blocks, fence.mbarrier_init and a cluster barrier"),
+    "mbarrier_init_race": _Meaning(
+        "mbarrier", "use of an mbarrier that may not be initialised yet",
+        "pass a barrier after the init; between blocks, fence.mbarrier_init and a cluster barrier"),
+    "mbarrier_count": _Meaning(
+        "mbarrier", "an mbarrier gets more arrivals than it expects, or a count out of range",
+        "its count must be the number of threads that arrive in each phase"),
+    "mbarrier_overrun": _Meaning(
+        "mbarrier", "an mbarrier is signalled for a phase while the one before may not be over",
+        "check its arrival and byte counts, and wait for the stage to be free before filling it again"),
+    "mbarrier_stale": _Meaning(
+        "mbarrier", "a wait on an mbarrier could pass on an older phase of the same parity",
+        "wait for every phase in turn, and flip the parity each time"),
+    "mbarrier_elsewhere": _Meaning(
+        "mbarrier", "the data and its mbarrier are in different blocks", "map both addresses to the same block"),
+    "exit_before_copy": _Meaning(
+        "async_lifetime", "a block may exit while an asynchronous operation still uses its shared memory",
+        "wait for the operation before the block's last thread exits"),
+    "tensor_unallocated": _Meaning(
+        "out_of_bounds", "access to columns of {where}, from {at}, that are not allocated", "allocate more columns"),
+    "tensor_rows": _Meaning(
+        "out_of_bounds", "access to row {at} of {where}, which this warp or shape cannot reach",
+        "warp w reaches the 32 rows from 32 * (w % 4)"),
+    "tensor_allocation": _Meaning(
+        "tensor_memory", "an allocation of tensor memory that cannot succeed",
+        "a power of two from 32 columns, 512 in all, and before the permit is given up"),
+    "tensor_leak": _Meaning("tensor_memory", "a block exits with tensor memory allocated", "call tcgen05.dealloc"),
+    "bad_descriptor": _Meaning("descriptor", "a descriptor does not fit its instruction", ""),
+    "unknown_operand": _Meaning(
+        "unsupported", "the emulator does not know a mode that this descriptor asks for", "", "incomplete"),
+    "multicast_misuse": _Meaning("multicast", "an ordinary access to {where}", "use a multimem instruction"),
+    "not_multicast": _Meaning("multicast", "a multimem access to an address that is not a multicast one", ""),
+    "partial_warp": _Meaning(
+        "barrier_divergence", "only some lanes execute an instruction that takes the whole warp",
+        "move it out of the branch"),
     "same_bytes": _Meaning(
         "race", "unordered writes of identical bytes to {where}", "let one thread write", "advisory"),
     "before_wait": _Meaning(

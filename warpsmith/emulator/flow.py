@@ -6,8 +6,28 @@ PTX names thousands of registers, and thousands of warps are resident, so they m
 import heapq
 from collections.abc import Iterator
 
+from warpsmith.emulator import _core
 from warpsmith.emulator._core import Op
 from warpsmith.emulator.program import Step
+
+
+def mark_blocking_waits(steps: list[Step]) -> None:
+    """A phase wait whose failure leads straight back to it can sleep until the phase changes, and need not spin."""
+    for start, wait in enumerate(steps):
+        if wait.op != Op.PhaseWait or wait.guard:
+            continue
+        pc = start + 1
+        for _ in range(8):
+            step = steps[pc]
+            if pc == start:
+                wait.flags |= _core.BLOCKS
+            if step.op == Op.Branch and step.guard in ([], wait.results):
+                taken = not step.guard or step.flags & _core.NEGATE_GUARD
+                pc = step.target if taken else pc + 1
+            elif step.op == Op.Nop or (step.op == Op.Alu and step.opcode == wait.opcode):  # the latter adds its offset
+                pc += 1
+            else:
+                break
 
 
 def successors(steps: list[Step], runs: dict[int, range]) -> dict[int, list[int]]:

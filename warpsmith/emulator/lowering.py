@@ -32,6 +32,7 @@ def lower(module: Module, entry: Entry) -> Program:
     code = Builder(parameters | local | constant | shared | {variable.name: shared_end for variable in dynamic})
     unsupported = _lower_body(code, module, entry)
     steps, runs = code.steps, find_runs(code.steps)
+    flow.mark_blocking_waits(steps)
     graph = flow.successors(steps, runs)
     slots, undefined = flow.allocate(steps, runs, graph)
     kernel = _core.Kernel(

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -17,7 +17,7 @@ from warpsmith.hardware import Gpu, blocks_per_sm
 DEFAULT_BUDGET = 2_000_000_000
 MAX_FINDINGS = 50
 _NARROW_RACES = {"race_block": 1, "race_warp": 2}
-_SPACES = {-1: "shared memory", -2: "local memory", -3: "the parameters", -4: "constant memory"}
+_SPACES = {-1: "shared memory", -2: "local memory", -3: "the parameters", -4: "constant memory", -5: "tensor memory"}
 
 
 class Access(enum.IntFlag):
@@ -82,6 +82,11 @@ class Machine:
         """`data` is flat uint8, and is read and written in place. Returns its device address."""
         self._buffers.append(f"global memory ({name}, {data.size} bytes)")
         return int(self._core.add_buffer(data, int(access)))
+
+    def add_multicast(self, name: str, members: Sequence[int], size: int) -> int:
+        """An address whose multimem accesses go to `size` bytes at each of `members`."""
+        self._buffers.append(f"multicast memory ({name}, {size} bytes)")
+        return int(self._core.add_multicast(list(members), size))
 
     def enqueue(self, bundle: Bundle, symbols: Mapping[str, int], rank: int = 0) -> None:
         for launch in bundle.launches:

@@ -8,7 +8,8 @@ from warpsmith.emulator._core import Op, Scope, Space
 
 ENDS_RUN = {
     Op.Branch, Op.Exit, Op.Barrier, Op.ClusterArrive, Op.ClusterWait, Op.GridWait, Op.GridTrigger,
-    Op.WaitAsync, Op.Fence,
+    Op.CommitAsync, Op.WaitAsync, Op.Fence, Op.WaitBulk, Op.Arrive, Op.PhaseWait, Op.StoreAsync, Op.BulkCopy,
+    Op.TensorCopy, Op.TensorMma, Op.TensorFill,
 }  # fmt: skip
 
 

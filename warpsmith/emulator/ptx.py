@@ -31,13 +31,20 @@ class Address(NamedTuple):
     offset: int
 
 
+class TensorAddress(NamedTuple):
+    """`[map, {x, y}]`"""
+
+    base: "Operand"
+    coordinates: tuple["Operand", ...]
+
+
 class Group(NamedTuple):
     """`{a, b}`, or the pair of results `a|b`."""
 
     items: tuple["Operand", ...]
 
 
-Operand = Register | Symbol | Negated | Address | Group
+Operand = Register | Symbol | Negated | Address | TensorAddress | Group
 
 
 @dataclass(slots=True)
@@ -225,6 +232,8 @@ class _Body:
     def compound(self, text: str) -> Operand | None:
         if text.startswith("{") and text.endswith("}"):
             return Group(tuple(self.name(item.strip()) for item in text[1:-1].split(",")))
+        if match := re.fullmatch(r"\[([^,{}]+),\s*\{([^{}]*)\}\s*\]", text):
+            return TensorAddress(self.name(match[1].strip()), tuple(self.name(x.strip()) for x in match[2].split(",")))
         if text.startswith("[") and (match := _OFFSET.fullmatch(text[1:-1].strip())):
             offset = integer(match[2] or match[3] or "0")
             return None if offset is None else Address(self.name(match[1]), offset)

@@ -3,6 +3,7 @@
 import os
 import random
 import secrets
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,12 +20,13 @@ from warpsmith.contracts.spec import Case
 from warpsmith.errors import CandidateError, InputError, ToolFault
 from warpsmith.evaluators import measure
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
-from warpsmith.evaluators.gates import check_resources, run_gates
+from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates
 from warpsmith.evaluators.verdict import CaseResult, Source, Verdict
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.kernels.target import KERNEL, SPACE, Candidate, Target, dims_key
+from warpsmith.kernels.target import SPACE, Candidate, Target, dims_key
+from warpsmith.upstream import environment
 
 HELPER_MODULES = ("warpsmith.kernels.helpers",)
 HIDDEN_CASES_PER_BUCKET = 2
@@ -40,6 +42,8 @@ class Options:
     """Time on the GPU that is present, which must be a `gpu`."""
     allow_unsandboxed: bool = False
     limits: Limits = field(default_factory=Limits)
+    accept_unknown: bool = False
+    """With `measure`: a kernel that the emulator cannot run may pass on the GPU's word alone."""
     cache_folder: Path = field(default_factory=default_folder)
     workers: int = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
 
@@ -47,9 +51,12 @@ class Options:
 class Evaluator:
     def __init__(self, target: Target, options: Options) -> None:
         self._compiler = Compiler(HELPER_MODULES, options.limits, options.allow_unsandboxed)
+        self._vllm_python = environment.vllm_python() or Path(sys.executable)
+        self._upstream = environment.compiler(self._vllm_python)  # it starts nothing until it is used
         self.target, self.contract, self.gpu = target, target.contract, options.gpu
         self.source: Source = "measured" if options.measure else "estimated"
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
+        self._accept_unknown = options.accept_unknown and options.measure
         self._cache = Cache(options.cache_folder)
         self._pool = ThreadPoolExecutor(options.workers, initializer=torch.set_num_threads, initargs=(1,))
         self._refusals: dict[str, CandidateError] = {}
@@ -61,6 +68,7 @@ class Evaluator:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._compiler.close()
+        self._upstream.close()
 
     def evaluate(
         self,
@@ -177,12 +185,14 @@ class Evaluator:
         constants = {**case.dims, **self.config(candidate, case)}
         modules = {} if candidate.helpers is None else {HELPER_MODULES[0]: candidate.helpers}
         request = Request(candidate.kernel, self.gpu.arch, buffers, list(case.scalars), constants, modules)
-        key = digest("bundle", code_version(*_COMPILER_CODE), asdict(request))
+        if candidate.upstream:  # it compiles its kernels for the strides that it meets
+            request = replace(request, scalars=[], constants={**constants, **case.scalars, "sms": self.gpu.sms})
+        key = digest("bundle", code_version(*_COMPILER_CODE), asdict(request), self._tools(candidate))
 
         def build() -> bytes:
             if key not in self._refusals:
                 try:
-                    return self._compiler.compile(request).to_bytes()
+                    return (self._upstream if candidate.upstream else self._compiler).compile(request).to_bytes()
                 except CandidateError as error:
                     self._refusals[key] = error  # not on disk: a time limit depends on the machine's load
             raise self._refusals[key]
@@ -194,11 +204,14 @@ class Evaluator:
             raise CandidateError(str(error)) from None
         return bundle
 
+    def _tools(self, candidate: Candidate) -> object:
+        return candidate.upstream and (environment.versions(self._vllm_python), code_version("upstream/support.py"))
+
     def _check_case(self, candidate: Candidate, case: Case, seed: int, abandoned: threading.Event) -> CaseResult | None:
         if abandoned.is_set():
             return None
         config = self.config(candidate, case)
-        code = candidate.kernel, candidate.helpers, candidate.bundles.get(dims_key(case.dims))
+        code = candidate.kernel, candidate.helpers, self._tools(candidate), candidate.bundles.get(dims_key(case.dims))
         key = digest("case", self.version(), asdict(case), *code, config, seed)
         compiled = False
 
@@ -206,11 +219,7 @@ class Evaluator:
             nonlocal compiled
             bundle = self.bundle(candidate, case)
             compiled = True
-            return (
-                run_gates(self.gpu, self.contract, case, bundle, {KERNEL: candidate.kernel}, seed)
-                .model_dump_json()
-                .encode()
-            )
+            return run_gates(self.gpu, self.contract, case, bundle, candidate, seed).model_dump_json().encode()
 
         try:
             result = CaseResult.model_validate_json(self._cache.get(key, run))
@@ -221,6 +230,7 @@ class Evaluator:
         except Exception as error:
             problem = str(error) if isinstance(error, ToolFault) else f"warpsmith failed: {error!r}"
             result = CaseResult(case=case.name).stopped("sync" if compiled else "compile", "error", problem)
+        result = excuse_unknown(result) if self._accept_unknown else result
         if result.outcome != "pass":
             abandoned.set()
         return result.model_copy(update={"hidden": case.hidden, "config": config})

@@ -8,6 +8,7 @@ from warpsmith.evaluators.verdict import CaseResult, Profile, Timing, Verdict
 from warpsmith.kernels.target import KERNEL
 
 SHOWN_FINDINGS = 3
+UNCHECKED = "not checked for races, only on the GPU's numerics and compute-sanitizer"
 _HIDDEN = "a hidden case (other row counts, strides and slots, mixed input families)"
 
 
@@ -18,13 +19,13 @@ def headline(verdict: Verdict) -> str:
     return (
         f"pass ({verdict.tier} tier): {verdict.us:.2f} us {verdict.timings[0].source} on {verdict.gpu}, "
         f"floor {verdict.floor_us:.3g} us" + f" (geometric means of {count} cases)" * (count > 1)
-    )
+    ) + "".join(f"\n{UNCHECKED}: {what}" for what in verdict.unchecked[:1])
 
 
 def describe_failure(failure: CaseResult, *, hide: bool = False) -> str:
     """With `hide`, the shape of a hidden case stays unsaid."""
     where = _HIDDEN if hide and failure.hidden else f"case {failure.case}"
-    errors = [finding for finding in failure.findings if finding.severity != "advisory"]
+    errors = [finding for finding in failure.findings if finding.severity != "advisory" and not failure.unchecked]
     more = [f"and {len(errors) - SHOWN_FINDINGS} more findings"] * (len(errors) > SHOWN_FINDINGS)
     detail = [*map(str, errors[:SHOWN_FINDINGS]), *more] or [failure.problem]
     ours = ["This is a fault of the evaluator or the machine, not of the kernel."] * (failure.outcome == "error")
@@ -45,7 +46,7 @@ def describe(verdict: Verdict) -> str:
     """What the model reads after an evaluation."""
     if verdict.failure:
         return f"{headline(verdict)}\n{describe_failure(verdict.failure, hide=True)}"
-    rows = [_timing_row(case.timing, case.profile) for case in verdict.cases if case.timing and case.profile]
+    rows = [_timing_row(case.timing, case.profile) for case in verdict.cases if case.timing]
     worst = max(case.worst_error or 0 for case in verdict.cases)
     return "\n".join([headline(verdict), *rows, f"largest error: {worst:.0%} of its bound", *notes(verdict)])
 
@@ -93,7 +94,9 @@ def format_config(config: Mapping[str, object], prefix: str = "") -> str:
     return prefix + " ".join(f"{name}={value}" for name, value in config.items()) if config else ""
 
 
-def _timing_row(timing: Timing, profile: Profile) -> str:
+def _timing_row(timing: Timing, profile: Profile | None) -> str:
+    if not profile:
+        return f"  {timing.case}: {format_time(timing)} us"
     spills = sum(launch.spill_bytes for launch in profile.launches)
     return (
         f"  {timing.case}: {format_time(timing)} us, {timing.us / timing.floor_us:.1f}x its floor; "

@@ -2,10 +2,10 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from warpsmith.bundle.format import Bundle, BundleError
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.spec import Buffer, Case, Contract
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.findings import Finding, verdict_of
 from warpsmith.emulator.machine import Access, Machine, occupancy
@@ -13,6 +13,7 @@ from warpsmith.evaluators.census import census
 from warpsmith.evaluators.timing.estimate import Untimeable, estimate
 from warpsmith.evaluators.verdict import CaseResult, Timing
 from warpsmith.hardware import Gpu
+from warpsmith.kernels.target import KERNEL, Candidate
 
 _ACCESS = {
     "constant": Access.READ_ONLY,
@@ -21,6 +22,10 @@ _ACCESS = {
     "state": Access.PRODUCED,
     "scratch": Access.SCRATCH | Access.PRODUCED,
 }
+
+
+def access_of(buffer: Buffer, complete_at_launch: Collection[str] = ()) -> Access:
+    return _ACCESS[buffer.role] & ~Access.PRODUCED if buffer.name in complete_at_launch else _ACCESS[buffer.role]
 
 
 def check_resources(gpu: Gpu, bundle: Bundle) -> None:
@@ -36,9 +41,7 @@ def instruction_budget(moved_bytes: int) -> int:
     return 10_000_000 + 2 * moved_bytes
 
 
-def run_gates(
-    gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, sources: Mapping[str, str], seed: int
-) -> CaseResult:
+def run_gates(gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
     rng = random.Random(f"{seed} {case.name}")
     workload = Workload(contract, case, rng.getrandbits(63))
@@ -51,11 +54,11 @@ def run_gates(
             value_seed=rng.getrandbits(32),
             budget=instruction_budget(moved_bytes),
             trace=traced,
-            sources=sources,
+            sources=None if candidate.upstream else {KERNEL: candidate.kernel},
         )
         workload.begin_epoch()
         try:
-            findings = emulate(machine, bundle, workload)
+            findings = emulate(machine, bundle, workload, candidate.complete_at_launch)
         except BundleError as error:
             return result.stopped("compile", "fail", str(error))
         if traced and case.quick:
@@ -82,13 +85,25 @@ def run_gates(
     return check_floor(result)
 
 
-def emulate(machine: Machine, bundle: Bundle, workload: Workload) -> list[Finding]:
+def emulate(
+    machine: Machine, bundle: Bundle, workload: Workload, complete_at_launch: Collection[str] = ()
+) -> list[Finding]:
     addresses = {
-        name: machine.add_buffer(name, workload.memory[name].numpy(), _ACCESS[buffer.role])
+        name: machine.add_buffer(name, workload.memory[name].numpy(), access_of(buffer, complete_at_launch))
         for name, buffer in workload.buffers.items()
     }
     machine.enqueue(bundle, {**addresses, **workload.case.scalars})
     return machine.run()
+
+
+def excuse_unknown(result: CaseResult) -> CaseResult:
+    """Lets a case go on to the GPU if all that stopped it is something that the emulator does not know."""
+    causes = [finding for finding in result.findings if finding.severity != "advisory"]
+    if (result.gate, result.outcome) != ("sync", "incomplete") or any(each.kind != "unsupported" for each in causes):
+        return result
+    unchecked = [f"{each.message} (line {each.sites[0].line})" if each.sites else each.message for each in causes]
+    passed = {"gate": None, "outcome": "pass", "problem": "", "unchecked": unchecked, "triggers_early": True}
+    return result.model_copy(update=passed)
 
 
 def check_floor(result: CaseResult) -> CaseResult:

@@ -5,12 +5,13 @@ import json
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case, Contract
-from warpsmith.device.jobs import case_job, python_module, run_jobs
+from warpsmith.device.jobs import SANITIZER_TOOLS, case_job, python_module, run_jobs, run_sanitized
 from warpsmith.device.rounds import median_interval
 from warpsmith.errors import InputError
 from warpsmith.evaluators.gates import check_floor
@@ -41,13 +42,16 @@ def on_device(
     """`passed` are the cases' results on the CPU. No estimate ever stands in for a failed measurement."""
     results = []
     with tempfile.TemporaryDirectory() as name:
+        for case, each, result in zip(cases, bundles, passed, strict=True):
+            if result.unchecked and (stopped := _sanitize(Path(name), contract, case, each[CANDIDATE], result, seed)):
+                return [stopped]
         jobs = [
             case_job(Path(name), contract, case, each, seed + 2 * index)
             for index, (case, each) in enumerate(zip(cases, bundles, strict=True))
         ]
         with contextlib.closing(run_jobs(Path(name), jobs)) as replies:
-            for result, reply in zip(passed, replies, strict=True):
-                results.append(_with_reply(gpu, result, reply))
+            for case, result, reply in zip(cases, passed, replies, strict=True):
+                results.append(_with_reply(gpu, gpu.floor_us(contract.moved_bytes(case)), result, reply))
                 if results[-1].outcome != "pass":
                     break
     return results
@@ -72,7 +76,21 @@ def measured_timing(case: str, floor_us: float, hardware: str, contenders: Mappi
     )
 
 
-def _with_reply(gpu: Gpu, result: CaseResult, reply: Mapping[str, Any]) -> CaseResult:
+def _sanitize(
+    folder: Path, contract: Contract, case: Case, bundle: Bundle, result: CaseResult, seed: int
+) -> CaseResult | None:
+    """In place of the emulator's check. Returns the result only if that stops it."""
+    job = case_job(folder, contract, replace(case, timed=False), {CANDIDATE: bundle}, seed)
+    for tool in SANITIZER_TOOLS:
+        reply = run_sanitized(folder, job, tool)
+        if problem := reply.get("sanitizer") or reply.get("kernel_fault"):
+            return result.stopped("sync", "fail", f"under {tool}: {problem}")
+        if "contenders" not in reply:
+            return result.stopped("sync", "error", str(reply.get("fault") or reply.get("skipped")))
+    return None
+
+
+def _with_reply(gpu: Gpu, floor_us: float, result: CaseResult, reply: Mapping[str, Any]) -> CaseResult:
     if "kernel_fault" in reply:
         return result.stopped("numerics", "fail", f"on the GPU: {reply['kernel_fault']}")
     if "contenders" not in reply:
@@ -83,7 +101,7 @@ def _with_reply(gpu: Gpu, result: CaseResult, reply: Mapping[str, Any]) -> CaseR
     for name, contender in contenders.items():
         if "problem" in contender:
             return result.stopped("time", "error", f"the baseline {name!r} fails on the GPU: {contender['problem']}")
-    if not result.timing:
+    if "samples_us" not in contenders[CANDIDATE]:
         return result
-    timing = measured_timing(result.case, result.timing.floor_us, gpu.name, contenders, CANDIDATE)
+    timing = measured_timing(result.case, floor_us, gpu.name, contenders, CANDIDATE)
     return check_floor(result.model_copy(update={"timing": timing}))

@@ -79,6 +79,8 @@ class CaseResult(BaseModel):
     fingerprint: str = ""
     triggers_early: bool = False
     """It triggers before its PDL wait. That is legal, but a foreign kernel after it may not expect it."""
+    unchecked: list[str] = []
+    """What the emulator could not run. The user accepted the case on the GPU's numerics and compute-sanitizer."""
     census: dict[str, list[int]] | None = None
     """Of a quick, timed case: see census.py."""
     timing: Timing | None = None
@@ -110,7 +112,14 @@ class Verdict(BaseModel):
     def gates(self) -> dict[str, str]:
         failure = self.failure
         stop = GATES.index(failure.gate) if failure and failure.gate in GATES else len(GATES)
-        return {gate: "pass" if i < stop else self.verdict if i == stop else "skipped" for i, gate in enumerate(GATES)}
+        gates: dict[str, str] = {
+            gate: "pass" if i < stop else self.verdict if i == stop else "skipped" for i, gate in enumerate(GATES)
+        }
+        return {**gates, "sync": "skipped"} if self.unchecked and gates["sync"] == "pass" else gates
+
+    @property
+    def unchecked(self) -> list[str]:
+        return list(dict.fromkeys(what for case in self.cases for what in case.unchecked))
 
     @computed_field  # type: ignore[prop-decorator]
     @property

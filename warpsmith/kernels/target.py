@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from warpsmith.errors import InputError, unknown
 from warpsmith.files import digest, read_text
+from warpsmith.upstream import environment
 
 if TYPE_CHECKING:
     from warpsmith.contracts.spec import Contract
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 BUILT_IN = Path(__file__).parent
 HELPERS = BUILT_IN / "helpers.py"
 KERNEL, SPACE, TUNED, CONTRACT = "kernel.py", "space.toml", "tuned.json", "contract.py"
+UPSTREAM = "upstream"
 
 
 def dims_key(dims: Mapping[str, int]) -> str:
@@ -32,6 +34,10 @@ class Candidate:
     """Another version of helpers.py to compile with. It is not stored."""
     bundles: Mapping[str, bytes] = field(default_factory=dict)
     """By dims_key: an export's own code, which is checked in place of compiling. It is not stored."""
+    upstream: bool = False
+    """It is an adapter around one of vLLM's kernels, and compiles in vLLM's environment."""
+    complete_at_launch: tuple[str, ...] = ()
+    """Buffers that such a kernel requires to be complete when it starts, and may read before its PDL wait."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], where: str = TUNED) -> "Candidate":
@@ -83,10 +89,27 @@ class Target:
         parse_space(own.space, str(self.folder / SPACE), [case.dims for case in self.contract.cases])
         return replace(own, kernel=read_text(kernel)) if kernel else own
 
-    def baselines(self) -> dict[str, Candidate]:
-        """The shipped kernel and, if it has a series of patches, the plain version that those start from."""
-        plain = {"plain": Candidate.from_folder(self.series)} if (self.series / KERNEL).exists() else {}
-        return {"shipped": self.candidate(), **plain}
+    def baselines(self, arch: str) -> dict[str, Candidate]:
+        """The shipped kernel, the plain version that its series of patches starts from, and upstream's."""
+        plain = Candidate.from_folder(self.series) if (self.series / KERNEL).exists() else None
+        upstream = self.upstream() if arch in environment.ARCHITECTURES and environment.vllm_python() else None
+        return {
+            name: each
+            for name, each in {"shipped": self.candidate(), "plain": plain, UPSTREAM: upstream}.items()
+            if each
+        }
+
+    def upstream(self) -> Candidate | None:
+        """Only for a built-in contract, or a run's copy of one. It serves the timed cases."""
+        own = BUILT_IN / self.name / CONTRACT
+        if not (
+            own.is_file()
+            and (environment.ADAPTERS / f"{self.name}.py").is_file()
+            and read_text(own) == self.contract.source
+        ):
+            return None
+        source = environment.adapter_source(self.name)
+        return Candidate(source, "", upstream=True, complete_at_launch=environment.complete_at_launch(source))
 
     @property
     def series(self) -> Path:

@@ -13,13 +13,13 @@ from typing import Any
 from warpsmith.bundle.compiler import Compiler, Request
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case
-from warpsmith.device.jobs import Job, case_job, store_bundle
+from warpsmith.device.jobs import SANITIZER_TOOLS, Job, case_job, store_bundle
 from warpsmith.errors import InputError
 from warpsmith.evaluators.evaluator import HELPER_MODULES, Evaluator, Options
 from warpsmith.evaluators.feedback import format_config
 from warpsmith.files import read_text
 from warpsmith.kernels.space import BUCKETS
-from warpsmith.kernels.target import BUILT_IN, Candidate, Target
+from warpsmith.kernels.target import BUILT_IN, UPSTREAM, Candidate, Target
 from warpsmith.runs.store import Run
 
 SHIPPED = "shipped"
@@ -130,20 +130,23 @@ def _target_jobs(
 ) -> Iterator[tuple[str, Job]]:
     target, cases = evaluator.target.name, evaluator.contract.cases
     estimates: dict[str, dict[str, float]] = defaultdict(dict)
+    if upstream := evaluator.target.baselines(evaluator.gpu.arch).get(UPSTREAM):
+        contenders[UPSTREAM] = upstream
     for name, candidate in list(contenders.items()):
         say(f"{target}: checking {name}")
-        results = evaluator.check_on_cpu(candidate, cases, evaluator.seed_for(candidate))
+        own = [case for case in cases if case.timed or not candidate.upstream]
+        results = evaluator.check_on_cpu(candidate, own, evaluator.seed_for(candidate))
         if results[-1].outcome != "pass":
             say(f"{target}: left out {name}, which does not pass the {results[-1].gate} gate: {results[-1].problem}")
             del contenders[name]
         for result in results:
             if result.timing and name in contenders:
                 estimates[result.case][name] = result.timing.us
-    if not contenders:
+    if contenders.keys() <= {UPSTREAM}:
         raise InputError(f"no kernel of {target} passes the gates, so there is nothing to measure")
 
     def job(phase: str, case: Case, names: Sequence[str], **extra: Any) -> tuple[str, Job]:
-        bundles = {name: evaluator.bundle(contenders[name], case) for name in names}
+        bundles = {name: evaluator.bundle(contenders[name], case) for name in names if case.timed or name != UPSTREAM}
         facts = {
             "target": target,
             "floor_us": evaluator.gpu.floor_us(evaluator.contract.moved_bytes(case)),
@@ -156,4 +159,4 @@ def _target_jobs(
     yield from (job("kernels", case, list(contenders)) for case in cases)
     yield from (job("torch", case, first, torch=True) for case in cases if case.timed)
     small = next((case for case in cases if not case.timed), cases[0])
-    yield from (job("sanitizer", small, first, tool=tool) for tool in ("memcheck", "racecheck", "synccheck"))
+    yield from (job("sanitizer", small, first, tool=tool) for tool in SANITIZER_TOOLS)

@@ -12,6 +12,7 @@ from warpsmith.evaluators.measure import measured_timing
 from warpsmith.evaluators.verdict import Timing, beats, mean_us
 from warpsmith.files import read_text
 from warpsmith.hardware import gpu_for_arch
+from warpsmith.kernels.target import UPSTREAM
 from warpsmith.runs.store import Run
 
 
@@ -96,18 +97,19 @@ def import_into_run(run: Run, results: Results) -> None:
     """Records the measured ranking. The best gives way if it failed, or is beaten beyond the noise."""
     if not results.run or results.run["id"] != run.header.id:
         raise InputError(f"these results are not from a kit of the run in {run.folder}")
-    if unknown := [standing.name for standing in results.standings if standing.name not in run.entries]:
+    standings = [standing for standing in results.standings if standing.name != UPSTREAM]
+    if unknown := [standing.name for standing in standings if standing.name not in run.entries]:
         raise InputError(f"the run in {run.folder} has no candidate {unknown[0]}")
     if not any(
         (record["date"], record["card"]) == (results.date, results.card) for record in run.ledger.events("measured")
     ):
         ranking = [
             {"id": s.name, "us": s.us, "problems": s.problems, "timings": [timing.model_dump() for timing in s.timings]}
-            for s in results.standings
+            for s in standings
         ]
         run.record("measured", date=results.date, card=results.card, ranking=ranking)
-    best = next((standing for standing in results.standings if run.best and standing.name == run.best.id), None)
-    for standing in results.standings if best else ():
+    best = next((standing for standing in standings if run.best and standing.name == run.best.id), None)
+    for standing in standings if best else ():
         entry = run.entries[standing.name]
         eligible = standing.us and "full" in entry.verdicts and entry.outcome == "pass"
         if (

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from warpsmith.evaluators.verdict import Verdict
 from warpsmith.kernels.target import KERNEL
-from warpsmith.runs.risks import Risk, find_risks
+from warpsmith.runs.risks import Risk, find_risks, unchecked_risks
 from warpsmith.runs.store import Entry, Run
 
 CONTEXT = 3
@@ -49,10 +49,9 @@ class Patch:
 
 
 def risks_between(run: Run, base: Entry | None, entry: Entry) -> list[Risk]:
-    if not base:
-        return []
-    old, new = (run.candidate(each).kernel for each in (base, entry))
-    return find_risks(old, new, base.verdicts.get("quick"), entry.verdicts.get("quick"))
+    new, before = run.candidate(entry).kernel, base.verdicts.get("quick") if base else None
+    edits = find_risks(run.candidate(base).kernel, new, before, entry.verdicts.get("quick")) if base else []
+    return unchecked_risks(new, entry.verdict) + edits
 
 
 def patch_between(run: Run, base: Entry | None, entry: Entry) -> Patch:

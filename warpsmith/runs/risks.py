@@ -16,9 +16,10 @@ from functools import lru_cache
 from typing import Literal
 
 from warpsmith.evaluators.census import is_guard
+from warpsmith.evaluators.feedback import UNCHECKED
 from warpsmith.evaluators.verdict import Verdict
 
-Kind = Literal["barrier", "fence", "precision"]
+Kind = Literal["barrier", "fence", "precision", "unchecked"]
 _WORDS: dict[Kind, re.Pattern[str]] = {
     "fence": re.compile(r"\w*(fence|membar)\w*|\b(acquire|release|acq_rel)\b|(?<=[\"'.])(sys|gpu|cluster)(?=[\"'.])"),
     "barrier": re.compile(r"\b(sync_threads\w*|sync_warp|bar\.\w+|cluster_arrive|\w*barrier\w*|\w*_wait\w*)\b"),
@@ -43,6 +44,13 @@ def find_risks(old: str, new: str, before: Verdict | None, after: Verdict | None
     compiled = _in_compiled_code(old, new, before, after) if before and after and old != new else ()
     found += {(r.side, r.line): r for r in compiled if (r.side, r.line) not in pinned}.values()
     return sorted(found, key=lambda risk: (risk.what.startswith("moves"), risk.kind, risk.line))
+
+
+def unchecked_risks(source: str, verdict: Verdict | None) -> list[Risk]:
+    """Where the emulator gave up on a kernel that was accepted all the same. Each descendant has them too."""
+    cases = [case for case in verdict.cases if case.unchecked] if verdict else []
+    lines = {f.sites[0].line if f.sites else 0 for case in cases for f in case.findings if f.kind == "unsupported"}
+    return [Risk("unchecked", UNCHECKED, "new", n, "".join(_code_lines(source)[n - 1 : n])) for n in sorted(lines)]
 
 
 @lru_cache(maxsize=64)

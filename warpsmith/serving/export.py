@@ -115,6 +115,7 @@ class Exporter:
                     verdict="pass", seed=seed, cases=[case.name for case in cases],
                     worst_error=max(result.worst_error or 0 for result in own),
                     triggers_early=any(result.triggers_early for result in own), time=Time(**timing.model_dump()),
+                    unchecked=sorted({what for result in own for what in result.unchecked}),
                 )
             )  # fmt: skip
 

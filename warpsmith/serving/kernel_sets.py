@@ -42,6 +42,7 @@ class KernelSet:
     gpu: str | None = None
     sources: set[str] = field(default_factory=set)
     """Of the times that it was made with. Source alone has none."""
+    is_run: bool = False
 
 
 def open_set(name: str, scratch: Path) -> KernelSet:
@@ -77,7 +78,7 @@ def _from_run(name: str, folder: Path) -> KernelSet:
         if not run.best:
             raise InputError(f"no candidate of the run in {folder} has passed the gates")
         member = _member(run.target, run.candidate(run.best))
-        return KernelSet(name, {run.header.target: member}, run.header.gpu, {run.header.source})
+        return KernelSet(name, {run.header.target: member}, run.header.gpu, {run.header.source}, is_run=True)
 
 
 def _from_export(name: str, export: Export) -> KernelSet:

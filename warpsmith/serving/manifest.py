@@ -53,6 +53,8 @@ class Variant(pydantic.BaseModel):
     worst_error: float
     triggers_early: bool
     time: Time
+    unchecked: list[str] = []
+    """What the emulator could not run. Such a variant passed only the GPU's numerics and compute-sanitizer."""
 
 
 class Manifest(pydantic.BaseModel):

@@ -67,7 +67,7 @@ def compare(
     result = Comparison(
         old=old.name, new=new.name, source=source, hardware=options.gpu.name, seed=seed, tolerance=tolerance
     )
-    for name in old.members | new.members:
+    for name in new.members if new.is_run else old.members | new.members:  # a run speaks of one target
         before, after = old.members.get(name), new.members.get(name)
         if after is None:
             result.cases.append(Row(target=name, case="all", status="dropped", detail=f"{new.name} has no {name}"))

@@ -55,6 +55,7 @@ const std::vector<AluForm>& alu_forms() {
     add_float_forms(table);
     add_approximate_forms(table);
     add_conversion_forms(table);
+    add_narrow_forms(table);
     return table.forms;
   }();
   return forms;

@@ -163,5 +163,6 @@ void add_integer_forms(FormTable& table);
 void add_float_forms(FormTable& table);
 void add_approximate_forms(FormTable& table);
 void add_conversion_forms(FormTable& table);
+void add_narrow_forms(FormTable& table);
 
 }  // namespace ws

@@ -32,8 +32,12 @@ void bind_enum(nb::module_& m, const char* name, E last, std::initializer_list<c
 
 void bind_program(nb::module_& m) {
   bind_enum(m, "Op", Op::GridWait, {"Alu", "Special", "Load", "Store", "Atomic", "CopyAsync", "CommitAsync", "WaitAsync",
-      "Fence", "Branch", "Nop", "Trap", "Unknown", "GridTrigger", "Exit", "Collective", "Barrier", "ClusterArrive",
-      "ClusterWait", "GridWait"});
+      "Fence", "ProxyFence", "InitFence", "LoadReduce", "BarrierInit", "BarrierInval", "Arrive", "StoreAsync", "BulkCopy",
+      "TensorCopy", "CommitBulk", "WaitBulk", "TensorMma", "TensorFill", "TensorRelease", "Branch", "Nop", "Trap",
+      "Unknown", "GridTrigger", "LoadMatrix", "StoreMatrix", "MoveMatrix", "Mma", "TensorAlloc", "TensorFree",
+      "TensorSeal", "TensorLoad", "TensorStore", "TensorWait", "Exit", "Collective", "Barrier", "ClusterArrive",
+      "ClusterWait", "PhaseWait", "GridWait"});
+  bind_enum(m, "Arrival", Arrival::AfterMma, {"Plain", "Drop", "CompleteBytes", "AfterCopies", "AfterCopiesCounted", "AfterMma"});
   // Named as in PTX, so that the lowering can look them up.
   bind_enum(m, "Special", Special::LanemaskGe, {"tid.x", "tid.y", "tid.z", "ntid.x", "ntid.y", "ntid.z", "ctaid.x",
       "ctaid.y", "ctaid.z", "nctaid.x", "nctaid.y", "nctaid.z", "clusterid.x", "clusterid.y", "clusterid.z",
@@ -45,6 +49,10 @@ void bind_program(nb::module_& m) {
       "shfl.idx.b32", "vote.all.pred", "vote.any.pred", "vote.uni.pred", "vote.ballot.b32", "match.any.b32",
       "match.all.b32", "elect", "redux.add.u32", "redux.min.u32", "redux.max.u32", "redux.min.s32", "redux.max.s32",
       "redux.and.b32", "redux.or.b32", "redux.xor.b32", "redux.min.f32", "redux.max.f32"});
+  bind_enum(m, "Number", Number::E2m1, {"f16", "bf16", "tf32", "e4m3", "e5m2", "e2m3", "e3m2", "e2m1"});
+  bind_enum(m, "MmaKind", MmaKind::Mxf4Block16, {"f16", "tf32", "f8f6f4", "mxf8f6f4", "mxf4", "mxf4.block16"});
+  bind_enum(m, "TensorShape", TensorShape::S16x32x2, {"32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2"});
+  bind_enum(m, "FillShape", FillShape::S32x128, {"128x256b", "128x128b", "64x128b.warpx2::02_13", "64x128b.warpx2::01_23", "32x128b.warpx4"});
   bind_enum(m, "BarrierMode", BarrierMode::Or, {"sync", "arrive", "popc", "and", "or"});
   bind_enum(m, "Space", Space::Const, {"generic", "global", "shared", "shared::cluster", "local", "param", "const"});
   bind_enum(m, "Scope", Scope::Sys, {"weak", "cta", "cluster", "gpu", "sys"});
@@ -52,7 +60,9 @@ void bind_program(nb::module_& m) {
   const std::pair<const char*, u64> constants[] = {
       {"ACQUIRE", kAcquire}, {"RELEASE", kRelease}, {"SIGNED", kSigned}, {"NON_COHERENT", kNonCoherent},
       {"FLUSH", kFlush}, {"SATURATE", kSaturate}, {"ALIGNED", kAligned}, {"NEGATE_GUARD", kNegateGuard},
-      {"LEADER", kLeader}, {"READ_ONLY", kReadOnly}, {"UNWRITTEN", kUnwritten}, {"PRODUCED", kProduced},
+      {"LEADER", kLeader}, {"MULTIMEM", kMultimem}, {"TRANSPOSED", kTransposed}, {"BLOCKS", kBlocks},
+      {"REDUCES", kReduces}, {"MANY_BLOCKS", kManyBlocks}, {"WIDE_SUM", kWideSum}, {"TENSOR_A", kTensorA},
+      {"READ_ONLY", kReadOnly}, {"UNWRITTEN", kUnwritten}, {"PRODUCED", kProduced},
       {"SCRATCH", kScratch}, {"WINDOW_SHIFT", kWindowShift}, {"SHARED_WINDOW", kSharedWindow},
       {"LOCAL_WINDOW", kLocalWindow}, {"PARAM_WINDOW", kParamWindow}, {"CONST_WINDOW", kConstWindow},
       {"SHARED_BASE", kSharedBase}};
@@ -111,6 +121,7 @@ void bind_results(nb::module_& m) {
 }  // namespace
 
 NB_MODULE(_core, m) {
+  nb::set_leak_warnings(false);  // cached programs live until the process ends
   bind_program(m);
   bind_results(m);
   using Dims = std::array<u32, 3>;
@@ -121,6 +132,7 @@ NB_MODULE(_core, m) {
       })
       .def("add_buffer", [](Machine& self, Bytes data, u32 flags) { return self.add_buffer(data.data(), data.size(), flags); },
            "data"_a.noconvert(), "flags"_a, nb::keep_alive<1, 2>())
+      .def("add_multicast", &Machine::add_multicast)
       .def("add_launch", [](Machine& self, u32 rank, std::shared_ptr<Kernel> kernel, Dims grid, Dims block, Dims cluster,
                             u32 shared, bool pdl, u32 blocks_per_sm, const nb::bytes& parameters) {
         self.add_launch({rank, std::move(kernel), grid, block, cluster, shared, pdl, blocks_per_sm, to_vector(parameters)});

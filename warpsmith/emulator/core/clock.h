@@ -14,17 +14,33 @@
 
 namespace ws {
 
+// Who makes an access. All but the first two go on by themselves: no barrier covers them, only a wait for them.
+enum class Agent : u8 {
+  Thread,
+  Together,  // the lanes of a warp as one, so that each of them comes after all of it
+  Copy, BulkRead, BulkWrite, Mma, TensorLoad, TensorStore,
+  MmaIssued,  // makes no access; to know it is to be behind those MMAs in the pipeline
+  Signalled,  // completes on a phase of an mbarrier
+};
+
 namespace actor {
 // Blocks are numbered across all launches and ranks. Their actors share the block's time.
-constexpr u64 thread(u32 block, u32 index) { return u64(block) << 12 | index; }
-constexpr u64 warp(u32 block, u32 index) { return thread(block, 1024 + index); }
+constexpr u64 thread(u32 block, u32 index, Agent agent = Agent::Thread) { return u64(block) << 15 | u64(agent) << 11 | index; }
+constexpr u64 warp(u32 block, u32 index, Agent agent = Agent::Thread) { return thread(block, 1024 + index, agent); }
 constexpr u64 all_threads(u32 block) { return thread(block, 2047); }
-// The asynchronous copies that a thread has issued. No barrier covers them, only a wait for them.
-constexpr u64 copies(u32 block, u32 index) { return thread(block, 2048 + index); }
+// Known once every block of the cluster has started.
+constexpr u64 cluster_started(u32 first_block) { return thread(first_block, 2046); }
+
+constexpr int kFamilyShift = 48;
+enum Family : u64 { kLaunches = 1, kMbarriers, kProxyFences };
 // Known, at time 1, once the launch has completed.
-constexpr u64 launch(u32 index) { return u64{1} << 48 | index; }
+constexpr u64 launch(u32 index) { return kLaunches << kFamilyShift | index; }
 // Whatever ran on the stream before the first launch.
 constexpr u64 earlier_work = launch(~0u);
+// At time 1 it is initialised, and at time n + 2 its phase n is complete.
+constexpr u64 mbarrier(u32 id) { return kMbarriers << kFamilyShift | id; }
+// Its time numbers the warp's last fence among all of the run's.
+constexpr u64 proxy_fences(u32 block, u32 index) { return kProxyFences << kFamilyShift | u64(block) << 5 | index; }
 }  // namespace actor
 
 class Clock {
@@ -41,6 +57,8 @@ class Clock {
   u64 serial() const { return node_ ? node_->serial : 0; }
   // 0 when nothing is known of the actor.
   inline u32 time_of(u64 actor) const;
+  // The entries of one family alone.
+  inline Clock only(actor::Family family) const;
 
  private:
   friend class Clocks;
@@ -73,10 +91,21 @@ u32 Clock::time_of(u64 actor) const {
   return at->key == actor ? at->time : 0;
 }
 
+Clock Clock::only(actor::Family family) const {
+  const u64 key = family << actor::kFamilyShift;
+  const Clock* at = this;
+  while (*at && at->node().tested_bit() >> actor::kFamilyShift) at = key & at->node().tested_bit() ? &at->node().one : &at->node().zero;
+  return *at && at->node().key >> actor::kFamilyShift == family ? *at : Clock();
+}
+
 // Makes and joins clocks, and remembers recent joins: the lanes of a warp mostly repeat one.
 class Clocks {
  public:
   Clock with(const Clock& clock, u64 actor, u32 time) { return join(clock, make(actor, time, {}, {})); }
+
+  void add(Clock& to, const Clock& more) {
+    if (more && !(to == more)) to = join(to, more);
+  }
 
   Clock join(const Clock& a, const Clock& b) {
     if (!b || a == b) return a;
@@ -87,6 +116,16 @@ class Clocks {
     if (memo.pair == pair) return memo.result;
     Clock result = costly_join(pair, a, b);
     memo = {pair, result};
+    return result;
+  }
+
+  // The join of the clocks that the times of `clock` stand for in `table`, which may only grow.
+  Clock expand(const Clock& clock, const std::vector<Clock>& table) {
+    if (!clock || clock.node().time) return clock ? table[clock.node().time] : Clock();
+    const Pair pair{clock.serial(), ~u64(&table)};
+    if (const Memo& memo = recent_[PairHash{}(pair) % recent_.size()]; memo.pair == pair) return memo.result;
+    Clock result = join(expand(clock.node().zero, table), expand(clock.node().one, table));
+    recent_[PairHash{}(pair) % recent_.size()] = {pair, result};
     return result;
   }
 
@@ -160,12 +199,19 @@ struct Knowledge {
   Clock known;                          // happened before this thread's next access
   std::array<Clock, kScopes> observed;  // seen through relaxed reads; an acquire fence makes it known
   std::array<Clock, kScopes> released;  // covered by a release fence; a relaxed write passes it on
+  Clock loose;                          // was executed earlier, by a barrier too weak to make its writes visible
+
+  bool operator==(const Knowledge&) const = default;
+
+  // A dependency wait makes the launch before visible to the whole grid, so any barrier after it will do.
+  bool follows(u64 launch) const { return known.time_of(launch) || loose.time_of(launch); }
 
   void join(Clocks& clocks, const Knowledge& other) {
-    known = clocks.join(known, other.known);
+    clocks.add(known, other.known);
+    clocks.add(loose, other.loose);
     for (int i = 0; i < kScopes; ++i) {
-      observed[i] = clocks.join(observed[i], other.observed[i]);
-      released[i] = clocks.join(released[i], other.released[i]);
+      clocks.add(observed[i], other.observed[i]);
+      clocks.add(released[i], other.released[i]);
     }
   }
 };
@@ -185,7 +231,14 @@ class WarpKnowledge {
   template <class F>
   void update(Mask lanes, Mask alive, F&& change) {
     if (uniform() && lanes == alive) return change(common_);
-    each_lane(lanes, [&](int lane) { change(own(lane)); });
+    Knowledge before, after;  // neighbouring lanes mostly know the same
+    each_lane(lanes, [&](int lane) {
+      Knowledge& mine = own(lane);
+      if (lane != first_lane(lanes) && mine == before) return void(mine = after);
+      if (!std::has_single_bit(lanes)) before = mine;
+      change(mine);
+      if (!std::has_single_bit(lanes)) after = mine;
+    });
   }
 
   void assign(Mask lanes, Mask alive, const Knowledge& knowledge) {

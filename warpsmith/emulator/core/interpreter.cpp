@@ -42,7 +42,8 @@ bool Machine::run_warp(Warp& warp) {
     if (waits && pass_wait({warp, instr_at(warp, group.pc), group.pc, group.lanes})) {
       group = {group.pc + 1, group.lanes};
       woke = true;
-    } else if (group.state == Group::Yielded || (group.state == Group::Spinning && group.version != version_)) {
+    } else if (group.state == Group::Yielded || (group.state == Group::Spinning && group.version != version_) ||
+               (group.state == Group::AtPhase && group.version != warp.block->signals)) {
       group = {group.pc, group.lanes};
     }
   }
@@ -94,11 +95,24 @@ void Machine::run_group(Warp& warp, Group group, u64 until) {
       case Op::Alu: alu(step); break;
       case Op::Special: special(step); break;
       case Op::Load: load(step); break;
-      case Op::Store: store(step); break;
-      case Op::Atomic: atomic(step); break;
+      case Op::Store: in.has(kMultimem) ? multimem(step) : store(step, in.offset); break;
+      case Op::Atomic: in.has(kMultimem) ? multimem(step) : atomic(step, in.offset); break;
+      case Op::LoadReduce: multimem(step); break;
       case Op::CopyAsync: copy_async(step); break;
-      case Op::CommitAsync: commit_copies(step); break;
-      case Op::WaitAsync: wait_copies(step); break;
+      case Op::CommitAsync:
+      case Op::CommitBulk: commit_copies(step); break;
+      case Op::WaitAsync:
+      case Op::WaitBulk: wait_copies(step); break;
+      case Op::ProxyFence ... Op::InitFence:
+      case Op::BarrierInit ... Op::TensorCopy:
+      case Op::TensorMma ... Op::TensorRelease: execute_async(step); break;
+      case Op::LoadMatrix ... Op::TensorWait:
+        if (group.lanes != warp.alive) {
+          park(warp, {step.pc, group.lanes, Group::Converging});
+          return converge(warp);
+        }
+        execute_together(step);
+        break;
       case Op::Fence:
         fence(step);
         if (options_.trace) trace(warp, {step.pc, TraceEntry::Sync});
@@ -157,12 +171,68 @@ void Machine::stop_at(const Step& step) {
     case Op::Exit: return exit_lanes(step);
     case Op::Collective: return collective(step);
     case Op::Barrier: return barrier(step);
+    case Op::PhaseWait: return phase_wait(step);
     case Op::ClusterArrive:
       cluster_arrive(step);
       return park(step.warp, {step.pc + 1, step.lanes});
     default:
       if (pass_wait(step)) return park(step.warp, {step.pc + 1, step.lanes});
       park(step.warp, {step.pc, step.lanes, step.in.op == Op::GridWait ? Group::AtGrid : Group::AtCluster});
+  }
+}
+
+void Machine::converge(Warp& warp) {
+  if (warp.groups.size() == 1 && warp.groups[0].state == Group::Converging) warp.groups[0].state = Group::Ready;
+}
+
+// An operand of the first lane.
+u32 Machine::scalar(const Step& step, int operand) {
+  require_defined(step, step.in.s[operand], "operand");
+  return read(step.warp, step.in.s[operand])[first_lane(step.lanes)];
+}
+
+[[gnu::noinline]] void Machine::execute_async(const Step& step) {
+  Warp& warp = step.warp;
+  auto by_lane = [&](void (Machine::*run)(const Step&)) {
+    each_lane(step.lanes, [&](int lane) { (this->*run)({warp, step.in, step.pc, bit(lane)}); });
+  };
+  switch (step.in.op) {
+    case Op::ProxyFence: return proxy_fence(step);
+    case Op::InitFence:
+      return warp.knowledge.update(step.lanes, warp.alive, [&](Knowledge& mine) {
+        for (Scope scope : {Scope::Cta, Scope::Cluster}) clocks_.add(mine.released[level(scope)], mine.known.only(actor::kMbarriers));
+      });
+    case Op::BarrierInit: return by_lane(&Machine::init_mbarrier);
+    case Op::BarrierInval: return by_lane(&Machine::invalidate_mbarrier);
+    case Op::Arrive: return arrive(step);
+    case Op::StoreAsync: return store_async(step);
+    case Op::BulkCopy: return by_lane(&Machine::bulk_copy);
+    case Op::TensorCopy: return by_lane(&Machine::tensor_copy);
+    case Op::TensorMma: return by_lane(&Machine::tensor_mma);
+    case Op::TensorFill: return by_lane(&Machine::tensor_fill);
+    default: {
+      const Clock issued = with_lanes({}, warp, warp.launched, Agent::MmaIssued);
+      warp.knowledge.update(step.lanes, warp.alive, [&](Knowledge& mine) { clocks_.add(mine.known, issued); });
+    }
+  }
+}
+
+[[gnu::noinline]] void Machine::execute_together(const Step& step) {
+  Warp& warp = step.warp;
+  if (step.lanes != kAllLanes) halt("partial_warp", {site(step, step.lanes, "executes")});
+  switch (step.in.op) {
+    case Op::LoadMatrix: return load_matrix(step);
+    case Op::StoreMatrix: return store_matrix(step);
+    case Op::MoveMatrix: return move_matrix(step);
+    case Op::Mma: return mma(step);
+    case Op::TensorAlloc:
+    case Op::TensorSeal: return tensor_alloc(step);
+    case Op::TensorFree: return tensor_free(step);
+    case Op::TensorWait: {
+      const Clock done = with_lanes({}, warp, kAllLanes, step.in.form ? Agent::TensorStore : Agent::TensorLoad);
+      return warp.knowledge.update(kAllLanes, kAllLanes, [&](Knowledge& mine) { clocks_.add(mine.known, done); });
+    }
+    default: return tensor_move(step);
   }
 }
 

@@ -17,6 +17,13 @@ u64 Machine::add_buffer(u8* data, u64 size, u32 flags) {
   return u64(buffers_.size()) << kWindowShift;
 }
 
+u64 Machine::add_multicast(std::vector<u64> members, u64 size) {
+  if (members.empty()) throw std::invalid_argument("a multicast address needs members");
+  const u64 address = add_buffer(nullptr, size, kReadOnly);
+  buffers_.back().members = std::move(members);
+  return address;
+}
+
 void Machine::add_launch(LaunchConfig config) {
   config.kernel->validate();
   bool ok = config.rank < options_.ranks && config.blocks_per_sm >= 1 && config.dynamic_shared <= (1u << 20);

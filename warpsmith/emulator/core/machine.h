@@ -7,6 +7,7 @@
 
 #include "alu.h"
 #include "state.h"
+#include "tensor_map.h"
 
 namespace ws {
 
@@ -25,6 +26,8 @@ class Machine {
 
   // The caller keeps `data` alive. Returns the buffer's device address.
   u64 add_buffer(u8* data, u64 size, u32 flags);
+  // An address whose multimem accesses go to `size` bytes at each of `members`.
+  u64 add_multicast(std::vector<u64> members, u64 size);
   void add_launch(LaunchConfig config);
   // Runs once. `poll` is called now and then, and may throw to abandon the run.
   void run(const std::function<void()>& poll);
@@ -47,16 +50,47 @@ class Machine {
     Launch& launch() const { return *warp.block->launch; }
   };
 
+  // Whose access it is.
+  struct Stamp {
+    Agent agent = Agent::Thread;
+    bool through_async_proxy = false;
+    u32 channel = 0, time = 0;  // of a Signalled one
+  };
+
+  struct Place {
+    Region* region;
+    Block* owner;  // of shared memory
+    u64 offset;
+    u8* data() const { return region->data + offset; }
+  };
+
   // Those lanes of a step that fall in one region.
   struct Access : Step {
     Region& region;
     Block* owner;  // of shared memory
     const u64* offsets;
     u32 bytes;
-    bool copy = false;
+    Stamp stamp;
     // Its last record, which the next lane mostly shares.
     mutable u32 pushed = 0, pushed_onto = 0;
     mutable Mask pushed_lanes = 0;
+  };
+
+  // One instruction's accesses to whole ranges of one region. See spans.cpp.
+  class Sweep {
+   public:
+    Sweep(Machine& machine, const Step& step, const Place& place, Stamp stamp, bool writes);
+    Sweep(const Sweep&) = delete;
+    void touch(u64 offset, u64 bytes);  // the caller has checked the bounds
+    Region& region() const { return access_.region; }
+
+   private:
+    Cell judge(const Cell& cell, u64 offset);
+    Machine& machine_;
+    u64 offsets_[kLanes];
+    Access access_;
+    bool writes_, remembers_ = false;
+    Cell before_, after_;
   };
 
   // scheduler.cpp
@@ -78,6 +112,19 @@ class Machine {
   void run_group(Warp& warp, Group group, u64 until);
   Group::State loop_back(Warp& warp, Group& group);
   void stop_at(const Step& step);
+  void execute_async(const Step& step);
+  void execute_together(const Step& step);
+  static void converge(Warp& warp);
+  u32 scalar(const Step& step, int operand);
+  u64 wide_scalar(const Step& step, int operand) { return scalar(step, operand) | u64(scalar(step, operand + 1)) << 32; }
+  template <class F>
+  static Mask lanes_lacking(const Step& step, F&& has) {
+    const WarpKnowledge& knowledge = step.warp.knowledge;
+    if (knowledge.uniform()) return has(knowledge.of(0)) ? 0 : step.lanes;
+    Mask lacking = 0;
+    each_lane(step.lanes, [&](int lane) { lacking |= has(knowledge.of(lane)) ? 0 : bit(lane); });
+    return lacking;
+  }
   void alu(const Step& step);
   void spread_taint(const Step& step, const Lanes* const* sources);
   void special(const Step& step);
@@ -86,6 +133,7 @@ class Machine {
   static const Lanes& read(const Warp& warp, Slot slot) {
     return slot < 0 ? warp.block->launch->kernel->constants[~slot] : warp.registers[slot];
   }
+  static Taint taint_of(const Warp& warp, Slot slot) { return slot < 0 ? Taint{} : warp.taints[slot]; }
   static void write(Warp& warp, Slot slot, Mask lanes, const Lanes& value);
   static void set_taint(Warp& warp, Slot slot, Mask lanes, const Taint& taint);
   static const Instr& instr_at(const Warp& warp, u32 pc) { return warp.block->launch->kernel->code[pc]; }
@@ -93,15 +141,76 @@ class Machine {
   // memory.cpp
   template <class F>
   void resolve(const Step& step, Space space, int operand, i64 displacement, u32 bytes, bool writes, F&& visit);
-  Region* find_region(const Step& step, Space space, u64 key, Block*& owner);
+  Region& find_region(const Step& step, Space space, u64 address, Block*& owner, const char* action);
+  Place locate(const Step& step, Space space, u64 address, u64 bytes, u32 alignment, const char* action);
   void check_access(const Access& access, bool writes);
   void load(const Step& step);
-  void store(const Step& step);
+  void store(const Step& step, i64 displacement);
   void store_taint(const Access& access);
-  void atomic(const Step& step);
+  void atomic(const Step& step, i64 displacement);
   void copy_async(const Step& step);
 
+  // multicast.cpp
+  void multimem(const Step& step);
+  void load_reduce(const Step& step, const Region& group, i64 base);
+
+  // mbarrier.cpp
+  struct Signal {
+    Mbarrier& barrier;
+    Block& owner;
+    u32 offset;
+    Stamp stamp(bool through_async_proxy) const { return {Agent::Signalled, through_async_proxy, barrier.id, barrier.phase + 2}; }
+    u32 traced_phase() const { return offset / 8 << 16 | barrier.phase % 0x10000; }
+  };
+  Signal find_mbarrier(const Step& step, u32 address, bool signals);
+  void init_mbarrier(const Step& step);
+  void invalidate_mbarrier(const Step& step);
+  void arrive(const Step& step);
+  void arrive_at(const Step& step, const Lanes& addresses, const Lanes& bytes);
+  void release_to(const Step& step, const Signal& signal);
+  void complete_bytes(const Step& step, const Signal& signal, u64 bytes, TraceEntry::After after);
+  void settle(const Step& step, const Signal& signal);
+  Mask try_phase(const Step& step);
+  void phase_wait(const Step& step);
+  std::string phase_state(const Warp& warp, const Group& group) const;
+
+  // bulk.cpp
+  void store_async(const Step& step);
+  template <class F>
+  void each_destination(const Step& step, u32 address, u32 barrier, u32 blocks, F&& visit);
+  void move_bytes(const Step& step, Sweep& from, u64 source, Sweep& to, u64 target, u64 bytes, const AtomicForm* reduction);
+  void bulk_copy(const Step& step);
+  void tensor_copy(const Step& step);
+  u64 move_box(const Step& step, const TensorMap& map, u32 shared, Stamp reader, Stamp writer);
+
+  // matrix.cpp
+  void load_matrix(const Step& step);
+  void store_matrix(const Step& step);
+  void move_matrix(const Step& step);
+  void mma(const Step& step);
+
+  // tensor_memory.cpp
+  Place tensor_place(const Step& step, u32 column, u32 columns, const char* action);
+  void tensor_alloc(const Step& step);
+  void tensor_free(const Step& step);
+  void tensor_move(const Step& step);
+
+  // tensor_core.cpp
+  struct Operands;
+  void fetch_shared(const Step& step, u64 descriptor, bool transposed, Operands& matrix);
+  void fetch_tensor(const Step& step, u32 address, Operands& matrix);
+  void apply_scales(const Step& step, u32 address, u32 first_byte, u32 block, bool e8m0, bool of_a, Operands& matrix);
+  void tensor_mma(const Step& step);
+  void tensor_fill(const Step& step);
+
+  // spans.cpp
+  void proxy_fence(const Step& step);
+  void require_proxy_fence(const Access& access, u64 offset, History history, const char* earlier, const char* later);
+
   // races.cpp
+  bool pipelined(const Access& access, int lane, const Record& record) const;
+  bool executed_before(const Access& access, int lane, const Record& record, Mask lanes, bool by_polling);
+  void check_overwrite(const Access& access, int lane, u64 offset, const StrongCell& strong);
   void check_reads(const Access& access);
   void check_write(const Access& access, int lane, bool same_bytes, bool modifies);
   void record_strong_read(const Access& access, Mask lanes, StrongCell& strong);
@@ -110,6 +219,7 @@ class Machine {
   void each_cell(const Access& access, u64 offset, F&& visit);
   u32 make_record(const Access& access, u32 next, Mask lanes);
   History push(const Access& access, History history, Mask lanes);
+  History push_record(const Access& access, History history);
   Mask unordered(const Access& access, int lane, const Record& record, Mask lanes);
   bool all_lanes_know(const Access& access, const Record& record);
   void check_last_write(const Access& access, Mask lanes, u64 offset, History write);
@@ -128,7 +238,8 @@ class Machine {
   void observe(const Access& access, Mask lanes, const Releases& releases);
 
   // sync.cpp
-  Clock with_lanes(const Clock& clock, Warp& warp, Mask lanes);
+  Clock with_lanes(const Clock& clock, Warp& warp, Mask lanes, Agent agent = Agent::Thread, u32 time = 0);
+  void learn_own(const Step& step, Agent agent, u32 time = 0);
   void gather(Knowledge& into, Warp& warp, Mask lanes);
   void fence(const Step& step);
   void commit_copies(const Step& step);
@@ -149,6 +260,7 @@ class Machine {
   // trace.cpp
   void trace(Warp& warp, TraceEntry entry);
   void trace_access(const Access& access, bool writes);
+  void trace_span(const Step& step, Region& region, u64 offset, u64 bytes, bool writes);
   void keep_trace(Block& block);
 
   // machine.cpp
@@ -171,6 +283,8 @@ class Machine {
   std::vector<Finding> findings_;
   std::map<std::tuple<std::string, const Instr*, const Instr*>, size_t> finding_index_;
   std::shared_ptr<Releases> last_published_;
+  std::array<std::vector<Clock>, 2> fenced_{std::vector<Clock>(1), std::vector<Clock>(1)};  // what each proxy fence covers, in shared and in global memory
+  u32 mbarriers_ = 0;
   struct KnownLanes {
     u64 clock = 0;
     const Record* record = nullptr;

@@ -2,30 +2,10 @@
 #include <cstring>
 #include <optional>
 
-#include "machine.h"
+#include "resolve.h"
 
 namespace ws {
 namespace {
-
-constexpr u64 kPeerMask = (1u << kPeerShift) - 1;
-constexpr u64 kBias = u64{1} << (kWindowShift - 1);  // keeps an address just below a buffer in its window
-
-u64 generic_address(Space space, u64 address) {
-  switch (space) {
-    case Space::Shared:
-    case Space::SharedCluster: return kSharedWindow << kWindowShift | u32(address);
-    case Space::Local: return kLocalWindow << kWindowShift | u32(address);
-    case Space::Param: return kParamWindow << kWindowShift | u32(address);
-    case Space::Const: return kConstWindow << kWindowShift | u32(address);
-    default: return address;
-  }
-}
-
-// Equal for addresses in the same region. Shared memory has a region a peer.
-u64 region_key(u64 address) {
-  const u64 window = (address + kBias) >> kWindowShift;
-  return window == kSharedWindow ? window | u64(u32(address) >> kPeerShift) << 32 : window;
-}
 
 template <class T>
 void scatter(const u8* data, const u64* offsets, Mask lanes, int piece, Lanes& to) {
@@ -38,71 +18,37 @@ void scatter(const u8* data, const u64* offsets, Mask lanes, int piece, Lanes& t
   for (int lane = 0; lane < kLanes; ++lane) move(lane);
 }
 
-bool any_set(const u8* flags, u32 count) {
-  u64 any = 0;
-  if (count % 4) return std::any_of(flags, flags + count, std::identity());
-  for (u32 word; count; count -= 4, flags += 4) any |= (std::memcpy(&word, flags, 4), word);
-  return any;
-}
-
 }  // namespace
 
-Region* Machine::find_region(const Step& step, Space space, u64 key, Block*& owner) {
-  const u64 window = u32(key), peer = key >> 32;
-  if (window - 1 < buffers_.size()) return &buffers_[window - 1];
-  if (window == kConstWindow) return &step.launch().const_region;
-  if (space == Space::Global) return nullptr;
-  if (window == kLocalWindow) return &step.warp.local;
-  if (window == kParamWindow) return &step.launch().param_region;
-  auto& blocks = step.block().cluster->blocks;
-  if (window != kSharedWindow || peer > blocks.size()) return nullptr;
-  owner = peer ? &blocks[peer - 1] : &step.block();
-  return owner == &step.block() || space != Space::Shared ? &owner->shared : nullptr;
+Region& Machine::find_region(const Step& step, Space space, u64 address, Block*& owner, const char* action) {
+  const u64 key = region_key(address), window = u32(key), peer = key >> 32;
+  if (window - 1 < buffers_.size()) {
+    Region& buffer = buffers_[window - 1];
+    if (!buffer.members.empty()) halt("multicast_misuse", {site(step, step.lanes, action)}, buffer.id);
+    return buffer;
+  }
+  if (window == kConstWindow) return step.launch().const_region;
+  if (space != Space::Global) {
+    if (window == kLocalWindow) return step.warp.local;
+    if (window == kParamWindow) return step.launch().param_region;
+    if (auto& blocks = step.block().cluster->blocks; window == kSharedWindow && peer <= blocks.size()) {
+      owner = peer ? &blocks[peer - 1] : &step.block();
+      if (owner == &step.block() || space != Space::Shared) return owner->shared;
+    }
+  }
+  halt("wild_address", {site(step, step.lanes, action)}, Region::kNone, i64(address));
 }
 
-// Calls `visit` with the lanes in each region, once their addresses are known to be good.
-template <class F>
-void Machine::resolve(const Step& step, Space space, int operand, i64 displacement, u32 bytes, bool writes, F&& visit) {
-  const char* action = writes ? "write" : "read";
-  require_defined(step, step.in.s[operand], "address");
-  require_defined(step, step.in.s[operand + 1], "address");
-  const Lanes &low = read(step.warp, step.in.s[operand]), &high = read(step.warp, step.in.s[operand + 1]);
-  u64 addresses[kLanes], offsets[kLanes];
-  for (int lane = 0; lane < kLanes; ++lane)
-    addresses[lane] = generic_address(space, (low[lane] | u64(high[lane]) << 32) + displacement);
-
-  for (Mask rest = step.lanes; rest;) {
-    const u64 first = addresses[first_lane(rest)], key = region_key(first);
-    Block* owner = nullptr;
-    Region* region = find_region(step, space, key, owner);
-    if (!region) halt("wild_address", {site(step, rest, action)}, Region::kNone, i64(first));
-    const u64 base = owner ? (first & ~kPeerMask) + kSharedBase : u64(u32(key)) << kWindowShift;
-    const u64 last = region->size - bytes, low_bits = step.in.bytes() - 1, size = region->size;
-    u64 suspect = last;  // the top bit marks an offset below 0 or beyond `last`
-    u64 all_bits = 0;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      offsets[lane] = addresses[lane] - base;
-      suspect |= last - offsets[lane];
-      all_bits |= offsets[lane];
-    }
-    Mask lanes = rest;
-    if ((suspect | all_bits) >> 63 || all_bits & low_bits) {  // but perhaps only in lanes that are idle, or elsewhere
-      each_lane(rest, [&](int lane) {
-        if (region_key(addresses[lane]) != key) lanes &= ~bit(lane);
-        else if (offsets[lane] > size || size - offsets[lane] < bytes)
-          halt("out_of_bounds", {site(step, bit(lane), action)}, region->id, i64(offsets[lane]));
-        else if (offsets[lane] & low_bits) halt("misaligned", {site(step, bit(lane), action)}, region->id, i64(offsets[lane]));
-      });
-    }
-    if (region->id == Region::kLocal)
-      for (int lane = 0; lane < kLanes; ++lane) offsets[lane] += lane * size;
-
-    const Access access{{step.warp, step.in, step.pc, lanes}, *region, owner, offsets, bytes, step.in.op == Op::CopyAsync};
-    check_access(access, writes);
-    if (options_.trace) trace_access(access, writes);
-    visit(access);
-    rest &= ~lanes;
-  }
+Machine::Place Machine::locate(const Step& step, Space space, u64 address, u64 bytes, u32 alignment, const char* action) {
+  address = generic_address(space, address);
+  Block* owner = nullptr;
+  Region& region = find_region(step, space, address, owner, action);
+  const u64 offset = address - region_base(address, owner);
+  if (region.id == Region::kLocal) halt("wild_address", {site(step, step.lanes, action)}, Region::kNone, i64(address));
+  if (offset > region.size || region.size - offset < bytes)
+    halt("out_of_bounds", {site(step, step.lanes, action)}, region.id, i64(offset > region.size ? offset : region.size));
+  if (offset % alignment) halt("misaligned", {site(step, step.lanes, action)}, region.id, i64(offset));
+  return {&region, owner, offset};
 }
 
 // The rules that hold for a whole region.
@@ -113,19 +59,19 @@ void Machine::check_access(const Access& access, bool writes) {
   if (writes && region.has(kReadOnly)) halt("read_only", {site(access, access.lanes, action)}, region.id, offset(access.lanes));
 
   if (region.has(kProduced) && !access.launch().start.time_of(actor::earlier_work)) {
-    const WarpKnowledge& knowledge = access.warp.knowledge;
-    auto early = [&](int lane) { return !knowledge.of(lane).known.time_of(actor::earlier_work); };
-    const Mask lanes = access.lanes & (knowledge.uniform() ? (early(0) ? kAllLanes : 0) : lanes_where(early));
+    const Mask lanes = lanes_lacking(access, [](const Knowledge& mine) { return mine.follows(actor::earlier_work); });
     if (lanes) report("before_wait", {site(access, lanes, action)}, region.id, offset(lanes));
     else if (access.in.has(kNonCoherent)) report("non_coherent", {site(access, access.lanes, action)}, region.id, offset(access.lanes));
   }
 
-  if (Block* owner = access.owner; owner && owner != &access.block()) {
-    if (const Mask early = access.lanes & ~access.warp.met_cluster)
-      report("peer_not_started", {site(access, early, action)}, region.id, offset(early));
+  // A block must outlive a peer's accesses to its memory, and the copies that are under way in it.
+  if (Block* owner = access.owner; owner && (owner != &access.block() || access.stamp.channel || access.stamp.through_async_proxy)) {
+    const u64 started = actor::cluster_started(blocks_[owner->id].cluster);
+    if (owner != &access.block() && !access.stamp.channel)  // to know an mbarrier is to know that its block runs
+      if (const Mask early = lanes_lacking(access, [&](const Knowledge& mine) { return mine.known.time_of(started); }))
+        report("peer_not_started", {site(access, early, action)}, region.id, offset(early));
     if (!owner->live_warps) halt("peer_exited", {site(access, access.lanes, action)}, region.id, offset(access.lanes));
-    const u32 record = records_.intern({access.block().id, access.block().now, access.pc, access.lanes, 0, u8(access.warp.index)});
-    if (owner->visits.empty() || owner->visits.back().record != record) owner->visits.push_back({record, offset(access.lanes)});
+    owner->visit({make_record(access, 0, access.lanes), 0, offset(access.lanes)});
   }
 }
 
@@ -154,9 +100,9 @@ void Machine::load(const Step& step) {
   }
 }
 
-void Machine::store(const Step& step) {
+void Machine::store(const Step& step, i64 displacement) {
   const Instr& in = step.in;
-  resolve(step, in.space, 0, in.offset, in.bytes(), true, [&](const Access& access) {
+  resolve(step, in.space, 0, displacement, in.bytes(), true, [&](const Access& access) {
     Region& region = access.region;
     const Lanes* pieces[8];
     for (int piece = 0; piece < in.count; ++piece) pieces[piece] = &read(step.warp, in.s[2 + piece]);
@@ -198,7 +144,7 @@ void Machine::store_taint(const Access& access) {
   }
 }
 
-void Machine::atomic(const Step& step) {
+void Machine::atomic(const Step& step, i64 displacement) {
   const Instr& in = step.in;
   const AtomicForm& form = atomic_forms()[in.form];
   const int words = in.width == 8 ? 2 : 1;
@@ -209,7 +155,7 @@ void Machine::atomic(const Step& step) {
   };
   Lanes results[8];
   if (in.nd) step.warp.poll = step.pc;
-  resolve(step, in.space, 0, in.offset, in.bytes(), true, [&](const Access& access) {
+  resolve(step, in.space, 0, displacement, in.bytes(), true, [&](const Access& access) {
     Region& region = access.region;
     each_lane(access.lanes, [&](int lane) {
       const u64 offset = access.offsets[lane];

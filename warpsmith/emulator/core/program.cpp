@@ -28,7 +28,30 @@ bool operands_fit(const Instr& in, size_t code_size) {
       return in.width == form.width && (in.nd == 0 || in.nd == words) && in.ns == 2 + words * form.operands;
     }
     case Op::CopyAsync: return access_fits(in, 4) && counts(0, 5);
-    case Op::WaitAsync: return in.offset >= 0;
+    case Op::WaitAsync:
+    case Op::WaitBulk: return in.offset >= 0;
+    case Op::Fence: return in.scope != Scope::Weak;
+    case Op::LoadReduce:
+      return in.form < atomic_forms().size() && access_fits(in, 8) && in.width == atomic_forms()[in.form].width &&
+             in.width >= 4 && counts(in.bytes() / 4, 2);
+    case Op::BarrierInit:
+    case Op::TensorAlloc:
+    case Op::TensorFree: return counts(0, 2);
+    case Op::BarrierInval: return counts(0, 1);
+    case Op::Arrive: return counts(1, 3) && in.form <= u16(Arrival::AfterMma) && in.scope != Scope::Weak;
+    case Op::PhaseWait: return counts(1, 2) && in.scope != Scope::Weak;
+    case Op::StoreAsync:
+      return access_fits(in, 4) && in.width == 4 && counts(0, 2 + in.count) && in.form < atomic_forms().size();
+    case Op::BulkCopy: return counts(0, 7) && in.target < atomic_forms().size() && in.form <= u16(Space::SharedCluster);
+    case Op::TensorCopy: return in.nd == 0 && in.ns > 5;
+    case Op::TensorMma: return counts(0, 9) && in.form <= u16(MmaKind::Mxf4Block16) && in.offset >= 0 && in.offset < 16;
+    case Op::TensorFill: return counts(0, 3) && in.form <= u16(FillShape::S32x128);
+    case Op::LoadMatrix: return in.bytes() == 16 && in.nd >= 1 && in.nd <= 4 && in.ns == 2;
+    case Op::StoreMatrix: return in.bytes() == 16 && in.nd == 0 && in.ns >= 3 && in.ns <= 6;
+    case Op::MoveMatrix: return counts(1, 1);
+    case Op::Mma: return in.count >= 1 && in.count <= 2 && counts(4, 4 + 3 * in.count) && in.form % 8 <= 4 && in.form / 8 <= 4;
+    case Op::TensorLoad: return in.nd >= 1 && in.ns == 1 && in.form <= u16(TensorShape::S16x32x2) && in.target < 128;
+    case Op::TensorStore: return in.nd == 0 && in.ns >= 2 && in.form <= u16(TensorShape::S16x32x2) && in.target < 128;
     case Op::Branch: return in.target < code_size;
     case Op::Collective: return counts(2, 4) && in.form <= u16(Collective::ReduxMaxF32);
     case Op::Barrier: return counts(1, 3) && in.form <= u16(BarrierMode::Or);

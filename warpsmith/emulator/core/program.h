@@ -75,18 +75,49 @@ enum class Op : u8 {
   CommitAsync,    //
   WaitAsync,      // `offset` groups may stay pending
   Fence,          //
+  ProxyFence,     // between the generic and the async proxy, for `space`
+  InitFence,      // releases the mbarriers that the thread knows of
+  LoadReduce,     // d: words; s: multicast address. `form` indexes atomic_forms()
+  BarrierInit,    // s: mbarrier, count
+  BarrierInval,   // s: mbarrier
+  Arrive,         // d: state; s: mbarrier, arrivals, expected bytes. `form` is an Arrival
+  StoreAsync,     // s: shared address, mbarrier, pieces. With kReduces, `form` indexes atomic_forms()
+  BulkCopy,       // s: address, address, bytes, mbarrier, block mask. `space` is the destination's, `form` the source's
+  TensorCopy,     // s: shared address, tensor map address, mbarrier, block mask, coordinates. `space` is the destination's
+  CommitBulk,     //
+  WaitBulk,       // `offset` groups may stay pending. With `form` 1, only their reads are waited for
+  TensorMma,      // s: D, A (two words), B (two words), descriptor, accumulate, A's scales or a lane mask, B's scales
+  TensorFill,     // s: tensor address, matrix descriptor. `form` is a FillShape
+  TensorRelease,  // orders the thread's MMAs before those of threads that it then synchronizes with
   Branch,         // to `target`
   Nop,            //
   Trap,           //
   Unknown,        //
   GridTrigger,    //
+  LoadMatrix,     // From here on the whole warp executes it together. d: fragments; s: row address
+  StoreMatrix,    // s: row address, fragments
+  MoveMatrix,     // d, s: a fragment
+  Mma,            // d: D; s: C, A, B. `form` holds A's and B's Number, and `count` B's registers
+  TensorAlloc,    // s: shared address, columns
+  TensorFree,     // s: tensor address, columns
+  TensorSeal,     // gives up the right to allocate
+  TensorLoad,     // d: registers from number `target` on; s: tensor address. `form` is a TensorShape
+  TensorStore,    // s: tensor address, registers
+  TensorWait,     // for stores if `form` is 1, else for loads
   Exit,           // From here on an instruction may stop its lanes.
   Collective,     // d: value, predicate; s: member mask, a, b, c. `form` is a Collective
   Barrier,        // d: reduction; s: id, thread count, predicate. `form` is a BarrierMode
   ClusterArrive,  //
   ClusterWait,    //
+  PhaseWait,      // d: predicate; s: mbarrier, and a parity if `form` is 1, else a state
   GridWait,       //
 };
+
+enum class Arrival : u16 { Plain, Drop, CompleteBytes, AfterCopies, AfterCopiesCounted, AfterMma };
+enum class Number : u8 { F16, Bf16, Tf32, E4m3, E5m2, E2m3, E3m2, E2m1 };
+enum class MmaKind : u16 { F16, Tf32, F8f6f4, Mxf8f6f4, Mxf4, Mxf4Block16 };
+enum class TensorShape : u16 { S32x32, S16x64, S16x128, S16x256, S16x32x2 };
+enum class FillShape : u16 { S128x256, S128x128, S64x128Alternate, S64x128Adjacent, S32x128 };
 
 enum class Special : u16 {
   TidX, TidY, TidZ, NtidX, NtidY, NtidZ, CtaidX, CtaidY, CtaidZ, NctaidX, NctaidY, NctaidZ,
@@ -116,6 +147,13 @@ enum Flag : u16 {
   kAligned = 64,       // a barrier that the whole warp must reach at one instruction
   kNegateGuard = 128,
   kLeader = 256,       // starts a run of instructions that the trace records as one
+  kMultimem = 512,     // the address is a multicast one
+  kTransposed = 1024,  // of a matrix load or store
+  kBlocks = 2048,      // a phase wait whose loop does nothing else
+  kReduces = 4096,     // an asynchronous write combines with what is there
+  kManyBlocks = 8192,  // the block mask says where it goes
+  kWideSum = 16384,    // .acc::f32
+  kTensorA = 32768,    // an MMA takes A from tensor memory
 };
 
 // A slot >= 0 is a register; slot ~n is constant n.

@@ -20,9 +20,13 @@ u64 Machine::domain(int level, u32 block) const {
 Mask& Machine::known_lanes(const Clock& clock, const Record& record) {
   KnownLanes& known = known_lanes_[mix(clock.serial() ^ u64(&record) << 16) % known_lanes_.size()];
   if (known.record == &record && known.clock == clock.serial()) return known.lanes;
-  auto covers = [&](u64 who) { return !record.copy && clock.time_of(who) >= record.time; };
-  const bool all = covers(actor::warp(record.block, record.warp)) || covers(actor::all_threads(record.block)) ||
-                   clock.time_of(actor::launch(blocks_[record.block].launch));
+  auto covers = [&](u64 who) { return clock.time_of(who) >= record.time; };
+  bool all;
+  if (record.synchronous()) all = covers(actor::warp(record.block, record.warp)) || covers(actor::all_threads(record.block));
+  else all = covers(record.channel ? actor::mbarrier(record.channel) : actor::warp(record.block, record.warp, record.agent));
+  all = all || clock.time_of(actor::launch(blocks_[record.block].launch));
+  for (int lane = 0; lane < kLanes && !all && record.agent == Agent::Together; ++lane)
+    all = covers(actor::thread(record.block, record.warp * kLanes + lane));
   known = {clock.serial(), &record, all ? kAllLanes : 0};
   return known.lanes;
 }
@@ -31,22 +35,42 @@ Mask& Machine::known_lanes(const Clock& clock, const Record& record) {
 Mask Machine::unknown_to(const Clock& clock, const Record& record, Mask lanes) {
   Mask& known = known_lanes(clock, record);
   each_lane(lanes & ~known, [&](int lane) {
-    const u32 thread = record.warp * kLanes + lane;
-    const u64 who = record.copy ? actor::copies(record.block, thread) : actor::thread(record.block, thread);
-    if (clock.time_of(who) >= record.time) known |= bit(lane);
+    if (clock.time_of(actor::thread(record.block, record.warp * kLanes + lane, record.agent)) >= record.time) known |= bit(lane);
   });
   return lanes & ~known;
+}
+
+// Tensor-core operations that run in the order of their issue, with no wait between them.
+bool Machine::pipelined(const Access& access, int lane, const Record& record) const {
+  const bool same_warp = record.block == access.block().id && record.warp == access.warp.index;
+  // The manual names only cp then mma, and mma then mma on one accumulator. NVIDIA's GEMMs rely on the rest too.
+  if (access.stamp.agent == Agent::Mma && record.agent == Agent::Mma)
+    return same_warp || access.warp.knowledge.of(lane).known.time_of(actor::warp(record.block, record.warp, Agent::MmaIssued)) >= record.time;
+  return same_warp && access.stamp.agent == Agent::TensorStore && (record.agent == Agent::TensorLoad || record.agent == Agent::TensorStore);
 }
 
 // Those of `lanes` whose access in `record` does not happen before this lane's.
 Mask Machine::unordered(const Access& access, int lane, const Record& record, Mask lanes) {
   // The compiler may move a non-coherent load anywhere in its launch.
   if (access.in.has(kNonCoherent)) return unknown_to(access.launch().start, record, lanes);
-  if (record.block == access.block().id && !record.copy) {
+  if (!record.synchronous()) {
+    if (pipelined(access, lane, record)) return 0;
+  } else if (record.block == access.block().id) {
     if (record.time <= access.warp.known_block_time) return 0;
-    if (record.warp == access.warp.index && !(lanes &= ~bit(lane))) return 0;
+    if (record.warp == access.warp.index && (record.agent == Agent::Together || !(lanes &= ~bit(lane)))) return 0;
   }
-  return unknown_to(access.warp.knowledge.of(lane).known, record, lanes);
+  const Knowledge& mine = access.warp.knowledge.of(lane);
+  lanes = unknown_to(mine.known, record, lanes);
+  const BlockInfo& theirs = blocks_[record.block];
+  return lanes && theirs.rank == access.launch().rank && mine.follows(actor::launch(theirs.launch)) ? 0 : lanes;
+}
+
+// Whether the record's access had at least been executed, by a chain too weak for the memory model.
+bool Machine::executed_before(const Access& access, int lane, const Record& record, Mask lanes, bool by_polling) {
+  const Knowledge& mine = access.warp.knowledge.of(lane);
+  lanes = unknown_to(mine.loose, record, lanes);
+  for (int i = 0; i < kScopes && by_polling; ++i) lanes = unknown_to(mine.observed[i], record, lanes);
+  return !lanes;
 }
 
 // Whether any access of `history` that is newer than record `until` happens before this lane's.
@@ -81,8 +105,17 @@ const char* Machine::race_between(const Record& record, const Step& step) const 
     const Mask lanes = unordered(access, lane, record, std::rotl(record.lanes, history.anchor()));
     // An atomic is among the reads only as an observer. It is judged as a write.
     if (!lanes || (std::string_view(earlier) == "read" && instr_of(record).op == Op::Atomic)) continue;
-    const char* code = access.in.has(kNonCoherent) ? "non_coherent" : record.copy ? "race_copy" : theirs != Scope::Weak ? "race_scope" : race_between(record, access);
-    return report(code, {site(record, lanes, earlier), site(access, bit(lane), later)}, access.region.id, i64(offset));
+    if (access.in.has(kReduces) && instr_of(record).has(kReduces)) continue;
+    const bool loosely = executed_before(access, lane, record, lanes, false);
+    const char* code = race_between(record, access);
+    if (access.in.has(kNonCoherent)) code = "non_coherent";
+    else if (loosely) code = std::string_view(earlier) == "read" ? "loose_reuse" : "race_weak_barrier";
+    else if (access.in.op == Op::LoadReduce && executed_before(access, lane, record, lanes, true)) code = "relaxed_multimem";
+    else if (record.agent >= Agent::Mma && record.agent <= Agent::TensorStore) code = "race_tensor";
+    else if (!record.synchronous()) code = "race_copy";
+    else if (theirs != Scope::Weak) code = "race_scope";
+    report(code, {site(record, lanes, earlier), site(access, bit(lane), later)}, access.region.id, i64(offset));
+    if (!loosely) return;
   }
 }
 
@@ -95,9 +128,13 @@ inline History Machine::push(const Access& access, History history, Mask lanes) 
   return {access.pushed, anchor};
 }
 
+History Machine::push_record(const Access& access, History history) { return push(access, history, access.lanes); }
+
 [[gnu::noinline]] u32 Machine::make_record(const Access& access, u32 next, Mask lanes) {
   const Block& block = access.block();
-  Record record{block.id, block.now, access.pc, lanes, next, u8(access.warp.index), access.copy, access.in.scope};
+  const Stamp& stamp = access.stamp;
+  Record record{block.id, stamp.channel ? stamp.time : block.now, access.pc, lanes, next, stamp.channel,
+                u8(access.warp.index), stamp.agent, access.in.scope};
   if (next && access.in.scope != Scope::Weak) {
     record.narrowest = std::min(record.narrowest, records_[next].narrowest);
     record.span = std::max(records_[next].span, distance(records_[next].block, block.id));
@@ -128,14 +165,15 @@ void Machine::each_cell(const Access& access, u64 offset, F&& visit) {
 // A shortcut: true only if every lane of the access comes after every lane of the record.
 bool Machine::all_lanes_know(const Access& access, const Record& record) {
   if (access.in.has(kNonCoherent)) return false;
-  if (record.block == access.block().id && !record.copy && record.time <= access.warp.known_block_time) return true;
+  if (record.block == access.block().id && record.synchronous() && record.time <= access.warp.known_block_time) return true;
   return access.warp.knowledge.uniform() && known_lanes(access.warp.knowledge.of(0).known, record) == kAllLanes;
 }
 
-// Of several writes of identical bytes, a reader needs to come after only one.
+// Of several writes of identical bytes, a reader needs to come after only one. Of reductions, after all.
 [[gnu::noinline]] void Machine::check_last_write(const Access& access, Mask lanes, u64 offset, History write) {
   each_lane(lanes, [&](int lane) {
-    if (!any_ordered(access, lane, write, 0)) require_order(access, lane, offset, write, "write", "read");
+    const Record& last = records_[write.head()];
+    if ((last.next && !last.synchronous()) || !any_ordered(access, lane, write, 0)) require_order(access, lane, offset, write, "write", "read");
   });
 }
 
@@ -152,7 +190,7 @@ bool Machine::all_lanes_know(const Access& access, const Record& record) {
     rest &= ~lanes;
     each_cell(access, offset, [&](Cell& cell, StrongCell* strong) {
       if (cell.write && cell.write.head() != settled) {
-        if (all_lanes_know(access, records_[cell.write.head()])) settled = cell.write.head();
+        if (const Record& last = records_[cell.write.head()]; !last.next && all_lanes_know(access, last)) settled = cell.write.head();
         else check_last_write(access, lanes, offset, cell.write);
       }
       if (strong) each_lane(lanes, [&](int lane) { check_strong_writes(access, lane, offset, *strong, "read"); });
@@ -171,6 +209,20 @@ bool Machine::all_lanes_know(const Access& access, const Record& record) {
   if (strong.releases) observe(access, lanes, *strong.releases);
 }
 
+// Two plain strong writes do not race. But if nothing orders them, and they come from different
+// launches into a location that is polled, the later one may wipe a message that nobody has read.
+[[gnu::noinline]] void Machine::check_overwrite(const Access& access, int lane, u64 offset, const StrongCell& strong) {
+  const Record& last = records_[strong.writes.head()];
+  if (blocks_[last.block].launch == access.launch().id || instr_of(last).op != Op::Store) return;
+  const Mask lanes = unordered(access, lane, last, std::rotl(last.lanes, strong.writes.anchor()));
+  if (!lanes || executed_before(access, lane, last, lanes, true)) return;
+  for (u32 at = strong.reads.head(); at && at != strong.stale_reads; at = records_[at].next) {
+    const Mask readers = std::rotl(records_[at].lanes, strong.reads.anchor());
+    if (unordered(access, lane, records_[at], readers) != readers || executed_before(access, lane, records_[at], readers, true)) return;
+  }
+  report("mailbox_overwrite", {site(last, lanes, "write"), site(access, bit(lane), "write")}, access.region.id, i64(offset));
+}
+
 void Machine::check_write(const Access& access, int lane, bool same_bytes, bool modifies) {
   const u64 offset = access.offsets[lane];
   const bool weak = access.in.scope == Scope::Weak, returns = modifies && access.in.nd;
@@ -180,7 +232,7 @@ void Machine::check_write(const Access& access, int lane, bool same_bytes, bool 
     bool twin = false;
     if (cell.write) {
       const Record& last = records_[cell.write.head()];
-      twin = same_bytes && weak && !last.copy && unordered(access, lane, last, std::rotl(last.lanes, cell.write.anchor()));
+      twin = same_bytes && weak && last.synchronous() && unordered(access, lane, last, std::rotl(last.lanes, cell.write.anchor()));
       if (twin) report("same_bytes", {site(last, std::rotl(last.lanes, cell.write.anchor()), "write"), site(access, bit(lane), "write")}, access.region.id, i64(offset));
       else require_order(access, lane, offset, cell.write, "write", "write");
     }
@@ -194,6 +246,7 @@ void Machine::check_write(const Access& access, int lane, bool same_bytes, bool 
       if (strong) *strong = {};
       return;
     }
+    if (!modifies && !same_bytes && strong->writes && strong->reads) check_overwrite(access, lane, offset, *strong);
     // A release sequence goes on through atomics, and through later writes of the releasing thread.
     const Record& last = records_[strong->writes.head()];
     const bool own = last.block == access.block().id && last.warp == access.warp.index && std::rotl(last.lanes, strong->writes.anchor()) == bit(lane);

@@ -23,14 +23,18 @@ struct Finding {
 
 // One warp's path: the leaders that it passed, its barriers, and its memory accesses.
 struct TraceEntry {
-  enum Kind : u8 { Leader, Sync, Global, Shared, Peer, Local };
+  enum Kind : u8 { Leader, Sync, Global, Shared, Peer, Local, Signal, Await, Tensor };
+  // What a Signal has to wait for before it reaches its mbarrier.
+  enum After : u8 { Nothing, PeerTrip, GlobalLoad, GlobalStore, Copies, Mmas };
   u32 pc;
   Kind kind;
   u8 wavefronts = 0;  // passes through the L1 or the shared banks; of a barrier, its id
   u8 sectors = 0;     // 32-byte sectors to or from the L2 or a peer; of a barrier, its warps or 0 for all
-  u8 hit = 0;         // the data had reached the L1 before the load was issued
+  u8 hit = 0;         // the data had reached the L1 before the load was issued; of a Signal, an After
+  u32 phase = 0;      // of a Signal or an Await: which mbarrier, and which of its phases; of a Tensor, the shared bytes read
+  u32 amount = 0;     // a Signal's bytes, or a Tensor's multiply-adds at the 16-bit rate
 };
-static_assert(sizeof(TraceEntry) == 8);
+static_assert(sizeof(TraceEntry) == 16);
 
 // Summed over a launch, for one instruction.
 struct Counters {

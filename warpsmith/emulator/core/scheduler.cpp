@@ -130,7 +130,7 @@ void Machine::instantiate(Block& block) {
   block.shared = Region(Region::kShared, block.shared_data.data(), block.shared_data.size(), kUnwritten | kScratch);
   block.warps.resize((threads + kLanes - 1) / kLanes);
   block.live_warps = kAllLanes >> (kLanes - block.warps.size());
-  Knowledge start{launch.start, {}, {}};
+  Knowledge start{launch.start, {}, {}, {}};
   // The end of the launch before acts as a fence: any relaxed write passes on what came before it.
   start.released[level(Scope::Gpu)] = start.released[level(Scope::Sys)] = launch.start;
   for (u32 index = 0; index < block.warps.size(); ++index) {
@@ -175,6 +175,7 @@ void Machine::exit_lanes(const Step& step) {
   Cluster& cluster = *block.cluster;
   warp.knowledge.each(step.lanes, [&](const Knowledge& knowledge) {
     block.exit_clock = clocks_.join(block.exit_clock, knowledge.known);
+    clocks_.add(block.exit_loose, knowledge.loose);
     for (const Clock& seen : knowledge.observed) step.launch().end = clocks_.join(step.launch().end, seen);
   });
   warp.alive &= ~step.lanes;
@@ -184,17 +185,22 @@ void Machine::exit_lanes(const Step& step) {
   if (warp.alive) {
     settle_collectives(warp);
     settle_barrier(warp);
+    converge(warp);
     return;
   }
   block.live_warps &= ~bit(warp.index);
   warp.knowledge = {};
   for (Barrier& barrier : block.barriers) try_release(block, barrier);
   if (block.live_warps) return;
+  const Clock before = clocks_.join(block.exit_clock, block.exit_loose);
   for (const Visit& visit : block.visits) {
     const Record& record = records_[visit.record];
-    if (const Mask late = unknown_to(block.exit_clock, record, record.lanes))
-      report("peer_exited", {site(record, late, "access"), site(step, step.lanes, "exit")}, Region::kShared, visit.offset);
+    const Mask late = unknown_to(before, record, record.lanes);
+    if (!late || (visit.signal && !unknown_to(before, records_[visit.signal], record.lanes))) continue;
+    const char* code = record.block == block.id ? "exit_before_copy" : "peer_exited";
+    report(code, {site(record, late, "access"), site(step, step.lanes, "exit")}, Region::kShared, visit.offset);
   }
+  if (block.tensor && block.tensor->allocated.any()) report("tensor_leak", {block.tensor->last_allocation, site(step, step.lanes, "exit")});
   exit_block(block);
 }
 
@@ -206,7 +212,8 @@ void Machine::exit_block(Block& block) {
 
 void Machine::report_deadlock() {
   static const char* const actions[] = {"", "", "spins", "waits for its warp", "waits for its warp",
-                                        "waits at a barrier", "waits for its cluster", "waits for the launch before"};
+                                        "waits at a barrier", "waits for its cluster", "waits for the launch before",
+                                        "", "waits for its warp"};
   std::vector<Site> sites;
   i64 excluded = 0;
   for (const auto& launch : launches_) {
@@ -217,10 +224,14 @@ void Machine::report_deadlock() {
           for (const Group& group : warp.groups) {
             const u32 pc = group.state == Group::Spinning ? group.poll : group.pc;
             auto same = [&](const Site& at) { return at.pc == pc && launches_[at.launch]->kernel == launch->kernel; };
-            if (sites.size() < 6 && std::ranges::none_of(sites, same))
-              sites.push_back({launch->id, block.linear, warp.thread(first_lane(group.lanes)), pc, actions[group.state]});
+            if (sites.size() < 12 && std::ranges::none_of(sites, same))
+              sites.push_back({launch->id, block.linear, warp.thread(first_lane(group.lanes)), pc, 
+                               group.state == Group::AtPhase ? phase_state(warp, group) : actions[group.state]});
           }
   }
+  // Those that poll or count are the likelier cause; the rest mostly wait for them.
+  std::ranges::stable_partition(sites, [](const Site& at) { return at.action == "spins" || at.action.starts_with("lacks"); });
+  sites.resize(std::min<size_t>(sites.size(), 6));
   report(excluded ? "deadlock_residency" : "deadlock", std::move(sites), Region::kNone, excluded);
 }
 

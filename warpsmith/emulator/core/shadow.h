@@ -1,6 +1,8 @@
 // Emulated memory, and the history of accesses that races are judged against.
 #pragma once
 
+#include <cstring>
+#include <functional>
 #include <memory>
 
 #include "clock.h"
@@ -13,13 +15,16 @@ struct Record {
   u32 block = 0, time = 0, pc = 0;
   Mask lanes = 0;  // rotated right by the anchor of the History that points here
   u32 next = 0;
+  u32 channel = 0;  // the mbarrier of a Signalled access, whose time this then is
   u8 warp = 0;
-  bool copy = false;              // made by the lanes' asynchronous copies, not by the lanes
+  Agent agent = Agent::Thread;
   Scope narrowest = Scope::Weak;  // the narrowest scope of any access from here on
   Scope span = Scope::Cta;        // the smallest scope that holds all their threads
 
+  bool synchronous() const { return agent <= Agent::Together; }
   bool same_as(const Record& o) const {
-    return block == o.block && time == o.time && pc == o.pc && lanes == o.lanes && next == o.next && warp == o.warp;
+    return block == o.block && time == o.time && pc == o.pc && lanes == o.lanes && next == o.next && warp == o.warp &&
+           channel == o.channel && agent == o.agent;
   }
 };
 
@@ -32,6 +37,7 @@ struct History {
   u32 head() const { return packed >> 5; }
   int anchor() const { return packed & 31; }
   explicit operator bool() const { return packed; }
+  bool operator==(const History&) const = default;
 };
 
 class Records {
@@ -74,6 +80,7 @@ using Releases = std::vector<Release>;  // sorted by domain
 struct Cell {
   History write;  // the last weak write; several only if they stored the same bytes
   History reads;  // the weak reads since
+  bool operator==(const Cell&) const = default;
 };
 
 // The strong accesses since the last weak write. Few pages have any.
@@ -128,7 +135,7 @@ struct Region {
 
   bool has(RegionFlag flag) const { return flags & flag; }
 
-  static constexpr i32 kShared = -1, kLocal = -2, kParam = -3, kConst = -4, kNone = -5;
+  static constexpr i32 kShared = -1, kLocal = -2, kParam = -3, kConst = -4, kTensor = -5, kNone = -6;
   i32 id = kNone;  // a buffer's index, or one of the above
   u32 flags = 0;
   u8* data = nullptr;
@@ -136,6 +143,14 @@ struct Region {
   std::vector<Page> pages;
   std::vector<u8> unwritten;  // a flag a byte; empty if all are defined
   std::vector<SectorUse> sectors;
+  std::vector<u64> members;  // of a multicast address: where each rank's copy starts
 };
+
+inline bool any_set(const u8* flags, u32 count) {
+  u32 any = 0;
+  if (count % 4) return std::any_of(flags, flags + count, std::identity());
+  for (u32 word; count; count -= 4, flags += 4) any |= (std::memcpy(&word, flags, 4), word);
+  return any;
+}
 
 }  // namespace ws

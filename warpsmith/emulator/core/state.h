@@ -1,7 +1,9 @@
 // The resumable state of warps, blocks, clusters and launches.
 #pragma once
 
+#include <bitset>
 #include <deque>
+#include <map>
 
 #include "report.h"
 #include "shadow.h"
@@ -18,11 +20,11 @@ constexpr u32 kNoOrigin = ~0u;
 
 // Lanes of a warp that are at the same instruction.
 struct Group {
-  enum State : u8 { Ready, Yielded, Spinning, AtCollective, AtBarrier, InBarrier, AtCluster, AtGrid };
+  enum State : u8 { Ready, Yielded, Spinning, AtCollective, AtBarrier, InBarrier, AtCluster, AtGrid, AtPhase, Converging };
   u32 pc;
   Mask lanes;
   State state = Ready;
-  u64 version = 0;  // Spinning: the memory version that it last saw
+  u64 version = 0;  // Spinning, AtPhase: the version of memory, or of the block's mbarriers, that it last saw
   u32 poll = 0;     // Spinning: the load that it repeats
 };
 
@@ -41,8 +43,8 @@ struct Warp {
   Region local;
 
   std::array<Mask, 2> cluster_arrived{};  // by the parity of the barrier's phase
-  Mask met_cluster = 0;                   // have passed a cluster barrier, so their peers have started
-  std::vector<std::deque<u32>> copy_groups;  // each lane's commit times
+  std::array<std::vector<std::vector<u32>>, 2> commits;  // each lane's commit times, for cp.async and for bulk copies
+  u32 last_proxy_fence = 0;
 
   u32 poll = kNoOrigin, back_edges = 0;
   u64 loop_state = 0, collectives = 0;
@@ -63,10 +65,35 @@ struct Barrier {
 struct Cluster;
 struct Launch;
 
-// An access to this block's shared memory by a peer, which must come before this block's exit.
+// An access to this block's shared memory, by a peer or by a copy, that must come before the block's exit.
 struct Visit {
-  u32 record;
+  u32 record, signal;  // the second, if any, stands for the same access
   i64 offset;
+};
+
+struct Mbarrier {
+  struct Arrivals {
+    Knowledge near;  // released by threads of its own block
+    Clock far;       // released by peers, which only a wait at cluster scope acquires
+    Clock completions;  // of asynchronous operations, and of the phase itself
+  };
+  u32 id, phase = 0;
+  i64 expected, pending, bytes = 0;
+  Site init;
+  Arrivals gathering, gathered;
+
+  u32 time_before() const { return phase + 1; }  // as an actor: when the phase before this one completed
+};
+
+struct TensorMemory {
+  static constexpr u32 kRows = 128, kColumns = 512;
+  // Column after column, so that a warp's 32 rows are adjacent.
+  static constexpr u64 offset(u32 row, u32 column) { return (u64(column) * kRows + row) * 4; }
+  std::vector<u8> data;
+  Region region;
+  std::bitset<kColumns> allocated;
+  Site last_allocation;
+  bool sealed = false;
 };
 
 struct Block {
@@ -81,9 +108,16 @@ struct Block {
   Region shared;
   std::array<Barrier, 16> barriers;
   bool triggered = false, mismatched_barrier = false;
-  Clock exit_clock;
+  Clock exit_clock, exit_loose;
   std::vector<Visit> visits;
+  std::map<u32, Mbarrier> mbarriers;  // by offset
+  u64 signals = 1;                    // advances whenever one of them completes a phase
+  std::unique_ptr<TensorMemory> tensor;
   u64 instructions = 0;
+
+  void visit(const Visit& visit) {
+    if (visits.empty() || visits.back().record != visit.record) visits.push_back(visit);
+  }
 };
 
 // The unit of scheduling. A launch without clusters has one block in each.

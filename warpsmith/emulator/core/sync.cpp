@@ -3,14 +3,24 @@
 
 namespace ws {
 
-// `clock`, and all that these lanes have done so far.
-Clock Machine::with_lanes(const Clock& clock, Warp& warp, Mask lanes) {
+// `clock`, and all that this agent of these lanes has done so far, or up to `time`.
+Clock Machine::with_lanes(const Clock& clock, Warp& warp, Mask lanes, Agent agent, u32 time) {
   Block& block = *warp.block;
-  const u32 time = block.now++;
-  if (lanes == warp.launched) return clocks_.with(clock, actor::warp(block.id, warp.index), time);
-  Clock result = clock;
-  each_lane(lanes, [&](int lane) { result = clocks_.with(result, actor::thread(block.id, warp.thread(lane)), time); });
-  return result;
+  if (!time) time = block.now++;
+  if (lanes == warp.launched) return clocks_.with(clock, actor::warp(block.id, warp.index, agent), time);
+  Clock own;
+  each_lane(lanes, [&](int lane) { own = clocks_.with(own, actor::thread(block.id, warp.thread(lane), agent), time); });
+  return clocks_.join(clock, own);
+}
+
+// The lanes wait for their own asynchronous operations. Each learns of its own alone.
+void Machine::learn_own(const Step& step, Agent agent, u32 time) {
+  Warp& warp = step.warp;
+  if (!time) time = step.block().now++;
+  each_lane(step.lanes, [&](int lane) {
+    Clock& known = warp.knowledge.own(lane).known;
+    known = with_lanes(known, warp, bit(lane), agent, time);
+  });
 }
 
 // A barrier also passes on its threads' fences and relaxed reads. The manual asks for fence and
@@ -32,22 +42,28 @@ void Machine::fence(const Step& step) {
 }
 
 void Machine::commit_copies(const Step& step) {
-  step.warp.copy_groups.resize(kLanes);
-  each_lane(step.lanes, [&](int lane) { step.warp.copy_groups[lane].push_back(step.block().now); });
+  auto& commits = step.warp.commits[step.in.op == Op::CommitBulk];
+  commits.resize(kLanes);
+  each_lane(step.lanes, [&](int lane) { commits[lane].push_back(step.block().now); });
   ++step.block().now;
+  if (options_.trace && step.in.op == Op::CommitAsync) trace(step.warp, {step.pc, TraceEntry::Sync});
 }
 
 void Machine::wait_copies(const Step& step) {
-  Warp& warp = step.warp;
-  warp.copy_groups.resize(kLanes);
+  const bool bulk = step.in.op == Op::WaitBulk;
+  auto& commits = step.warp.commits[bulk];
+  commits.resize(kLanes);
   each_lane(step.lanes, [&](int lane) {
-    u32 time = 0;
-    for (auto& groups = warp.copy_groups[lane]; i64(groups.size()) > step.in.offset; groups.pop_front()) time = groups.front();
-    if (!time) return;
-    Clock& known = warp.knowledge.own(lane).known;
-    known = clocks_.with(known, actor::copies(step.block().id, warp.thread(lane)), time);
+    std::vector<u32>& times = commits[lane];
+    if (i64(times.size()) <= step.in.offset) return;
+    const auto last = times.end() - step.in.offset - 1;
+    const Step one{step.warp, step.in, step.pc, bit(lane)};
+    learn_own(one, bulk ? Agent::BulkRead : Agent::Copy, *last);
+    if (bulk && step.in.form) return;
+    if (bulk) learn_own(one, Agent::BulkWrite, *last);
+    times.erase(times.begin(), last + 1);
   });
-  if (options_.trace) trace(warp, {step.pc, TraceEntry::Sync});
+  if (options_.trace) trace(step.warp, {step.pc, TraceEntry::Sync});
 }
 
 void Machine::barrier(const Step& step) {
@@ -132,10 +148,13 @@ void Machine::cluster_arrive(const Step& step) {
   if (const Mask again = step.lanes & (warp.cluster_arrived[0] | warp.cluster_arrived[1]))
     halt("barrier_twice", {site(step, again, "arrives")});
   if (step.in.has(kRelease)) gather(cluster.gathering, warp, step.lanes);
-  else
+  else {
     warp.knowledge.each(step.lanes, [&](const Knowledge& knowledge) {
-      cluster.gathering.known = clocks_.join(cluster.gathering.known, knowledge.released[level(Scope::Cluster)]);
+      clocks_.add(cluster.gathering.known, knowledge.released[level(Scope::Cluster)]);
+      clocks_.add(cluster.gathering.loose, clocks_.join(knowledge.loose, knowledge.known));
     });
+    cluster.gathering.loose = with_lanes(cluster.gathering.loose, warp, step.lanes);
+  }
   warp.cluster_arrived[cluster.phase % 2] |= step.lanes;
   cluster.arrived += std::popcount(step.lanes);
   ++warp.collectives;
@@ -146,6 +165,7 @@ void Machine::cluster_arrive(const Step& step) {
 void Machine::try_release(Cluster& cluster) {
   if (!cluster.arrived || cluster.arrived < cluster.live_threads) return;
   cluster.gathered = std::exchange(cluster.gathering, {});
+  cluster.gathered.known = clocks_.with(cluster.gathered.known, actor::cluster_started(cluster.blocks[0].id), 1);
   cluster.arrived = 0;
   ++cluster.phase;
 }
@@ -160,11 +180,10 @@ bool Machine::pass_wait(const Step& step) {
     if (step.lanes & ~complete) return false;
     complete &= ~step.lanes;
     last = !(complete & warp.alive);
-    warp.met_cluster |= step.lanes;
     warp.knowledge.update(step.lanes, warp.alive, [&](Knowledge& mine) { mine.join(clocks_, cluster.gathered); });
   } else if (const Launch& launch = step.launch(); launch.pdl) {
     if (launch.previous && !launch.previous->finished) return false;
-    Knowledge before{prerequisite(launch), {}, {}};
+    Knowledge before{prerequisite(launch), {}, {}, {}};
     before.released[level(Scope::Gpu)] = before.released[level(Scope::Sys)] = before.known;
     warp.knowledge.update(step.lanes, warp.alive, [&](Knowledge& mine) { mine.join(clocks_, before); });
   }

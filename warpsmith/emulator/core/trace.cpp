@@ -46,7 +46,7 @@ void Machine::trace_access(const Access& access, bool writes) {
     entry.kind = TraceEntry::Local;
     entry.wavefronts = u8(std::max(access.bytes / 4, 1u));
   } else if (access.owner) {
-    if (access.copy) return;  // counted at its source
+    if (access.stamp.agent == Agent::Copy) return;  // counted at its source
     entry.kind = access.owner == &block ? TraceEntry::Shared : TraceEntry::Peer;
     entry.wavefronts = u8(bank_passes(access.offsets, access.lanes, access.bytes));
     if (entry.kind == TraceEntry::Peer) entry.sectors = u8(distinct(access.offsets, access.lanes, 5, units));
@@ -54,7 +54,7 @@ void Machine::trace_access(const Access& access, bool writes) {
     if (region.sectors.empty()) region.sectors.resize(region.size / 32 + 1);
     entry.wavefronts = u8(distinct(access.offsets, access.lanes, 7, units));
     const int sectors = distinct(access.offsets, access.lanes, 5, units);
-    const bool cached = !writes && access.in.scope == Scope::Weak && !access.copy;
+    const bool cached = !writes && access.in.scope == Scope::Weak && access.stamp.agent == Agent::Thread;
     entry.hit = cached;
     for (int i = 0; i < sectors; ++i) {
       SectorUse& use = region.sectors[units[i]];
@@ -72,6 +72,22 @@ void Machine::trace_access(const Access& access, bool writes) {
   counters.bytes += u64(std::popcount(access.lanes)) * access.bytes;
   counters.wavefronts += entry.wavefronts;
   trace(access.warp, entry);
+}
+
+// A bulk or tensor copy's share of global memory. It goes past the L1.
+void Machine::trace_span(const Step& step, Region& region, u64 offset, u64 bytes, bool writes) {
+  if (region.id < 0 || !bytes) return;
+  if (region.sectors.empty()) region.sectors.resize(region.size / 32 + 1);
+  Counters& counters = step.launch().trace.counters[step.pc];
+  for (u64 sector = offset / 32; sector <= (offset + bytes - 1) / 32; ++sector) {
+    SectorUse& use = region.sectors[sector];
+    counters.dram_sectors += writes ? !use.written : !use.block;
+    use = {~0u, 0, 0, use.written || writes};
+    ++counters.requested_sectors;
+    ++counters.l2_sectors;
+  }
+  ++counters.accesses;
+  counters.bytes += bytes;
 }
 
 void Machine::keep_trace(Block& block) {

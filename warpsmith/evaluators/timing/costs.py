@@ -15,6 +15,7 @@ class Unit(enum.IntEnum):
     INTEGER = 1
     SPECIAL = 2
     LOAD_STORE = 3
+    TENSOR = 4
 
 
 class Cost(NamedTuple):
@@ -29,11 +30,17 @@ class Cost(NamedTuple):
 FREE = Cost(0, 0)
 _FLOAT, _INTEGER = Cost(1, 4), Cost(1, 4, Unit.INTEGER, 2)
 _SPECIAL = Cost(1, 20, Unit.SPECIAL, 8)
+_ACCESSES = {Op.Load, Op.Store, Op.Atomic, Op.CopyAsync, Op.LoadReduce, Op.LoadMatrix, Op.StoreMatrix}
 
 
 def moves_data(step: Step) -> bool:
     """Whether the trace has an entry for it. Parameters and constants are operands of other instructions."""
-    return step.op in (Op.Load, Op.Store, Op.Atomic, Op.CopyAsync) and step.space not in (Space.param, Space.const)
+    return step.op in _ACCESSES and step.space not in (Space.param, Space.const)
+
+
+def reads_memory(step: Step) -> bool:
+    """Of an access: whether something comes back."""
+    return bool(step.results) or step.op == Op.CopyAsync
 
 
 def cost_of(step: Step) -> Cost:
@@ -41,6 +48,10 @@ def cost_of(step: Step) -> Cost:
         return _arithmetic(step.opcode)
     if step.op == Op.Collective:
         return _FLOAT if step.opcode.startswith(("bar", "vote", "elect")) else Cost(1, 24, Unit.LOAD_STORE, 1)
+    if step.op == Op.Mma:
+        return Cost(1, 16 * step.count, Unit.TENSOR, 2 * step.count)
+    if step.op in (Op.MoveMatrix, Op.TensorLoad, Op.PhaseWait):
+        return Cost(1, 24, Unit.LOAD_STORE, 1)
     if step.op == Op.Special:
         return Cost(1, 20)
     if step.op == Op.Branch:

@@ -10,9 +10,12 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from warpsmith.bundle.format import Bundle
-from warpsmith.emulator._core import Op
+from warpsmith.emulator._core import Op, Space
 from warpsmith.emulator.machine import Machine
-from warpsmith.evaluators.timing.sm import GLOBAL, SECTOR, Outcome, Sm, Traffic, decode
+from warpsmith.emulator.program import Step
+from warpsmith.evaluators.timing.costs import reads_memory
+from warpsmith.evaluators.timing.events import SECTOR, BlockEvents
+from warpsmith.evaluators.timing.sm import Outcome, Sm, Traffic
 from warpsmith.evaluators.timing.stages import Stages
 from warpsmith.evaluators.verdict import AccessProfile, LaunchProfile, Profile, TimeShare
 from warpsmith.hardware import Gpu
@@ -36,6 +39,10 @@ class _Counters(NamedTuple):
     dram_sectors: int
 
 
+def _stores(step: Step) -> bool:
+    return step.space == Space["global"] if step.op in (Op.BulkCopy, Op.TensorCopy) else not reads_memory(step)
+
+
 class _Launch:
     def __init__(self, gpu: Gpu, bundle: Bundle, machine: Machine, index: int) -> None:
         self.gpu, self.queued, self.trace = gpu, machine.launches[index], machine.trace(index)
@@ -47,26 +54,23 @@ class _Launch:
         self.hbm_sectors = sum(counters.dram_sectors for counters in self.counters)
         self.miss_share = {pc: c.dram_sectors / c.l2_sectors for pc, c in enumerate(self.counters) if c.l2_sectors}
         self.stages = Stages(self.queued.program)
-        self.kinds = [(block.instructions, [decode(warp) for warp in block.warps]) for block in self.trace.blocks]
+        self.kinds = [BlockEvents(block.instructions, block.warps) for block in self.trace.blocks]
         self.cold = self.simulate(0)
 
     def simulate(self, released_at: float) -> Outcome:
         """The slowest of the kinds of block that the launch has."""
-        return max((self._simulate(*kind, released_at) for kind in self.kinds), key=lambda outcome: outcome.end)
+        return max((self._simulate(kind, released_at) for kind in self.kinds), key=lambda outcome: outcome.end)
 
-    def _simulate(self, instructions: int, warps: list[list], released_at: float) -> Outcome:
+    def _simulate(self, block: BlockEvents, released_at: float) -> Outcome:
         gpu, resident = self.gpu, self.queued.blocks_per_sm
-        like_this = min(self.blocks, self.trace.instructions / instructions)
+        like_this = min(self.blocks, self.trace.instructions / block.instructions)
         on_this_sm = math.ceil(like_this / gpu.sms)
-        own_sectors = on_this_sm * sum(
-            entry.sectors * self.miss_share.get(entry.pc, 0)
-            for events in warps for _, accesses, _ in events for entry in accesses.values() if entry.kind == GLOBAL
-        )  # fmt: skip
+        own_sectors = on_this_sm * sum(sectors * self.miss_share.get(pc, 0) for pc, sectors in block.global_sectors())
         cycles_per_sector = SECTOR * gpu.clock_ghz / (gpu.sustained_tb_s * 1e3)
         traffic = Traffic(self.miss_share, cycles_per_sector * min(gpu.sms, self.hbm_sectors / max(own_sectors, 1)))
         simulated = min(on_this_sm, SIMULATED_WAVES * resident)
         sm = Sm(gpu, self.stages, traffic, self.resources.spill_bytes // 4, released_at)
-        outcome = sm.run(warps, simulated, resident)
+        outcome = sm.run(block, simulated, resident)
         if not outcome.complete:
             raise Untimeable("the timing model cannot follow this kernel's barriers")
         outcome.end *= on_this_sm / simulated
@@ -87,7 +91,7 @@ class _Launch:
         for step, counters in zip(self.stages.steps, self.counters, strict=True):
             if counters.accesses:
                 space = "global" if counters.requested_sectors else "on-chip"
-                totals[step.line, f"{space} {'store' if step.op == Op.Store else 'load'}"].append(counters)
+                totals[step.line, f"{space} {'store' if _stores(step) else 'load'}"].append(counters)
         profiles = []
         for (line, kind), group in totals.items():
             total = _Counters._make(map(sum, zip(*group, strict=True)))

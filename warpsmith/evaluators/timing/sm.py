@@ -2,30 +2,19 @@
 
 import heapq
 import itertools
-import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warpsmith.emulator._core import BarrierMode, Op, Scope
-from warpsmith.evaluators.timing.costs import Unit
+from warpsmith.evaluators.timing import events
+from warpsmith.evaluators.timing.costs import Unit, reads_memory
+from warpsmith.evaluators.timing.events import LOCAL, PEER, SECTOR, SHARED, BlockEvents, Entry, Event
 from warpsmith.evaluators.timing.stages import Stage, Stages
 from warpsmith.hardware import Gpu
 
-LEADER, SYNC, GLOBAL, SHARED, PEER, LOCAL = range(6)  # TraceEntry::Kind
-SECTOR = 32
 _CLUSTER_BARRIER = 16
-
-
-class Entry(NamedTuple):
-    """TraceEntry of core/report.h."""
-
-    pc: int
-    kind: int
-    wavefronts: int
-    sectors: int
-    hit: int
 
 
 class Delay(NamedTuple):
@@ -66,24 +55,6 @@ class Outcome:
         return total
 
 
-def decode(trace: bytes) -> list[tuple[int | None, dict[int, Entry], Entry | None]]:
-    """A warp's trace, as (run, its accesses, None) and (None, nothing, a synchronization)."""
-    events: list[tuple[int | None, dict[int, Entry], Entry | None]] = []
-    accesses: dict[int, Entry] = {}
-    for entry in map(Entry._make, struct.iter_unpack("<I4B", trace)):
-        if entry.kind == LEADER:
-            events.append((entry.pc, accesses := {}, None))
-        elif entry.kind == SYNC:
-            events.append((None, {}, entry))
-        elif other := accesses.get(entry.pc):  # its lanes fell in several regions
-            accesses[entry.pc] = other._replace(
-                wavefronts=other.wavefronts + entry.wavefronts, sectors=other.sectors + entry.sectors
-            )
-        else:
-            accesses[entry.pc] = entry
-    return events
-
-
 @dataclass
 class _Barrier:
     warps: int = 0
@@ -99,6 +70,7 @@ class _Block:
     live: int
     first_wave: bool
     barriers: dict[int, _Barrier] = field(default_factory=lambda: defaultdict(_Barrier))
+    phases: dict[int, _Barrier] = field(default_factory=dict)
     trigger: float | None = None
     end: float = 0
 
@@ -111,7 +83,9 @@ class _Warp:
     path: Delay | None
     loads: dict[int, tuple[float, str]] = field(default_factory=dict)
     stores_done: float = 0
-    copies: list[float] = field(default_factory=list)
+    copies: list[float] = field(default_factory=lambda: [0.0])
+    """When each group of cp.async lands. The last is still open."""
+    bulk_done: float = 0
     cluster_barrier: _Barrier | None = None
     process: Iterator[bool] = field(init=False)
 
@@ -127,18 +101,19 @@ class Sm:
         self._gpu, self._stages, self._steps, self._traffic = gpu, stages, stages.steps, traffic
         self._spilled_words, self._released_at = spilled_words, released_at
         self._schedulers = itertools.cycle([[0.0] * len(Unit) for _ in range(4)])
-        self._load_store = self._hbm = 0.0
+        self._load_store = self._hbm = self._tensor = self._now = 0.0
         self._link = {False: 0.0, True: 0.0}  # by direction
         self._queue: list[tuple[float, int, _Warp]] = []
         self._order = itertools.count()
+        self._phases: list[_Barrier] = []
 
-    def run(self, warps: list[list], blocks: int, resident: int) -> Outcome:
-        """Runs `blocks` copies of one block's decoded traces, `resident` at a time."""
+    def run(self, warps: BlockEvents, blocks: int, resident: int) -> Outcome:
+        """Runs `blocks` copies of one block, `resident` at a time."""
         outcome, started, finished = Outcome(), min(blocks, resident), 0
         for _ in range(started):
             self._start(warps, 0, None)
-        while self._queue:
-            warp = heapq.heappop(self._queue)[2]
+        while self._queue or self._excuse_peers():
+            self._now, _, warp = heapq.heappop(self._queue)
             ready = next(warp.process, None)
             if ready:
                 self._schedule(warp)
@@ -162,20 +137,29 @@ class Sm:
         outcome.complete = finished == blocks
         return outcome
 
-    def _start(self, warps: list[list], time: float, path: Delay | None) -> None:
-        block = _Block(len(warps), first_wave=path is None)
-        for events in warps:
+    def _excuse_peers(self) -> bool:
+        """When blocks have different roles, a phase may count signals that its own waiters send later. Lets one go."""
+        stuck = [phase for phase in self._phases if phase.waiting and not phase.done]
+        if stuck:
+            self._release(min(stuck, key=lambda phase: phase.waiting[0].time))
+        return bool(stuck)
+
+    def _start(self, warps: BlockEvents, time: float, path: Delay | None) -> None:
+        block = _Block(len(warps.warps), first_wave=path is None)
+        block.phases = {phase: _Barrier(count) for phase, count in warps.signals.items()}
+        self._phases += block.phases.values()
+        for own in warps.warps:
             warp = _Warp(block, next(self._schedulers), time, path)
-            warp.process = self._execute(warp, events)
+            warp.process = self._execute(warp, own)
             self._schedule(warp)
 
     def _schedule(self, warp: _Warp) -> None:
         heapq.heappush(self._queue, (warp.time, next(self._order), warp))
 
-    def _execute(self, warp: _Warp, events: list) -> Iterator[bool]:
+    def _execute(self, warp: _Warp, own: list[Event]) -> Iterator[bool]:
         """Yields True to let earlier warps go first, and False when a barrier will wake it."""
         queue = self._queue
-        for start, accesses, sync in events:
+        for start, accesses, sync in own:
             if sync:
                 yield True
                 yield self._synchronize(warp, sync)
@@ -208,37 +192,58 @@ class Sm:
 
     def _access(self, warp: _Warp, entry: Entry) -> None:
         gpu, step = self._gpu, self._steps[entry.pc]
-        writes = step.op == Op.Store or not (step.results or step.op == Op.CopyAsync)
+        writes = not reads_memory(step)
         sent = self._load_store = max(self._load_store, warp.time) + entry.wavefronts
-        if entry.kind in (SHARED, LOCAL) or entry.hit:
-            latency, cause = (gpu.shared_cycles, "shared memory") if entry.kind == SHARED else (gpu.l1_cycles, "L1 hit")
+        if entry.kind == SHARED:
+            done, cause = sent + gpu.shared_cycles * (not writes), "shared memory"
+        elif entry.kind == LOCAL or entry.hit:
+            done, cause = sent + gpu.l1_cycles * (not writes), "L1 hit"
+        elif entry.kind == PEER:
+            done, cause = self._send(entry.sectors, writes, sent) + gpu.peer_cycles, "peer memory"
         else:
-            sent = self._link[writes] = max(self._link[writes] + entry.sectors * SECTOR / gpu.sm_bytes_per_cycle, sent)
-            latency, cause = gpu.peer_cycles, "peer memory"
-        if entry.kind == GLOBAL and not entry.hit:
-            share = self._traffic.miss_share.get(entry.pc, 0.0)
-            self._hbm = max(self._hbm, warp.time) + entry.sectors * share * self._traffic.hbm_cycles_per_sector
-            # In the first wave every block asks for shared data at once, so all of them miss.
-            misses = not writes and share > (0 if warp.block.first_wave else 0.5)
-            latency, sent = (gpu.dram_cycles, max(sent, self._hbm)) if misses else (gpu.l2_cycles, sent)
-            cause = "memory bandwidth" if sent - warp.time > latency else "memory latency"
+            done, cause = self._transfer(warp, entry.pc, entry.sectors, writes, sent)
         if writes:
-            warp.stores_done = max(warp.stores_done, sent + latency * (entry.kind in (GLOBAL, PEER)))
+            warp.stores_done = max(warp.stores_done, done)
         elif step.op == Op.CopyAsync:
-            warp.copies.append(sent + latency)
+            warp.copies[-1] = max(warp.copies[-1], done)
         else:
-            warp.loads[entry.pc] = (sent + latency, cause)
+            warp.loads[entry.pc] = (done, cause)
+
+    def _send(self, sectors: float, writes: bool, ready: float) -> float:
+        """When they have passed the SM's link."""
+        cycles = sectors * SECTOR / self._gpu.sm_bytes_per_cycle
+        self._link[writes] = max(self._link[writes] + cycles, ready, self._now + cycles)
+        return self._link[writes]
+
+    def _transfer(self, warp: _Warp, pc: int, sectors: float, writes: bool, ready: float) -> tuple[float, str]:
+        """To or from global memory: when it is done, and what most of that time is."""
+        gpu, share, sent = self._gpu, self._traffic.miss_share.get(pc, 0.0), self._send(sectors, writes, ready)
+        self._hbm = max(self._hbm, warp.time) + sectors * share * self._traffic.hbm_cycles_per_sector
+        # In the first wave every block asks for shared data at once, so all of them miss.
+        misses = not writes and share > (0 if warp.block.first_wave else 0.5)
+        latency, sent = (gpu.dram_cycles, max(sent, self._hbm)) if misses else (gpu.l2_cycles, sent)
+        return sent + latency, "memory bandwidth" if sent - warp.time > latency else "memory latency"
 
     def _synchronize(self, warp: _Warp, entry: Entry) -> bool:
         """Returns False if the warp has to wait for others."""
         step, block = self._steps[entry.pc], warp.block
-        if step.op == Op.GridWait and warp.time < self._released_at:
+        if entry.kind == events.AWAIT:
+            return entry.phase not in block.phases or self._await(warp, block.phases[entry.phase])
+        if entry.kind == events.SIGNAL:
+            self._signal(warp, entry)
+        elif entry.kind == events.TENSOR:  # bound by its multiplies, or by reading its operands
+            busy = max(entry.amount / self._gpu.tensor_macs_per_cycle, entry.phase / self._gpu.shared_bytes_per_cycle)
+            self._tensor = max(self._tensor, warp.time) + busy
+        elif step.op == Op.CommitAsync:
+            warp.copies.append(0)
+        elif step.op == Op.WaitBulk and not step.offset:
+            warp.wait(warp.bulk_done - step.form * self._gpu.l2_cycles, "stores draining", step.line)
+        elif step.op == Op.GridWait and warp.time < self._released_at:
             warp.time, warp.path = self._released_at, None
         elif step.op == Op.GridTrigger and block.trigger is None:
             block.trigger = warp.time
         elif step.op == Op.WaitAsync:
-            # The trace does not tell groups apart, so the newest `offset` copies stand for those left pending.
-            count = max(0, len(warp.copies) - step.offset)
+            count = max(0, len(warp.copies) - 1 - step.offset)
             warp.wait(max(warp.copies[:count], default=0), "memory latency", step.line)
             del warp.copies[:count]
         elif step.op == Op.Fence:
@@ -259,6 +264,29 @@ class Sm:
             return step.form == BarrierMode.arrive.value or self._await(warp, barrier)
         return True
 
+    def _signal(self, warp: _Warp, entry: Entry) -> None:
+        gpu, sectors, line = self._gpu, entry.amount / SECTOR, self._steps[entry.pc].line
+        if entry.hit == events.GLOBAL_STORE:
+            warp.bulk_done = self._transfer(warp, entry.pc, sectors, True, warp.time + gpu.bulk_copy_cycles)[0]
+            warp.stores_done = max(warp.stores_done, warp.bulk_done)
+            return
+        if entry.hit == events.GLOBAL_LOAD:
+            time, cause = self._transfer(warp, entry.pc, sectors, False, warp.time + gpu.bulk_copy_cycles)
+        elif entry.hit == events.PEER_TRIP:
+            time, cause = self._send(sectors, True, warp.time) + gpu.peer_cycles, "peer memory"
+        elif entry.hit == events.COPIES:
+            time, cause = max(warp.time, *warp.copies), "memory latency"
+        elif entry.hit == events.MMAS:
+            time, cause = max(warp.time, self._tensor) + gpu.tensor_cycles, "tensor cores"
+        else:
+            time, cause = warp.time, "barrier"
+        phase, time = warp.block.phases[entry.phase], time + gpu.shared_cycles
+        phase.arrived += 1
+        if time > phase.time and not phase.done:
+            phase.time, phase.path = time, Delay(warp.path, time - warp.time, cause, line)
+        if phase.arrived == phase.warps:
+            self._release(phase)
+
     def _arrive(self, warp: _Warp, number: int, warps: int, delay: int, line: int) -> _Barrier:
         barrier = warp.block.barriers[number]
         barrier.warps = warps
@@ -272,10 +300,13 @@ class Sm:
         barrier = block.barriers[number]
         if barrier.arrived >= (barrier.warps or block.live):
             del block.barriers[number]
-            barrier.done = True
-            for warp in barrier.waiting:
-                self._await(warp, barrier)
-                self._schedule(warp)
+            self._release(barrier)
+
+    def _release(self, barrier: _Barrier) -> None:
+        barrier.done = True
+        while barrier.waiting:
+            self._await(warp := barrier.waiting.pop(0), barrier)
+            self._schedule(warp)
 
     def _await(self, warp: _Warp, barrier: _Barrier) -> bool:
         if not barrier.done:

@@ -81,7 +81,7 @@ class Stages:
             if moves_data(step):
                 space = Space.shared if step.space == Space["shared::cluster"] else step.space
                 spaces = (Space.shared, Space["global"]) if space == Space.generic else (space,)
-                writes = step.op in (Op.Store, Op.Atomic) or step.scope != Scope.weak
+                writes = step.op in (Op.Store, Op.StoreMatrix, Op.Atomic) or step.scope != Scope.weak
                 time = max(time, *((last_access if writes else last_write)[each] for each in spaces))
                 for each in spaces:
                     last_access[each] = max(last_access[each], time)

@@ -1,0 +1,33 @@
+"""Kernels with made-up inputs and a float64 reference, ready to emulate. Tests and benchmarks share them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from scenes import experts, one_rank, ranks
+from scenes.stage import Stage
+
+Scene = Callable[[Stage], None]
+UPSTREAM: dict[str, Scene] = {
+    "attn_res": partial(one_rank.target, name="attn_res", case="1x4-add", upstream=True),
+    "attn_res_mailbox": one_rank.attn_res_mailbox,
+    "kda_1_row": partial(one_rank.target, name="kda_decode", case="tp8-1x1", upstream=True),
+    "kda_verify": partial(one_rank.target, name="kda_decode", case="tp16-1x8", upstream=True),
+    "projection_warp": partial(one_rank.projection, rows=2, n=256),
+    "projection_cluster": partial(one_rank.projection, rows=32, n=256),
+    "mla_query_1_row": partial(one_rank.mla_query, rows=1),
+    "mla_query_16_rows": partial(one_rank.mla_query, rows=16),
+    "mla_value": one_rank.mla_value,
+    "experts_1_row": partial(experts.routed, rows=1),
+    "experts_4_rows": partial(experts.routed, rows=4),
+    "oproj_tp8": partial(ranks.oproj, tp=8, rows=1, epochs=3),
+    "moe_tail_tp8": partial(ranks.moe_tail, rows=1, epochs=4),
+    "quack_rmsnorm": partial(one_rank.quack, softmax=False, width=7168),
+    "quack_rmsnorm_cluster": partial(one_rank.quack, softmax=False, width=1 << 16),
+    "quack_softmax": partial(one_rank.quack, softmax=True, width=7168),
+    "quack_softmax_cluster": partial(one_rank.quack, softmax=True, width=1 << 16),
+}
+OURS: dict[str, Scene] = {
+    "our_attn_res": partial(one_rank.target, name="attn_res", case="1x4-add"),
+    "our_kda_split": partial(one_rank.target, name="kda_decode", case="tp16-1x8"),
+    "our_kda_whole": partial(one_rank.target, name="kda_decode", case="tp8-8x1"),
+}

@@ -1,0 +1,134 @@
+"""What a scene is played on: an emulated machine, compilers for both environments, and the numerical gate."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from warpsmith.bundle.compiler import Compiler, Limits, Request
+from warpsmith.bundle.format import Bundle
+from warpsmith.contracts.numerics import compare
+from warpsmith.contracts.spec import Write
+from warpsmith.emulator import tensor_map
+from warpsmith.emulator.findings import Finding
+from warpsmith.emulator.machine import Access, Machine
+from warpsmith.evaluators.cache import Cache, code_version, default_folder
+from warpsmith.evaluators.evaluator import HELPER_MODULES
+from warpsmith.files import digest
+from warpsmith.hardware import GPUS
+from warpsmith.upstream import environment
+
+GPU = GPUS["gb300"]
+CONSTANT, INPUT = Access.READ_ONLY, Access.READ_ONLY | Access.PRODUCED
+OUTPUT, STATE, SHARED = Access.UNWRITTEN | Access.PRODUCED, Access.PRODUCED, Access.READ_WRITE
+SENTINEL = -0x80000000
+
+
+@dataclass(frozen=True)
+class Pointer:
+    address: int
+    dtype: torch.dtype
+
+    def __add__(self, elements: int) -> "Pointer":
+        return Pointer(self.address + elements * self.dtype.itemsize, self.dtype)
+
+
+class Compilers:
+    def __init__(self) -> None:
+        python = environment.vllm_python()
+        self._ours, self._theirs = Compiler(HELPER_MODULES, Limits()), environment.compiler(python) if python else None
+        self._version = (
+            code_version("bundle", "kernels/helpers.py", "upstream/support.py"),
+            python and environment.versions(python),
+        )
+        self._cache, self._loaded = Cache(default_folder()), dict[str, Bundle]()
+
+    def bundle(self, request: Request, upstream: bool) -> Bundle:
+        compiler = self._theirs if upstream else self._ours
+        assert compiler, f"set ${environment.VARIABLE}, or run make test-vllm once"
+        key = digest("scene", self._version, asdict(request))
+        if key not in self._loaded:
+            self._loaded[key] = Bundle.from_bytes(self._cache.get(key, lambda: compiler.compile(request).to_bytes()))
+        return self._loaded[key]
+
+    def close(self) -> None:
+        for compiler in filter(None, (self._ours, self._theirs)):
+            compiler.close()
+
+
+class Stage:
+    """A scene calls `open`, places tensors, queues launches, calls `run`, then says what it expects."""
+
+    def __init__(
+        self,
+        compilers: Compilers,
+        *,
+        schedule_seed: int = 0,
+        change: Callable[[Bundle], Bundle] = lambda bundle: bundle,
+    ) -> None:
+        self._compilers, self._schedule_seed, self._change = compilers, schedule_seed, change
+        self.findings: list[Finding] = []
+        self.problems: list[str] = []
+        self.worst_error = 0.0
+        self.bundles: dict[str, Bundle] = {}
+        self.open()
+
+    def open(self, ranks: int = 1) -> None:
+        self.machine = Machine(GPU, ranks, schedule_seed=self._schedule_seed, budget=400_000_000)
+
+    def place(self, name: str, tensor: torch.Tensor, access: Access = CONSTANT) -> Pointer:
+        """The kernel works on this very tensor."""
+        assert tensor.is_contiguous()
+        return Pointer(self.machine.add_buffer(name, tensor.view(-1).view(torch.uint8).numpy(), access), tensor.dtype)
+
+    def mailboxes(self, name: str, ranks: int, elements: int) -> tuple[list[Pointer], Pointer]:
+        """A BF16 buffer on each rank, armed with the sentinel, and their multicast address."""
+        tensors = [torch.full((elements // 2,), SENTINEL, dtype=torch.int32).view(torch.bfloat16) for _ in range(ranks)]
+        own = [self.place(f"{name} of rank {rank}", tensor, SHARED) for rank, tensor in enumerate(tensors)]
+        return own, Pointer(self.machine.add_multicast(name, [p.address for p in own], 2 * elements), torch.bfloat16)
+
+    def tensor_maps(self, *maps: Sequence[Any]) -> Pointer:
+        encoded = bytearray().join(tensor_map.encode(pointer.address, *rest) for pointer, *rest in maps)
+        return self.place("tensor maps", torch.frombuffer(encoded, dtype=torch.uint8))
+
+    def launch(self, adapter: str, cfg: Mapping[str, Any], on: int = 0, /, **arguments: Pointer | int) -> None:
+        self.launch_source(environment.adapter_source(adapter), True, {**cfg, "sms": GPU.sms}, on, arguments)
+
+    def launch_source(
+        self, source: str, upstream: bool, cfg: Mapping[str, Any], on: int, arguments: Mapping[str, Pointer | int]
+    ) -> None:
+        pointers = {name: value for name, value in arguments.items() if isinstance(value, Pointer)}
+        types = {name: str(pointer.dtype).removeprefix("torch.") for name, pointer in pointers.items()}
+        request = Request(source, GPU.arch, types, [name for name in arguments if name not in pointers], dict(cfg))
+        bundle = self._compilers.bundle(request, upstream)
+        self.bundles[bundle.ptx] = bundle
+        symbols = {name: value.address if isinstance(value, Pointer) else value for name, value in arguments.items()}
+        self.machine.enqueue(self._change(bundle), symbols, on)
+
+    def run(self) -> None:
+        self.findings = self.machine.run()
+
+    def expect(self, name: str, actual: torch.Tensor, reference: Callable[[torch.dtype], torch.Tensor]) -> None:
+        """By the evaluator's own gate. In float32, `reference` rounds where a faithful kernel does."""
+        result = compare(actual, Write(name, reference(torch.float64)), Write(name, reference(torch.float32)))
+        self.worst_error = max(self.worst_error, result.worst)
+        self.problems += filter(None, [result.problem])
+
+
+def normal(*shape: int, seed: object, scale: float = 1, mean: float = 0) -> torch.Tensor:
+    rng = torch.Generator().manual_seed(int(digest(repr(seed), shape)[:15], 16))
+    return (mean + scale * torch.randn(shape, generator=rng)).bfloat16()
+
+
+def poisoned(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.full(shape, torch.nan).to(dtype)
+
+
+def rounded(x: torch.Tensor) -> torch.Tensor:
+    """To BF16, in the faithful version alone."""
+    return x if x.dtype == torch.float64 else x.bfloat16().to(x.dtype)
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight.to(x.dtype)

@@ -1,0 +1,52 @@
+"""Finds vLLM's environment, and compiles our adapters in it."""
+
+import ast
+import os
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from warpsmith.bundle.compiler import Compiler, Limits
+from warpsmith.errors import InputError
+from warpsmith.files import read_text
+
+VARIABLE = "WARPSMITH_VLLM_PYTHON"
+ADAPTERS = Path(__file__).parent / "adapters"
+ARCHITECTURES = ("sm_100a", "sm_103a")
+"""Those that vLLM runs its specialized decode on."""
+_PACKAGES = ("vllm", "quack-kernels", "nvidia-cutlass-dsl")
+
+
+def vllm_python() -> Path | None:
+    """The interpreter that the variable names, or the one that `make test-vllm` sets up in a checkout."""
+    if (named := os.environ.get(VARIABLE)) is not None:
+        return Path(named).expanduser().absolute() if named else None
+    return own if (own := Path(__file__).parents[2] / ".venv-vllm/bin/python").exists() else None
+
+
+@cache
+def versions(python: Path) -> str:
+    code = f"from importlib.metadata import version; print(*map(version, {_PACKAGES}))"
+    try:
+        found = subprocess.run([python, "-I", "-c", code], capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        raise InputError(f"{python} is not a Python with vLLM installed; check ${VARIABLE}") from None
+    if found.split("+")[0].split()[0] != "0.35.0":
+        raise InputError(f"{python} has vLLM {found.split()[0]}, and the adapters are for 0.35.0")
+    return found
+
+
+def adapter_source(name: str) -> str:
+    return read_text(ADAPTERS / f"{name}.py")
+
+
+def complete_at_launch(source: str) -> tuple[str, ...]:
+    """Read from the text, since only vLLM's environment can import an adapter."""
+    match = re.search(r"(?m)^COMPLETE_AT_LAUNCH = (.*)", source)
+    return tuple(ast.literal_eval(match[1])) if match else ()
+
+
+def compiler(python: Path) -> Compiler:
+    """With no sandbox: it runs only our adapters and the user's own vLLM."""
+    return Compiler(("warpsmith.upstream.support",), Limits(seconds=300, memory_bytes=16 << 30), trusted_python=python)
