@@ -41,9 +41,8 @@ def target(stage: Stage, name: str, case: str, upstream: bool = False) -> None:
         stage.launch(name, {**chosen.dims, **chosen.scalars}, **pointers)
     else:
         arguments: dict[str, Pointer | int] = {**pointers, **chosen.scalars}
-        stage.launch_source(
-            candidate.kernel, False, {**chosen.dims, **parse_space(candidate.space, "", []).defaults}, 0, arguments
-        )
+        cfg = {**chosen.dims, **parse_space(candidate.space, "", []).defaults}
+        stage.launch_source(f"our_{name}", candidate.kernel, False, cfg, 0, arguments)
     stage.run()
     result = workload.judge()
     stage.worst_error = result.worst

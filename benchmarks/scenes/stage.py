@@ -1,5 +1,6 @@
 """What a scene is played on: an emulated machine, compilers for both environments, and the numerical gate."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -65,17 +66,19 @@ class Stage:
         compilers: Compilers,
         *,
         schedule_seed: int = 0,
-        change: Callable[[Bundle], Bundle] = lambda bundle: bundle,
+        change: Callable[[str, Bundle], Bundle] = lambda _, bundle: bundle,
     ) -> None:
         self._compilers, self._schedule_seed, self._change = compilers, schedule_seed, change
         self.findings: list[Finding] = []
         self.problems: list[str] = []
-        self.worst_error = 0.0
-        self.bundles: dict[str, Bundle] = {}
+        self.worst_error = self.seconds = 0.0
+        self.bundles: dict[str, tuple[str, Bundle]] = {}
+        """By their PTX, each with the name of its adapter or target."""
+        self.scalars: dict[str, int] = {}
         self.open()
 
     def open(self, ranks: int = 1) -> None:
-        self.machine = Machine(GPU, ranks, schedule_seed=self._schedule_seed, budget=400_000_000)
+        self.machine = Machine(GPU, ranks, schedule_seed=self._schedule_seed, budget=1_000_000_000)
 
     def place(self, name: str, tensor: torch.Tensor, access: Access = CONSTANT) -> Pointer:
         """The kernel works on this very tensor."""
@@ -93,21 +96,30 @@ class Stage:
         return self.place("tensor maps", torch.frombuffer(encoded, dtype=torch.uint8))
 
     def launch(self, adapter: str, cfg: Mapping[str, Any], on: int = 0, /, **arguments: Pointer | int) -> None:
-        self.launch_source(environment.adapter_source(adapter), True, {**cfg, "sms": GPU.sms}, on, arguments)
+        self.launch_source(adapter, environment.adapter_source(adapter), True, {**cfg, "sms": GPU.sms}, on, arguments)
 
     def launch_source(
-        self, source: str, upstream: bool, cfg: Mapping[str, Any], on: int, arguments: Mapping[str, Pointer | int]
+        self,
+        name: str,
+        source: str,
+        upstream: bool,
+        cfg: Mapping[str, Any],
+        on: int,
+        arguments: Mapping[str, Pointer | int],
     ) -> None:
         pointers = {name: value for name, value in arguments.items() if isinstance(value, Pointer)}
         types = {name: str(pointer.dtype).removeprefix("torch.") for name, pointer in pointers.items()}
         request = Request(source, GPU.arch, types, [name for name in arguments if name not in pointers], dict(cfg))
         bundle = self._compilers.bundle(request, upstream)
-        self.bundles[bundle.ptx] = bundle
+        self.bundles[bundle.ptx] = name, bundle
+        self.scalars |= {name: value for name, value in arguments.items() if isinstance(value, int)}
         symbols = {name: value.address if isinstance(value, Pointer) else value for name, value in arguments.items()}
-        self.machine.enqueue(self._change(bundle), symbols, on)
+        self.machine.enqueue(self._change(name, bundle), symbols, on)
 
     def run(self) -> None:
+        start = time.perf_counter()
         self.findings = self.machine.run()
+        self.seconds = time.perf_counter() - start
 
     def expect(self, name: str, actual: torch.Tensor, reference: Callable[[torch.dtype], torch.Tensor]) -> None:
         """By the evaluator's own gate. In float32, `reference` rounds where a faithful kernel does."""

@@ -158,12 +158,13 @@ def box_kernel(source, target):
     )
     cute.arch.mbarrier_init(barrier, 1)
     cute.arch.mbarrier_arrive_and_expect_tx(barrier, 1024)
-    operands = [tile.toint(), source.iterator.toint(), barrier.toint(), target.iterator.toint()]
     load = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [{$r0}], [{$r1}, {-4, 2}], [{$r2}];"
-    cute.arch.inline_ptx(load, read_only_args=operands)
+    cute.arch.inline_ptx(load, read_only_args=[tile.toint(), source.iterator.toint(), barrier.toint()])
     cute.arch.mbarrier_wait(barrier, 0)
-    store = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [{$r3}, {0, 0}], [{$r0}];"
-    cute.arch.inline_ptx(store + "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;", read_only_args=operands)
+    store = "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [{$r0}, {0, 0}], [{$r1}];"
+    cute.arch.inline_ptx(store, read_only_args=[target.iterator.toint(), tile.toint()])
+    cute.arch.cp_async_bulk_commit_group()
+    cute.arch.cp_async_bulk_wait_group(0)
 
 
 @cute.jit

@@ -35,7 +35,7 @@ EXOTIC = [
     f"""{INIT.format(1)} {ALLOCATE} {MMA} @%first tcgen05.cp.cta_group::1.32x128b.warpx4 [%r9+16], %d7;
 @%first tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [%r9], %d7, %d7, 0x8821400, [%r9+16], [%r9+20], 1;
 @%first tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.block16 [%r9], %d7, %d7, 0x8020480, [%r9+16], [%r9+20], 1;
-@%first tcgen05.mma.cta_group::1.kind::tf32 [%r9], [%r9+24], %d7, 0x8030910, {{0, 0, 0, 0}}, 1, 2; {COMMIT}
+mov.u32 %r0, 0; @%first tcgen05.mma.cta_group::1.kind::tf32 [%r9], [%r9+24], %d7, 0x8030910, {{%r0, %r0, %r0, %r0}}, %first, 2; {COMMIT}
 tcgen05.st.sync.aligned.16x32bx2.x2.b32 [%r9], 4, {{%t, %t}}; tcgen05.ld.sync.aligned.16x128b.x1.b32 {{%r0, %r1}}, [%r9]; {FREE}""",
     """mad.lo.u32 %r5, %t, 16, %s; stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%r5], {%t, %t}; ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%r0, %r1, %r2, %r3}, [%r5];
 mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e5m2.f32 {%r4, %r5, %r6, %r7}, {%r0, %r1, %r2, %r3}, {%r0, %r1}, {%t, %t, %t, %t};

@@ -84,8 +84,8 @@ def test_every_code_widens_exactly(name):
 def test_fp8_agrees_with_torch_and_relu_clamps():
     x = (torch.randn(1024, generator=torch.Generator().manual_seed(0)) * 100).clamp(-448, 448)
     for name, dtype in (("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)):
-        assert narrowed(f"cvt.rn.satfinite.{name}x2", x) == x.to(dtype).view(torch.uint8).tolist()
-        assert narrowed(f"cvt.rn.satfinite.relu.{name}x2", x) == x.relu().to(dtype).view(torch.uint8).tolist()
+        assert narrowed(f"cvt.rn.satfinite.{name}x2", x.tolist()) == x.to(dtype).view(torch.uint8).tolist()
+        assert narrowed(f"cvt.rn.satfinite.relu.{name}x2", x.tolist()) == x.relu().to(dtype).view(torch.uint8).tolist()
 
 
 @SEEDED

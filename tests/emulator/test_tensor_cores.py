@@ -57,7 +57,7 @@ def tcgen05_kernel(mma, load_a, a, load_b, b, c, a_layout, b_layout, dtype: Cons
 @cute.jit
 def tcgen05_product(a, b, c, k: Constexpr, dtype: Constexpr, read_op: Constexpr, stream):
     tile = (c.shape[0], N, k)
-    majors = [cutlass.utils.LayoutEnum.from_tensor(each).mma_major_mode() for each in (a, b)]
+    majors = [cutlass.tensor_utils.LayoutEnum.from_tensor(each).mma_major_mode() for each in (a, b)]
     mma = blackwell.make_trivial_tiled_mma(dtype, dtype, *majors, Float32, tcgen05.CtaGroup.ONE, tile[:2])
     a_layout, b_layout = (make(mma, tile, dtype, 1) for make in (blackwell.make_smem_layout_a, blackwell.make_smem_layout_b))  # fmt: skip
     op, inner = cpasync.CopyBulkTensorTileG2SOp(), dtype if dtype is cutlass.TFloat32 else None

@@ -70,11 +70,20 @@ def test_the_torch_baseline_compiles_as_one_graph(target):
         ("kda_decode", "if slot > 0:", "if slot >= 0:", ""),
         ("kda_decode", "rWindow[i + 1])", "rWindow[i])", "conv_state["),
         ("kda_decode", "slot * g.state_stride", "slot * cfg.heads * DIM * DIM", "state"),
+        ("kda_decode", "rState[i * n + j] * rDecay[j]", "rState[i * n + j] * rDecay[j] * 0.9999", "state["),
+        ("kda_decode", "cute.math.rcp(1.0 + cute.math.exp(-x, fastmath=True), approx=True, ftz=True)",
+         "cute.math.exp(x) / (1.0 + cute.math.exp(x))", "is nan"),
+        ("kda_decode", "cute.math.rsqrt(lane_sum(dot(y, y)) + 1e-6)", "Float32(0.15)", "out["),
         ("attn_res", "x - highest", "x * 1.0", "out["),
         ("attn_res", "square * (1 / cfg.hidden) + EPS", "square * (1 / cfg.hidden)", "out["),
         ("attn_res", "if const_expr(cfg.write_index >= 0):", "if const_expr(False):", "blocks["),
     ],
-)
+    ids=[
+        "a state summed in bf16", "an old slot", "padding writes the reserved slot", "history dropped",
+        "a hard-coded stride", "old state fades", "a range trick on saturated gates",
+        "a norm replaced by its average", "a softmax with no maximum", "no epsilon", "a write left out",
+    ],
+)  # fmt: skip
 def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer, tmp_path):
     target = find_target(name)
     assert target.candidate().kernel.count(old) == 1

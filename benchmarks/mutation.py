@@ -1,0 +1,108 @@
+"""How many mutants the checker catches, and how many the numerical gate alone does. Goal: 95% of the harmful.
+
+python benchmarks/mutation.py [SCENE...]. A mutant counts as harmless only if ptxas makes the same machine code
+of it, or survivors.toml says why it is. Results are cached by content.
+"""
+
+import json
+import re
+import sys
+import tomllib
+from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from mutants import Mutant, mutants_of, mutate
+from scenes import OURS, UPSTREAM
+from scenes.stage import Compilers, Stage
+
+from warpsmith.bundle.assembler import assemble, disassemble
+from warpsmith.bundle.format import Bundle
+from warpsmith.evaluators.cache import Cache, code_version, default_folder
+from warpsmith.files import digest
+
+SCENES, SCHEDULES = OURS | UPSTREAM, (1, 0)
+CACHE = Cache(default_folder())
+mutated = lru_cache(maxsize=8)(mutate)
+
+
+def machine_code(ptx: str, arch: str) -> bytes:
+    def listing() -> bytes:
+        return digest([text for _, text in disassemble(assemble(ptx, [], arch).cubin)]).encode()
+
+    return CACHE.get(digest("sass", ptx), listing)
+
+
+class Trial:
+    """One scene, and what the checker says of it unchanged."""
+
+    def __init__(self, compilers: Compilers, name: str) -> None:
+        self._compilers, self._name = compilers, name
+        self.bundles = list(self._play(0, None, False).bundles.values())
+        self._known = {error for seed in SCHEDULES for error in self._outcome(seed, None, False)[0]}
+
+    def judge(self, seed: int, mutant: Mutant, trap: bool = False) -> tuple[bool, bool]:
+        """Whether there is a new error, and whether the numbers are wrong. A run that stops leaves them wrong too."""
+        errors, wrong = self._outcome(seed, mutant, trap)
+        return bool(set(errors) - self._known), wrong
+
+    def _play(self, seed: int, mutant: Mutant | None, trap: bool) -> Stage:
+        def change(kernel: str, bundle: Bundle) -> Bundle:
+            hit = mutant and mutant.kernel == kernel
+            return replace(bundle, ptx=mutated(bundle.ptx, mutant, trap)) if hit else bundle
+
+        SCENES[self._name](stage := Stage(self._compilers, schedule_seed=seed, change=change))
+        return stage
+
+    def _outcome(self, seed: int, mutant: Mutant | None, trap: bool) -> tuple[list[str], bool]:
+        def run() -> bytes:
+            stage = self._play(seed, mutant, trap)
+            assert all(finding.kind != "unsupported" for finding in stage.findings), stage.findings[0]
+            errors = [f"{f.kind} {sorted(f.locations)}" for f in stage.findings if f.severity == "error"]
+            return json.dumps([errors, bool(stage.problems)]).encode()
+
+        code = [mutated(each.ptx, mutant, trap) if mutant else each.ptx for _, each in self.bundles]
+        return tuple(json.loads(CACHE.get(digest("mutant", code_version("emulator"), self._name, seed, code), run)))
+
+
+def fate(mutant: Mutant, trials: list[Trial]) -> tuple[str, bool, str]:
+    """Its class, whether the numerical gate catches it, and why it survives."""
+    hosts = [bundle for trial in trials for kernel, bundle in trial.bundles if kernel == mutant.kernel]
+    if all(machine_code(each.ptx, each.arch) == machine_code(mutated(each.ptx, mutant), each.arch) for each in hosts):
+        return "same code", False, ""
+    checker = numerics = False
+    for seed in SCHEDULES:  # both judges see the same runs
+        for trial in trials:
+            new_error, wrong = (True, True) if checker and numerics else trial.judge(seed, mutant)
+            checker, numerics = checker or new_error, numerics or wrong
+        if checker:
+            return "caught", numerics, ""
+    for entry in tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())["survivor"]:
+        if any(re.match(pattern, str(mutant)) for pattern in entry["mutants"]):
+            return "harmless" if entry["harmless"] and not numerics else "missed", numerics, entry["reason"]
+    reached = any(trial.judge(0, mutant, trap=True)[0] for trial in trials)
+    return "missed", numerics, "NO REASON IS KNOWN" if reached else "No scene takes this path."
+
+
+def main(names: list[str]) -> None:
+    torch.set_num_threads(1)
+    compilers, hosts = Compilers(), defaultdict(list)
+    for trial in (Trial(compilers, name) for name in names):
+        for mutant in dict.fromkeys(m for kernel, each in trial.bundles for m in mutants_of(kernel, each.ptx)):
+            hosts[mutant].append(trial)
+    tally: Counter[str] = Counter()
+    for mutant, trials in hosts.items():
+        kind, numerics, reason = fate(mutant, trials)
+        tally.update({kind: 1, "numerics": numerics})
+        print(f"{kind:10}{'numerics' * numerics:9}{mutant}  {reason}".rstrip(), flush=True)
+    compilers.close()
+    harmful = tally["caught"] + tally["missed"]
+    print(f"\n{len(hosts)} mutants: {tally['same code']} give the same machine code, {tally['harmless']} are harmless.")
+    for judge, count in (("The checker", tally["caught"]), ("The numerical gate alone", tally["numerics"])):
+        print(f"{judge} catches {count} of the other {harmful}: {count / harmful:.1%}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(SCENES))

@@ -1,0 +1,22 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from warpsmith.emulator import manual
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_table_of_instructions_is_current():
+    assert (DOCS / "instructions.md").read_text() == manual.page()
+
+
+def test_the_pytest_example_passes_and_needs_its_barrier(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (DOCS / "emulator.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "safe.py").write_text(example)
+    (tmp_path / "racy.py").write_text(example.replace("    cute.arch.sync_threads()\n", ""))
+    runpy.run_path(str(tmp_path / "safe.py"))["test_reverse"]("sm_90a")
+    with pytest.raises(AssertionError, match=r"(?s)racy.py:13.*racy.py:14"):
+        runpy.run_path(str(tmp_path / "racy.py"))["test_reverse"]("sm_103a")

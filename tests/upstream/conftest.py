@@ -1,0 +1,20 @@
+import os
+
+import pytest
+from scenes.stage import Compilers
+
+from warpsmith.upstream import environment
+
+VLLM_PYTHON = environment.vllm_python()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _with_vllm(_isolated):
+    assert VLLM_PYTHON, "these tests need vLLM's environment; run `make test-upstream`"
+    os.environ[environment.VARIABLE] = str(VLLM_PYTHON)
+
+
+@pytest.fixture(scope="session")
+def compilers(_with_vllm):
+    yield (opened := Compilers())
+    opened.close()

@@ -1,0 +1,24 @@
+import json
+
+import pytest
+from support import cli
+
+from warpsmith.kernels.target import built_in_targets
+
+
+@pytest.mark.parametrize("target", [each.name for each in built_in_targets() if each.upstream()])
+def test_evaluate_times_upstream(target):
+    verdict, _ = cli("evaluate", target, "--baselines", "--gpu", "gb300", "--estimate")
+    assert all(timing["baselines"]["upstream"] > timing["floor_us"] for timing in verdict["timings"])
+
+
+def test_the_kit_carries_upstream_for_the_timed_cases(tmp_path):
+    cli("kit", "--target", "attn_res", "--spread", 0, "--gpu", "gb300", "--out", tmp_path / "kit")
+    plan = json.loads((tmp_path / "kit/plan.json").read_text())
+    jobs = [job for job in plan["jobs"].values() if job["phase"] == "kernels"]
+    assert [("upstream" in job["bundles"]) for job in jobs] == [job["case"]["timed"] for job in jobs]
+
+
+def test_a_python_without_vllm_is_named(monkeypatch):
+    monkeypatch.setenv("WARPSMITH_VLLM_PYTHON", "/bin/false")
+    assert "WARPSMITH_VLLM_PYTHON" in cli("evaluate", "attn_res", "--baselines", "--estimate", status=2)[0]["error"]

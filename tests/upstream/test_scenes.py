@@ -1,0 +1,25 @@
+"""Kernels that are known to work on the hardware are the emulator's oracle."""
+
+from pathlib import PurePath
+
+import pytest
+from scenes import UPSTREAM
+from scenes.stage import Stage
+
+EXPERTS = {("race", 1679, 1693), ("race", 1679, 1699), ("race", 895, 1737), ("race", 902, 1741)}
+ONE_ROW, FOUR_ROWS = ((1337, 1416), (1098, 1377), (1110, 1377)), ((1337, 1538), (1281, 1582), (1281, 1583))
+# Each of these is written up in docs/upstream.md.
+ERRORS = {
+    "mla_query_16_rows": ("query.py", {("race", 662, 707), ("proxy", 662, 707), ("proxy", 673, 707)}),
+    "experts_1_row": ("experts.py", EXPERTS | {("race", *lines) for lines in ONE_ROW}),
+    "experts_4_rows": ("experts.py", EXPERTS | {("race", *lines) for lines in FOUR_ROWS}),
+}
+
+
+@pytest.mark.parametrize("name", UPSTREAM)
+def test_matches_float64_with_only_the_known_findings(compilers, name):
+    UPSTREAM[name](stage := Stage(compilers))
+    errors, (file, expected) = [f for f in stage.findings if f.severity != "advisory"], ERRORS.get(name, ("", set()))
+    assert stage.problems == [] and 0 < stage.worst_error <= 1
+    assert {(f.kind, *sorted(line for _, line in f.locations)) for f in errors} == expected
+    assert all(PurePath(path).name == file for finding in errors for path, _ in finding.locations)
