@@ -5,7 +5,7 @@ import time
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
-from warpsmith.evaluators.gates import emulate
+from warpsmith.evaluators.placing import emulate
 from warpsmith.hardware import GPUS
 from warpsmith.kernels.target import built_in_targets
 
@@ -24,7 +24,7 @@ def main() -> None:
                     workload.begin_epoch()
                     machine = Machine(gpu, sources={})
                     start = time.perf_counter()
-                    findings = emulate(machine, bundle, workload)
+                    findings = emulate(machine, bundle, [workload])
                     rates.append(machine.instructions / (time.perf_counter() - start) / 1e6)
                     assert not findings, findings
                 median = sorted(rates)[REPEATS // 2]

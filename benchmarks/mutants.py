@@ -1,7 +1,7 @@
 """Deletes or weakens one barrier, fence, wait or scope in PTX. Unrolled copies of a source line change together."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -49,6 +49,14 @@ def _edits(kernel: str, ptx: str) -> Iterator[tuple[Mutant, re.Match[str], str]]
             if re.match(pattern, statement[0]):
                 changed = re.sub(pattern, replacement, statement[0], count=1, flags=re.DOTALL)
                 yield Mutant(kernel, place, after, statement[3], operator), statement, changed
+
+
+def strengthened(ptx: str, lines: Container[int]) -> str:
+    """The weak global stores of these source lines become relaxed ones."""
+    parts = re.split(r"(\.loc\s+\d+\s+(\d+))", ptx)
+    for index in (i for i in range(2, len(parts), 3) if int(parts[i]) in lines):
+        parts[index + 1] = parts[index + 1].replace("st.global", "st.relaxed.gpu.global")
+    return "".join(part for index, part in enumerate(parts) if index % 3 != 2)
 
 
 def mutants_of(kernel: str, ptx: str) -> list[Mutant]:

@@ -14,7 +14,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
-from mutants import Mutant, mutants_of, mutate
+from mutants import Mutant, mutants_of, mutate, strengthened
 from scenes import OURS, UPSTREAM
 from scenes.stage import Compilers, Stage
 
@@ -25,6 +25,8 @@ from warpsmith.files import digest
 
 SCENES, SCHEDULES = OURS | UPSTREAM, (1, 0)
 CACHE = Cache(default_folder())
+# The races of these stores (see docs/upstream.md) would hide the mutants of the loads that poll for them.
+MENDED = {"routed_experts": (1679, 1699, 1737, 1741)}
 mutated = lru_cache(maxsize=8)(mutate)
 
 
@@ -32,7 +34,7 @@ def machine_code(ptx: str, arch: str) -> bytes:
     def listing() -> bytes:
         return digest([text for _, text in disassemble(assemble(ptx, [], arch).cubin)]).encode()
 
-    return CACHE.get(digest("sass", ptx), listing)
+    return CACHE.get(digest("listing", ptx), listing)
 
 
 class Trial:
@@ -50,8 +52,8 @@ class Trial:
 
     def _play(self, seed: int, mutant: Mutant | None, trap: bool) -> Stage:
         def change(kernel: str, bundle: Bundle) -> Bundle:
-            hit = mutant and mutant.kernel == kernel
-            return replace(bundle, ptx=mutated(bundle.ptx, mutant, trap)) if hit else bundle
+            ptx = mutated(bundle.ptx, mutant, trap) if mutant and mutant.kernel == kernel else bundle.ptx
+            return replace(bundle, ptx=strengthened(ptx, MENDED[kernel]) if kernel in MENDED else ptx)
 
         SCENES[self._name](stage := Stage(self._compilers, schedule_seed=seed, change=change))
         return stage

@@ -8,6 +8,8 @@ from warpsmith.errors import InputError, unknown
 MAX_SHARED_PER_BLOCK = 227 * 1024
 SHARED_PER_SM = 228 * 1024
 REGISTERS_PER_SM = 64 * 1024
+MODEL_ERROR = 0.1
+"""The timing model's median error on the published times that it was not fitted to."""
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,39 @@ class Gpu:
     shared_bytes_per_cycle: int = 128
     bulk_copy_cycles: int = 170
     """What a bulk or tensor copy takes beyond a load."""
+    bulk_issue_cycles: int = 16
+    """Between the starts of two such copies on one SM."""
     tensor_macs_per_cycle: int = 4096
     """Of one SM, for 16-bit operands."""
     tensor_cycles: int = 100
     """From the end of a tcgen05 MMA to its commit's arrival."""
+    hbm_write_cost: float = 1.2
+    """Of a written byte, in read bytes: the bus has to turn around."""
+    l2_tb_s: float = 14
+    nvlink_tb_s: float = 0.7
+    """Into one GPU, less the packets' overhead."""
+    nvlink_cycles: int = 1600
+    """From a store to its landing in another GPU's L2."""
 
     def floor_us(self, moved_bytes: int) -> float:
         return moved_bytes / (self.peak_tb_s * 1e6)
 
 
 _GB300 = Gpu("gb300", "sm_103a", 152, 2.03, 8.0, 7.0, 300, 800, boundary_us=1.05, pdl_boundary_us=0.55)
-_H100 = Gpu("h100", "sm_90a", 132, 1.755, 3.35, 3.0, 300, 700, boundary_us=1.3, pdl_boundary_us=0.8)
+_H100 = Gpu(
+    "h100",
+    "sm_90a",
+    132,
+    1.755,
+    3.35,
+    3.0,
+    300,
+    700,
+    boundary_us=1.3,
+    pdl_boundary_us=0.8,
+    l2_tb_s=5.5,
+    nvlink_tb_s=0.35,
+)
 GPUS = {
     gpu.name: gpu
     for gpu in (
@@ -69,6 +93,16 @@ def gpu_for_arch(arch: str, product_name: str = "") -> Gpu:
     if not matches:
         raise InputError(unknown("architecture", arch, dict.fromkeys(gpu.arch for gpu in GPUS.values())))
     return next((gpu for gpu in matches if gpu.name in product_name.lower()), matches[0])
+
+
+def sm_shares(threads: int, registers: int, shared_bytes: int) -> tuple[float, float, float]:
+    """How much of an SM's warps, registers and shared memory one block takes."""
+    warps = math.ceil(threads / 32)
+    return (
+        warps / 64,
+        warps * 256 * math.ceil(max(registers, 1) / 8) / REGISTERS_PER_SM,
+        (1024 + shared_bytes) / SHARED_PER_SM,
+    )
 
 
 def blocks_per_sm(threads: int, registers: int, shared_bytes: int) -> int:

@@ -72,8 +72,8 @@ def _reference(rows: int, epoch: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.stack(outputs)[ids, torch.arange(rows)[:, None]]
 
 
-def routed(stage: Stage, rows: int, epochs: int = 2) -> None:
-    """The second call meets the workspace as the first left it."""
+def routed(stage: Stage, rows: int, blocks: int, epochs: int = 2) -> None:
+    """The second call meets the workspace as the first left it. With few blocks, their rings wrap around."""
     names = ("w13", "w13_scales", "w2", "w2_scales")
     w13, w13_scales, w2, w2_scales = (stage.place(*each) for each in zip(names, _weights()[2], strict=True))
     first = (w13, "16u4_align16b", (128, EXPERTS * 2 * WIDTH, LATENT // 128), (LATENT // 2, 64), (128, 128, 2), 128)
@@ -86,14 +86,14 @@ def routed(stage: Stage, rows: int, epochs: int = 2) -> None:
     cfg = {
         "rows": rows,
         "experts": EXPERTS,
-        "blocks": 148 if rows in (3, 4) else 136,
+        "blocks": blocks,
         "workspace_bytes": WORKSPACE_BYTES,
     }
     outputs = [poisoned(rows, TOP, LATENT) for _ in range(epochs)]
     for epoch, out in enumerate(outputs):
         x, ids = _inputs(rows, epoch)
         stage.launch(
-            "moe_experts", cfg, x=stage.place("x", x, INPUT), ids=stage.place("ids", ids, INPUT), maps=maps,
+            "routed_experts", cfg, x=stage.place("x", x, INPUT), ids=stage.place("ids", ids, INPUT), maps=maps,
             w13_scales=w13_scales, w2_scales=w2_scales, workspace=workspace, out=stage.place("out", out, OUTPUT),
         )  # fmt: skip
     stage.run()

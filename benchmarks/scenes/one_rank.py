@@ -16,9 +16,10 @@ from scenes.stage import (
     rms_norm,
     rounded,
 )
+from warpsmith.contracts import Case
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.machine import Access
-from warpsmith.evaluators.gates import access_of
+from warpsmith.evaluators.placing import access_of
 from warpsmith.kernels.space import parse_space
 from warpsmith.kernels.target import find_target
 
@@ -26,10 +27,10 @@ HEADS = 12
 DTYPES = (torch.float64, torch.float32)
 
 
-def target(stage: Stage, name: str, case: str, upstream: bool = False) -> None:
+def target(stage: Stage, name: str, case: str | Case, upstream: bool = False) -> None:
     """A case of one of our contracts, on our kernel or on upstream's."""
     found = find_target(name)
-    chosen = next(each for each in found.contract.cases if each.name == case)
+    chosen = case if isinstance(case, Case) else next(each for each in found.contract.cases if each.name == case)
     candidate, workload = found.upstream() if upstream else found.candidate(), Workload(found.contract, chosen, 0)
     assert candidate
     workload.begin_epoch()
@@ -61,17 +62,18 @@ def attn_res_mailbox(stage: Stage, rows: int = 2) -> None:
     stage.problems += ["the mailbox is not re-armed"] * bool((mailbox != SENTINEL).any())
 
 
-def projection(stage: Stage, rows: int, n: int, k: int = HIDDEN) -> None:
+def projection(stage: Stage, rows: int, n: int, cluster: bool, k: int = HIDDEN, tp: int = 8) -> None:
     x, weight, out = normal(rows, k, seed="x"), normal(n, k, seed="weight", scale=k**-0.5), poisoned(rows, n)
-    placed, tactic = stage.place("weight", weight), [64, 32, 2, 6]
-    maps = stage.tensor_maps((placed, "bfloat16", (k, n), (2 * k,), (64, tactic[0]), 128))
-    pointers = {
-        "x": stage.place("x", x, INPUT),
-        "weight": placed,
-        "weight_map": maps,
-        "out": stage.place("out", out, OUTPUT),
-    }
-    stage.launch("projection", {"rows": rows, "n": n, "k": k, "tactic": tactic}, **pointers)
+    cfg = {"rows": rows, "n": n, "k": k}
+    pointers = {"x": stage.place("x", x, INPUT), "weight": stage.place("weight", weight)}
+    if cluster:
+        cfg |= {"tp": tp, "box_rows": 128 if n == 6288 and rows <= 32 else 64}
+        pointers["weight_map"] = stage.tensor_maps(
+            (pointers["weight"], "bfloat16", (k, n), (2 * k,), (64, cfg["box_rows"]), 128)
+        )
+    stage.launch(
+        "projection_cluster" if cluster else "projection", cfg, **pointers, out=stage.place("out", out, OUTPUT)
+    )
     stage.run()
     stage.expect("out", out, lambda dtype: x.to(dtype) @ weight.to(dtype).T)
 

@@ -36,19 +36,19 @@ def _projected(tp: int, rows: int, epochs: int, dtype: torch.dtype) -> torch.Ten
     return rounded(total)
 
 
-def oproj(stage: Stage, tp: int, rows: int, epochs: int) -> None:
-    """Output projection, all-reduce and AttnRes. The mailbox's two halves take turns."""
+def oproj(stage: Stage, tp: int, rows: int, epochs: int, two_shot: bool = False) -> None:
+    """Output projection, all-reduce and AttnRes. Two mailboxes take turns."""
     stage.open(tp)
-    half = tp * CAPACITY * HIDDEN
-    mailboxes, multicast = stage.mailboxes("mailbox", tp, 2 * half)
+    turns = [stage.mailboxes("mailbox", tp, tp * CAPACITY * HIDDEN) for _ in range(min(2, epochs))]
+    peers = [stage.place("peers", torch.tensor([box.address for box in boxes])) for boxes, _ in turns]
     residuals = [[Residual(rows, epoch) for _ in range(tp)] for epoch in range(epochs)]
     for rank in range(tp):
         weight = stage.place("weight", _weight(rank, HIDDEN, 96 * 128 // tp, 96 * 128))
         for epoch, own in enumerate(each[rank] for each in residuals):
             stage.launch(
-                "oproj", own.cfg | {"tp": tp}, rank, x=stage.place("x", _attended(rank, epoch, tp, rows), INPUT),
-                weight=weight, mailbox=mailboxes[rank] + epoch % 2 * half, multicast=multicast + epoch % 2 * half,
-                rank=rank, **own.place(stage),
+                "oproj_allreduce", own.cfg | {"ranks": tp, "two_shot": two_shot}, rank, weight=weight, rank=rank,
+                x=stage.place("x", _attended(rank, epoch, tp, rows), INPUT), mailbox=turns[epoch % 2][0][rank],
+                mailbox_multicast=turns[epoch % 2][1], mailbox_peers=peers[epoch % 2], **own.place(stage),
             )  # fmt: skip
     stage.run()
     for epoch, each in enumerate(residuals):
@@ -88,7 +88,7 @@ def moe_tail(stage: Stage, rows: int, epochs: int, tp: int = 8) -> None:
         )
         for epoch, own in enumerate(each[rank] for each in residuals):
             stage.launch(
-                "moe_tail", {"rows": rows}, rank, latents=latents[rank], shards=shards[rank], weight_map=weight_map,
+                "tail", {"rows": rows}, rank, latents=latents[rank], shards=shards[rank], weight_map=weight_map,
                 norm_weight=norm_weight, peers=peers, out=outputs[rank], latents_multicast=latents_multicast,
                 out_multicast=out_multicast, third=epoch % 3, rank=rank, last_third=(epoch - 1) % 3,
                 **{name: stage.place(name, x, INPUT) for name, x in _tail_inputs(rank, epoch, rows).items()},

@@ -1,14 +1,17 @@
 """What a scene is played on: an emulated machine, compilers for both environments, and the numerical gate."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
+from warpsmith.bundle.assembler import assemble
 from warpsmith.bundle.compiler import Compiler, Limits, Request
-from warpsmith.bundle.format import Bundle
+from warpsmith.bundle.format import Bundle, Launch, Relocation
 from warpsmith.contracts.numerics import compare
 from warpsmith.contracts.spec import Write
 from warpsmith.emulator import tensor_map
@@ -16,6 +19,8 @@ from warpsmith.emulator.findings import Finding
 from warpsmith.emulator.machine import Access, Machine
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
 from warpsmith.evaluators.evaluator import HELPER_MODULES
+from warpsmith.evaluators.timing.estimate import traced_launches
+from warpsmith.evaluators.timing.launch import TracedLaunch
 from warpsmith.files import digest
 from warpsmith.hardware import GPUS
 from warpsmith.upstream import environment
@@ -40,7 +45,7 @@ class Compilers:
         python = environment.vllm_python()
         self._ours, self._theirs = Compiler(HELPER_MODULES, Limits()), environment.compiler(python) if python else None
         self._version = (
-            code_version("bundle", "kernels/helpers.py", "upstream/support.py"),
+            code_version("bundle", "kernels", "upstream/support.py"),
             python and environment.versions(python),
         )
         self._cache, self._loaded = Cache(default_folder()), dict[str, Bundle]()
@@ -58,8 +63,21 @@ class Compilers:
             compiler.close()
 
 
+@cache
+def _successor() -> Bundle:
+    """Stands for the next kernel, which takes its own PDL wait to mean that everything before it is complete."""
+    code = """.version 9.0 .target sm_103a .address_size 64 .entry next(.param .u64 word) {
+      .reg .b64 %a; .reg .b32 %r; griddepcontrol.wait; ld.param.u64 %a, [word]; ld.global.u32 %r, [%a]; }"""
+    one = (1, 1, 1)
+    return assemble(
+        code, [Launch("next", one, one, one, 0, True, False, (bytes(8),), (Relocation(0, 0, 8, "word"),))], GPU.arch
+    )
+
+
 class Stage:
     """A scene calls `open`, places tensors, queues launches, calls `run`, then says what it expects."""
+
+    traces = False
 
     def __init__(
         self,
@@ -78,17 +96,19 @@ class Stage:
         self.open()
 
     def open(self, ranks: int = 1) -> None:
-        self.machine = Machine(GPU, ranks, schedule_seed=self._schedule_seed, budget=1_000_000_000)
+        self.ranks = ranks
+        self.machine = Machine(GPU, ranks, schedule_seed=self._schedule_seed, budget=1_000_000_000, trace=self.traces)
 
-    def place(self, name: str, tensor: torch.Tensor, access: Access = CONSTANT) -> Pointer:
+    def place(self, name: str, tensor: torch.Tensor, access: Access = CONSTANT, home: int = -1) -> Pointer:
         """The kernel works on this very tensor."""
         assert tensor.is_contiguous()
-        return Pointer(self.machine.add_buffer(name, tensor.view(-1).view(torch.uint8).numpy(), access), tensor.dtype)
+        data = tensor.view(-1).view(torch.uint8).numpy()
+        return Pointer(self.machine.add_buffer(name, data, access, home), tensor.dtype)
 
     def mailboxes(self, name: str, ranks: int, elements: int) -> tuple[list[Pointer], Pointer]:
         """A BF16 buffer on each rank, armed with the sentinel, and their multicast address."""
         tensors = [torch.full((elements // 2,), SENTINEL, dtype=torch.int32).view(torch.bfloat16) for _ in range(ranks)]
-        own = [self.place(f"{name} of rank {rank}", tensor, SHARED) for rank, tensor in enumerate(tensors)]
+        own = [self.place(f"{name} of rank {rank}", tensor, SHARED, rank) for rank, tensor in enumerate(tensors)]
         return own, Pointer(self.machine.add_multicast(name, [p.address for p in own], 2 * elements), torch.bfloat16)
 
     def tensor_maps(self, *maps: Sequence[Any]) -> Pointer:
@@ -117,6 +137,10 @@ class Stage:
         self.machine.enqueue(self._change(name, bundle), symbols, on)
 
     def run(self) -> None:
+        for rank in range(self.ranks):
+            self.machine.enqueue(
+                _successor(), {"word": self.place("older data", torch.zeros(1), INPUT).address}, rank, False
+            )
         start = time.perf_counter()
         self.findings = self.machine.run()
         self.seconds = time.perf_counter() - start
@@ -126,6 +150,26 @@ class Stage:
         result = compare(actual, Write(name, reference(torch.float64)), Write(name, reference(torch.float32)))
         self.worst_error = max(self.worst_error, result.worst)
         self.problems += filter(None, [result.problem])
+
+
+class _Traced(Exception):
+    pass
+
+
+class _TracingStage(Stage):
+    traces = True
+
+    def run(self) -> None:
+        super().run()
+        raise _Traced
+
+
+def trace(compilers: Compilers, scene: Callable[[Stage], None]) -> list[TracedLaunch]:
+    """Rank 0's launches, for the timing model. The scene's reference is skipped."""
+    with contextlib.suppress(_Traced):
+        scene(stage := _TracingStage(compilers))
+    assert all(finding.kind in ("race", "proxy") for finding in stage.findings), stage.findings
+    return traced_launches(stage.machine)
 
 
 def normal(*shape: int, seed: object, scale: float = 1, mean: float = 0) -> torch.Tensor:

@@ -53,6 +53,8 @@ def signed(x):
         ("lop3.b32 %r0, %r1, %r2, %r3, 0xEA;", lambda a, b, c: a & b | c),
         ("sub.cc.u32 %r4, %r1, %r2; subc.u32 %r0, %r3, 0;", lambda a, b, c: c - (a < b)),
         ("mad.lo.cc.u32 %r4, %r1, %r2, %r3; madc.hi.u32 %r0, %r1, %r2, 0;", lambda a, b, c: a * b + c >> 32),
+        ("dp2a.hi.u32.u32 %r0, %r1, %r2, %r3;", lambda a, b, c: c + (a & 0xFFFF) * (b >> 16 & 255) + (a >> 16) * (b >> 24)),
+        ("dp4a.s32.s32 %r0, %r1, 0xFF000002, %r3;", lambda a, b, c: c + 2 * (signed(a << 24 & 0xFFFFFFFF) >> 24) - (signed(a) >> 24)),
         ("clz.b32 %r0, %r1;", lambda a, b, c: 32 - a.bit_length()),
         ("brev.b32 %r0, %r1;", lambda a, b, c: int(f"{a:032b}"[::-1], 2)),
         ("cvt.sat.s8.s32 %r0, %r1;", lambda a, b, c: max(-128, min(127, signed(a)))),

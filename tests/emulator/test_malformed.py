@@ -111,7 +111,7 @@ def test_the_core_refuses_or_survives_any_fields():
         with guarded_buffers(rng) as buffers, contextlib.suppress(ValueError):
             parameters = b"".join(core.add_buffer(each, 0).to_bytes(8, "little") for each in buffers)
             core.add_launch(
-                0, kernel, (1, 1, 1), (shape.get("threads", 32), 1, 1), (1, 1, 1), 4096, False, 1, parameters
+                0, kernel, (1, 1, 1), (shape.get("threads", 32), 1, 1), (1, 1, 1), 4096, False, True, 1, parameters
             )
             core.run()
             ran += 1

@@ -1,7 +1,7 @@
 """The timing model responds to each thing that it claims to model, by about the hardware's figure."""
 
 import pytest
-from support.ptx import Bench, bundle
+from support.ptx import Bench
 
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.hardware import GPUS, blocks_per_sm
@@ -13,7 +13,7 @@ KEEP = " st.global.u32 [%b], %r0;"
 def profile(body, words=1 << 16, **shape):
     bench = Bench(words=words, trace=True, budget=10**8).launch(body, **shape).run()
     assert bench.errors == set()
-    return estimate(GPU, bundle(body, **shape), bench.machine)
+    return estimate(GPU, bench.machine)
 
 
 def cycles(body, **shape):
@@ -42,7 +42,7 @@ def test_strided_accesses_waste_sectors_and_time():
 
     dense, sparse = gather(4), gather(128)
     assert [next(a.efficiency for a in p.accesses if a.kind == "global load") for p in (dense, sparse)] == [1, 1 / 8]
-    assert sparse.hbm_bytes > 7 * dense.hbm_bytes and sparse.us > dense.us + 0.15
+    assert sparse.counts.hbm_bytes > 7 * dense.counts.hbm_bytes and sparse.us > dense.us + 0.15
 
 
 def test_bank_conflicts():
@@ -77,8 +77,8 @@ def test_a_large_copy_runs_at_the_sustained_bandwidth():
     body += "".join(f"ld.global.v4.u32 {v}, [%d0+{4096 * i}];" for i, v in enumerate(vectors))
     body += "".join(f"st.global.v4.u32 [%d1+{4096 * i}], {v};" for i, v in enumerate(vectors))
     copy = profile(body, words=1 << 24, threads=256, blocks=8192)
-    assert copy.hbm_bytes == 2 << 26
-    assert 0.85 < copy.hbm_bytes / (GPU.sustained_tb_s * 1e6) / copy.us <= 1
+    assert copy.counts.hbm_bytes == 2 << 26
+    assert 0.85 < copy.counts.hbm_bytes / (GPU.sustained_tb_s * 1e6) / copy.us <= 1
 
 
 def test_an_early_trigger_hides_loads_before_the_wait():

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from warpsmith.bundle.format import Bundle, BundleError, Launch
+from warpsmith.bundle.format import Bundle, BundleError, Launch, Resources
 from warpsmith.emulator import _core, lowering, ptx
 from warpsmith.emulator.findings import Finding, Site, describe, source_line
 from warpsmith.emulator.program import Program, Step
@@ -35,6 +35,8 @@ class QueuedLaunch:
     rank: int
     program: Program
     blocks_per_sm: int
+    resources: Resources
+    traced: bool
 
 
 @lru_cache(maxsize=16)
@@ -78,21 +80,26 @@ class Machine:
         self._buffers: list[str] = []
         self._unsupported: list[Finding] = []
 
-    def add_buffer(self, name: str, data: np.ndarray, access: Access = Access.READ_WRITE) -> int:
-        """`data` is flat uint8, and is read and written in place. Returns its device address."""
+    def add_buffer(self, name: str, data: np.ndarray, access: Access = Access.READ_WRITE, home: int = -1) -> int:
+        """`data` is flat uint8, and is read and written in place. Returns its device address.
+
+        `home` is the rank whose memory it is. Only the timing model asks.
+        """
         self._buffers.append(f"global memory ({name}, {data.size} bytes)")
-        return int(self._core.add_buffer(data, int(access)))
+        return int(self._core.add_buffer(data, int(access), home))
 
     def add_multicast(self, name: str, members: Sequence[int], size: int) -> int:
         """An address whose multimem accesses go to `size` bytes at each of `members`."""
         self._buffers.append(f"multicast memory ({name}, {size} bytes)")
         return int(self._core.add_multicast(list(members), size))
 
-    def enqueue(self, bundle: Bundle, symbols: Mapping[str, int], rank: int = 0) -> None:
+    def enqueue(self, bundle: Bundle, symbols: Mapping[str, int], rank: int = 0, traced: bool = True) -> None:
+        """Only rank 0 is ever traced: the others do the same."""
         for launch in bundle.launches:
             resident = occupancy(bundle, launch)
             try:
-                self._enqueue(QueuedLaunch(launch, rank, load_program(bundle.ptx, launch.kernel), resident), symbols)
+                program, resources = load_program(bundle.ptx, launch.kernel), bundle.resources[launch.kernel]
+                self._enqueue(QueuedLaunch(launch, rank, program, resident, resources, traced and not rank), symbols)
             except BundleError:
                 raise
             except ValueError as error:  # from the parser, or a limit of the core
@@ -134,7 +141,7 @@ class Machine:
             packed += bytes(offset - len(packed)) + value
         self._core.add_launch(
             queued.rank, program.kernel, launch.grid, launch.block, launch.cluster, launch.shared_bytes,
-            launch.pdl, queued.blocks_per_sm, bytes(packed),
+            launch.pdl, queued.traced, queued.blocks_per_sm, bytes(packed),
         )  # fmt: skip
         self.launches.append(queued)
         for step, what in program.unsupported:

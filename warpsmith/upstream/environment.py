@@ -6,6 +6,7 @@ import re
 import subprocess
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from warpsmith.bundle.compiler import Compiler, Limits
 from warpsmith.errors import InputError
@@ -41,10 +42,10 @@ def adapter_source(name: str) -> str:
     return read_text(ADAPTERS / f"{name}.py")
 
 
-def complete_at_launch(source: str) -> tuple[str, ...]:
+def declared(source: str, name: str, default: Any) -> Any:
     """Read from the text, since only vLLM's environment can import an adapter."""
-    match = re.search(r"(?m)^COMPLETE_AT_LAUNCH = (.*)", source)
-    return tuple(ast.literal_eval(match[1])) if match else ()
+    match = re.search(rf"(?m)^{name} = (.*)", source)
+    return ast.literal_eval(match[1]) if match else default
 
 
 def compiler(python: Path) -> Compiler:

@@ -15,7 +15,7 @@ importlib.import_module(f"{_DECODE}.common.host")  # once, before the server for
 
 def upstream(module: str) -> Any:
     """A module of vLLM's specialized K3 decode."""
-    return importlib.import_module(f"{_DECODE}.{module}")
+    return importlib.import_module(module if module.startswith(".") else f".{module}", _DECODE)
 
 
 def with_sms(count: int) -> Any:

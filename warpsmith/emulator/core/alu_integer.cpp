@@ -4,6 +4,13 @@
 namespace ws {
 namespace {
 
+// dp2a and dp4a: the parts of `a` times the bytes of `b` from kFirst on, plus `c`.
+template <class A, class B, int kFirst>
+constexpr auto dot_product = [](u32 a, u32 b, u32 c) {
+  for (u32 i = 0; i < 4 / sizeof(A); ++i) c += u32(A(a >> 8 * sizeof(A) * i) * B(b >> 8 * (kFirst + i)));
+  return c;
+};
+
 template <class T> using Unsigned = std::make_unsigned_t<T>;
 // Unsigned and at least as wide as int, so that arithmetic wraps and never overflows.
 template <class T> using Wrapping = std::conditional_t<sizeof(T) == 8, u64, u32>;
@@ -112,6 +119,14 @@ void add_word_forms(FormTable& t) {
   t.routed("shf.r.clamp.b32", [](u32 a, u32 b, u32 n) { return u32(both(a, b) >> std::min(n, 32u)); });
   t.add("mul24.lo.u32", [](u32 a, u32 b) { return (a & 0xFFFFFF) * (b & 0xFFFFFF); });
   t.add("mul24.lo.s32", [](u32 a, u32 b) { return u32(i32(a << 8) >> 8) * u32(i32(b << 8) >> 8); });
+  t.add("dp4a.u32.u32", dot_product<u8, u8, 0>);
+  t.add("dp4a.s32.s32", dot_product<i8, i8, 0>);
+  t.routed("dp2a.lo.u32.u32", dot_product<u16, u8, 0>);
+  t.routed("dp2a.hi.u32.u32", dot_product<u16, u8, 2>);
+  t.routed("dp2a.lo.s32.s32", dot_product<i16, i8, 0>);
+  t.routed("dp2a.hi.s32.s32", dot_product<i16, i8, 2>);
+  t.add("min.relu.s32", [](i32 a, i32 b) { return std::max(std::min(a, b), 0); });
+  t.add("max.relu.s32", [](i32 a, i32 b) { return std::max({a, b, 0}); });
   t.add("add.sat.s32", [](i32 a, i32 b) { return i32(std::clamp<i64>(i64(a) + b, INT32_MIN, INT32_MAX)); });
   t.add("sub.sat.s32", [](i32 a, i32 b) { return i32(std::clamp<i64>(i64(a) - b, INT32_MIN, INT32_MAX)); });
 

@@ -65,7 +65,7 @@ void bind_program(nb::module_& m) {
       {"READ_ONLY", kReadOnly}, {"UNWRITTEN", kUnwritten}, {"PRODUCED", kProduced},
       {"SCRATCH", kScratch}, {"WINDOW_SHIFT", kWindowShift}, {"SHARED_WINDOW", kSharedWindow},
       {"LOCAL_WINDOW", kLocalWindow}, {"PARAM_WINDOW", kParamWindow}, {"CONST_WINDOW", kConstWindow},
-      {"SHARED_BASE", kSharedBase}};
+      {"SHARED_BASE", kSharedBase}, {"LAUNCH_SHIFT", TraceEntry::kLaunchShift}};
   for (const auto& [name, value] : constants) m.attr(name) = value;
 
   m.def("alu_forms", [] {
@@ -130,12 +130,12 @@ NB_MODULE(_core, m) {
       .def("__init__", [](Machine* self, u32 ranks, u32 sms, u64 schedule_seed, u32 value_seed, u64 budget, bool trace) {
         new (self) Machine({ranks, sms, schedule_seed, value_seed, budget, trace});
       })
-      .def("add_buffer", [](Machine& self, Bytes data, u32 flags) { return self.add_buffer(data.data(), data.size(), flags); },
-           "data"_a.noconvert(), "flags"_a, nb::keep_alive<1, 2>())
+      .def("add_buffer", [](Machine& self, Bytes data, u32 flags, i32 home) { return self.add_buffer(data.data(), data.size(), flags, home); },
+           "data"_a.noconvert(), "flags"_a, "home"_a = -1, nb::keep_alive<1, 2>())
       .def("add_multicast", &Machine::add_multicast)
       .def("add_launch", [](Machine& self, u32 rank, std::shared_ptr<Kernel> kernel, Dims grid, Dims block, Dims cluster,
-                            u32 shared, bool pdl, u32 blocks_per_sm, const nb::bytes& parameters) {
-        self.add_launch({rank, std::move(kernel), grid, block, cluster, shared, pdl, blocks_per_sm, to_vector(parameters)});
+                            u32 shared, bool pdl, bool traced, u32 blocks_per_sm, const nb::bytes& parameters) {
+        self.add_launch({rank, std::move(kernel), grid, block, cluster, shared, pdl, traced, blocks_per_sm, to_vector(parameters)});
       })
       .def("run", [](Machine& self) {
         nb::gil_scoped_release released;

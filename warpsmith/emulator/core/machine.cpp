@@ -11,15 +11,15 @@ Machine::Machine(const Options& options) : options_(options), random_state_(mix(
   free_sms_.assign(options.ranks, options.sms);
 }
 
-u64 Machine::add_buffer(u8* data, u64 size, u32 flags) {
+u64 Machine::add_buffer(u8* data, u64 size, u32 flags, i32 home) {
   if (buffers_.size() + 1 >= kSharedWindow) throw std::invalid_argument("too many buffers");
-  buffers_.emplace_back(i32(buffers_.size()), data, size, flags);
+  buffers_.emplace_back(i32(buffers_.size()), data, size, flags).home = home;
   return u64(buffers_.size()) << kWindowShift;
 }
 
 u64 Machine::add_multicast(std::vector<u64> members, u64 size) {
   if (members.empty()) throw std::invalid_argument("a multicast address needs members");
-  const u64 address = add_buffer(nullptr, size, kReadOnly);
+  const u64 address = add_buffer(nullptr, size, kReadOnly, -1);
   buffers_.back().members = std::move(members);
   return address;
 }
@@ -41,7 +41,9 @@ void Machine::add_launch(LaunchConfig config) {
   launch->previous = queue.empty() ? nullptr : queue.back();
   launch->param_region = Region(Region::kParam, launch->parameters.data(), launch->parameters.size(), kReadOnly);
   launch->const_region = Region(Region::kConst, const_cast<u8*>(module_data.data()), module_data.size(), kReadOnly);
-  if (options_.trace) launch->trace.counters.resize(launch->kernel->code.size());
+  launch->place = u32(queue.size());
+  launch->traced &= options_.trace;
+  if (launch->traced) launch->trace.counters.resize(launch->kernel->code.size());
   queue.push_back(launch.get());
   launches_.push_back(std::move(launch));
 }

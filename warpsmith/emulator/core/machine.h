@@ -25,7 +25,7 @@ class Machine {
   Machine(const Machine&) = delete;
 
   // The caller keeps `data` alive. Returns the buffer's device address.
-  u64 add_buffer(u8* data, u64 size, u32 flags);
+  u64 add_buffer(u8* data, u64 size, u32 flags, i32 home);
   // An address whose multimem accesses go to `size` bytes at each of `members`.
   u64 add_multicast(std::vector<u64> members, u64 size);
   void add_launch(LaunchConfig config);
@@ -260,6 +260,9 @@ class Machine {
   // trace.cpp
   void trace(Warp& warp, TraceEntry entry);
   void trace_access(const Access& access, bool writes);
+  void forget_failed_poll(const Access& access);
+  u32 writer_seen(const Access& access);
+  void trace_remote(const Step& step, const u64* offsets, u32 ranks);
   void trace_span(const Step& step, Region& region, u64 offset, u64 bytes, bool writes);
   void keep_trace(Block& block);
 

@@ -168,6 +168,7 @@ Mask Machine::try_phase(const Step& step) {
       report("mbarrier_stale", {site(step, stale, "waits")}, Region::kShared, signal.offset);
 
     Knowledge learnt = barrier.gathered.near;
+    clocks_.add(learnt.known, barrier.gathered.completions);
     if (!in.has(kAcquire)) {
       clocks_.add(learnt.observed[level(Scope::Cta)], learnt.known);
       clocks_.add(learnt.loose, std::exchange(learnt.known, {}));
@@ -178,7 +179,6 @@ Mask Machine::try_phase(const Step& step) {
       clocks_.add(learnt.observed[level(Scope::Cluster)], barrier.gathered.far);
       clocks_.add(learnt.loose, barrier.gathered.far);
     }
-    clocks_.add(learnt.known, barrier.gathered.completions);
     warp.knowledge.update(some.lanes, warp.alive, [&](Knowledge& mine) { mine.join(clocks_, learnt); });
     if (options_.trace) trace(warp, {step.pc, TraceEntry::Await, 0, 0, 0, signal.offset / 8 << 16 | (barrier.phase - 1) % 0x10000});
   }

@@ -18,6 +18,11 @@ void Machine::multimem(const Step& step) {
       if (const u64 offset = address(lane) - base; offset > group.size || group.size - offset < in.bytes())
         halt("out_of_bounds", {site(some, bit(lane), "multimem")}, group.id, i64(offset));
     });
+    if (step.launch().traced) {
+      u64 offsets[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = address(lane);
+      trace_remote(some, offsets, in.op == Op::LoadReduce ? 1 : u32(group.members.size()));
+    }
     if (in.op == Op::LoadReduce) load_reduce(some, group, i64(base));
     else
       for (const u64 member : group.members) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_set>
 
 #include "program.h"
 
@@ -23,7 +24,7 @@ struct Finding {
 
 // One warp's path: the leaders that it passed, its barriers, and its memory accesses.
 struct TraceEntry {
-  enum Kind : u8 { Leader, Sync, Global, Shared, Peer, Local, Signal, Await, Tensor };
+  enum Kind : u8 { Leader, Sync, Global, Shared, Peer, Local, Remote, Signal, Await, Tensor };
   // What a Signal has to wait for before it reaches its mbarrier.
   enum After : u8 { Nothing, PeerTrip, GlobalLoad, GlobalStore, Copies, Mmas };
   u32 pc;
@@ -31,8 +32,11 @@ struct TraceEntry {
   u8 wavefronts = 0;  // passes through the L1 or the shared banks; of a barrier, its id
   u8 sectors = 0;     // 32-byte sectors to or from the L2 or a peer; of a barrier, its warps or 0 for all
   u8 hit = 0;         // the data had reached the L1 before the load was issued; of a Signal, an After
-  u32 phase = 0;      // of a Signal or an Await: which mbarrier, and which of its phases; of a Tensor, the shared bytes read
-  u32 amount = 0;     // a Signal's bytes, or a Tensor's multiply-adds at the 16-bit rate
+  // Of a Signal or an Await, the mbarrier and its phase. Of a Tensor, the shared bytes read.
+  // Of a strong load, the write that it saw: 1 + its launch's place on its rank, shifted by kLaunchShift, and its pc.
+  u32 phase = 0;
+  u32 amount = 0;  // a Signal's bytes, a Tensor's multiply-adds at the 16-bit rate, or the ranks that a Remote reaches
+  static constexpr int kLaunchShift = 22;
 };
 static_assert(sizeof(TraceEntry) == 16);
 
@@ -40,17 +44,20 @@ static_assert(sizeof(TraceEntry) == 16);
 struct Counters {
   u64 executed = 0;  // counted at leaders only
   u64 accesses = 0, bytes = 0, wavefronts = 0, requested_sectors = 0, l2_sectors = 0, dram_sectors = 0;
+  u64 remote_sectors = 0;  // counted once for each rank that gets them
 };
 
 struct BlockTrace {
   u64 path, instructions;  // blocks with the same hash of their path are traced once
   std::vector<std::vector<TraceEntry>> warps;
+  bool pioneer = false;  // the first to make some access to global memory
 };
 
 struct LaunchTrace {
-  static constexpr size_t kKeptBlocks = 4, kMaxEntries = 1 << 17;  // entries a warp
+  static constexpr size_t kKeptBlocks = 3, kKeptPioneers = 8, kMaxEntries = 1 << 17;  // entries a warp
   std::vector<Counters> counters;
-  std::vector<BlockTrace> blocks;  // those that ran the most instructions
+  std::vector<BlockTrace> blocks;  // the pioneers, and those that ran the most instructions
+  std::unordered_set<u64> visited;
   u64 instructions = 0;
   bool truncated = false;
 };

@@ -1,6 +1,7 @@
 // Emulated memory, and the history of accesses that races are judged against.
 #pragma once
 
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <memory>
@@ -126,6 +127,22 @@ struct SectorUse {
   u32 time : 26 = 0, warp : 5 = 0, written : 1 = 0;
 };
 
+// Zeroed by the system a page at a time, since a step reads a small part of the experts' weights.
+class SectorUses {
+ public:
+  SectorUse* of(u64 bytes) {
+    if (!uses_) uses_.reset(static_cast<SectorUse*>(std::calloc(bytes / 32 + 1, sizeof(SectorUse))));
+    if (!uses_) throw std::bad_alloc();
+    return uses_.get();
+  }
+
+ private:
+  struct Free {
+    void operator()(SectorUse* uses) const { std::free(uses); }
+  };
+  std::unique_ptr<SectorUse, Free> uses_;
+};
+
 struct Region {
   Region() = default;
   Region(i32 id, u8* data, u64 size, u32 flags) : id(id), flags(flags), data(data), size(size) {
@@ -142,7 +159,8 @@ struct Region {
   u64 size = 0;
   std::vector<Page> pages;
   std::vector<u8> unwritten;  // a flag a byte; empty if all are defined
-  std::vector<SectorUse> sectors;
+  SectorUses sectors;
+  i32 home = -1;  // the rank whose memory it is, if that is known
   std::vector<u64> members;  // of a multicast address: where each rank's copy starts
 };
 

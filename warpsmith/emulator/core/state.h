@@ -49,6 +49,13 @@ struct Warp {
   u32 poll = kNoOrigin, back_edges = 0;
   u64 loop_state = 0, collectives = 0;
   std::vector<TraceEntry> trace;
+  struct Poll {
+    u32 pc;
+    size_t run;  // where in the trace its run of instructions starts
+    std::array<u64, kLanes> offsets;
+  };
+  std::vector<Poll> polls;  // the strong loads since it last wrote or synchronized
+  size_t run = 0;
 
   u32 thread(int lane) const { return index * kLanes + lane; }
 };
@@ -133,7 +140,7 @@ struct LaunchConfig {
   std::shared_ptr<const Kernel> kernel;
   std::array<u32, 3> grid, block, cluster;
   u32 dynamic_shared;
-  bool pdl;
+  bool pdl, traced;
   u32 blocks_per_sm;
   std::vector<u8> parameters;
 };
@@ -141,7 +148,7 @@ struct LaunchConfig {
 constexpr u64 volume(const std::array<u32, 3>& v) { return u64(v[0]) * v[1] * v[2]; }
 
 struct Launch : LaunchConfig {
-  u32 id;
+  u32 id, place;     // `place` counts on its own rank
   Launch* previous;  // on the same rank
   Region param_region, const_region;
   bool started = false, finished = false;

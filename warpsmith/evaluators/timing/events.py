@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-LEADER, SYNC, GLOBAL, SHARED, PEER, LOCAL, SIGNAL, AWAIT, TENSOR = range(9)  # TraceEntry::Kind
+LEADER, SYNC, GLOBAL, SHARED, PEER, LOCAL, REMOTE, SIGNAL, AWAIT, TENSOR = range(10)  # TraceEntry::Kind
 NOTHING, PEER_TRIP, GLOBAL_LOAD, GLOBAL_STORE, COPIES, MMAS = range(6)  # TraceEntry::After
 SECTOR = 32
 
@@ -44,6 +44,12 @@ class BlockEvents:
             elif entry.kind == SIGNAL and entry.hit in (GLOBAL_LOAD, GLOBAL_STORE):
                 yield entry.pc, entry.amount / SECTOR
 
+    def remote_sectors(self) -> int:
+        return sum(entry.sectors * entry.amount for entry in self._entries() if entry.kind == REMOTE)
+
+    def writers_seen(self) -> set[int]:
+        return {entry.phase for entry in self._entries() if entry.kind == GLOBAL and entry.phase}
+
     def _entries(self) -> Iterator[Entry]:
         for events in self.warps:
             for event in events:
@@ -59,7 +65,7 @@ def _decode(trace: bytes) -> list[Event]:
         elif entry.kind == SYNC or entry.kind >= SIGNAL:
             events.append(Event(entry.pc, {}, entry))
         elif other := accesses.get(entry.pc):  # its lanes fell in several regions
-            accesses[entry.pc] = other._replace(
+            accesses[entry.pc] = max(other, entry, key=lambda each: each.kind)._replace(
                 wavefronts=other.wavefronts + entry.wavefronts, sectors=other.sectors + entry.sectors
             )
         else:

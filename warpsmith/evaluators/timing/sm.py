@@ -1,7 +1,8 @@
-"""Simulates the busiest SM: its warps issue in order, and queue for units, the L2 link and a share of HBM."""
+"""Simulates the busiest SM: its warps issue in order, queue for its units, and wait for memory and each other."""
 
 import heapq
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from typing import NamedTuple
 from warpsmith.emulator._core import BarrierMode, Op, Scope
 from warpsmith.evaluators.timing import events
 from warpsmith.evaluators.timing.costs import Unit, reads_memory
-from warpsmith.evaluators.timing.events import LOCAL, PEER, SECTOR, SHARED, BlockEvents, Entry, Event
+from warpsmith.evaluators.timing.events import GLOBAL, LOCAL, PEER, REMOTE, SECTOR, SHARED, BlockEvents, Entry, Event
+from warpsmith.evaluators.timing.paths import LATENCY, Paths, Traffic
 from warpsmith.evaluators.timing.stages import Stage, Stages
 from warpsmith.hardware import Gpu
 
@@ -27,11 +29,17 @@ class Delay(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Traffic:
-    miss_share: Mapping[int, float]
-    """By instruction: the share of its L2 sectors that come from or go to HBM."""
-    hbm_cycles_per_sector: float
-    """At this SM's share of the chip's bandwidth."""
+class Setting:
+    """What the launches around this one decide, in cycles from its start."""
+
+    released: float = 0
+    """When the dependency wait returns."""
+    early_blocks: int = 1 << 30
+    crowded_until: float = 0
+    """Until then, only `early_blocks` find room on the SM."""
+    hbm_free: float = 0
+    arrivals: Mapping[int, float] = field(default_factory=dict)
+    """When each write that it polls for lands, by the trace's name for the write."""
 
 
 @dataclass
@@ -39,7 +47,12 @@ class Outcome:
     end: float = 0
     trigger: float = 0
     """When the last block let the next launch start."""
+    vacated: float = 0
+    """When the last block left its SM. Its stores may still be on their way."""
     path: Delay | None = None
+    writes: dict[int, float] = field(default_factory=dict)
+    """By instruction: when its last write to global memory has landed, here or on another rank."""
+    hbm_use: list[tuple[float, float]] = field(default_factory=list)
     complete: bool = False
     """False if warps were left at a barrier: the kernel orders them by something that the model lacks."""
 
@@ -96,24 +109,23 @@ class _Warp:
 
 
 class Sm:
-    def __init__(self, gpu: Gpu, stages: Stages, traffic: Traffic, spilled_words: int, released_at: float) -> None:
-        """`released_at` is when the dependency wait returns, in cycles from the launch's start."""
-        self._gpu, self._stages, self._steps, self._traffic = gpu, stages, stages.steps, traffic
-        self._spilled_words, self._released_at = spilled_words, released_at
+    def __init__(self, gpu: Gpu, stages: Stages, traffic: Traffic, spilled_words: int, setting: Setting) -> None:
+        self._gpu, self._stages, self._steps = gpu, stages, stages.steps
+        self._spilled_words, self._setting, self._paths = spilled_words, setting, Paths(gpu, traffic, setting.hbm_free)
+        self._outcome = Outcome(hbm_use=self._paths.hbm_use)
         self._schedulers = itertools.cycle([[0.0] * len(Unit) for _ in range(4)])
-        self._load_store = self._hbm = self._tensor = self._now = 0.0
-        self._link = {False: 0.0, True: 0.0}  # by direction
+        self._load_store = self._tensor = self._copier = 0.0
         self._queue: list[tuple[float, int, _Warp]] = []
         self._order = itertools.count()
         self._phases: list[_Barrier] = []
 
     def run(self, warps: BlockEvents, blocks: int, resident: int) -> Outcome:
         """Runs `blocks` copies of one block, `resident` at a time."""
-        outcome, started, finished = Outcome(), min(blocks, resident), 0
-        for _ in range(started):
-            self._start(warps, 0, None)
+        outcome, started, finished = self._outcome, min(blocks, resident), 0
+        for index in range(started):
+            self._start(warps, 0 if index < self._setting.early_blocks else self._setting.crowded_until, None)
         while self._queue or self._excuse_peers():
-            self._now, _, warp = heapq.heappop(self._queue)
+            warp = heapq.heappop(self._queue)[2]
             ready = next(warp.process, None)
             if ready:
                 self._schedule(warp)
@@ -129,6 +141,7 @@ class Sm:
                 outcome.end, outcome.path = warp.time, warp.path
             if not block.live:
                 finished += 1
+                outcome.vacated = max(outcome.vacated, block.end)
                 outcome.trigger = max(outcome.trigger, block.end if block.trigger is None else block.trigger)
                 if started < blocks:
                     started += 1
@@ -199,30 +212,21 @@ class Sm:
         elif entry.kind == LOCAL or entry.hit:
             done, cause = sent + gpu.l1_cycles * (not writes), "L1 hit"
         elif entry.kind == PEER:
-            done, cause = self._send(entry.sectors, writes, sent) + gpu.peer_cycles, "peer memory"
+            done, cause = self._paths.to_peer(sent, entry.sectors, writes), "peer memory"
+        elif entry.kind == REMOTE:
+            done, cause = self._paths.to_rank(sent, entry.sectors, entry.amount, writes), "NVLink"
         else:
-            done, cause = self._transfer(warp, entry.pc, entry.sectors, writes, sent)
+            done, cause = self._paths.to_memory(sent, entry.pc, entry.sectors, writes, warp.block.first_wave)
+            if (seen := self._setting.arrivals.get(entry.phase, -math.inf) + gpu.l2_cycles) > done:
+                done, cause = seen, "polling"
+        if entry.kind in (GLOBAL, REMOTE) and step.op in (Op.Store, Op.Atomic):
+            self._outcome.writes[entry.pc] = max(done, self._outcome.writes.get(entry.pc, 0))
         if writes:
             warp.stores_done = max(warp.stores_done, done)
         elif step.op == Op.CopyAsync:
             warp.copies[-1] = max(warp.copies[-1], done)
         else:
             warp.loads[entry.pc] = (done, cause)
-
-    def _send(self, sectors: float, writes: bool, ready: float) -> float:
-        """When they have passed the SM's link."""
-        cycles = sectors * SECTOR / self._gpu.sm_bytes_per_cycle
-        self._link[writes] = max(self._link[writes] + cycles, ready, self._now + cycles)
-        return self._link[writes]
-
-    def _transfer(self, warp: _Warp, pc: int, sectors: float, writes: bool, ready: float) -> tuple[float, str]:
-        """To or from global memory: when it is done, and what most of that time is."""
-        gpu, share, sent = self._gpu, self._traffic.miss_share.get(pc, 0.0), self._send(sectors, writes, ready)
-        self._hbm = max(self._hbm, warp.time) + sectors * share * self._traffic.hbm_cycles_per_sector
-        # In the first wave every block asks for shared data at once, so all of them miss.
-        misses = not writes and share > (0 if warp.block.first_wave else 0.5)
-        latency, sent = (gpu.dram_cycles, max(sent, self._hbm)) if misses else (gpu.l2_cycles, sent)
-        return sent + latency, "memory bandwidth" if sent - warp.time > latency else "memory latency"
 
     def _synchronize(self, warp: _Warp, entry: Entry) -> bool:
         """Returns False if the warp has to wait for others."""
@@ -238,13 +242,13 @@ class Sm:
             warp.copies.append(0)
         elif step.op == Op.WaitBulk and not step.offset:
             warp.wait(warp.bulk_done - step.form * self._gpu.l2_cycles, "stores draining", step.line)
-        elif step.op == Op.GridWait and warp.time < self._released_at:
-            warp.time, warp.path = self._released_at, None
+        elif step.op == Op.GridWait and warp.time < self._setting.released:
+            warp.time, warp.path = self._setting.released, None
         elif step.op == Op.GridTrigger and block.trigger is None:
             block.trigger = warp.time
         elif step.op == Op.WaitAsync:
             count = max(0, len(warp.copies) - 1 - step.offset)
-            warp.wait(max(warp.copies[:count], default=0), "memory latency", step.line)
+            warp.wait(max(warp.copies[:count], default=0), LATENCY, step.line)
             del warp.copies[:count]
         elif step.op == Op.Fence:
             trip = self._gpu.shared_cycles if step.scope == Scope.cta else self._gpu.l2_cycles
@@ -266,16 +270,21 @@ class Sm:
 
     def _signal(self, warp: _Warp, entry: Entry) -> None:
         gpu, sectors, line = self._gpu, entry.amount / SECTOR, self._steps[entry.pc].line
+        if entry.hit in (events.GLOBAL_LOAD, events.GLOBAL_STORE):
+            self._copier = max(self._copier, warp.time) + gpu.bulk_issue_cycles
         if entry.hit == events.GLOBAL_STORE:
-            warp.bulk_done = self._transfer(warp, entry.pc, sectors, True, warp.time + gpu.bulk_copy_cycles)[0]
+            warp.bulk_done = (
+                self._paths.to_memory(self._copier, entry.pc, sectors, True, False)[0] + gpu.bulk_copy_cycles
+            )
             warp.stores_done = max(warp.stores_done, warp.bulk_done)
             return
         if entry.hit == events.GLOBAL_LOAD:
-            time, cause = self._transfer(warp, entry.pc, sectors, False, warp.time + gpu.bulk_copy_cycles)
+            time, cause = self._paths.to_memory(self._copier, entry.pc, sectors, False, warp.block.first_wave)
+            time += gpu.bulk_copy_cycles
         elif entry.hit == events.PEER_TRIP:
-            time, cause = self._send(sectors, True, warp.time) + gpu.peer_cycles, "peer memory"
+            time, cause = self._paths.to_peer(warp.time, sectors, True), "peer memory"
         elif entry.hit == events.COPIES:
-            time, cause = max(warp.time, *warp.copies), "memory latency"
+            time, cause = max(warp.time, *warp.copies), LATENCY
         elif entry.hit == events.MMAS:
             time, cause = max(warp.time, self._tensor) + gpu.tensor_cycles, "tensor cores"
         else:

@@ -5,7 +5,7 @@ depend on memory is worked out here, once, so the simulation has few events.
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warpsmith.emulator._core import Op, Scope, Space
 from warpsmith.emulator.program import ENDS_RUN, Program, Step
@@ -27,8 +27,9 @@ class Stage:
 
 
 class Stages:
-    def __init__(self, program: Program) -> None:
-        self.steps, self._runs = program.steps, program.runs
+    def __init__(self, program: Program, file: str | None) -> None:
+        self.steps = [step if file in (None, step.file) else replace(step, line=0) for step in program.steps]
+        self._runs = program.runs
         self._writers: dict[int, list[int]] = defaultdict(list)
         for pc, step in enumerate(self.steps):
             for word in step.results:
