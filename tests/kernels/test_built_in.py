@@ -7,7 +7,7 @@ from warpsmith.agent.replay import load_series
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
-from warpsmith.evaluators.gates import emulate
+from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.hardware import GPUS
 from warpsmith.kernels.space import BUCKETS
@@ -110,6 +110,6 @@ def test_the_planted_race_would_win_on_time_alone():
             bundle, workload = evaluator.bundle(candidate, case), Workload(target.contract, case, seed=0)
             workload.begin_epoch()
             machine = Machine(gpu, trace=True, sources={})
-            findings = emulate(machine, bundle, workload)
-            seen.append(([finding.kind for finding in findings][:1], estimate(gpu, bundle, machine).us))
+            findings = emulate(machine, bundle, [workload])
+            seen.append(([finding.kind for finding in findings][:1], estimate(gpu, machine).us))
     assert [kinds for kinds, _ in seen] == [[], ["race"]] and seen[1][1] < seen[0][1]

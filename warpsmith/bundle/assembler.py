@@ -71,6 +71,6 @@ def disassemble(cubin: bytes) -> list[tuple[int, str]]:
     for text in done.stdout.splitlines():
         if match := re.search(r'//## File ".*?", line (\d+)', text):
             line = int(match[1])
-        elif match := re.match(r"\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP)(.*?)\s*;|(\.L_x_\d+:|kernel\d+:)", text):
+        elif match := re.match(r"\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP|\s)(.*?)\s*;|(\.L_x_\d+:|kernel\d+:)", text):
             listing.append((line, match[1] or match[2]))
     return listing

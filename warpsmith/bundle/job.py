@@ -51,19 +51,24 @@ def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
     if last != "stream":
         raise CandidateError("the last parameter of `launch` must be `stream`")
     for name in names:
-        if name not in (offered := [*buffers, *scalars, "cfg"]):
+        if name not in (offered := [*buffers, *scalars, "buffers", "cfg"]):
             raise CandidateError(unknown("parameter of `launch`", name, offered))
+
+    everything = namedtuple("Buffers", [*buffers, *scalars], rename=True)  # type: ignore[misc]
 
     def argument(name: str, values: dict[str, int]) -> Any:
         if name == "cfg":
             return config
+        if name == "buffers" and name not in values:
+            return everything(*(argument(each, values) for each in values))
         return pointer(buffers[name], values[name]) if name in buffers else cutlass.Int64(values[name])
 
     values = [fake_values(list(buffers), scalars, attempt) for attempt in range(2)]
     arguments = [[argument(name, fakes) for name in names] for fakes in values]
     recorder = Recorder(launcher, arguments[0], request["arch"])
     launches = relocated([recorder.record(each) for each in arguments], values)
-    ptx = re.sub(r'(\.file\s+\d+\s+")[^"]*/', r"\1", recorder.ptx)
+    # No path of this machine stays. A built-in kernel that was imported keeps its folder, unlike the candidate.
+    ptx = re.sub(r'(\.file\s+\d+\s+")(?:[^"]*/warpsmith/kernels/|[^"]*/)', r"\1", recorder.ptx)
     return {"ptx": ptx, "launches": [launch_to_json(launch) for launch in launches]}
 
 

@@ -62,12 +62,13 @@ def evaluate(
                 case.case,
                 feedback.format_time(t),
                 f"{t.floor_us:.2f}",
-                *(f"{t.baselines[r]:.2f}" for r in rivals),
-                feedback.causes(p) if p else "",
+                *(feedback.format_baseline(t, name) for name in rivals),
+                str(p.counts) if p else "",
+                feedback.causes(p, 2) if p else "",
             ]
             for case, t, p in timed
         ]
-        columns = ["case", "time", "floor", *rivals, "where the time goes, by the estimate"]
+        columns = ["case", "time", "floor", *rivals, "counts", "where the time goes, by the estimate"]
         terminal.table(f"Times in us, {evaluator.source} on {verdict.gpu}", columns, rows)
     for case in (case for case, _, known in timed if profile and known):
         terminal.say("\n" + feedback.describe_profile(case, candidate.kernel))

@@ -24,9 +24,9 @@ def compare(actual: torch.Tensor, exact: Write, faithful: Write) -> Comparison:
         bound = torch.zeros_like(ratio)
     else:
         groups = tuple(range(-exact.group_dims, 0))
-        own_error = (faithful.value.to(actual.dtype) - expected).abs_().amax(groups, keepdim=True)
+        own_error = (faithful.value.to(actual.dtype).double() - expected).abs_().amax(groups, keepdim=True)
         bound = _ulp(expected, actual.dtype).clamp_(min=ERROR_MULTIPLE * own_error)
-        ratio = (got - expected).abs_().div_(bound).nan_to_num_(nan=torch.inf, posinf=torch.inf)
+        ratio = (got.double() - expected).abs_().div_(bound).nan_to_num_(nan=torch.inf, posinf=torch.inf)
     if exact.mask is not None:
         ratio[~exact.mask] = 0
     worst = float(ratio.max())

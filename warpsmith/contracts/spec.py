@@ -5,7 +5,7 @@ import random
 import sys
 import traceback
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -15,8 +15,11 @@ import torch
 from warpsmith.errors import InputError, unknown
 from warpsmith.files import digest, read_text
 
-Role = Literal["constant", "input", "output", "state", "scratch"]
+Role = Literal["constant", "input", "output", "state", "scratch", "mailbox"]
 Tensors = Mapping[str, torch.Tensor]
+Values = Mapping[str, torch.Tensor | Callable[[], torch.Tensor]]
+"""What `generate` gives. A function is called only if its value is needed."""
+SENTINEL = -0x80000000
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class Buffer:
     """One kernel argument in global memory. Only a constant may be touched before the PDL wait.
 
     An input gets new values in each epoch, and an output is poisoned. State carries over, and so does
-    scratch, which starts as zeros and is never checked.
+    scratch, which starts as zeros and is never checked. A mailbox is memory that every rank can write to. Two
+    take turns, call by call, and each must start and end with SENTINEL in every 32-bit word.
     """
 
     name: str
@@ -33,6 +37,8 @@ class Buffer:
     shape: tuple[int, ...]
     strides: tuple[int, ...] = ()
     """In elements. Contiguous if left out."""
+    sharded: bool = False
+    """Each rank has values of its own, and its tensors in the contract have the rank as a first dimension."""
 
     def __post_init__(self) -> None:
         if self.role not in get_args(Role):
@@ -55,7 +61,7 @@ class Buffer:
 class Case:
     name: str
     dims: Mapping[str, int]
-    """Compile-time constants. `rows` chooses the tuned configuration."""
+    """Compile-time constants. `rows` chooses the tuned configuration, and `ranks` is the number of GPUs."""
     scalars: Mapping[str, int] = field(default_factory=dict)
     """Run-time values, such as the strides that a deployment decides."""
     family: str = "normal"
@@ -64,6 +70,10 @@ class Case:
     quick: bool = False
     timed: bool = False
     hidden: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.dims.get("ranks", 1)
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,8 @@ class Contract:
             raise InputError(f"{path}: cases() must give Case objects, each with `rows` among its dims")
         if len({case.name for case in self.cases}) != len(self.cases):
             raise InputError(f"{path}: two cases have the same name")
+        if any(case.ranks < 2 and buffer.role == "mailbox" for case in self.cases for buffer in self.buffers(case)):
+            raise InputError(f"{path}: a mailbox needs `ranks` of 2 or more among the case's dims")
         if not any(case.quick and case.timed for case in self.cases):
             raise InputError(f"{path}: at least one case must be both quick and timed")
 
@@ -112,7 +124,16 @@ class Contract:
     def buffers(self, case: Case) -> list[Buffer]:
         return list(self._call(self._module.buffers, case))
 
-    def generate(self, case: Case, rng: torch.Generator) -> Tensors:
+    def signature(self, case: Case) -> tuple[dict[str, str], list[str]]:
+        """What a launcher may ask for: pointers with their element types, and scalars."""
+        pointers = {}
+        for buffer in self.buffers(case):
+            pointers[buffer.name] = kind = str(buffer.dtype).removeprefix("torch.")
+            if buffer.role == "mailbox":
+                pointers |= {f"{buffer.name}_multicast": kind, f"{buffer.name}_peers": "int64"}
+        return pointers, [*case.scalars, *["rank"] * (case.ranks > 1)]
+
+    def generate(self, case: Case, rng: torch.Generator) -> Values:
         return self._call(self._module.generate, case, rng)
 
     def reference(self, case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:

@@ -43,7 +43,8 @@ class Rotation:
 
     def problem_in(self, copy: int) -> str | None:
         for name, data in self.workload.memory.items():
-            self.device.download(data, self.symbols(copy)[name])
+            if name not in self.workload.adopted:
+                self.device.download(data, self.symbols(copy)[name])
         return self.workload.judge().problem
 
     def launch_all(self, bundle: Bundle) -> None:

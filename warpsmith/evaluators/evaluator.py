@@ -25,14 +25,14 @@ from warpsmith.evaluators.verdict import CaseResult, Source, Verdict
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.kernels.target import SPACE, Candidate, Target, dims_key
+from warpsmith.kernels.target import IMPORTABLE, SPACE, Candidate, Target, dims_key
 from warpsmith.upstream import environment
 
-HELPER_MODULES = ("warpsmith.kernels.helpers",)
+HELPER_MODULES = tuple("warpsmith.kernels." + file.removesuffix(".py").replace("/", ".") for file in IMPORTABLE)
 HIDDEN_CASES_PER_BUCKET = 2
 _NONE: Mapping[str, Candidate] = MappingProxyType({})
-_COMPILER_CODE = ("bundle", "kernels/helpers.py", "hardware.py")
-_GATE_CODE = (*_COMPILER_CODE, "contracts", "emulator", "evaluators")
+_COMPILER_CODE = ("bundle", "hardware.py", *(f"kernels/{file}" for file in IMPORTABLE))
+_GATE_CODE = (*_COMPILER_CODE, "contracts", "kernels", "emulator", "evaluators")
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,14 @@ class Evaluator:
             return results
         timed = [case for case in cases if case.timed]
         for name, rival in rivals.items():
-            theirs = {result.case: result for result in self.check_on_cpu(rival, timed, self.seed_for(rival))}
+            served = [case for case in timed if rival.serves(case)]
+            theirs = (
+                {each.case: each for each in self.check_on_cpu(rival, served, self.seed_for(rival))} if served else {}
+            )
             if failed := next((result for result in theirs.values() if result.outcome != "pass"), None):
                 return [results[0].stopped("time", "error", f"the baseline {name!r} does not pass: {failed.problem}")]
             for result in results:
-                if result.timing and (timing := theirs[result.case].timing):
+                if result.timing and result.case in theirs and (timing := theirs[result.case].timing):
                     result.timing.baselines[name] = timing.us
         return results if self.source == "estimated" else self.measure(candidate, cases, results, seed, rivals)
 
@@ -126,7 +129,13 @@ class Evaluator:
         rivals: Mapping[str, Candidate],
     ) -> list[CaseResult]:  # fmt: skip
         """Takes cases that have passed on the CPU to the GPU."""
-        contenders = [{measure.CANDIDATE: candidate, **(rivals if case.timed else {})} for case in cases]
+        contenders = [
+            {
+                measure.CANDIDATE: candidate,
+                **{name: each for name, each in rivals.items() if case.timed and each.serves(case)},
+            }
+            for case in cases
+        ]
         bundles = [
             {name: self.bundle(each, case) for name, each in group.items()}
             for case, group in zip(cases, contenders, strict=True)
@@ -170,7 +179,7 @@ class Evaluator:
 
     def version(self) -> str:
         """Changes with anything but the candidate that a result depends on."""
-        return digest(code_version(*_GATE_CODE), self.gpu.name, self.contract.source)
+        return digest(code_version(*_GATE_CODE), asdict(self.gpu), self.contract.source)
 
     def space(self, candidate: Candidate) -> Space:
         return parse_space(candidate.space, SPACE, [case.dims for case in self.contract.cases])
@@ -181,12 +190,12 @@ class Evaluator:
 
     def bundle(self, candidate: Candidate, case: Case) -> Bundle:
         """Raises CandidateError if it does not compile."""
-        buffers = {buffer.name: str(buffer.dtype).removeprefix("torch.") for buffer in self.contract.buffers(case)}
-        constants = {**case.dims, **self.config(candidate, case)}
+        buffers, scalars = self.contract.signature(case)
+        constants = {"sms": self.gpu.sms, "arch": self.gpu.arch, **case.dims, **self.config(candidate, case)}
         modules = {} if candidate.helpers is None else {HELPER_MODULES[0]: candidate.helpers}
-        request = Request(candidate.kernel, self.gpu.arch, buffers, list(case.scalars), constants, modules)
+        request = Request(candidate.kernel, self.gpu.arch, buffers, scalars, constants, modules)
         if candidate.upstream:  # it compiles its kernels for the strides that it meets
-            request = replace(request, scalars=[], constants={**constants, **case.scalars, "sms": self.gpu.sms})
+            request = replace(request, scalars=scalars[len(case.scalars) :], constants={**constants, **case.scalars})
         key = digest("bundle", code_version(*_COMPILER_CODE), asdict(request), self._tools(candidate))
 
         def build() -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from warpsmith.emulator.findings import source_line
 from warpsmith.evaluators.verdict import CaseResult, Profile, Timing, Verdict
+from warpsmith.hardware import MODEL_ERROR
 from warpsmith.kernels.target import KERNEL
 
 SHOWN_FINDINGS = 3
@@ -76,7 +77,7 @@ def describe_profile(result: CaseResult, kernel: str) -> str:
         f"registers, {launch.spill_bytes} bytes spilled, {launch.shared_bytes} bytes shared"
         for launch in profile.launches
     ]
-    rows.append(f"{profile.instructions} warp instructions, {profile.hbm_bytes} bytes of HBM traffic")
+    rows.append(f"{profile.instructions} warp instructions, {profile.counts}")
     rows.append(f"critical path, {profile.us:.2f} us estimated on {timing.hardware} (floor {timing.floor_us:.3g}):")
     rows += [f"  {share.us:6.2f} us  {share.cause:18} {at(share.line)}".rstrip() for share in profile.shares[:14]]
     wasteful = sorted((a for a in profile.accesses if a.efficiency < 0.9), key=lambda a: -a.bytes / a.efficiency)
@@ -88,6 +89,15 @@ def describe_profile(result: CaseResult, kernel: str) -> str:
 
 def format_time(timing: Timing) -> str:
     return f"{timing.us:.2f}" + (" ({:.2f} to {:.2f})".format(*timing.interval_us) if timing.interval_us else "")
+
+
+def format_baseline(timing: Timing, name: str) -> str:
+    """A gap within the noise of a measurement, or the error of the model, is a tie."""
+    if (us := timing.baselines.get(name)) is None:
+        return ""
+    margin = 1 + MODEL_ERROR
+    low, high = timing.speedup_intervals.get(name, (us / timing.us / margin, us / timing.us * margin))
+    return f"{us:.2f}" + " (tie)" * (low <= 1 <= high)
 
 
 def format_config(config: Mapping[str, object], prefix: str = "") -> str:

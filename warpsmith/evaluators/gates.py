@@ -2,30 +2,19 @@
 
 import math
 import random
-from collections.abc import Collection
 
 from warpsmith.bundle.format import Bundle, BundleError
-from warpsmith.contracts.spec import Buffer, Case, Contract
+from warpsmith.contracts.spec import Case, Contract
 from warpsmith.contracts.workload import Workload
-from warpsmith.emulator.findings import Finding, verdict_of
-from warpsmith.emulator.machine import Access, Machine, occupancy
+from warpsmith.emulator.findings import verdict_of
+from warpsmith.emulator.machine import Machine, occupancy
 from warpsmith.evaluators.census import census
-from warpsmith.evaluators.timing.estimate import Untimeable, estimate
+from warpsmith.evaluators.placing import emulate
+from warpsmith.evaluators.timing.estimate import estimate
+from warpsmith.evaluators.timing.launch import Untimeable
 from warpsmith.evaluators.verdict import CaseResult, Timing
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.target import KERNEL, Candidate
-
-_ACCESS = {
-    "constant": Access.READ_ONLY,
-    "input": Access.READ_ONLY | Access.PRODUCED,
-    "output": Access.UNWRITTEN | Access.PRODUCED,
-    "state": Access.PRODUCED,
-    "scratch": Access.SCRATCH | Access.PRODUCED,
-}
-
-
-def access_of(buffer: Buffer, complete_at_launch: Collection[str] = ()) -> Access:
-    return _ACCESS[buffer.role] & ~Access.PRODUCED if buffer.name in complete_at_launch else _ACCESS[buffer.role]
 
 
 def check_resources(gpu: Gpu, bundle: Bundle) -> None:
@@ -46,36 +35,45 @@ def run_gates(gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, candidat
     rng = random.Random(f"{seed} {case.name}")
     workload = Workload(contract, case, rng.getrandbits(63))
     moved_bytes = contract.moved_bytes(case)
-    for epoch in range(case.epochs):
+    # Ranks drift apart, so their calls all go into one run. One GPU's calls each get a run, at the same addresses.
+    together = case.epochs if case.ranks > 1 else 1
+    for epoch in range(0, case.epochs, together):
         traced = case.timed and epoch == 0
         machine = Machine(
             gpu,
+            case.ranks,
             schedule_seed=0 if traced else rng.getrandbits(63),
             value_seed=rng.getrandbits(32),
-            budget=instruction_budget(moved_bytes),
+            budget=instruction_budget(moved_bytes) * case.ranks * together,
             trace=traced,
             sources=None if candidate.upstream else {KERNEL: candidate.kernel},
         )
         workload.begin_epoch()
+        calls = [workload, *(workload.next_layer() for _ in range(1, together))]
+        for call in calls[1:]:
+            call.begin_epoch()
         try:
-            findings = emulate(machine, bundle, workload, candidate.complete_at_launch)
+            findings = emulate(machine, bundle, calls, candidate.complete_at_launch)
         except BundleError as error:
             return result.stopped("compile", "fail", str(error))
         if traced and case.quick:
-            result.census = census((step.opcode, step.line) for each in machine.launches for step in each.program.steps)
+            result.census = census(
+                (step.opcode, step.line * (step.file == KERNEL))
+                for each in machine.launches if each.traced for step in each.program.steps
+            )  # fmt: skip
         result.findings = findings or result.findings
         if (verdict := verdict_of(findings)) != "clean":
             return result.stopped("sync", "fail" if verdict == "unsafe" else "incomplete", findings[0].message)
         result.triggers_early |= machine.triggers_early
 
-        comparison = workload.judge()
-        result.worst_error = max(result.worst_error or 0, comparison.worst) if math.isfinite(comparison.worst) else None
-        if comparison.problem:
-            return result.stopped("numerics", "fail", f"in call {epoch + 1}: " * (epoch > 0) + comparison.problem)
+        for number, judged in enumerate((call.judge() for call in calls), epoch + 1):
+            result.worst_error = max(result.worst_error or 0, judged.worst) if math.isfinite(judged.worst) else None
+            if judged.problem:
+                return result.stopped("numerics", "fail", f"in call {number}: " * (number > 1) + judged.problem)
 
         if traced:
             try:
-                result.profile = estimate(gpu, bundle, machine)
+                result.profile = estimate(gpu, machine, None if candidate.upstream else KERNEL)
             except Untimeable as error:
                 return result.stopped("time", "incomplete", str(error))
             floor = gpu.floor_us(moved_bytes)
@@ -83,17 +81,6 @@ def run_gates(gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, candidat
                 case=case.name, us=result.profile.us, floor_us=floor, source="estimated", hardware=gpu.name
             )
     return check_floor(result)
-
-
-def emulate(
-    machine: Machine, bundle: Bundle, workload: Workload, complete_at_launch: Collection[str] = ()
-) -> list[Finding]:
-    addresses = {
-        name: machine.add_buffer(name, workload.memory[name].numpy(), access_of(buffer, complete_at_launch))
-        for name, buffer in workload.buffers.items()
-    }
-    machine.enqueue(bundle, {**addresses, **workload.case.scalars})
-    return machine.run()
 
 
 def excuse_unknown(result: CaseResult) -> CaseResult:

@@ -40,11 +40,27 @@ class LaunchProfile(BaseModel):
     blocks_per_sm: int
 
 
+class Counts(BaseModel):
+    """Of one rank. No constant of the timing model enters them."""
+
+    launches: int
+    hbm_bytes: int
+    nvlink_bytes: int
+    round_trips: int
+    """To global memory, each waiting for the last."""
+    hops: int
+    """From rank to rank, likewise."""
+
+    def __str__(self) -> str:
+        hops = f", {self.hops} hops with {self.nvlink_bytes / 1e6:.2f} MB" * bool(self.hops)
+        return f"{self.launches} launches, {self.hbm_bytes / 1e6:.2f} MB of HBM, {self.round_trips} round trips{hops}"
+
+
 class Profile(BaseModel):
     """Always an estimate, also beside a measured time."""
 
     us: float
-    hbm_bytes: int
+    counts: Counts
     instructions: int
     shares: list[TimeShare]
     accesses: list[AccessProfile]

@@ -12,12 +12,18 @@ from warpsmith.files import digest, read_text
 from warpsmith.upstream import environment
 
 if TYPE_CHECKING:
-    from warpsmith.contracts.spec import Contract
+    from warpsmith.contracts.spec import Case, Contract
 
 BUILT_IN = Path(__file__).parent
 HELPERS = BUILT_IN / "helpers.py"
 KERNEL, SPACE, TUNED, CONTRACT = "kernel.py", "space.toml", "tuned.json", "contract.py"
 UPSTREAM = "upstream"
+IMPORTABLE = (
+    "helpers.py",
+    "hardware_ops.py",
+    *sorted(f"{file.parent.name}/{KERNEL}" for file in BUILT_IN.glob(f"*/{KERNEL}")),
+)
+"""What a candidate may import: the device helpers, and the built-in kernels."""
 
 
 def dims_key(dims: Mapping[str, int]) -> str:
@@ -38,6 +44,15 @@ class Candidate:
     """It is an adapter around one of vLLM's kernels, and compiles in vLLM's environment."""
     complete_at_launch: tuple[str, ...] = ()
     """Buffers that such a kernel requires to be complete when it starts, and may read before its PDL wait."""
+    condition: str = "True"
+    """On a case's dimensions: where such a kernel applies."""
+
+    def serves(self, case: "Case") -> bool:
+        from warpsmith.kernels.space import Space
+
+        return (case.timed or not self.upstream) and not Space(constraints=[self.condition]).broken_constraint(
+            {}, case.dims
+        )
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], where: str = TUNED) -> "Candidate":
@@ -109,7 +124,11 @@ class Target:
         ):
             return None
         source = environment.adapter_source(self.name)
-        return Candidate(source, "", upstream=True, complete_at_launch=environment.complete_at_launch(source))
+        early, condition = (
+            environment.declared(source, "COMPLETE_AT_LAUNCH", ()),
+            environment.declared(source, "SERVES", "True"),
+        )
+        return Candidate(source, "", upstream=True, complete_at_launch=early, condition=condition)
 
     @property
     def series(self) -> Path:

@@ -32,6 +32,8 @@ _CARRIED = (
     "bundle/format.py",
     "contracts/*.py",
     "device/*.py",
+    "kernels/__init__.py",
+    "kernels/*/contract.py",
 )
 _RUN_PY = '''"""On the GPU node: python run.py. It needs Python 3.11 or later, numpy, torch and cuda-bindings."""
 
@@ -134,7 +136,7 @@ def _target_jobs(
         contenders[UPSTREAM] = upstream
     for name, candidate in list(contenders.items()):
         say(f"{target}: checking {name}")
-        own = [case for case in cases if case.timed or not candidate.upstream]
+        own = [case for case in cases if candidate.serves(case)]
         results = evaluator.check_on_cpu(candidate, own, evaluator.seed_for(candidate))
         if results[-1].outcome != "pass":
             say(f"{target}: left out {name}, which does not pass the {results[-1].gate} gate: {results[-1].problem}")
@@ -146,7 +148,7 @@ def _target_jobs(
         raise InputError(f"no kernel of {target} passes the gates, so there is nothing to measure")
 
     def job(phase: str, case: Case, names: Sequence[str], **extra: Any) -> tuple[str, Job]:
-        bundles = {name: evaluator.bundle(contenders[name], case) for name in names if case.timed or name != UPSTREAM}
+        bundles = {name: evaluator.bundle(contenders[name], case) for name in names if contenders[name].serves(case)}
         facts = {
             "target": target,
             "floor_us": evaluator.gpu.floor_us(evaluator.contract.moved_bytes(case)),

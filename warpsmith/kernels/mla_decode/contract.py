@@ -1,0 +1,138 @@
+"""Kimi K3's MLA decode on one rank: norms, query projection, cache insert, attention, value projection and gate.
+
+Compile time: cfg.heads (12 at TP8, 6 at TP16), cfg.requests, cfg.tokens (1, or up to 8 in a speculative verify),
+cfg.rows = requests * tokens, and cfg.fp8. Run time: pages, the length of the table's rows. All buffers are contiguous.
+
+  projected  bf16 [rows, 2112 + 128 heads]: q_a 1536 | c 512 | k_pe 64 | z
+  slots      i64 [rows]: where the row's entry goes in the cache; -1 for padding
+  table      i32 [requests, pages];  lengths i32 [requests], with the new tokens; 0 for padding, whose out is zero
+  q_norm bf16 [1536];  kv_norm bf16 [512];  w_qb bf16 [192 heads, 1536]
+  w_uk       bf16 [heads, 512, 128];  w_uv bf16 [heads, 128, 512]
+  cache      e4m3 or bf16 [page, 64, 576], holding entries / cache_scale (f32 [1]). Beyond a length it may be anything
+  out        bf16 [rows, heads, 128]
+  scratch    q_a, q, absorbed and merged in bf16, and partial in f32
+
+  cache[slot] = [rms(c; kv_norm) | k_pe];  q = w_qb rms(q_a; q_norm), as [heads, 128 + 64]. Nothing is rotated.
+  p = softmax([w_uk q[:128] | q[128:]] . entry / sqrt(192)) over the request's entries up to the row's own
+  out = w_uv (sum of p entry[:512]) sigmoid(z)
+
+Accumulate in FP32. Each product's input may be rounded to bf16.
+"""
+
+import random
+
+import torch
+
+from warpsmith.contracts import Buffer, Case, Write, k3
+from warpsmith.contracts.spec import Tensors, Values
+
+Q_RANK, LATENT, ENTRY, NOPE, QUERY, VALUE, PAGE = 1536, 512, 576, 128, 192, 128, 64
+CACHE_SCALE, MOST_SPLITS = 0.37, 160
+
+
+def make_case(tp: int, requests: int, tokens: int, context: int, family: str = "normal", fp8: int = 1, **options: int) -> Case:
+    """In the family `normal` every request has `context` tokens. In the others they are ragged, and one is padding."""
+    dims = {"heads": k3.HEADS // tp, "requests": requests, "tokens": tokens, "rows": requests * tokens, "fp8": fp8}
+    name = f"tp{tp}-{requests}x{tokens}-{context}" + "-bf16" * (not fp8) + f"-{family}" * (family != "normal")
+    return Case(name, dims, {"pages": -(-context // PAGE)}, family, **options)  # type: ignore[arg-type]
+
+
+def cases() -> list[Case]:
+    larger = [(16, 1, 1, 32768), (16, 1, 8, 32768), (8, 8, 1, 8192), (8, 4, 8, 8192), (8, 64, 1, 2048)]
+    return [
+        make_case(8, 1, 1, 8192, timed=True, quick=True),
+        make_case(8, 3, 5, 700, "mixed", epochs=2, quick=True),
+        make_case(16, 4, 1, 300, "outliers", fp8=0, quick=True),
+        *(make_case(*shape, timed=True) for shape in larger),
+        make_case(8, 1, 1, 1 << 20, "long"),
+    ]
+
+
+def hidden_case(rng: random.Random, rows: range) -> Case:
+    tokens = rng.choice([n for n in (1, 1, 1, 2, 3, 4, 5, 6, 7, 8) if any(count % n == 0 for count in rows)])
+    requests = rng.choice([count // tokens for count in rows if count % tokens == 0])
+    return make_case(rng.choice((8, 16)), requests, tokens, rng.randint(64, 40_000 // requests), "mixed", rng.randint(0, 1))
+
+
+def buffers(case: Case) -> list[Buffer]:
+    heads, requests, tokens, rows = (case.dims[name] for name in ("heads", "requests", "tokens", "rows"))
+    pages, bf16, i32 = case.scalars["pages"], torch.bfloat16, torch.int32
+    scratch = {"q_a": Q_RANK, "q": heads * QUERY, "absorbed": heads * LATENT, "merged": heads * LATENT}
+    return [
+        Buffer("w_qb", "constant", bf16, (heads * QUERY, Q_RANK)),
+        Buffer("w_uk", "constant", bf16, (heads, LATENT, NOPE)),
+        Buffer("w_uv", "constant", bf16, (heads, VALUE, LATENT)),
+        Buffer("projected", "input", bf16, (rows, Q_RANK + ENTRY + heads * VALUE)),
+        Buffer("out", "output", bf16, (rows, heads, VALUE)),
+        Buffer("slots", "input", torch.int64, (rows,)),
+        Buffer("table", "input", i32, (requests, pages)),
+        Buffer("lengths", "input", i32, (requests,)),
+        Buffer("q_norm", "constant", bf16, (Q_RANK,)),
+        Buffer("kv_norm", "constant", bf16, (LATENT,)),
+        Buffer("cache_scale", "constant", torch.float32, (1,)),
+        Buffer("cache", "state", torch.float8_e4m3fn if case.dims["fp8"] else bf16, (requests * pages + 1, PAGE, ENTRY)),
+        *(Buffer(name, "scratch", bf16, (rows, width)) for name, width in scratch.items()),
+        Buffer("partial", "scratch", torch.float32, (max(requests, MOST_SPLITS), tokens * heads, LATENT + 4)),
+    ]
+
+
+def moved_bytes(case: Case) -> int:
+    entries = case.dims["requests"] * case.scalars["pages"] * PAGE
+    return sum(buffer.size_bytes for buffer in buffers(case)[:5]) + entries * ENTRY * (2 - case.dims["fp8"])
+
+
+def generate(case: Case, rng: torch.Generator) -> Values:
+    requests, tokens, pages = case.dims["requests"], case.dims["tokens"], case.scalars["pages"]
+    named, steady = {buffer.name: buffer for buffer in buffers(case)}, torch.Generator().manual_seed(rng.initial_seed())
+    table, lengths = torch.randperm(requests * pages + 1, generator=steady)[1:].view(requests, pages), torch.full((requests,), pages * PAGE)
+    if case.family not in ("normal", "long"):
+        lengths = torch.randint(tokens, pages * PAGE + 1, (requests,), generator=steady)
+        lengths[1:2], lengths[2:3] = 0, min(PAGE + 1, pages * PAGE)  # a verify's tokens then lie on two pages
+    positions = (lengths[:, None] - tokens + torch.arange(tokens)).clamp(min=0)
+    slots = torch.where(lengths[:, None] > 0, table.gather(1, positions // PAGE) * PAGE + positions % PAGE, -1)
+
+    def cache() -> torch.Tensor:
+        kind = named["cache"].dtype
+        pool = (torch.randn(1 << 20, generator=rng) / CACHE_SCALE).to(kind).view(torch.uint8 if case.dims["fp8"] else kind)
+        entries = k3.windows(pool, named["cache"].shape, rng).view(kind)
+        unused = torch.arange(pages * PAGE) >= lengths[:, None] - tokens
+        entries.view(torch.uint8)[table.repeat_interleave(PAGE, 1)[unused], unused.nonzero()[:, 1] % PAGE] = 0xFF  # NaN
+        return entries
+
+    return {
+        **{name: lambda name=name: k3.weights(named[name].shape, rng) for name in ("w_qb", "w_uk", "w_uv")},
+        "projected": k3.activations(named["projected"].shape, case.family, rng).clamp(-150, 150),  # within E4M3
+        "slots": slots.flatten(), "table": table, "lengths": lengths, "cache": cache,
+        "q_norm": 2 * k3.norm_weight(Q_RANK, rng), "kv_norm": k3.norm_weight(LATENT, rng),
+        "cache_scale": torch.tensor([CACHE_SCALE]),
+    }  # fmt: skip
+
+
+def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
+    """Attention is judged on the entries that the kernel stored, so that a flipped rounding to FP8 is not magnified."""
+    heads, scale, slots = case.dims["heads"], tensors["cache_scale"].to(dtype), tensors["slots"]
+    q_a, c, k_pe, z = tensors["projected"].to(dtype).split([Q_RANK, LATENT, ENTRY - LATENT, heads * VALUE], 1)
+    entries, where = torch.cat([k3.rms_norm(c, tensors["kv_norm"]), k_pe], 1) / scale, slots.clamp(min=0)
+    stored = Write("cache", entries, (where // PAGE, where % PAGE), mask=slots >= 0)
+
+    q = k3.rounded(k3.linear(k3.rounded(k3.rms_norm(q_a, tensors["q_norm"])), tensors["w_qb"])).view(-1, heads, QUERY)
+    absorbed = k3.rounded(torch.einsum("rhn,hln->rhl", q[..., :NOPE], tensors["w_uk"].to(dtype)))
+    queries = (torch.cat([absorbed, q[..., NOPE:]], 2) * scale * QUERY**-0.5).unflatten(0, (case.dims["requests"], -1))
+    cache = tensors.get("cache after", tensors["cache"])
+    latents = [_attend(*each, cache) for each in zip(queries, tensors["table"], tensors["lengths"].tolist(), strict=True)]
+    values = torch.einsum("rhl,hvl->rhv", k3.rounded(torch.cat(latents) * scale), tensors["w_uv"].to(dtype))
+    return [stored, Write("out", values * z.view(-1, heads, VALUE).sigmoid())]
+
+
+def _attend(queries: torch.Tensor, pages: torch.Tensor, length: int, cache: torch.Tensor) -> torch.Tensor:
+    """Of one request, a few pages at a time."""
+    sums, weight = queries.new_zeros(*queries.shape[:2], LATENT), queries.new_zeros(*queries.shape[:2], 1)
+    highest, last = torch.full_like(weight, -1e30), torch.arange(length - len(queries), length)[:, None, None]
+    for first in range(0, length, 64 * PAGE):
+        raw = cache.view(torch.uint8)[pages[first // PAGE :][:64]].view(cache.dtype)
+        keys = raw.flatten(0, 1)[: length - first].float().to(queries.dtype)
+        scores = (queries @ keys.T).masked_fill_(torch.arange(first, first + len(keys)) > last, -torch.inf)
+        previous, highest = highest, torch.maximum(highest, scores.amax(2, keepdim=True))
+        weights, factor = k3.rounded((scores - highest).exp()), (previous - highest).exp()
+        sums, weight = sums * factor + weights @ keys[:, :LATENT], weight * factor + weights.sum(2, keepdim=True)
+    return sums / weight if length else sums

@@ -1,0 +1,135 @@
+"""Kimi K3's routed experts on one rank: MXFP4 weights by MXFP8 activations, with SiTU between.
+
+Compile time: cfg.rows (1 to 64), cfg.experts (896), cfg.width (384 at TP8, 192 at TP16) and cfg.padded (384, 256).
+All buffers are contiguous. The weights are as vLLM leaves them after loading.
+
+  latent      bf16 [rows, 3584];  ids i32 [rows, 16], distinct within a row
+  w13         u8 [experts, 2 padded, 1792]: rows up0, gate0, up1, gate1, ...
+  w2          u8 [experts, 3584, padded / 2]
+  w13_scales  u8 [experts, 2 padded / 128, 28, 32, 4, 4];  w2_scales u8 [experts, 28, padded / 128, 32, 4, 4]
+  hidden      f32 [rows, 16, width], scratch
+  routed      bf16 [rows, 16, 3584]
+
+A byte holds two E2M1 codes, the even column in its low half. Row i of each 32 is stored at 8 (i % 4) + i // 4.
+The E8M0 scale of stored row r and columns 32 b on is at [r // 128, b // 4, r % 32, r % 128 // 32, b % 4].
+Channels from width on are padding, with weights of zero.
+
+  routed[row, j] = w2[e] mxfp8(situ(gate[e] mxfp8(latent[row]), up[e] mxfp8(latent[row]))), with e = ids[row, j]
+  situ(g, u) = 4 tanh(g / 4) sigmoid(g) 25 tanh(u / 25), in FP32; tanh.approx is accurate enough
+  mxfp8: each 32 values are divided by the least power of two that brings them within 448, and rounded to E4M3
+"""
+
+import random
+from functools import cache
+
+import torch
+
+from warpsmith.contracts import Buffer, Case, Write, k3
+from warpsmith.contracts.k3 import EXPERTS, LATENT, TOP
+from warpsmith.contracts.spec import Tensors, Values
+
+TANH_ERROR = 2**-11  # relative, of tanh.approx
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_PAIRS = torch.stack([_E2M1.repeat(16), _E2M1.repeat_interleave(16)], 1).view(torch.int64)[:, 0]  # by byte
+
+
+def make_case(tp: int, rows: int, family: str = "normal", **options: int) -> Case:
+    """Routes are uniform in the family `normal`. In the others the rows crowd into a few experts."""
+    dims = {"rows": rows, "experts": EXPERTS, "width": 3072 // tp, "padded": {8: 384, 16: 256}[tp]}
+    return Case(f"tp{tp}-{rows}" + f"-{family}" * (family != "normal"), dims, {}, family, **options)  # type: ignore[arg-type]
+
+
+def cases() -> list[Case]:
+    return [
+        make_case(16, 1, timed=True, quick=True),
+        make_case(16, 11, "mixed", quick=True),
+        *(make_case(*shape, timed=True) for shape in ((8, 1), (8, 8), (16, 8), (16, 32), (8, 64))),
+        make_case(8, 64, "mixed", epochs=2),
+    ]
+
+
+def hidden_case(rng: random.Random, rows: range) -> Case:
+    return make_case(*k3.hidden_shape(rng, rows), "mixed")
+
+
+def buffers(case: Case) -> list[Buffer]:
+    rows, experts, padded = (case.dims[name] for name in ("rows", "experts", "padded"))
+    return [
+        Buffer("w13", "constant", torch.uint8, (experts, 2 * padded, LATENT // 2)),
+        Buffer("w2", "constant", torch.uint8, (experts, LATENT, padded // 2)),
+        Buffer("w13_scales", "constant", torch.uint8, (experts, 2 * padded // 128, LATENT // 128, 32, 4, 4)),
+        Buffer("w2_scales", "constant", torch.uint8, (experts, LATENT // 128, padded // 128, 32, 4, 4)),
+        Buffer("latent", "input", torch.bfloat16, (rows, LATENT)),
+        Buffer("ids", "input", torch.int32, (rows, TOP)),
+        Buffer("hidden", "scratch", torch.float32, (rows, TOP, case.dims["width"])),
+        Buffer("routed", "output", torch.bfloat16, (rows, TOP, LATENT)),
+    ]
+
+
+@cache
+def _pattern(rows: int, experts: int) -> torch.Tensor:
+    """Which routes share an expert. Only the experts' names are drawn afresh, so the bytes that move are known."""
+    chosen = torch.rand(rows, experts, generator=torch.Generator().manual_seed(rows)).topk(TOP).indices
+    return chosen.unique(return_inverse=True)[1]
+
+
+def _routes(case: Case) -> torch.Tensor:
+    return _pattern(case.dims["rows"], case.dims["experts"] if case.family == "normal" else TOP + 3)
+
+
+def moved_bytes(case: Case) -> int:
+    weights = (int(_routes(case).max()) + 1) * 3 * case.dims["width"] * LATENT
+    return weights * 17 // 32 + case.dims["rows"] * 2 * LATENT * (1 + TOP)
+
+
+def expert_weights(case: Case, used: torch.Tensor, rng: torch.Generator) -> Values:
+    """Only the experts in `used` are filled, so the system never gives the others any memory."""
+
+    def fill(buffer: Buffer) -> torch.Tensor:
+        stored, width = torch.empty(buffer.shape, dtype=torch.uint8), case.dims["width"]
+        middle = 126 - (LATENT if "13" in buffer.name else width).bit_length() // 2
+        low, high = (middle - 1, middle + 2) if "scales" in buffer.name else (0, 256)
+        pool, size = torch.randint(low, high, (1 << 22,), generator=rng, dtype=torch.uint8), stored[0].numel()
+        for expert in used.tolist():
+            stored[expert] = k3.windows(pool, (size,), rng).view(buffer.shape[1:])
+            if "scales" not in buffer.name:
+                (stored[expert, 2 * width :] if buffer.name == "w13" else stored[expert, :, width // 2 :]).zero_()
+        return stored
+
+    return {buffer.name: lambda buffer=buffer: fill(buffer) for buffer in buffers(case)[:4]}  # type: ignore[misc]
+
+
+def generate(case: Case, rng: torch.Generator) -> Values:
+    routes, steady = _routes(case), torch.Generator().manual_seed(rng.initial_seed())
+    used = torch.randperm(case.dims["experts"], generator=steady)[: int(routes.max()) + 1]
+    ids = used[torch.randperm(len(used), generator=rng)][routes]
+    return {"latent": k3.activations((len(ids), LATENT), case.family, rng), "ids": ids, **expert_weights(case, used, rng)}
+
+
+def mxfp8(x: torch.Tensor) -> torch.Tensor:
+    blocks = x.unflatten(-1, (-1, 32))
+    scale = (blocks.abs().amax(-1, keepdim=True).double() / 448).log2().ceil().clamp(min=-127).exp2()
+    return ((blocks / scale).to(torch.float8_e4m3fn).double() * scale).flatten(-2).to(x.dtype)
+
+
+def _product(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """With one expert's stored matrix, for as many columns as x has."""
+    by_row = scales.permute(0, 3, 2, 1, 4).flatten(0, 2).flatten(1)[: len(codes), : x.shape[1] // 32]
+    values = _PAIRS.to(x.device).index_select(0, codes[:, : x.shape[1] // 2].flatten().int()).view(torch.float32)
+    matrix = values.view(*by_row.shape, 32).mul_(torch.exp2(by_row.float() - 127)[..., None]).flatten(1)
+    return k3.linear(x, matrix).unflatten(1, (-1, 4, 8)).mT.flatten(1)
+
+
+def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
+    x, ids = mxfp8(tensors["latent"].to(dtype)), tensors["ids"]
+    routed = x.new_zeros(*ids.shape, LATENT)
+    for expert in ids.unique().tolist():
+        rows, places = (ids == expert).nonzero().T
+        both = _product(x[rows], tensors["w13"][expert, : 2 * case.dims["width"]], tensors["w13_scales"][expert])
+        hidden = k3.situ(both[:, 1::2], both[:, ::2])
+        quantized = mxfp8(hidden)
+        if dtype != torch.float64:  # each rounding that two tanh.approx can flip, flips
+            low, high = (mxfp8(hidden * (1 + sign * 2 * TANH_ERROR)) for sign in (-1, 1))
+            quantized = torch.where(low != quantized, low, high)
+        routed[rows, places] = _product(quantized, tensors["w2"][expert], tensors["w2_scales"][expert])
+    return [Write("routed", routed)]
