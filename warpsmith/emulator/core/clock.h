@@ -32,7 +32,7 @@ constexpr u64 all_threads(u32 block) { return thread(block, 2047); }
 constexpr u64 cluster_started(u32 first_block) { return thread(first_block, 2046); }
 
 constexpr int kFamilyShift = 48;
-enum Family : u64 { kLaunches = 1, kMbarriers, kProxyFences };
+enum Family : u64 { kThreads, kLaunches, kMbarriers, kProxyFences };
 // Known, at time 1, once the launch has completed.
 constexpr u64 launch(u32 index) { return kLaunches << kFamilyShift | index; }
 // Whatever ran on the stream before the first launch.

@@ -206,7 +206,8 @@ void Machine::exit_lanes(const Step& step) {
 
 void Machine::exit_block(Block& block) {
   trigger(block, block.exit_clock);
-  block.launch->end = clocks_.join(block.launch->end, block.exit_clock);
+  // Its mbarriers and proxy fences mean nothing to later launches, which would otherwise carry them all.
+  for (const auto family : {actor::kThreads, actor::kLaunches}) clocks_.add(block.launch->end, block.exit_clock.only(family));
   if (options_.trace) keep_trace(block);
 }
 
