@@ -1,4 +1,4 @@
-"""The GPUs that we compile for. Every figure is a published one or a prior; docs/timing.md says which."""
+"""The GPUs that we compile for. Every figure is published, fitted or a prior; docs/timing.md says which."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,8 +8,8 @@ from warpsmith.errors import InputError, unknown
 MAX_SHARED_PER_BLOCK = 227 * 1024
 SHARED_PER_SM = 228 * 1024
 REGISTERS_PER_SM = 64 * 1024
-MODEL_ERROR = 0.1
-"""The timing model's median error on the published times that it was not fitted to."""
+MODEL_ERROR = 0.12
+"""A smaller estimated gap is a tie. The model is this close on nine in ten of the times that it was not fitted to."""
 
 
 @dataclass(frozen=True)
@@ -44,19 +44,19 @@ class Gpu:
     """Of one SM, for 16-bit operands."""
     tensor_cycles: int = 100
     """From the end of a tcgen05 MMA to its commit's arrival."""
-    hbm_write_cost: float = 1.2
+    hbm_write_cost: float = 1.73
     """Of a written byte, in read bytes: the bus has to turn around."""
-    l2_tb_s: float = 14
-    nvlink_tb_s: float = 0.7
-    """Into one GPU, less the packets' overhead."""
-    nvlink_cycles: int = 1600
-    """From a store to its landing in another GPU's L2."""
+    l2_tb_s: float = 14.4
+    nvlink_tb_s: float = 0.9
+    """Into one GPU."""
+    nvlink_cycles: int = 3640
+    """From a store to its landing in another GPU's L2, with the ranks' usual skew."""
 
     def floor_us(self, moved_bytes: int) -> float:
         return moved_bytes / (self.peak_tb_s * 1e6)
 
 
-_GB300 = Gpu("gb300", "sm_103a", 152, 2.03, 8.0, 7.0, 300, 800, boundary_us=1.05, pdl_boundary_us=0.55)
+_GB300 = Gpu("gb300", "sm_103a", 152, 2.03, 8.0, 7.14, 408, 895, boundary_us=1.05, pdl_boundary_us=0.908)
 _H100 = Gpu(
     "h100",
     "sm_90a",
@@ -69,7 +69,7 @@ _H100 = Gpu(
     boundary_us=1.3,
     pdl_boundary_us=0.8,
     l2_tb_s=5.5,
-    nvlink_tb_s=0.35,
+    nvlink_tb_s=0.45,
 )
 GPUS = {
     gpu.name: gpu
