@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scenes import Scene, one_rank, ranks
+from scenes import Scene, one_rank, ranks, targets
 from scenes.stage import GPU, Compilers, trace
 
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
@@ -62,7 +62,7 @@ def points() -> Iterator[Point]:
                 scene = partial(ranks.oproj, tp=tp, rows=rows, epochs=1, two_shot=two_shot)
                 yield Point(f"all-reduce TP{tp}, {rows} rows, {1 + two_shot}-shot", times[two_shot], scene)
     for shape, us in KDA.items():
-        scene = partial(one_rank.target, name="kda_decode", case=make_case(*shape), upstream=True)
+        scene = partial(targets.play, name="kda_decode", case=make_case(*shape), upstream=True)
         yield Point("KDA, {} heads, {} x {} rows".format(*shape), us, scene)
 
 

@@ -3,15 +3,20 @@
 from collections.abc import Callable
 from functools import partial
 
-from scenes import experts, one_rank, ranks
+from scenes import experts, one_rank, ranks, targets
 from scenes.stage import Stage
+from warpsmith.contracts import Case
+from warpsmith.kernels.mla_decode import contract as mla
+from warpsmith.kernels.moe_front import contract as front
+from warpsmith.kernels.moe_tail import contract as tail
+from warpsmith.kernels.oproj_allreduce import contract as oproj
 
 Scene = Callable[[Stage], None]
 UPSTREAM: dict[str, Scene] = {
-    "attn_res": partial(one_rank.target, name="attn_res", case="1x4-add", upstream=True),
+    "attn_res": partial(targets.play, name="attn_res", case="1x4-add", upstream=True),
     "attn_res_mailbox": one_rank.attn_res_mailbox,
-    "kda_1_row": partial(one_rank.target, name="kda_decode", case="tp8-1x1", upstream=True),
-    "kda_verify": partial(one_rank.target, name="kda_decode", case="tp16-1x8", upstream=True),
+    "kda_1_row": partial(targets.play, name="kda_decode", case="tp8-1x1", upstream=True),
+    "kda_verify": partial(targets.play, name="kda_decode", case="tp16-1x8", upstream=True),
     "projection_warp": partial(one_rank.projection, rows=2, n=256, cluster=False),
     "projection_cluster": partial(one_rank.projection, rows=32, n=256, cluster=True),
     "mla_query_1_row": partial(one_rank.mla_query, rows=1),
@@ -27,7 +32,14 @@ UPSTREAM: dict[str, Scene] = {
     "quack_softmax_cluster": partial(one_rank.quack, softmax=True, width=1 << 16),
 }
 OURS: dict[str, Scene] = {
-    "our_attn_res": partial(one_rank.target, name="attn_res", case="1x4-add"),
-    "our_kda_split": partial(one_rank.target, name="kda_decode", case="tp16-1x8"),
-    "our_kda_whole": partial(one_rank.target, name="kda_decode", case="tp8-8x1"),
+    "our_attn_res": partial(targets.play, name="attn_res", case="1x4-add"),
+    "our_kda_split": partial(targets.play, name="kda_decode", case="tp16-1x8"),
+    "our_kda_whole": partial(targets.play, name="kda_decode", case="tp8-8x1"),
+    "our_projection": partial(targets.play, name="projection", case=Case("", {"rows": 9, "n": 64, "k": 7168})),
+    "our_one_shot": partial(targets.play, name="oproj_allreduce", case=oproj.make_case(2, 1, epochs=3)),
+    "our_two_shot": partial(targets.play, name="oproj_allreduce", case=oproj.make_case(2, 1, epochs=3), one_shot_kb=0),
+    "our_moe_front": partial(targets.play, name="moe_front", case=front.make_case(2, 1, epochs=3)),
+    "our_moe_experts": partial(targets.play, name="moe_experts", case="tp16-1"),
+    "our_moe_tail": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3)),
+    "our_mla": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 256), min_pages=2),
 }

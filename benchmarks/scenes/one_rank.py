@@ -9,45 +9,16 @@ from scenes.stage import (
     SENTINEL,
     SHARED,
     STATE,
-    Pointer,
     Stage,
     normal,
     poisoned,
     rms_norm,
     rounded,
 )
-from warpsmith.contracts import Case
-from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.machine import Access
-from warpsmith.evaluators.placing import access_of
-from warpsmith.kernels.space import parse_space
-from warpsmith.kernels.target import find_target
 
 HEADS = 12
 DTYPES = (torch.float64, torch.float32)
-
-
-def target(stage: Stage, name: str, case: str | Case, upstream: bool = False) -> None:
-    """A case of one of our contracts, on our kernel or on upstream's."""
-    found = find_target(name)
-    chosen = case if isinstance(case, Case) else next(each for each in found.contract.cases if each.name == case)
-    candidate, workload = found.upstream() if upstream else found.candidate(), Workload(found.contract, chosen, 0)
-    assert candidate
-    workload.begin_epoch()
-    pointers = {
-        key: stage.place(key, workload.memory[key].view(buffer.dtype), access_of(buffer, candidate.complete_at_launch))
-        for key, buffer in workload.buffers.items()
-    }
-    if upstream:
-        stage.launch(name, {**chosen.dims, **chosen.scalars}, **pointers)
-    else:
-        arguments: dict[str, Pointer | int] = {**pointers, **chosen.scalars}
-        cfg = {**chosen.dims, **parse_space(candidate.space, "", []).defaults}
-        stage.launch_source(f"our_{name}", candidate.kernel, False, cfg, 0, arguments)
-    stage.run()
-    result = workload.judge()
-    stage.worst_error = result.worst
-    stage.problems += filter(None, [result.problem])
 
 
 def attn_res_mailbox(stage: Stage, rows: int = 2) -> None:

@@ -116,25 +116,18 @@ class Stage:
         return self.place("tensor maps", torch.frombuffer(encoded, dtype=torch.uint8))
 
     def launch(self, adapter: str, cfg: Mapping[str, Any], on: int = 0, /, **arguments: Pointer | int) -> None:
-        self.launch_source(adapter, environment.adapter_source(adapter), True, {**cfg, "sms": GPU.sms}, on, arguments)
-
-    def launch_source(
-        self,
-        name: str,
-        source: str,
-        upstream: bool,
-        cfg: Mapping[str, Any],
-        on: int,
-        arguments: Mapping[str, Pointer | int],
-    ) -> None:
         pointers = {name: value for name, value in arguments.items() if isinstance(value, Pointer)}
         types = {name: str(pointer.dtype).removeprefix("torch.") for name, pointer in pointers.items()}
-        request = Request(source, GPU.arch, types, [name for name in arguments if name not in pointers], dict(cfg))
-        bundle = self._compilers.bundle(request, upstream)
-        self.bundles[bundle.ptx] = name, bundle
+        source, scalars = environment.adapter_source(adapter), [name for name in arguments if name not in pointers]
+        bundle = self.compile(adapter, Request(source, GPU.arch, types, scalars, {**cfg, "sms": GPU.sms}), True)
         self.scalars |= {name: value for name, value in arguments.items() if isinstance(value, int)}
         symbols = {name: value.address if isinstance(value, Pointer) else value for name, value in arguments.items()}
-        self.machine.enqueue(self._change(name, bundle), symbols, on)
+        self.machine.enqueue(bundle, symbols, on)
+
+    def compile(self, name: str, request: Request, upstream: bool) -> Bundle:
+        bundle = self._compilers.bundle(request, upstream)
+        self.bundles[bundle.ptx] = name, bundle
+        return self._change(name, bundle)
 
     def run(self) -> None:
         for rank in range(self.ranks):

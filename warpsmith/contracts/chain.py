@@ -39,7 +39,9 @@ def scalars(steps: Sequence[Step]) -> dict[str, int]:
 
 def generate(steps: Sequence[Step], rng: torch.Generator) -> Values:
     made = [(step, step.contract.generate(step.case, rng)) for step in steps]
-    return {step.outer(name): value for step, values in made for name, value in values.items() if name not in step.links}
+    return {
+        step.outer(name): value for step, values in made for name, value in values.items() if name not in step.links
+    }
 
 
 def reference(steps: Sequence[Step], tensors: Tensors, dtype: torch.dtype) -> list[Write]:

@@ -29,12 +29,16 @@ class Workload:
         """A row of bytes for each rank, or one row that all of them read. A mailbox has two rounds of rows."""
         return self.memory[name].view(-1, self.buffers[name].size_bytes)
 
-    def next_layer(self) -> "Workload":
-        """A call that can be under way together with this one: it shares only constants, scratch and mailboxes."""
-        other, own = copy.copy(self), [name for name, buffer in self.buffers.items() if buffer.role in _OF_ONE_CALL]
-        other.memory = self.memory | {name: self._blank(self.buffers[name]) for name in own}
-        other._before = {name: data for name, data in self._before.items() if name not in own}
-        return other
+    def begin_calls(self, count: int) -> list["Workload"]:
+        """This call and others that can be under way with it. They share only constants, scratch and mailboxes."""
+        self.begin_epoch()
+        calls, own = [self], [name for name, buffer in self.buffers.items() if buffer.role in _OF_ONE_CALL]
+        for _ in range(1, count):
+            calls.append(other := copy.copy(self))
+            other.memory = self.memory | {name: self._blank(self.buffers[name]) for name in own}
+            other._before = {name: data for name, data in self._before.items() if name not in own}
+            other.begin_epoch()
+        return calls
 
     def begin_epoch(self) -> None:
         """New inputs at the same addresses, so that nothing kept from the last call can pass."""

@@ -48,10 +48,7 @@ def run_gates(gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, candidat
             trace=traced,
             sources=None if candidate.upstream else {KERNEL: candidate.kernel},
         )
-        workload.begin_epoch()
-        calls = [workload, *(workload.next_layer() for _ in range(1, together))]
-        for call in calls[1:]:
-            call.begin_epoch()
+        calls = workload.begin_calls(together)
         try:
             findings = emulate(machine, bundle, calls, candidate.complete_at_launch)
         except BundleError as error:

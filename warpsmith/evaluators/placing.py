@@ -28,6 +28,13 @@ def access_of(buffer: Buffer, complete_at_launch: Collection[str] = ()) -> Acces
 def emulate(
     machine: Machine, bundle: Bundle, calls: Sequence[Workload], complete_at_launch: Collection[str] = ()
 ) -> list[Finding]:
+    enqueue(machine, bundle, calls, complete_at_launch)
+    return machine.run()
+
+
+def enqueue(
+    machine: Machine, bundle: Bundle, calls: Sequence[Workload], complete_at_launch: Collection[str] = ()
+) -> None:
     """Only the first call is traced."""
     ranks, placed = calls[0].case.ranks, dict[int, int]()
 
@@ -53,4 +60,3 @@ def emulate(
                 own |= {name: addresses[rank % len(addresses)], **shared}
         for rank, own in enumerate(symbols):
             machine.enqueue(bundle, own, rank, traced=not number)
-    return machine.run()

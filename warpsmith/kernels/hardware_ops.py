@@ -1,4 +1,4 @@
-"""Device helpers for the hardware's own units: copy engine, tensor cores and NVLink. Each shows at the line that calls it."""
+"""Device helpers for the copy engine, the tensor cores and NVLink. Each shows at the line that calls it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -43,14 +43,18 @@ class Box(NamedTuple):
 
 
 def _swizzled(rows: int, columns: int) -> cute.ComposedLayout:
-    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, columns), stride=(columns, 1)))
+    return cute.make_composed_layout(
+        cute.make_swizzle(3, 4, 3), 0, cute.make_layout((rows, columns), stride=(columns, 1))
+    )
 
 
 def make_box(pointer: cute.Pointer, layout: cute.Layout, rows: int, stored_as: Any = None) -> Box:
     """In the launcher. `layout` is (row, column), and a tile has `rows` rows. Narrow types are `stored_as` bytes."""
     columns = 1024 // (stored_as or pointer.dtype).width
     load, matrix = cpasync.CopyBulkTensorTileG2SOp(), cute.make_tensor(pointer, layout)
-    return Box(*cpasync.make_tiled_tma_atom(load, matrix, _swizzled(rows, columns), (rows, columns), internal_type=stored_as))
+    return Box(
+        *cpasync.make_tiled_tma_atom(load, matrix, _swizzled(rows, columns), (rows, columns), internal_type=stored_as)
+    )
 
 
 def matrix_box(pointer: cute.Pointer, height: int, width: int, rows: int, stored_as: Any = None) -> Box:
@@ -59,12 +63,16 @@ def matrix_box(pointer: cute.Pointer, height: int, width: int, rows: int, stored
 
 
 @at_call_site
-def copy_tile(box: Box, to: cute.Pointer, rows: int, tile: tuple[Any, Any], barrier: cute.Pointer, *, loc: Any = None) -> None:
+def copy_tile(
+    box: Box, to: cute.Pointer, rows: int, tile: tuple[Any, Any], barrier: cute.Pointer, *, loc: Any = None
+) -> None:
     """A whole warp calls it. `to` is 1024-byte aligned; chunk c of row r lands at chunk c ^ (r % 8) of that row."""
     layout = _swizzled(rows, 1024 // to.dtype.width)
     aligned = cute.make_ptr(to.dtype, to.toint(), cute.AddressSpace.smem, assumed_align=1024)
     staged = cute.make_tensor(cute.recast_ptr(aligned, layout.inner), layout.outer)
-    grouped = [cute.group_modes(each, 0, 2) for each in (staged, cute.local_tile(box.coordinates, layout.outer.shape, tile))]
+    grouped = [
+        cute.group_modes(each, 0, 2) for each in (staged, cute.local_tile(box.coordinates, layout.outer.shape, tile))
+    ]
     target, source = cpasync.tma_partition(box.atom, 0, cute.make_layout(1), *grouped)
     cute.copy(box.atom, source, target, tma_bar_ptr=barrier)
 
@@ -72,7 +80,14 @@ def copy_tile(box: Box, to: cute.Pointer, rows: int, tile: tuple[Any, Any], barr
 @at_call_site
 def copy_bytes(to: cute.Pointer, source: cute.Pointer, size: Any, barrier: cute.Pointer, *, loc: Any = None) -> None:
     """A bulk copy from global memory, by one thread."""
-    asm("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];", [], to, source, size, barrier)
+    asm(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];",
+        [],
+        to,
+        source,
+        size,
+        barrier,
+    )
 
 
 @at_call_site
@@ -86,7 +101,9 @@ def load_fragments(row: cute.Pointer, count: int = 4, transposed: bool = False, 
 def mma(total: Sequence[Float32], a: Sequence[Int32], b: Sequence[Int32], *, loc: Any = None) -> list[Float32]:
     """m16n8k16 of BF16. Lane 4g + c has rows g and g + 8 of the sum, at columns 2c and 2c + 1."""
     operands = f"{registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(10, 4)}"
-    return asm(f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {operands};", [Float32] * 4, *a, *b, *total, pure=True)
+    return asm(
+        f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {operands};", [Float32] * 4, *a, *b, *total, pure=True
+    )
 
 
 @at_call_site
@@ -97,7 +114,9 @@ def send(to: cute.Pointer, values: cute.TensorSSA, *, multicast: bool = False, l
 
 
 @at_call_site
-def receive(first: cute.Pointer, slots: int = 1, pitch: int = 0, dtype: Any = BFloat16, *, loc: Any = None) -> list[Any]:
+def receive(
+    first: cute.Pointer, slots: int = 1, pitch: int = 0, dtype: Any = BFloat16, *, loc: Any = None
+) -> list[Any]:
     """Polls 16 bytes in each of `slots` slots, `pitch` elements apart, until all have come. Then it re-arms them."""
     count, places = 4 * slots, [f"[${4 * slots}+{slot * pitch * first.dtype.width // 8}]" for slot in range(slots)]
     loads = "".join(f"ld.relaxed.sys.global.v4.b32 {registers(4 * i, 4)}, {at};" for i, at in enumerate(places))
@@ -123,7 +142,9 @@ def copy_scales(column: Any, descriptor: Int64, *, loc: Any = None) -> None:
 
 
 @at_call_site
-def mma_fp4_fp8(total: Any, a: Int64, b: Int64, scales: tuple[Any, Any], byte: int, adds: Any, *, loc: Any = None) -> None:
+def mma_fp4_fp8(
+    total: Any, a: Int64, b: Int64, scales: tuple[Any, Any], byte: int, adds: Any, *, loc: Any = None
+) -> None:
     """128 x 8 x 32 of MXFP4 by MXFP8, into tensor memory, with that byte of each scale word. One thread calls it."""
     shape = 5 << 7 | 1 << 17 | 1 << 23 | 1 << 27 | byte << 4 | byte << 29
     code = f"tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [$0], $1, $2, {shape}, [$3], [$4], adds;"

@@ -52,7 +52,9 @@ class Timeline:
         running = sorted((each for each in self.placed if each.vacated > start), key=lambda each: each.vacated)
         while running and not self._room(launch, running):
             start = min(released, running.pop(0).vacated + gpu.block_start_cycles)
-        busy = sum(cycles for each in self.placed[-4:] for done, cycles in each.outcome.hbm_use if each.start + done > start)
+        busy = sum(
+            cycles for each in self.placed[-4:] for done, cycles in each.outcome.hbm_use if each.start + done > start
+        )
         crowded_until = max(0, min(released, previous.vacated + gpu.block_start_cycles) - start)
         return start, Setting(released - start, self._room(launch, running), crowded_until, busy)
 

@@ -68,7 +68,10 @@ class TracedLaunch:
         outcomes = [self._simulate(gpu, kind, setting) for kind in self._kinds]
         slowest = max(outcomes, key=lambda outcome: outcome.end)
         for outcome in outcomes:
-            slowest.trigger, slowest.vacated = max(slowest.trigger, outcome.trigger), max(slowest.vacated, outcome.vacated)
+            slowest.trigger, slowest.vacated = (
+                max(slowest.trigger, outcome.trigger),
+                max(slowest.vacated, outcome.vacated),
+            )
             slowest.writes |= {pc: max(time, slowest.writes.get(pc, 0)) for pc, time in outcome.writes.items()}
         return slowest
 

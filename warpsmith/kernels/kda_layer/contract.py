@@ -68,15 +68,25 @@ class Layer:
 
     def moved_bytes(self, case: Case) -> int:
         """With the 16 experts that any routing reads, and without the activations between the steps."""
-        steps = [replace(s, case=experts.make_case(_tp(case), 1)) if s.contract is experts else s for s in self._steps(case)]
-        between = [b for step in steps for b in step.contract.buffers(step.case) if b.name in step.links and b.role == "input"]
+        steps = [
+            replace(s, case=experts.make_case(_tp(case), 1)) if s.contract is experts else s for s in self._steps(case)
+        ]
+        between = [
+            b for step in steps for b in step.contract.buffers(step.case) if b.name in step.links and b.role == "input"
+        ]
         return sum(step.contract.moved_bytes(step.case) for step in steps) - 2 * sum(b.size_bytes for b in between)
 
     def generate(self, case: Case, rng: torch.Generator) -> Values:
         steps, steady = self._steps(case), torch.Generator().manual_seed(rng.initial_seed())
         allowed = torch.randperm(k3.EXPERTS, generator=steady)[: k3.EXPERTS if case.family == "normal" else FEW_EXPERTS]
-        weights = {f"experts_{name}": each for name, each in experts.expert_weights(steps[4].case, allowed, rng).items()}
-        return {**chain.generate(steps, rng), **weights, "front_bias": torch.full((k3.EXPERTS,), -2.0).index_fill(0, allowed, 0)}
+        weights = {
+            f"experts_{name}": each for name, each in experts.expert_weights(steps[4].case, allowed, rng).items()
+        }
+        return {
+            **chain.generate(steps, rng),
+            **weights,
+            "front_bias": torch.full((k3.EXPERTS,), -2.0).index_fill(0, allowed, 0),
+        }
 
     def reference(self, case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
         return chain.reference(self._steps(case), tensors, dtype)

@@ -30,7 +30,9 @@ Q_RANK, LATENT, ENTRY, NOPE, QUERY, VALUE, PAGE = 1536, 512, 576, 128, 192, 128,
 CACHE_SCALE, MOST_SPLITS = 0.37, 160
 
 
-def make_case(tp: int, requests: int, tokens: int, context: int, family: str = "normal", fp8: int = 1, **options: int) -> Case:
+def make_case(
+    tp: int, requests: int, tokens: int, context: int, family: str = "normal", fp8: int = 1, **options: int
+) -> Case:
     """In the family `normal` every request has `context` tokens. In the others they are ragged, and one is padding."""
     dims = {"heads": k3.HEADS // tp, "requests": requests, "tokens": tokens, "rows": requests * tokens, "fp8": fp8}
     name = f"tp{tp}-{requests}x{tokens}-{context}" + "-bf16" * (not fp8) + f"-{family}" * (family != "normal")
@@ -51,7 +53,9 @@ def cases() -> list[Case]:
 def hidden_case(rng: random.Random, rows: range) -> Case:
     tokens = rng.choice([n for n in (1, 1, 1, 2, 3, 4, 5, 6, 7, 8) if any(count % n == 0 for count in rows)])
     requests = rng.choice([count // tokens for count in rows if count % tokens == 0])
-    return make_case(rng.choice((8, 16)), requests, tokens, rng.randint(64, 40_000 // requests), "mixed", rng.randint(0, 1))
+    return make_case(
+        rng.choice((8, 16)), requests, tokens, rng.randint(64, 40_000 // requests), "mixed", rng.randint(0, 1)
+    )
 
 
 def buffers(case: Case) -> list[Buffer]:
@@ -70,7 +74,9 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("q_norm", "constant", bf16, (Q_RANK,)),
         Buffer("kv_norm", "constant", bf16, (LATENT,)),
         Buffer("cache_scale", "constant", torch.float32, (1,)),
-        Buffer("cache", "state", torch.float8_e4m3fn if case.dims["fp8"] else bf16, (requests * pages + 1, PAGE, ENTRY)),
+        Buffer(
+            "cache", "state", torch.float8_e4m3fn if case.dims["fp8"] else bf16, (requests * pages + 1, PAGE, ENTRY)
+        ),
         *(Buffer(name, "scratch", bf16, (rows, width)) for name, width in scratch.items()),
         Buffer("partial", "scratch", torch.float32, (max(requests, MOST_SPLITS), tokens * heads, LATENT + 4)),
     ]
@@ -84,7 +90,10 @@ def moved_bytes(case: Case) -> int:
 def generate(case: Case, rng: torch.Generator) -> Values:
     requests, tokens, pages = case.dims["requests"], case.dims["tokens"], case.scalars["pages"]
     named, steady = {buffer.name: buffer for buffer in buffers(case)}, torch.Generator().manual_seed(rng.initial_seed())
-    table, lengths = torch.randperm(requests * pages + 1, generator=steady)[1:].view(requests, pages), torch.full((requests,), pages * PAGE)
+    table, lengths = (
+        torch.randperm(requests * pages + 1, generator=steady)[1:].view(requests, pages),
+        torch.full((requests,), pages * PAGE),
+    )
     if case.family not in ("normal", "long"):
         lengths = torch.randint(tokens, pages * PAGE + 1, (requests,), generator=steady)
         lengths[1:2], lengths[2:3] = 0, min(PAGE + 1, pages * PAGE)  # a verify's tokens then lie on two pages
@@ -93,7 +102,9 @@ def generate(case: Case, rng: torch.Generator) -> Values:
 
     def cache() -> torch.Tensor:
         kind = named["cache"].dtype
-        pool = (torch.randn(1 << 20, generator=rng) / CACHE_SCALE).to(kind).view(torch.uint8 if case.dims["fp8"] else kind)
+        pool = (
+            (torch.randn(1 << 20, generator=rng) / CACHE_SCALE).to(kind).view(torch.uint8 if case.dims["fp8"] else kind)
+        )
         entries = k3.windows(pool, named["cache"].shape, rng).view(kind)
         unused = torch.arange(pages * PAGE) >= lengths[:, None] - tokens
         entries.view(torch.uint8)[table.repeat_interleave(PAGE, 1)[unused], unused.nonzero()[:, 1] % PAGE] = 0xFF  # NaN
@@ -119,7 +130,9 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     absorbed = k3.rounded(torch.einsum("rhn,hln->rhl", q[..., :NOPE], tensors["w_uk"].to(dtype)))
     queries = (torch.cat([absorbed, q[..., NOPE:]], 2) * scale * QUERY**-0.5).unflatten(0, (case.dims["requests"], -1))
     cache = tensors.get("cache after", tensors["cache"])
-    latents = [_attend(*each, cache) for each in zip(queries, tensors["table"], tensors["lengths"].tolist(), strict=True)]
+    latents = [
+        _attend(*each, cache) for each in zip(queries, tensors["table"], tensors["lengths"].tolist(), strict=True)
+    ]
     values = torch.einsum("rhl,hvl->rhv", k3.rounded(torch.cat(latents) * scale), tensors["w_uv"].to(dtype))
     return [stored, Write("out", values * z.view(-1, heads, VALUE).sigmoid())]
 

@@ -59,7 +59,12 @@ def launch(
     w_qb: Pointer, w_uk: Pointer, w_uv: Pointer, cache_scale: Pointer, cache: Pointer, out: Pointer, q_a: Pointer,
     q: Pointer, absorbed: Pointer, partial: Pointer, merged: Pointer, pages: Int64, cfg: Constexpr, stream: CUstream,
 ) -> None:  # fmt: skip
-    kv, work, rows, heads = Cache(cache, table, lengths, cache_scale, pages), Work(q_a, q, absorbed, partial, merged), cfg.rows, cfg.heads
+    kv, work, rows, heads = (
+        Cache(cache, table, lengths, cache_scale, pages),
+        Work(q_a, q, absorbed, partial, merged),
+        cfg.rows,
+        cfg.heads,
+    )
     overlap = {"stream": stream, "use_pdl": True}
     normalize(projected, slots, q_norm, kv_norm, kv, q_a, cfg).launch(grid=(rows, 1, 1), block=(288, 1, 1), **overlap)
     tile = gemm.plan([heads * QUERY], Q_RANK, rows, cfg.sms, 1, cfg.ring_kb)
@@ -67,7 +72,9 @@ def launch(
     gemm.projection(*factors, q, heads * QUERY, tile).launch(**gemm.geometry(tile, -(-heads * QUERY // tile.m), stream))
     by_head(w_uk, q, absorbed, None, (LATENT, NOPE, QUERY), cfg, stream)
     attend(kv, work, cfg).launch(grid=(splits(cfg), groups(cfg), cfg.requests), block=(32 * WARPS, 1, 1), **overlap)
-    merge(kv, work, cfg).launch(grid=(LATENT // 128, heads, rows), block=(32 * min(WARPS, splits(cfg)), 1, 1), **overlap)
+    merge(kv, work, cfg).launch(
+        grid=(LATENT // 128, heads, rows), block=(32 * min(WARPS, splits(cfg)), 1, 1), **overlap
+    )
     by_head(w_uv, merged, out, projected + Q_RANK + ENTRY, (VALUE, LATENT, LATENT), cfg, stream)
 
 
@@ -103,12 +110,16 @@ def normalize(
         store(cute.recast_ptr(kv.entries + slot * ENTRY + (column - Q_RANK), dtype=cutlass.Uint8), entry)
 
 
-def by_head(weight: Pointer, x: Pointer, out: Pointer, gate: Any, shape: tuple[int, int, int], cfg: Any, stream: Any) -> None:
+def by_head(
+    weight: Pointer, x: Pointer, out: Pointer, gate: Any, shape: tuple[int, int, int], cfg: Any, stream: Any
+) -> None:
     """Each head has a matrix of n rows by k, and its input is the first k of its `pitch` columns of x."""
     n, k, pitch = shape
     tile = gemm.plan([n], k, cfg.rows, 8, 1, cfg.ring_kb)
     factors = matrix_box(weight, cfg.heads * n, k, tile.m), matrix_box(x, cfg.rows, cfg.heads * pitch, tile.tokens)
-    project_heads(*factors, out, gate, n, pitch, tile, cfg).launch(**gemm.geometry(tile, cfg.heads * n // tile.m, stream))
+    project_heads(*factors, out, gate, n, pitch, tile, cfg).launch(
+        **gemm.geometry(tile, cfg.heads * n // tile.m, stream)
+    )
 
 
 @cute.kernel
@@ -132,8 +143,8 @@ def attend(kv: Cache, work: Work, cfg: Constexpr) -> None:
     count = cfg.tokens * cfg.heads
     own = -(-count // groups(cfg))
     tiles, smem = -(-own // 16), cutlass.memory.SmemAllocator()
-    sizes = (BFloat16, 16 * tiles * PITCH), (BFloat16, PAGE * PITCH), (BFloat16, 16 * tiles * SCORE_PITCH)
-    sizes += (Float32, 16 * tiles * SCORE_PITCH), (Float32, 16 * tiles)
+    sizes = [(BFloat16, 16 * tiles * PITCH), (BFloat16, PAGE * PITCH), (BFloat16, 16 * tiles * SCORE_PITCH)]
+    sizes += [(Float32, 16 * tiles * SCORE_PITCH), (Float32, 16 * tiles)]
     sQ, sPage, sWeights, sScores, sFactors = (smem.allocate_array(*size, byte_alignment=16) for size in sizes)
     # The launch before triggers after its wait, so all but its own results is there: the cache too.
     length = load(kv.lengths + request, 1)[0]
@@ -141,7 +152,10 @@ def attend(kv: Cache, work: Work, cfg: Constexpr) -> None:
     end = cutlass.min(first + pages_a_split(length, cfg), (length + PAGE - 1) // PAGE)
     if first < end:
         gTable, scale = kv.table + request * kv.pages, load(kv.scale, 1)[0] * SCORE_SCALE
-        rPage, following = load_page(kv.entries, load(gTable + first, 1)[0]), load(gTable + cutlass.min(first + 1, end - 1), 1)[0]
+        rPage, following = (
+            load_page(kv.entries, load(gTable + first, 1)[0]),
+            load(gTable + cutlass.min(first + 1, end - 1), 1)[0],
+        )
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         stage_queries(work, sQ, request * count, group * own, tiles, cfg)
@@ -231,7 +245,10 @@ def add_values(rSums: list[Any], sWeights: Pointer, sFactors: Pointer, sPage: Po
     factors = [load(sFactors + 8 * i + lane // 4, 1)[0] for i in range(2 * tiles)]
     rSums = [[x * factors[i // 8 * 2 + j // 2] for j, x in enumerate(four)] for i, four in enumerate(rSums)]
     for k in range(0, PAGE, 16):
-        a = [load_fragments(sWeights + (16 * tile + lane % 16) * SCORE_PITCH + k + lane // 16 * 8) for tile in range(tiles)]
+        a = [
+            load_fragments(sWeights + (16 * tile + lane % 16) * SCORE_PITCH + k + lane // 16 * 8)
+            for tile in range(tiles)
+        ]
         for n in range(0, 8, 2):
             b = load_fragments(sPage + (k + lane % 16) * PITCH + 64 * warp + 8 * (n + lane // 16), 4, True)
             for tile, half in ((tile, half) for tile in range(tiles) for half in range(2)):
@@ -263,18 +280,25 @@ def merge(kv: Cache, work: Work, cfg: Constexpr) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     length = load(kv.lengths + row // cfg.tokens, 1)[0]
     used = (length + PAGE * pages_a_split(length, cfg) - 1) // (PAGE * pages_a_split(length, cfg))
-    gFirst = work.partial + row // cfg.tokens * splits(cfg) * pitch + (row % cfg.tokens * cfg.heads + head) * (LATENT + 4)
+    gFirst = (
+        work.partial + row // cfg.tokens * splits(cfg) * pitch + (row % cfg.tokens * cfg.heads + head) * (LATENT + 4)
+    )
     # All of a warp's loads go out together. One beyond the last split repeats it, and gets no weight.
     chosen = [warp + first for first in range(0, splits(cfg), warps)]
     gParts = [gFirst + cutlass.max(cutlass.min(split, used - 1), 0) * pitch for split in chosen]
-    parts = [(load(at + LATENT, 2), load(at + 128 * quarter + 4 * lane, 4), split < used) for at, split in zip(gParts, chosen, strict=True)]
+    parts = [
+        (load(at + LATENT, 2), load(at + 128 * quarter + 4 * lane, 4), split < used)
+        for at, split in zip(gParts, chosen, strict=True)
+    ]
     highest, weight, sums = combined(parts)
     store(sParts + warp * 132 + 4 * lane, sums)
     if lane == 0:
         store(sParts + warp * 132 + 128, [highest, weight])
     cute.arch.sync_threads()
     if warp == 0:
-        _, weight, sums = combined([(load(sParts + w * 132 + 128, 2), load(sParts + w * 132 + 4 * lane, 4), w < used) for w in range(warps)])
+        _, weight, sums = combined(
+            [(load(sParts + w * 132 + 128, 2), load(sParts + w * 132 + 4 * lane, 4), w < used) for w in range(warps)]
+        )
         scale = Float32(cutlass.select_(used > 0, scale / weight, 0.0))
         store(work.merged + (row * cfg.heads + head) * LATENT + 128 * quarter + 4 * lane, sums * scale)
 
@@ -285,6 +309,10 @@ def combined(parts: list[tuple[Any, Any, Any]]) -> tuple[Any, Any, Any]:
     highest = scores[0]
     for other in scores[1:]:
         highest = cute.arch.fmax(highest, other)
-    factors = [cute.math.exp2(x - highest, fastmath=True) * Float32(part[2]) for x, part in zip(scores, parts, strict=True)]
-    weight, sums = (sum(f * (part[1] if i else part[0][1]) for f, part in zip(factors, parts, strict=True)) for i in range(2))
+    factors = [
+        cute.math.exp2(x - highest, fastmath=True) * Float32(part[2]) for x, part in zip(scores, parts, strict=True)
+    ]
+    weight, sums = (
+        sum(f * (part[1] if i else part[0][1]) for f, part in zip(factors, parts, strict=True)) for i in range(2)
+    )
     return highest, Float32(weight), sums

@@ -96,14 +96,18 @@ def expert_weights(case: Case, used: torch.Tensor, rng: torch.Generator) -> Valu
                 (stored[expert, 2 * width :] if buffer.name == "w13" else stored[expert, :, width // 2 :]).zero_()
         return stored
 
-    return {buffer.name: lambda buffer=buffer: fill(buffer) for buffer in buffers(case)[:4]}  # type: ignore[misc]
+    return {buffer.name: lambda buffer=buffer: fill(buffer) for buffer in buffers(case)[:4]}
 
 
 def generate(case: Case, rng: torch.Generator) -> Values:
     routes, steady = _routes(case), torch.Generator().manual_seed(rng.initial_seed())
     used = torch.randperm(case.dims["experts"], generator=steady)[: int(routes.max()) + 1]
     ids = used[torch.randperm(len(used), generator=rng)][routes]
-    return {"latent": k3.activations((len(ids), LATENT), case.family, rng), "ids": ids, **expert_weights(case, used, rng)}
+    return {
+        "latent": k3.activations((len(ids), LATENT), case.family, rng),
+        "ids": ids,
+        **expert_weights(case, used, rng),
+    }
 
 
 def mxfp8(x: torch.Tensor) -> torch.Tensor:

@@ -70,7 +70,9 @@ def start(g: Operands, layer: Layer, blocks: int, experts: int, stream: CUstream
     codes, height = cute.recast_ptr(g.weights, dtype=cutlass.Float4E2M1FN), experts * layer.stored_tiles * TILE
     box = ops.matrix_box(codes, height, layer.chunks * TILE, TILE, Uint8) if layer.stages else None
     threads = 192 if layer.stages else 128
-    grouped(g, box, layer).launch(grid=(blocks, layer.rows * TOP, 1), block=(threads, 1, 1), stream=stream, use_pdl=True)
+    grouped(g, box, layer).launch(
+        grid=(blocks, layer.rows * TOP, 1), block=(threads, 1, 1), stream=stream, use_pdl=True
+    )
 
 
 @cute.kernel
@@ -82,7 +84,10 @@ def grouped(g: Operands, box: Any, layer: Constexpr) -> None:
     # The first launch triggers after its wait, so the second may read the ids at once.
     cute.arch.griddepcontrol_launch_dependents()
     expert = load(g.ids + route, 1)[0]
-    count, first_tile = find_unit(g.ids, expert, route, s.routes, layer), expert * layer.stored_tiles + part * layer.tiles
+    count, first_tile = (
+        find_unit(g.ids, expert, route, s.routes, layer),
+        expert * layer.stored_tiles + part * layer.tiles,
+    )
     if count > 0:
         if const_expr(layer.stages):
             set_up(s, layer)
@@ -100,14 +105,19 @@ def grouped(g: Operands, box: Any, layer: Constexpr) -> None:
                 issue_mmas(s, layer)
             cute.arch.sync_threads()
             if warp == 5:
-                ops.asm(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {TENSOR_COLUMNS};", [], load(s.routes + UNIT, 1)[0])
+                ops.asm(
+                    f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {TENSOR_COLUMNS};",
+                    [],
+                    load(s.routes + UNIT, 1)[0],
+                )
 
 
 def allocate(layer: Layer) -> Shared:
     smem, stages = cutlass.memory.SmemAllocator(), max(1, layer.stages)
     sizes = (stages * TILE * TILE, layer.chunks * UNIT * TILE, layer.chunks * UNIT * 16, stages * SCALE_BYTES)
     arrays = [smem.allocate_array(Uint8, size, byte_alignment=1024 if i < 2 else 128) for i, size in enumerate(sizes)]
-    return Shared(*arrays, smem.allocate_array(cutlass.Int64, 2 * stages + 1 + layer.tiles), smem.allocate_array(Int32, UNIT + 1))
+    barriers = smem.allocate_array(cutlass.Int64, 2 * stages + 1 + layer.tiles)
+    return Shared._make([*arrays, barriers, smem.allocate_array(Int32, UNIT + 1)])
 
 
 @cute.jit
@@ -169,7 +179,9 @@ def stream_weights(box: ops.Box, scales: Pointer, s: Shared, first_tile: Any, la
             cute.arch.mbarrier_arrive_and_expect_tx(full, TILE * TILE // 2 + SCALE_BYTES)
             gScales = scales + (first_tile * layer.chunks + step) * SCALE_BYTES
             ops.copy_bytes(s.scales + stage * SCALE_BYTES, gScales, SCALE_BYTES, full)
-        ops.copy_tile(box, s.ring + stage * TILE * TILE, TILE, (first_tile + step // layer.chunks, step % layer.chunks), full)
+        ops.copy_tile(
+            box, s.ring + stage * TILE * TILE, TILE, (first_tile + step // layer.chunks, step % layer.chunks), full
+        )
 
 
 @cute.jit
@@ -246,13 +258,16 @@ def widened_product(g: Operands, s: Shared, tile: Any, layer: Constexpr) -> list
             b = scalars(pack([x[j // 2 + j % 2 * 4] for j in range(8)]).to(cutlass.BFloat16).bitcast(Int32))
             for half in range_constexpr(2):
                 for k in range_constexpr(2):
-                    a = [widened(rCodes[2 * half + j % 2][word], 2 * k + j // 2, rScales[2 * half + j % 2]) for j in range(4)]
+                    a = [
+                        widened(rCodes[2 * half + j % 2][word], 2 * k + j // 2, rScales[2 * half + j % 2])
+                        for j in range(4)
+                    ]
                     rSums[half] = ops.mma(rSums[half], a, b[2 * k : 2 * k + 2])
     return [own_row(rSums, token) for token in range(min(UNIT, layer.rows))]
 
 
 def byte(pointer: Pointer) -> Int32:
-    return Int32(scalars(load(pointer, 1))[0])
+    return Int32(scalars(load(pointer, 1))[0]) & 0xFF
 
 
 def widened(word: Int32, place: int, scales: Int32) -> Int32:

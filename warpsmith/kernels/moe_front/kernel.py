@@ -67,7 +67,10 @@ def launch(
     ).launch(**gemm.geometry(tile, sum(-(-n // tile.m) for n in heights(cfg)), stream))  # fmt: skip
     down = gemm.plan([HIDDEN], cfg.shared_width, cfg.rows, cfg.sms, 1, cfg.ring_kb)
     down = down._replace(threads=max(down.threads, CHOOSERS))
-    factors = matrix_box(w_shared, HIDDEN, cfg.shared_width, down.m), matrix_box(hidden, cfg.rows, cfg.shared_width, down.tokens)
+    factors = (
+        matrix_box(w_shared, HIDDEN, cfg.shared_width, down.m),
+        matrix_box(hidden, cfg.rows, cfg.shared_width, down.tokens),
+    )
     finish(*factors, shared, Routing(logits, gathered, bias, ids, shares, latent), down).launch(
         **gemm.geometry(down, cfg.rows + -(-HIDDEN // down.m), stream)
     )
@@ -92,7 +95,11 @@ def project(
     for item in range(cute.arch.thread_idx()[0], gemm.items(tile), tile.threads):
         token, column = gemm.locate(item, tile)
         if token < tile.rows:
-            total, expert, channel = gemm.total(ring, token, column, tile), index * tile.m + column, (index - first_down) * tile.m + column
+            total, expert, channel = (
+                gemm.total(ring, token, column, tile),
+                index * tile.m + column,
+                (index - first_down) * tile.m + column,
+            )
             if expert < router_rows:
                 for half in range_constexpr(2):
                     four = pack(scalars(total)[4 * half : 4 * half + 4])

@@ -29,8 +29,16 @@ from warpsmith.contracts.k3 import HIDDEN, LATENT, MAX_ROWS, TOP
 from warpsmith.contracts.spec import Tensors, Values
 
 
-def make_case(ranks: int, rows: int, family: str = "normal", blocks: int = 4, writes: bool = False, **options: int) -> Case:
-    dims = {"ranks": ranks, "rows": rows, "num_blocks": blocks, "has_prefix": 1, "write_index": blocks if writes else -1}
+def make_case(
+    ranks: int, rows: int, family: str = "normal", blocks: int = 4, writes: bool = False, **options: int
+) -> Case:
+    dims = {
+        "ranks": ranks,
+        "rows": rows,
+        "num_blocks": blocks,
+        "has_prefix": 1,
+        "write_index": blocks if writes else -1,
+    }
     return Case(f"tp{ranks}-{rows}" + f"-{family}" * (family != "normal"), dims, {}, family, **options)  # type: ignore[arg-type]
 
 

@@ -33,7 +33,10 @@ def launch(
     latents: Pointer, latents_multicast: Pointer, latents_peers: Pointer, sums: Pointer, sums_multicast: Pointer,
     sums_peers: Pointer, rank: Int64, cfg: Constexpr, stream: CUstream,
 ) -> None:  # fmt: skip
-    latent_box, sum_box = Mailbox(latents, latents_multicast, latents_peers, rank), Mailbox(sums, sums_multicast, sums_peers, rank)
+    latent_box, sum_box = (
+        Mailbox(latents, latents_multicast, latents_peers, rank),
+        Mailbox(sums, sums_multicast, sums_peers, rank),
+    )
     reduce_latent(routed, shares, shared, latent_norm, normed, latent_box, sum_box, cfg).launch(
         **ranks.row_geometry(LATENT, cfg.rows, stream)
     )
@@ -86,6 +89,8 @@ def project_up(weight: Box, normed: Box, box: Mailbox, count: Constexpr, tile: C
         token, column = gemm.locate(item, tile)
         mine = index * tile.m + column
         if (token < tile.rows) & (mine < owned):
-            total = gemm.total(ring, token, column, tile) + ranks.sum_of_ranks(box.own + token * owned + mine, count, owned)
+            total = gemm.total(ring, token, column, tile) + ranks.sum_of_ranks(
+                box.own + token * owned + mine, count, owned
+            )
             place = (ranks.MAX_ROWS + token) * HIDDEN + box.rank * owned + mine
             send(box.everyones + place, total.to(BFloat16), multicast=True)

@@ -8,7 +8,7 @@ cfg.has_prefix (0 or 1) and cfg.write_index (-1, or num_blocks). Run time: rank.
   prefix   bf16 [rows, 7168];  blocks bf16 [rows, 8, 7168];  out bf16 [rows, 7168]
   norm_weight, qk_weight, output_weight  bf16 [7168]
   mailbox  bf16 [ranks, 64, 7168], to lay out as you like. mailbox_multicast reaches it on every rank, and
-           mailbox_peers holds each rank's address. Every 32-bit word is 0x80000000 at the start, and must be at the end.
+           mailbox_peers holds each rank's address. Every 32-bit word starts as 0x80000000, and must end so.
 
   delta = bf16(sum over the ranks of x weight^T); each rank's part may be rounded to bf16
   prefix = bf16(prefix + delta) if has_prefix, else delta
@@ -25,7 +25,9 @@ from warpsmith.contracts import Buffer, Case, Write, k3
 from warpsmith.contracts.spec import Tensors, Values
 
 
-def make_case(ranks: int, rows: int, family: str = "normal", blocks: int = 4, has_prefix: int = 1, **options: int) -> Case:
+def make_case(
+    ranks: int, rows: int, family: str = "normal", blocks: int = 4, has_prefix: int = 1, **options: int
+) -> Case:
     """Two ranks have the shapes of TP16, and are quick to check."""
     dims = {"ranks": ranks, "rows": rows, "k": 1536 if ranks == 8 else 768}
     dims |= {"num_blocks": blocks, "has_prefix": has_prefix, "write_index": -1}

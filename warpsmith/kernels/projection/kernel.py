@@ -127,7 +127,13 @@ def fetch(ring: Ring, box: Box, index: Any, tile: Constexpr, is_weight: Constexp
                 cute.arch.mbarrier_arrive_and_expect_tx(ring.full + stage, tile.k_warps * height * SLAB * 2)
             for slab in range_constexpr(tile.k_warps):
                 offset = (slab * (tile.m + tile.tokens) + tile.m * (not is_weight)) * SLAB
-                copy_tile(box, ring.slabs + stage * stage_size(tile) + offset, height, (index, first_slab + first + slab), ring.full + stage)
+                copy_tile(
+                    box,
+                    ring.slabs + stage * stage_size(tile) + offset,
+                    height,
+                    (index, first_slab + first + slab),
+                    ring.full + stage,
+                )
 
 
 @cute.jit
