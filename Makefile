@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard warpsmith/emulator/core/*)
 
-.PHONY: setup demo test test-sanitized test-upstream test-vllm lint benchmarks
+.PHONY: setup demo test test-targets test-sanitized test-upstream test-vllm lint benchmarks
 
 setup: .venv/installed
 
@@ -16,6 +16,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2
+
+test-targets: setup
+	$(BIN)/pytest --numprocesses 2 tests/targets
 
 build/sanitized/installed: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
@@ -43,5 +46,5 @@ lint: setup
 	$(BIN)/mypy
 
 benchmarks: setup .venv-vllm/installed
-	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation verdict_time demo; do \
+	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation timing_model verdict_time demo; do \
 		$(BIN)/python benchmarks/$$script.py || exit; done

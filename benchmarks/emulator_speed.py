@@ -7,14 +7,14 @@ from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.placing import emulate
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import built_in_targets
+from warpsmith.kernels.target import find_target
 
 REPEATS = 7
 
 
 def main() -> None:
     gpu = GPUS["gb300"]
-    for target in built_in_targets():
+    for target in map(find_target, ("attn_res", "kda_decode")):
         candidate = target.candidate()
         with Evaluator(target, Options(gpu)) as evaluator:
             for case in [case for case in target.contract.cases if case.timed and case.dims["rows"] == 64]:

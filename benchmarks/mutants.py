@@ -45,7 +45,8 @@ def _edits(kernel: str, ptx: str) -> Iterator[tuple[Mutant, re.Match[str], str]]
     for statement in _STATEMENT.finditer(ptx):
         if statement[1] and statement[2] != "0" and (here := f"{files[statement[1]].name}:{statement[2]}") != place:
             # What one of our kernels imports from another is mutated in that other.
-            place, after, borrowed = here, place, files[statement[1]].match("warpsmith/kernels/*/kernel.py")
+            borrowed = kernel.startswith("our_") and files[statement[1]].match("*/kernel.py")
+            place, after = here, place
         for operator, pattern, replacement in OPERATORS if statement[3] and not borrowed else ():
             if re.match(pattern, statement[0]):
                 changed = re.sub(pattern, replacement, statement[0], count=1, flags=re.DOTALL)

@@ -10,7 +10,7 @@ import psutil
 
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import built_in_targets
+from warpsmith.kernels.target import find_target
 
 REPEATS = 3
 peak = 0
@@ -30,7 +30,7 @@ def watch_memory() -> None:
 
 def main() -> None:
     threading.Thread(target=watch_memory, daemon=True).start()
-    for target in built_in_targets():
+    for target in map(find_target, ("attn_res", "kda_decode")):
         shipped = target.candidate()
         with (
             tempfile.TemporaryDirectory() as cache,

@@ -28,9 +28,8 @@ def test_the_demo(tmp_path):
 
 def test_targets():
     listed, _ = warpsmith("targets")
-    assert [each["name"] for each in listed] == ["attn_res", "kda_decode"] and all(
-        Path(e["kernel"]).is_file() for e in listed
-    )
+    assert len(listed) == 10 and {"attn_res", "kda_layer"} < {each["name"] for each in listed}
+    assert all(Path(each["kernel"]).is_file() for each in listed)
 
 
 def test_evaluate(target_folder, tmp_path):

@@ -38,7 +38,7 @@ OURS: dict[str, Scene] = {
     "our_projection": partial(targets.play, name="projection", case=Case("", {"rows": 9, "n": 64, "k": 7168})),
     "our_one_shot": partial(targets.play, name="oproj_allreduce", case=oproj.make_case(2, 1, epochs=3)),
     "our_two_shot": partial(targets.play, name="oproj_allreduce", case=oproj.make_case(2, 1, epochs=3), one_shot_kb=0),
-    "our_moe_front": partial(targets.play, name="moe_front", case=front.make_case(2, 1, epochs=3)),
+    "our_moe_front": partial(targets.play, name="moe_front", case=front.make_case(2, 1, "ties", epochs=3)),
     "our_moe_experts": partial(targets.play, name="moe_experts", case="tp16-1"),
     "our_moe_tail": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3)),
     "our_mla": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 256), min_pages=2),

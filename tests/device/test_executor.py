@@ -1,7 +1,7 @@
 """The executor's logic, on the driver double. Its times are made up, so only their handling is tested."""
 
 import pytest
-from support import FASTER, fake_cuda, fake_gpu_environment, row_norm, warpsmith
+from support import FASTER, fake_cuda, row_norm, warpsmith
 
 from warpsmith.device import executor, rounds
 from warpsmith.device.driver import Device
@@ -9,12 +9,7 @@ from warpsmith.device.jobs import case_job, run_jobs
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import beats
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import built_in_targets
-
-
-@pytest.fixture
-def use_fake_gpu(monkeypatch):
-    return lambda fault="": [monkeypatch.setenv(*item) for item in fake_gpu_environment(fault).items()]
+from warpsmith.kernels.target import find_target
 
 
 def test_contenders_are_interleaved_over_buffers_that_outgrow_the_l2(evaluator, monkeypatch):
@@ -32,7 +27,7 @@ def test_contenders_are_interleaved_over_buffers_that_outgrow_the_l2(evaluator, 
     assert all(work.launches[0].pdl for work in fake.replayed[0]) and not any(data.size for data in fake.memory)
 
 
-@pytest.mark.parametrize("target", built_in_targets(), ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [find_target("attn_res"), find_target("kda_decode")], ids=lambda target: target.name)
 def test_built_in_kernels_launch_with_their_clusters_and_strides(target, monkeypatch):
     fake_cuda.install(monkeypatch.setattr)
     case = next(case for case in target.contract.cases if case.family == "outliers")

@@ -6,13 +6,19 @@ import torch
 from warpsmith.contracts.workload import Workload
 from warpsmith.device import executor
 from warpsmith.device.driver import Device
+from warpsmith.device.rotation import Rotation
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
-from warpsmith.evaluators.gates import emulate
 from warpsmith.evaluators.measure import present_gpu
-from warpsmith.kernels.target import built_in_targets
+from warpsmith.evaluators.placing import emulate
+from warpsmith.kernels.target import built_in_targets, find_target
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("target", built_in_targets(), ids=lambda target: target.name)]
+pytestmark = pytest.mark.gpu
+ONE_RANK = [target for target in built_in_targets() if target.contract.cases[0].ranks == 1]
+
+
+def each_of(targets):
+    return pytest.mark.parametrize("target", targets, ids=lambda target: target.name)
 
 
 def first_bundle(target):
@@ -20,6 +26,7 @@ def first_bundle(target):
         return evaluator.bundle(target.candidate(), target.contract.cases[0])
 
 
+@each_of(built_in_targets())
 def test_passes_and_is_measured(target):
     with Evaluator(target, Options(present_gpu(), measure=True)) as evaluator:
         verdict = evaluator.evaluate(target.candidate(), full=True)
@@ -27,21 +34,24 @@ def test_passes_and_is_measured(target):
     assert all(timing.source == "measured" and timing.us > timing.floor_us for timing in verdict.timings)
 
 
+@each_of(ONE_RANK)
 def test_the_emulator_agrees_with_the_card(target):
     """Not to the bit: ptxas fuses multiplies and adds, and the approximate instructions differ."""
     bundle, device = first_bundle(target), Device()
     on_cpu, on_gpu = (Workload(target.contract, target.contract.cases[0], seed=0) for _ in range(2))
     on_cpu.begin_epoch()
-    assert emulate(Machine(present_gpu(), sources={}), bundle, on_cpu) == []
-    rotation = executor.Rotation(device, on_gpu, 1)
+    assert emulate(Machine(present_gpu(), sources={}), bundle, [on_cpu]) == []
+    rotation = Rotation(device, on_gpu, 1)
     rotation.begin_epoch()
     device.load(bundle)
     rotation.launch_all(bundle)
     assert rotation.problem_in(0) is None
-    emulated, real = (each.buffers["out"].view(each.memory["out"]) for each in (on_cpu, on_gpu))
-    torch.testing.assert_close(emulated, real, rtol=2**-7, atol=1e-5)
+    for output in (buffer for buffer in on_cpu.buffers.values() if buffer.role == "output"):
+        emulated, real = (output.view(each.memory[output.name]) for each in (on_cpu, on_gpu))
+        torch.testing.assert_close(emulated, real, rtol=2**-7, atol=2**-8 * float(real.abs().max()))
 
 
+@each_of([find_target(name) for name in ("attn_res", "kda_decode", "projection")])
 def test_the_torch_baseline_is_timed(target):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of torch")

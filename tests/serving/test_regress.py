@@ -8,7 +8,7 @@ from support.runs import make_run
 
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import HELPERS
+from warpsmith.kernels.target import BUILT_IN, HELPERS
 
 
 @pytest.fixture
@@ -60,6 +60,17 @@ def test_a_revision_is_compiled_with_its_own_helpers(commit, target_folder):
     shutil.copy(HELPERS, helpers)
     commit(helpers, "threads_in_group=lanes", "threads_in_group=lanes // 2")
     assert set(statuses("HEAD~1", "HEAD", status=1).values()) == {"failed"}
+
+
+def test_a_revision_is_compiled_with_its_own_version_of_an_imported_kernel(commit, target_folder):
+    (imported := target_folder.parent / "warpsmith/kernels/projection/kernel.py").parent.mkdir(parents=True)
+    shutil.copy(BUILT_IN / "projection/kernel.py", imported)
+    commit(
+        target_folder / "kernel.py", "\nfrom warp", "\nfrom warpsmith.kernels.moe_tail.kernel import gemm\nfrom warp"
+    )
+    commit(target_folder / "kernel.py", "0.5 * cute", "32 / gemm.SLAB * cute")
+    commit(imported, "SLAB = 64", "SLAB = 32")
+    assert statuses("HEAD", "HEAD~1")["4-normal"] == "added"  # only the older one passes
 
 
 def test_unlike_times_are_refused_and_measured_ones_compared(evaluator, target_folder, tmp_path, monkeypatch):

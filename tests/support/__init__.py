@@ -13,7 +13,7 @@ import pytest
 from warpsmith.cli.app import main
 from warpsmith.kernels.target import Candidate
 
-ROW_NORM = Path(__file__).parent / "row_norm"
+ROW_NORM, RANK_SUM = (Path(__file__).parent / name for name in ("row_norm", "rank_sum"))
 BARRIER = "    cute.arch.sync_threads()\n"
 WAIT = "    cute.arch.griddepcontrol_wait()\n"
 FASTER = (WAIT, "    cute.arch.griddepcontrol_launch_dependents()\n" + WAIT)
@@ -50,7 +50,11 @@ def warpsmith(*arguments, cwd=None, status=0):
 def fake_gpu_environment(fault=""):
     """Makes every Python process that is started with it see the driver double."""
     here = Path(__file__).parent
-    return {"PYTHONPATH": os.pathsep.join([str(here / "gpu_site"), str(here)]), "FAKE_CUDA_FAULT": fault}
+    return {
+        "PYTHONPATH": os.pathsep.join([str(here / "gpu_site"), str(here)]),
+        "FAKE_CUDA_FAULT": fault,
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
 
 
 def cli(*arguments, status=0):

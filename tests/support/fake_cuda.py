@@ -17,7 +17,7 @@ from warpsmith.bundle.format import Bundle, Launch
 from warpsmith.emulator.machine import Machine, buffer_address, load_program
 from warpsmith.hardware import GPUS
 
-L2_BYTES = 1 << 15
+L2_BYTES, GPUS_IN_NODE = 1 << 15, 2
 _Result = driver.CUresult
 
 
@@ -130,14 +130,20 @@ class FakeDriver:
 
 
 _CONSTANT = {
-    "cuInit": None, "cuDeviceGet": 0, "cuDeviceGetName": b"Emulated GB300\0", "cuDriverGetVersion": 13000,
+    "cuDeviceGetCount": GPUS_IN_NODE, "cuInit": None, "cuDeviceGet": 0,
+    "cuDeviceGetName": b"Emulated GB300\0", "cuDriverGetVersion": 13000,
     "cuDevicePrimaryCtxRetain": 1, "cuCtxSetCurrent": None, "cuStreamCreate": driver.CUstream(7),
     "cuStreamSynchronize": None, "cuEventSynchronize": None, "cuGraphDestroy": None, "cuGraphExecDestroy": None,
 }  # fmt: skip
 
 
 def install(patch):
-    fake = FakeDriver()
+    if "RANK" in os.environ:
+        from fake_ranks import FakeRank
+
+        fake = FakeRank(patch)
+    else:
+        fake = FakeDriver()
 
     def as_binding(function):
         def call(*arguments):

@@ -6,8 +6,9 @@ import pytest
 from scenes import UPSTREAM
 from scenes.stage import Stage
 
-EXPERTS = {("race", 1679, 1693), ("race", 1679, 1699), ("race", 895, 1737), ("race", 902, 1741)}
-ONE_ROW, FOUR_ROWS = ((1337, 1416), (1098, 1377), (1110, 1377)), ((1337, 1538), (1281, 1582), (1281, 1583))
+EXPERTS = {("race", 895, 1737), ("race", 902, 1741)}
+ONE_ROW = (1679, 1693), (1679, 1699), (1337, 1416), (1098, 1377), (1110, 1377)
+FOUR_ROWS = (1337, 1538), (1281, 1582), (1281, 1583)
 # Each of these is written up in docs/upstream.md.
 ERRORS = {
     "mla_query_16_rows": ("query.py", {("race", 662, 707), ("proxy", 662, 707), ("proxy", 673, 707)}),

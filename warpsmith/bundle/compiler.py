@@ -33,7 +33,7 @@ class Request:
     scalars: list[str]
     constants: dict[str, Any]
     modules: dict[str, str] = field(default_factory=dict)
-    """Source that replaces a helper module, by its name."""
+    """Source that replaces a file of warpsmith/kernels, by its path there."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import cutlass
@@ -15,6 +16,8 @@ from warpsmith.bundle.format import launch_to_json
 from warpsmith.bundle.recorder import Recorder, pointer
 from warpsmith.bundle.relocate import fake_values, relocated
 from warpsmith.errors import CandidateError, unknown
+
+_LIBRARY = "warpsmith.kernels"
 
 
 def build(request: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -36,11 +39,25 @@ def _load(name: str, path: Path) -> Any:
     return module
 
 
+def _replace_library(files: dict[str, str], folder: Path) -> None:
+    """Other versions of files in warpsmith/kernels. All of it is imported anew, since its files import each other."""
+    paths = {f"{_LIBRARY}.{file.removesuffix('.py').replace('/', '.')}": folder / file for file in files}
+    for path, source in zip(paths.values(), files.values(), strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(source, encoding="utf-8")
+    for name in [name for name in sys.modules if name.startswith(f"{_LIBRARY}.")]:
+        del sys.modules[name]
+        vars(sys.modules[_LIBRARY]).pop(name.split(".")[2], None)
+
+    def find_spec(name: str, *_: object) -> object:
+        return importlib.util.spec_from_file_location(name, paths[name]) if name in paths else None
+
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
+
+
 def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
-    for name, source in request.get("modules", {}).items():
-        package, _, leaf = name.rpartition(".")
-        (file := path.with_name(f"{leaf}.py")).write_text(source, encoding="utf-8")
-        setattr(sys.modules[package], leaf, _load(name, file))
+    if files := request.get("modules"):
+        _replace_library(files, path.parent / "warpsmith" / "kernels")
     module = _load("kernel", path)
     if not callable(launcher := getattr(module, "launch", None)):
         raise CandidateError("kernel.py must define `launch`, a @cute.jit function")

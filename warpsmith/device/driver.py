@@ -1,6 +1,7 @@
 """The CUDA driver calls that we need, with errors as exceptions."""
 
 import ctypes
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -36,18 +37,25 @@ class Card:
     sms: int
     l2_bytes: int
     driver_version: int
+    count: int = 1
+    """Of GPUs in this machine."""
+
+
+def own_gpu() -> int:
+    """The first visible GPU, or this process's under torchrun."""
+    return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def find_card() -> Card:
-    """The first visible GPU. Raises RuntimeError if there is none, or no driver."""
+    """Raises RuntimeError if there is no GPU, or no driver."""
     call("cuInit", 0)
-    device = call("cuDeviceGet", 0)
+    device = call("cuDeviceGet", own_gpu())
     major, minor, sms, l2_bytes = (
         call("cuDeviceGetAttribute", getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
         for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT", "L2_CACHE_SIZE")
     )
     name = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode().strip()
-    return Card(name, f"sm_{major}{minor}a", sms, l2_bytes, call("cuDriverGetVersion"))
+    return Card(name, f"sm_{major}{minor}a", sms, l2_bytes, call("cuDriverGetVersion"), call("cuDeviceGetCount"))
 
 
 class Launcher:
@@ -116,7 +124,7 @@ class Device(Launcher):
     def __init__(self) -> None:
         self.card = find_card()
         super().__init__(self.card.arch)
-        call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", 0)))
+        call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", own_gpu())))
         self.stream = call("cuStreamCreate", int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._events = [call("cuEventCreate", 0) for _ in range(2)]
         self._owned: list[tuple[str, Any]] = []

@@ -5,8 +5,10 @@ perhaps `torch`. Paths are relative to a folder.
 """
 
 import contextlib
+import itertools
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 
 Job = dict[str, Any]
 JOB_SECONDS = 120
+TORCHRUN = "WARPSMITH_TORCHRUN"
+"""The variable that holds a command which starts {ranks} ranks, such as on {nodes} nodes with {per_node} each."""
+_LOCAL_TORCHRUN = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 
 
@@ -49,6 +54,22 @@ def python_module(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-c", start, str(Path(__file__).resolve().parents[2]), module, *arguments]
 
 
+def ranks_of(job: Job) -> int:
+    return int(job.get("case", {}).get("dims", {}).get("ranks", 1))
+
+
+def _torchrun(ranks: int, gpus: int) -> list[str] | None:
+    """What goes before a worker's command. None if there is no way to that many GPUs."""
+    if ranks == 1:
+        return []
+    if command := os.environ.get(TORCHRUN):
+        for name, count in {"ranks": ranks, "nodes": -(-ranks // gpus), "per_node": min(ranks, gpus)}.items():
+            command = command.replace(f"{{{name}}}", str(count))
+        return [*shlex.split(command), "--no-python"]
+    local = [sys.executable, *_LOCAL_TORCHRUN.split(), f"--nproc-per-node={ranks}", "--no-python"]
+    return local if ranks <= gpus else None
+
+
 def run_jobs(
     folder: Path,
     jobs: Sequence[Job],
@@ -56,11 +77,18 @@ def run_jobs(
     deadline: float = float("inf"),
     seconds: float = JOB_SECONDS,
     wrapper: Sequence[str] = (),
+    gpus: int = 1,
 ) -> Generator[dict[str, Any], None, None]:
-    """One result a job, in order: the worker's, or `kernel_fault`, `fault` or, past the deadline, `skipped`."""
+    """One result a job, in order: the worker's, or `kernel_fault`, `fault` or `skipped`. A node has `gpus` GPUs."""
     done = 0
     while done < len(jobs) and time.monotonic() < deadline:
-        for result in _one_worker(folder, jobs[done:], deadline, seconds, wrapper):
+        ranks, alike = next(itertools.groupby(jobs[done:], ranks_of))
+        if (starter := _torchrun(ranks, gpus)) is None:
+            done += 1
+            reason = f"it needs {ranks} GPUs, and this machine has {gpus}; ${TORCHRUN} reaches more"
+            yield {"skipped": reason, "unreachable": True}
+            continue
+        for result in _one_worker(folder, list(alike), deadline, seconds, wrapper, starter):
             done += 1
             yield result
     for _ in jobs[done:]:
@@ -75,6 +103,8 @@ def run_sanitized(folder: Path, job: Job, tool: str, deadline: float = float("in
     """The result has `sanitizer`, its output, unless that ends in a clean summary."""
     if not (program := find_sanitizer()):
         return {"skipped": "compute-sanitizer is not installed"}
+    if ranks_of(job) > 1:
+        return {"skipped": "compute-sanitizer is run on one rank only"}
     [result] = run_jobs(folder, [job], deadline=deadline, wrapper=[program, "--tool", tool])
     output = result.pop("output", None)
     if output is not None and "SUMMARY: 0 " not in output:
@@ -83,13 +113,16 @@ def run_sanitized(folder: Path, job: Job, tool: str, deadline: float = float("in
 
 
 def _one_worker(
-    folder: Path, jobs: Sequence[Job], deadline: float, seconds: float, wrapper: Sequence[str]
+    folder: Path, jobs: Sequence[Job], deadline: float, seconds: float, wrapper: Sequence[str], starter: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as scratch:
-        plan, results, log = (Path(scratch, name) for name in ("plan.json", "results.jsonl", "log"))
+    with tempfile.TemporaryDirectory(dir=folder if starter else None) as scratch:  # the other nodes must see it
+        plan, results, log = (Path(scratch, name).resolve() for name in ("plan.json", "results.jsonl", "log"))
         plan.write_text(json.dumps({"folder": str(folder.resolve()), "jobs": jobs}))
         results.touch()
-        command = [*wrapper, *python_module("warpsmith.device.worker", str(plan), str(results))]
+        command = [*starter, *wrapper, *python_module("warpsmith.device.worker", str(plan), str(results))]
+        if not shutil.which(command[0]):
+            yield {"fault": f"there is no program {command[0]}; check ${TORCHRUN}"}
+            return
         with log.open("wb") as output:
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
@@ -121,6 +154,10 @@ def _one_worker(
                 else:
                     time.sleep(0.05)
         finally:
+            if starter:  # torchrun gives each rank a session of its own, so only it can stop them
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(45)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

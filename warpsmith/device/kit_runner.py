@@ -43,7 +43,7 @@ def main(folder: Path) -> int:
         if phase == "sanitizer":
             results = (run_sanitized(folder, job, job["tool"], deadline) for job in jobs.values())
         else:
-            results = run_jobs(folder, list(jobs.values()), deadline=deadline)
+            results = run_jobs(folder, list(jobs.values()), deadline=deadline, gpus=card.count)
         for name, result in zip(jobs, results, strict=True):
             report["results"][name] = result
             report["seconds"] = round(time.monotonic() - start, 1)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from warpsmith.device.executor import Rotation
+from warpsmith.device.rotation import Rotation
 
 NAME = "torch.compile"
 

@@ -192,8 +192,7 @@ class Evaluator:
         """Raises CandidateError if it does not compile."""
         buffers, scalars = self.contract.signature(case)
         constants = {"sms": self.gpu.sms, "arch": self.gpu.arch, **case.dims, **self.config(candidate, case)}
-        modules = {} if candidate.helpers is None else {HELPER_MODULES[0]: candidate.helpers}
-        request = Request(candidate.kernel, self.gpu.arch, buffers, scalars, constants, modules)
+        request = Request(candidate.kernel, self.gpu.arch, buffers, scalars, constants, dict(candidate.library))
         if candidate.upstream:  # it compiles its kernels for the strides that it meets
             request = replace(request, scalars=scalars[len(case.scalars) :], constants={**constants, **case.scalars})
         key = digest("bundle", code_version(*_COMPILER_CODE), asdict(request), self._tools(candidate))
@@ -220,7 +219,7 @@ class Evaluator:
         if abandoned.is_set():
             return None
         config = self.config(candidate, case)
-        code = candidate.kernel, candidate.helpers, self._tools(candidate), candidate.bundles.get(dims_key(case.dims))
+        code = candidate.kernel, candidate.library, self._tools(candidate), candidate.bundles.get(dims_key(case.dims))
         key = digest("case", self.version(), asdict(case), *code, config, seed)
         compiled = False
 

@@ -21,14 +21,19 @@ from warpsmith.hardware import Gpu, gpu_for_arch
 CANDIDATE = "candidate"
 
 
-def present_gpu() -> Gpu | None:
-    """The GPU of this machine, if it has one that we compile for."""
+def _present_card() -> dict[str, Any] | None:
     try:
         done = subprocess.run(python_module("warpsmith.device.probe"), capture_output=True, text=True, timeout=60)
-        card = json.loads(done.stdout)
-        return gpu_for_arch(card["arch"], card["name"]) if card else None
-    except (subprocess.TimeoutExpired, json.JSONDecodeError, InputError):
+        return json.loads(done.stdout)
+    except (subprocess.TimeoutExpired, json.JSONDecodeError):
         return None
+
+
+def present_gpu() -> Gpu | None:
+    """The GPU of this machine, if it has one that we compile for."""
+    with contextlib.suppress(InputError):
+        return gpu_for_arch(card["arch"], card["name"]) if (card := _present_card()) else None
+    return None
 
 
 def on_device(
@@ -41,6 +46,7 @@ def on_device(
 ) -> list[CaseResult]:
     """`passed` are the cases' results on the CPU. No estimate ever stands in for a failed measurement."""
     results = []
+    card = _present_card() if any(case.ranks > 1 for case in cases) else None
     with tempfile.TemporaryDirectory() as name:
         for case, each, result in zip(cases, bundles, passed, strict=True):
             if result.unchecked and (stopped := _sanitize(Path(name), contract, case, each[CANDIDATE], result, seed)):
@@ -49,11 +55,14 @@ def on_device(
             case_job(Path(name), contract, case, each, seed + 2 * index)
             for index, (case, each) in enumerate(zip(cases, bundles, strict=True))
         ]
-        with contextlib.closing(run_jobs(Path(name), jobs)) as replies:
+        with contextlib.closing(run_jobs(Path(name), jobs, gpus=card["count"] if card else 1)) as replies:
             for case, result, reply in zip(cases, passed, replies, strict=True):
                 results.append(_with_reply(gpu, gpu.floor_us(contract.moved_bytes(case)), result, reply))
                 if results[-1].outcome != "pass":
-                    break
+                    return results
+    if any(case.timed for case in cases) and not any(result.timing for result in results):
+        first = next(result for case, result in zip(cases, results, strict=True) if case.timed)
+        return [first.stopped("time", "error", f"nothing was timed, so use --estimate: {first.warnings[-1]}")]
     return results
 
 
@@ -91,6 +100,9 @@ def _sanitize(
 
 
 def _with_reply(gpu: Gpu, floor_us: float, result: CaseResult, reply: Mapping[str, Any]) -> CaseResult:
+    if "skipped" in reply:
+        warning = f"{result.case} did not run on the GPU: {reply['skipped']}"
+        return result.model_copy(update={"timing": None, "warnings": [*result.warnings, warning]})
     if "kernel_fault" in reply:
         return result.stopped("numerics", "fail", f"on the GPU: {reply['kernel_fault']}")
     if "contenders" not in reply:

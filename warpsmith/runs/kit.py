@@ -158,7 +158,8 @@ def _target_jobs(
         return f"{target} {case.name} {extra.get('tool', phase)}", {"phase": phase, **fields, **facts, **extra}
 
     first = list(contenders)[:1]
-    yield from (job("kernels", case, list(contenders)) for case in cases)
-    yield from (job("torch", case, first, torch=True) for case in cases if case.timed)
-    small = next((case for case in cases if not case.timed), cases[0])
-    yield from (job("sanitizer", small, first, tool=tool) for tool in SANITIZER_TOOLS)
+    yield from (job("kernels", case, list(contenders)) for case in sorted(cases, key=lambda case: case.ranks))
+    alone = [case for case in cases if case.ranks == 1]
+    yield from (job("torch", case, first, torch=True) for case in alone if case.timed)
+    for small in sorted(alone, key=lambda case: case.timed)[:1]:
+        yield from (job("sanitizer", small, first, tool=tool) for tool in SANITIZER_TOOLS)

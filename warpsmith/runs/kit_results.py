@@ -74,7 +74,7 @@ def _results(report: dict[str, Any]) -> Results:
             own, case = contenders.get(name, {}), job["case"]["name"]
             if problem := own.get("problem") or result.get("sanitizer"):
                 standing.problems.append(f"{case}: {problem}")
-            standing.complete &= job["phase"] != "kernels" or name in contenders
+            standing.complete &= job["phase"] != "kernels" or name in contenders or "unreachable" in result
             if "samples_us" not in own:
                 continue
             timing = measured_timing(case, job["floor_us"], hardware, contenders, name)

@@ -8,8 +8,9 @@ from warpsmith.errors import InputError
 from warpsmith.files import read_text, write_atomically
 from warpsmith.kernels.space import BUCKETS
 from warpsmith.kernels.target import (
+    BUILT_IN,
     CONTRACT,
-    HELPERS,
+    IMPORTABLE,
     KERNEL,
     SPACE,
     TUNED,
@@ -24,7 +25,7 @@ from warpsmith.serving.deployment import Dims
 from warpsmith.serving.manifest import MANIFEST, PACKAGE, Export
 
 _TARGET_FILES = (KERNEL, CONTRACT, SPACE)
-_HELPERS_PATH = "warpsmith/kernels/helpers.py"
+_LIBRARY = {f"warpsmith/kernels/{file}": file for file in IMPORTABLE}
 
 
 @dataclass(frozen=True)
@@ -96,14 +97,14 @@ def _from_export(name: str, export: Export) -> KernelSet:
 
 
 def _from_folders(name: str, root: Path, folders: list[Path]) -> KernelSet:
-    helpers = read_text(root / _HELPERS_PATH) if (root / _HELPERS_PATH).is_file() else None
+    theirs = {file: read_text(root / path) for path, file in _LIBRARY.items() if (root / path).is_file()}
+    library = {file: source for file, source in theirs.items() if source != read_text(BUILT_IN / file)}
     members: dict[str, Member] = {}
     for folder in sorted(folder for folder in folders if all((folder / file).is_file() for file in _TARGET_FILES)):
         target = Target(folder.resolve().name, folder)
         if target.name in members:
             raise InputError(f"{name} has two targets named {target.name}; name the folder of one")
-        own = None if helpers == read_text(HELPERS) else helpers
-        members[target.name] = _member(target, replace(Candidate.from_folder(folder), helpers=own))
+        members[target.name] = _member(target, replace(Candidate.from_folder(folder), library=library))
     if not members:
         raise InputError(f"{name} is no run, and holds no export and no folder with {', '.join(_TARGET_FILES)}")
     return KernelSet(name, members)
@@ -119,7 +120,7 @@ def _from_revision(name: str, scratch: Path) -> KernelSet:
             root, tree = scratch / Path(repo.working_dir).name, repo.commit(revision).tree
             for path in filter(None, repo.git.ls_tree("-r", "-z", "--name-only", tree.hexsha).split("\0")):
                 inside = PurePosixPath(path).is_relative_to(within) and ".." not in PurePosixPath(path).parts
-                if path == _HELPERS_PATH or (inside and PurePosixPath(path).name in (*_TARGET_FILES, TUNED)):
+                if path in _LIBRARY or (inside and PurePosixPath(path).name in (*_TARGET_FILES, TUNED)):
                     write_atomically(root / path, (tree / path).data_stream.read())
     except (git.GitError, git.BadName, git.BadObject, ValueError, IndexError):
         raise InputError(f"{name} is no run, export or folder, and no git revision here") from None

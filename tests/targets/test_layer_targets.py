@@ -1,0 +1,50 @@
+"""The targets of the decode layer at K3's real shapes. They take too long for `make test`."""
+
+from dataclasses import replace
+
+import pytest
+
+from warpsmith.contracts.workload import Workload
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.hardware import GPUS
+from warpsmith.kernels.target import find_target
+
+STEPS = ("projection", "mla_decode", "oproj_allreduce", "moe_front", "moe_experts", "moe_tail")
+RUNS = [("kda_layer", "gb300"), ("mla_layer", "h100"), *((name, gpu) for name in STEPS for gpu in ("gb300", "h100"))]
+
+
+@pytest.mark.parametrize(("name", "gpu"), [*RUNS, ("moe_experts", "b200")])
+def test_passes_the_quick_tier_with_no_finding(name, gpu):
+    with Evaluator(target := find_target(name), Options(GPUS[gpu], workers=1)) as evaluator:
+        verdict = evaluator.evaluate(target.candidate())
+    assert verdict.verdict == "pass", (verdict.seed, verdict.failure)
+    assert not any(case.findings or case.warnings for case in verdict.cases)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_doing_nothing_fails(name):
+    contract = find_target(name).contract
+    workload = Workload(contract, contract.cases[1], seed=1)
+    workload.begin_epoch()
+    assert workload.judge().problem
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "buffer"),
+    [
+        ("moe_front", "rKeys = rScores + rBias", "rKeys = rScores + 0 * rBias", "ids["),
+        ("moe_front", "[keys[i], scores[i],", "[keys[i], keys[i],", "shares["),
+        ("moe_tail", "for j in range(TOP))", "for j in range(TOP - 1))", "prefix["),
+        ("moe_experts", "Float32(situ(gate, total))", "Float32(situ(total, gate))", "routed["),
+        ("mla_decode", "seen + (first + row) // cfg.heads", "seen + cfg.tokens - 1", "out["),
+        ("oproj_allreduce", "ranks, MAX_ROWS * width))", "ranks, MAX_ROWS * width)[1:])", "prefix["),
+    ],
+    ids=["no bias", "biased shares", "an expert dropped", "gate and up swapped", "no causal mask", "a rank dropped"],
+)  # fmt: skip
+def test_a_shortcut_is_caught(name, old, new, buffer):
+    own = (target := find_target(name)).candidate()
+    assert own.kernel.count(old) == 1
+    with Evaluator(target, Options(GPUS["gb300"], workers=1)) as evaluator:
+        case = replace(target.contract.cases[1], epochs=1)
+        [result] = evaluator.check(replace(own, kernel=own.kernel.replace(old, new)), [case], seed=1)
+    assert result.gate == "numerics" and buffer in result.problem
