@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     """No test reads the user's cache, or can reach a real model's endpoint."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would our children
     os.environ["WARPSMITH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ |= {
         "OPENAI_API_KEY": "dummy-key-1234",

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import sysconfig
 
+import pytest
 from support import fake_gpu_environment, warpsmith
 
 SANITIZER = """#!/bin/sh
@@ -50,6 +51,13 @@ print(warpsmith.__file__, {"cutlass", "pydantic", "rich", "optuna"} & set(sys.mo
     assert (flagged["name"], flagged["us"]) == ("shipped", None)
     assert "measured on Emulated GB300" in shown and "no torch.compile baseline" in shown
     assert (tmp_path / result["stored"]).read_text() == (tmp_path / "results.json").read_text()
+
+    assert "estimates were off by a median of" in shown
+    verdict, shown = warpsmith("evaluate", target_folder, "--gpu", "gb300", "--estimate", cwd=tmp_path)
+    launch = next(share for share in verdict["cases"][0]["profile"]["shares"] if share["cause"] == "launch")
+    assert launch["us"] == pytest.approx(result["ceilings"]["pdl_boundary_us"]) and result["calibration"] in shown
+    (tmp_path / result["calibration"]).write_text('{"format": 1}')
+    assert "card: Field required" in warpsmith("evaluate", target_folder, cwd=tmp_path, status=2)[0]["error"]
 
     assert run_kit(kit, "--minutes", "0", **fake_gpu_environment()).returncode == 0
     assert {next(iter(each)) for each in json.loads((tmp_path / "results.json").read_text())["results"].values()} == {

@@ -3,6 +3,7 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from support import BARRIER, row_norm
 
+from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN
 from warpsmith.search_spaces.tuner import tune
 
 
@@ -29,7 +30,8 @@ def test_an_infeasible_configuration_never_wins(evaluator, tmp_path, edits, prob
     [bucket] = tuning.buckets
     assert len(bucket.trials) == 4 and all(trial.config["warps"] != 4 for trial in bucket.trials)
     assert all((trial.us is None and problem in trial.problem) != trial.config["safe"] for trial in bucket.trials)
-    assert bucket.best.config["safe"] and bucket.best.us == min(trial.us for trial in bucket.trials if trial.us)
+    assert bucket.best.config["safe"]
+    assert bucket.best.us <= MIN_ESTIMATED_GAIN * min(trial.us for trial in bucket.trials if trial.us)
     assert tuning.candidate.tuned == {"gb300": {"2-8": {"config": bucket.best.config, "source": "estimated"}}}
     assert evaluator.evaluate(tuning.candidate, full=True).us == pytest.approx(bucket.best.us)
 

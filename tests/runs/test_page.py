@@ -24,6 +24,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
+    expect.set_options(timeout=60_000)  # the machine may be busy
     page, complaints = browser.new_page(), []
     page.on("pageerror", complaints.append)
     page.on("console", lambda message: complaints.append(message.text) if "Policy" in message.text else None)

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -48,6 +49,7 @@ def evaluator_options(
     from warpsmith.device.jobs import find_sanitizer
     from warpsmith.evaluators.evaluator import Options
     from warpsmith.evaluators.measure import present_gpu
+    from warpsmith.evaluators.timing import calibration
 
     present = None if chosen and estimate else present_gpu()
     chosen = chosen or present or GPUS["gb300"]
@@ -55,4 +57,8 @@ def evaluator_options(
     if accept_unknown and not (measure and find_sanitizer()):
         lacking = "compute-sanitizer on the PATH" if measure else f"a {chosen.name} in this machine, and no --estimate"
         raise InputError(f"--accept-unknown needs {lacking}")
-    return Options(chosen, measure, allow_unsandboxed, Limits(seconds=compile_seconds), accept_unknown)
+    if (path := calibration.path_of(chosen)).exists():
+        print(f"Estimates use the constants in {path}.", file=sys.stderr)
+    return Options(
+        calibration.calibrated(chosen), measure, allow_unsandboxed, Limits(seconds=compile_seconds), accept_unknown
+    )

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,7 +8,8 @@ import typer
 
 from warpsmith.cli import common
 from warpsmith.files import read_text, write_atomically
-from warpsmith.kernels.target import built_in_targets, find_target
+from warpsmith.hardware import gpu_for_arch
+from warpsmith.kernels.target import Target, built_in_targets, find_target
 
 if TYPE_CHECKING:
     from warpsmith.cli.terminal import Terminal
@@ -18,7 +20,7 @@ def kit(
     run_dir: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="Measure this run's best candidates.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("kit"),
     results: Annotated[Path | None, typer.Option("--import", metavar="FILE", help="Take a kit's results back.")] = None,
-    target: Annotated[list[str] | None, typer.Option(help="Without RUN: only this target; repeatable.")] = None,
+    target: Annotated[list[str] | None, typer.Option(help="Without RUN; repeatable. Default: all for one GPU.")] = None,
     spread: Annotated[int, typer.Option(min=0, help="Without RUN: other tile configurations of each kernel.")] = 4,
     top: Annotated[int, typer.Option(min=1, help="With RUN: candidates to measure, besides its start.")] = 4,
     gpu: common.GpuOption = None,
@@ -43,12 +45,16 @@ def kit(
                 out, options, [run.target], lambda evaluator: run_contenders(run, evaluator, top), terminal.say, run
             )
         else:
-            targets = [find_target(name) for name in target] if target else built_in_targets()
+            targets = [find_target(name) for name in target] if target else _on_one_gpu()
             write_kit(out, options, targets, lambda evaluator: built_in_contenders(evaluator, spread), terminal.say)
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     terminal.say(f"Wrote {out} ({size / 1e6:.1f} MB). On a {options.gpu.name} node, run: python {out.name}/run.py")
     if as_json:
         print(json.dumps({"kit": str(out.resolve()), "gpu": options.gpu.name, "bytes": size}))
+
+
+def _on_one_gpu() -> list[Target]:
+    return [target for target in built_in_targets() if all(case.ranks == 1 for case in target.contract.cases)]
 
 
 def _import(path: Path, run_dir: Path | None, terminal: "Terminal", as_json: bool) -> int:
@@ -63,6 +69,7 @@ def _import(path: Path, run_dir: Path | None, terminal: "Terminal", as_json: boo
             best = run.best.id if run.best else None
     write_atomically(stored := home / "measurements" / results.file_name, read_text(path))
     _show(terminal, results)
+    calibration = _recalibrate(terminal, results)
     terminal.say(f"\nStored as {stored}." + (f" The run's best is {best}." if best else ""))
     if as_json:
         ranking = [
@@ -76,8 +83,29 @@ def _import(path: Path, run_dir: Path | None, terminal: "Terminal", as_json: boo
             for s in results.standings
         ]
         facts = {"source": "measured", "card": results.card, "ceilings": results.ceilings, "notes": results.notes}
-        print(json.dumps({**facts, "ranking": ranking, "best": best, "stored": str(stored)}))
+        print(
+            json.dumps({**facts, "ranking": ranking, "best": best, "stored": str(stored), "calibration": calibration})
+        )
     return int(any(standing.us is None for standing in results.standings))
+
+
+def _recalibrate(terminal: "Terminal", results: "Results") -> str | None:
+    from warpsmith.evaluators.timing.calibration import recalibrate
+
+    if errors := results.model_errors:
+        median, worst = statistics.median(map(abs, errors)), max(errors, key=abs)
+        terminal.say(
+            f"\nThe kit's {len(errors)} estimates were off by a median of {median:.0%}, and {worst:+.0%} at worst."
+        )
+    gpu = gpu_for_arch(results.card["arch"], results.card["name"])
+    try:
+        path = recalibrate(gpu, results.ceilings, results.card["name"], results.date)
+    except (KeyError, ValueError) as error:
+        why = "the kit measured no ceilings" if isinstance(error, KeyError) else error
+        terminal.say(f"The timing model is not recalibrated: {why}", "yellow")
+        return None
+    terminal.say(f"From this folder, estimates for {gpu.name} now use the card's ceilings. Remove {path} to undo that.")
+    return str(path)
 
 
 def _show(terminal: "Terminal", results: "Results") -> None:

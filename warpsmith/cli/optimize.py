@@ -9,7 +9,7 @@ import typer
 
 from warpsmith.cli import common
 from warpsmith.errors import InputError
-from warpsmith.kernels.target import find_target
+from warpsmith.kernels.target import Target, find_target
 
 if TYPE_CHECKING:
     from warpsmith.agent.budget import Budget, Prices
@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 
 
 def optimize(
-    name: common.TargetArgument,
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="TARGET", help="A name from `warpsmith targets`, a target's folder, or k3 for a whole decode step."
+        ),
+    ],
     run_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="An existing run resumes. Default: a new one in runs/.")
     ] = None,
@@ -54,13 +59,16 @@ def optimize(
     as_json: common.JsonOption = False,
 ) -> None:
     """The main job: edit a kernel, check and time each edit, and tune the best."""
-    target = find_target(name)
+    target = None if name.lower() == "k3" else find_target(name)
+    if kernel and not target:
+        raise InputError("--kernel replaces one target's kernel, so it cannot go with k3")
     options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
 
     from warpsmith.agent import loop
     from warpsmith.agent.budget import Budget, Limits
     from warpsmith.agent.models import MODELS, Endpoint
     from warpsmith.agent.workshop import Workshop
+    from warpsmith.cli.optimize_k3 import Outcome, optimize_step
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.evaluator import Evaluator
     from warpsmith.runs.store import Run
@@ -69,30 +77,39 @@ def optimize(
     endpoint = Endpoint(model, base_url, api_key_env, reasoning_effort) if model else None
     client = MODELS[api or ("chat" if base_url else "responses")](endpoint) if endpoint else None
     limits = Limits(max_steps, max_minutes, max_tokens, 5 if max_dollars is None else max_dollars)
-    folder = run_dir or Path("runs", f"{target.name}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
-    start = target.candidate(kernel)
-    with (
-        Evaluator(target, options) as evaluator,
-        Run.open_or_create(folder, target, options.gpu.name, evaluator.source) as run,
-        Terminal(as_json) as terminal,
-    ):
-        if kernel and run.entries and not run.find(start):
-            raise InputError(f"the run in {folder} started from another kernel than {kernel}; start a new one")
-        evaluator.on_progress = terminal.progress
-        terminal.say(f"Optimizing {target.name} for {options.gpu.name} ({options.gpu.arch}) in {folder}", "bold")
-        terminal.say(
-            "Times are measured on this machine's GPU."
-            if options.measure
-            else "No GPU is used: times are estimated by a model."
-        )
-        if model and not rates:
-            terminal.say(f"The prices of {model} are unknown, so no dollar budget applies. Give --prices for one.")
-        budget = Budget(run, limits, rates)
-        ending = loop.optimize(Workshop(run, evaluator, terminal, trials), budget, client, start if kernel else None)
-        _summarize(terminal, run, budget, ending)
-        if as_json:
-            print(json.dumps(_as_json(run, budget, ending)))
-    raise typer.Exit(ending.status)
+    folder = run_dir or Path("runs", f"{target.name if target else 'k3'}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+
+    def run_one(target: Target, folder: Path, limits: Limits) -> Outcome:
+        start = target.candidate(kernel)
+        with (
+            Evaluator(target, options) as evaluator,
+            Run.open_or_create(folder, target, options.gpu.name, evaluator.source) as run,
+            Terminal(as_json) as terminal,
+        ):
+            if kernel and run.entries and not run.find(start):
+                raise InputError(f"the run in {folder} started from another kernel than {kernel}; start a new one")
+            evaluator.on_progress = terminal.progress
+            terminal.say(f"Optimizing {target.name} for {options.gpu.name} ({options.gpu.arch}) in {folder}", "bold")
+            terminal.say(
+                "Times are measured on this machine's GPU."
+                if options.measure
+                else "No GPU is used: times are estimated by a model."
+            )
+            if model and not rates:
+                terminal.say(f"The prices of {model} are unknown, so no dollar budget applies. Give --prices for one.")
+            budget = Budget(run, limits, rates)
+            ending = loop.optimize(
+                Workshop(run, evaluator, terminal, trials), budget, client, start if kernel else None
+            )
+            _summarize(terminal, run, budget, ending)
+            return _as_json(run, budget, ending), ending.status
+
+    result, status = (
+        run_one(target, folder, limits) if target else optimize_step(folder, options, limits, as_json, run_one)
+    )
+    if as_json:
+        print(json.dumps(result))
+    raise typer.Exit(status)
 
 
 def _prices(model: str | None, text: str | None, max_dollars: float | None) -> "Prices | None":

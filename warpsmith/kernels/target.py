@@ -107,12 +107,12 @@ class Target:
     def baselines(self, arch: str) -> dict[str, Candidate]:
         """The shipped kernel, the plain version that its series of patches starts from, and upstream's."""
         plain = Candidate.from_folder(self.series) if (self.series / KERNEL).exists() else None
-        upstream = self.upstream() if arch in environment.ARCHITECTURES and environment.vllm_python() else None
-        return {
-            name: each
-            for name, each in {"shipped": self.candidate(), "plain": plain, UPSTREAM: upstream}.items()
-            if each
-        }
+        found = {"shipped": self.candidate(), "plain": plain, UPSTREAM: self.upstream_for(arch)}
+        return {name: each for name, each in found.items() if each}
+
+    def upstream_for(self, arch: str) -> Candidate | None:
+        """If it can be compiled here."""
+        return self.upstream() if arch in environment.ARCHITECTURES and environment.vllm_python() else None
 
     def upstream(self) -> Candidate | None:
         """Only for a built-in contract, or a run's copy of one. It serves the timed cases."""

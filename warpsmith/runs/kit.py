@@ -132,7 +132,7 @@ def _target_jobs(
 ) -> Iterator[tuple[str, Job]]:
     target, cases = evaluator.target.name, evaluator.contract.cases
     estimates: dict[str, dict[str, float]] = defaultdict(dict)
-    if upstream := evaluator.target.baselines(evaluator.gpu.arch).get(UPSTREAM):
+    if upstream := evaluator.target.upstream_for(evaluator.gpu.arch):
         contenders[UPSTREAM] = upstream
     for name, candidate in list(contenders.items()):
         say(f"{target}: checking {name}")

@@ -41,6 +41,8 @@ class Results:
     standings: list[Standing]
     """By target, fastest first."""
     notes: list[str]
+    model_errors: list[float]
+    """Of each estimate that the kit was written with, as a share of the measured time."""
 
     @property
     def file_name(self) -> str:
@@ -60,7 +62,7 @@ def read_results(path: Path) -> Results:
 
 
 def _results(report: dict[str, Any]) -> Results:
-    card, notes = report["card"], []
+    card, notes, errors = report["card"], [], []
     standings: dict[tuple[str, str], Standing] = {}
     hardware = gpu_for_arch(card["arch"], card["name"]).name
     for title, job in report["plan"]["jobs"].items():
@@ -80,6 +82,7 @@ def _results(report: dict[str, Any]) -> Results:
             timing = measured_timing(case, job["floor_us"], hardware, contenders, name)
             if job["phase"] == "kernels":
                 standing.timings.append(timing)
+                errors += [job["estimates"][name] / timing.us - 1] if name in job["estimates"] else []
             for earlier in standing.timings if job["phase"] == "torch" else ():
                 if earlier.case == case:
                     earlier.baselines |= timing.baselines
@@ -90,7 +93,7 @@ def _results(report: dict[str, Any]) -> Results:
                 )
     ranked = sorted(standings.values(), key=lambda standing: (standing.target, standing.us is None, standing.us or 0))
     ceilings = {name: float(value) for name, value in report["results"].get("ceilings", {}).get("ceilings", {}).items()}
-    return Results(card, report["date"], report["plan"].get("run"), ceilings, ranked, notes)
+    return Results(card, report["date"], report["plan"].get("run"), ceilings, ranked, notes, errors)
 
 
 def import_into_run(run: Run, results: Results) -> None:

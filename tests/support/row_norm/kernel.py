@@ -18,12 +18,13 @@ def row_norm(x, weight, memo, out, stride: cutlass.Int64, cfg: cutlass.Constexpr
     count = cfg.width // (32 * cfg.warps)
     partial = cutlass.memory.SmemAllocator().allocate_array(Float32, cfg.warps, byte_alignment=16)
     scales = load(weight + thread * count, count) * 2.0
+    nothing = lane_sum(scales[0]) * 1e-30  # the warp waits for its weights here
     cute.arch.griddepcontrol_wait()
     values = load(x + row * stride + thread * count, count)
     square = lane_sum(dot(values, values))
     if thread % 32 == 0:
         store(partial + thread // 32, square)
     cute.arch.sync_threads()
-    total = load(partial, cfg.warps).reduce(cute.ReductionOp.ADD, 0.0, 0)
+    total = load(partial, cfg.warps).reduce(cute.ReductionOp.ADD, 0.0, 0) + nothing
     inverse = 0.5 * cute.math.rsqrt(total / cfg.width + 1e-5)
     store(out + row * cfg.width + thread * count, values * inverse * scales)
