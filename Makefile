@@ -46,5 +46,5 @@ lint: setup
 	$(BIN)/mypy
 
 benchmarks: setup .venv-vllm/installed
-	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation timing_model verdict_time demo; do \
+	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation timing_model kernels verdict_time demo; do \
 		$(BIN)/python benchmarks/$$script.py || exit; done

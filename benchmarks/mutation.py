@@ -41,8 +41,9 @@ class Trial:
     """One scene, and what the checker says of it unchanged."""
 
     def __init__(self, compilers: Compilers, name: str) -> None:
-        self._compilers, self._name = compilers, name
-        self.bundles = list(self._play(0, None, False).bundles.values())
+        self._compilers, self._name, self._budget = compilers, name, 10**9
+        unchanged = self._play(0, None, False)
+        self.bundles, self._budget = list(unchanged.bundles.values()), 10**6 + 3 * unchanged.machine.instructions
         self._known = {error for seed in SCHEDULES for error in self._outcome(seed, None, False)[0]}
 
     def judge(self, seed: int, mutant: Mutant, trap: bool = False) -> tuple[bool, bool]:
@@ -55,7 +56,7 @@ class Trial:
             ptx = mutated(bundle.ptx, mutant, trap) if mutant and mutant.kernel == kernel else bundle.ptx
             return replace(bundle, ptx=strengthened(ptx, MENDED[kernel]) if kernel in MENDED else ptx)
 
-        SCENES[self._name](stage := Stage(self._compilers, schedule_seed=seed, change=change))
+        SCENES[self._name](stage := Stage(self._compilers, schedule_seed=seed, budget=self._budget, change=change))
         return stage
 
     def _outcome(self, seed: int, mutant: Mutant | None, trap: bool) -> tuple[list[str], bool]:

@@ -23,6 +23,7 @@ UPSTREAM: dict[str, Scene] = {
     "mla_query_16_rows": partial(one_rank.mla_query, rows=16),
     "mla_value": one_rank.mla_value,
     "experts_1_row": partial(experts.routed, rows=1, blocks=136),
+    "experts_1_row_few_blocks": partial(experts.routed, rows=1, blocks=16),
     "experts_4_rows": partial(experts.routed, rows=4, blocks=12),
     "oproj_tp8": partial(ranks.oproj, tp=8, rows=1, epochs=3),
     "moe_tail_tp8": partial(ranks.moe_tail, rows=1, epochs=4),

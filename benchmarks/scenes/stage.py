@@ -84,9 +84,11 @@ class Stage:
         compilers: Compilers,
         *,
         schedule_seed: int = 0,
+        budget: int = 1_000_000_000,
         change: Callable[[str, Bundle], Bundle] = lambda _, bundle: bundle,
     ) -> None:
         self._compilers, self._schedule_seed, self._change = compilers, schedule_seed, change
+        self._budget = budget
         self.findings: list[Finding] = []
         self.problems: list[str] = []
         self.worst_error = self.seconds = 0.0
@@ -97,7 +99,7 @@ class Stage:
 
     def open(self, ranks: int = 1) -> None:
         self.ranks = ranks
-        self.machine = Machine(GPU, ranks, schedule_seed=self._schedule_seed, budget=1_000_000_000, trace=self.traces)
+        self.machine = Machine(GPU, ranks, schedule_seed=self._schedule_seed, budget=self._budget, trace=self.traces)
 
     def place(self, name: str, tensor: torch.Tensor, access: Access = CONSTANT, home: int = -1) -> Pointer:
         """The kernel works on this very tensor."""

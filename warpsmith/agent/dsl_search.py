@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from warpsmith.kernels.target import HELPERS
+from warpsmith.kernels.target import HARDWARE_OPS, HELPERS
 
 # Where a kernel finds what these files and folders of the `cutlass` package define.
 _EXPORTED_AS = {
@@ -37,7 +37,7 @@ class Symbol(NamedTuple):
 def symbols() -> list[Symbol]:
     spec = importlib.util.find_spec("cutlass")
     root = Path(str(spec and spec.origin)).parent
-    files = [(HELPERS, "warpsmith.kernels.helpers")]
+    files = [(file, f"warpsmith.kernels.{file.stem}") for file in (HELPERS, HARDWARE_OPS)]
     for place, module in _EXPORTED_AS.items():
         files += [
             (file, module)

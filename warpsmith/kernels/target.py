@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from warpsmith.contracts.spec import Case, Contract
 
 BUILT_IN = Path(__file__).parent
-HELPERS = BUILT_IN / "helpers.py"
+HELPERS, HARDWARE_OPS = BUILT_IN / "helpers.py", BUILT_IN / "hardware_ops.py"
 KERNEL, SPACE, TUNED, CONTRACT = "kernel.py", "space.toml", "tuned.json", "contract.py"
 UPSTREAM = "upstream"
 IMPORTABLE = (
-    "helpers.py",
-    "hardware_ops.py",
+    HELPERS.name,
+    HARDWARE_OPS.name,
     *sorted(f"{file.parent.name}/{KERNEL}" for file in BUILT_IN.glob(f"*/{KERNEL}")),
 )
 """What a candidate may import: the device helpers, and the built-in kernels."""
