@@ -48,7 +48,9 @@ def main() -> None:
                 theirs = cell(counts(GPU, launches))
             timing = times[name] = result.timing
             row = [f"`{name}`", case.name, f"{timing.us:.2f}", format_baseline(timing, "upstream")]
-            print("|", " | ".join([*row, f"{timing.floor_us:.2f}", cell(result.profile.counts), theirs]), "|", flush=True)
+            print(
+                "|", " | ".join([*row, f"{timing.floor_us:.2f}", cell(result.profile.counts), theirs]), "|", flush=True
+            )
     compilers.close()
     step_us = KDA_LAYERS * times["kda_layer"].us + MLA_LAYERS * times["mla_layer"].us
     print(f"{KDA_LAYERS} KDA layers and {MLA_LAYERS} MLA layers: {step_us / 1e3:.2f} ms")

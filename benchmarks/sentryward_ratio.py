@@ -26,7 +26,8 @@ VERSION, TIME_LIMIT_S = "0.1.1", 300
 ENVIRONMENT = Path(__file__).parents[1] / "build" / f"sentryward-{VERSION}"
 FINISHED = ("race_free", "potential_race", "not_wellsynced", "invalid_lifecycle")
 _LOAD = r"ld\.param(?:\.v(\d))?\.[a-z](\d+)\s[^;]*_param_(\d+)(?:\+(\d+))?\]"
-SCENES = {name: scene for name, scene in (OURS | UPSTREAM).items() if "tp8" not in name and "experts" not in name}
+_SEVERAL_LAUNCHES = re.compile("tp8|experts|shot|our_moe|our_mla")
+SCENES = {name: scene for name, scene in (OURS | UPSTREAM).items() if not _SEVERAL_LAUNCHES.search(name)}
 
 
 def their_input(bundle: Bundle, scalars: dict[str, int]) -> dict[str, Any]:
