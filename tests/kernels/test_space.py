@@ -45,3 +45,11 @@ def test_a_fault_in_a_contract_is_named_with_its_line(target_folder):
     (target_folder / "contract.py").write_text("import torch\ntorch.nothing\n")
     with pytest.raises(InputError, match=r"contract\.py:2: AttributeError"):
         find_target(str(target_folder)).candidate()
+
+
+def test_constraints_are_parsed_only_as_the_space_is_read(monkeypatch):
+    space = parse_space(GOOD, "space.toml", [{"rows": 64}])
+    with monkeypatch.context() as patch:
+        patch.delattr("ast.parse")  # which is not safe in the evaluator's threads
+        broken = [space.broken_constraint({"warps": warps}, {"rows": 32}) for warps in (2, 4)]
+    assert broken == [None, "warps * rows <= 64"]

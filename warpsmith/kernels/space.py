@@ -1,6 +1,7 @@
 """A target's space.toml: its tunable parameters and their constraints. A model may have written it."""
 
 import ast
+import functools
 import itertools
 import keyword
 import math
@@ -25,6 +26,8 @@ _OPERATORS = {
     for kind, function in simpleeval.DEFAULT_OPERATORS.items()
     if kind not in (ast.Pow, ast.LShift)  # these could make numbers too large to compute
 }
+# Each constraint is parsed once, as its space is read. In Python 3.11, threads that parse at once break each other.
+_parsed = functools.cache(simpleeval.SimpleEval.parse)
 
 
 def bucket_of(rows: int) -> str:
@@ -57,7 +60,7 @@ class Space(pydantic.BaseModel, extra="forbid", frozen=True, strict=True):
         evaluator = simpleeval.SimpleEval(_OPERATORS, {"min": min, "max": max}, {**dims, **config})
         for constraint in self.constraints:
             try:
-                if not evaluator.eval(constraint):
+                if not evaluator.eval(constraint, _parsed(constraint)):
                     return constraint
             except ZeroDivisionError:
                 return constraint
