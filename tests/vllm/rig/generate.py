@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import torch
 from vllm import LLM, SamplingParams
 from vllm.forward_context import get_forward_context
 
@@ -48,6 +49,8 @@ def generate(llm, prompts, tokens):
 
 
 def start(options):
+    # Where the CPU has these instructions, vLLM overrides the state's dtype, as it does not on a GPU.
+    torch.cpu._is_avx512_bf16_supported = lambda: False
     defaults = {
         "load_format": "random", "skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64,
         "max_num_seqs": 3, "max_num_batched_tokens": 64, "max_logprobs": -1, "enable_prefix_caching": False,
