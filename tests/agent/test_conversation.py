@@ -36,7 +36,7 @@ def test_a_whole_session(optimize, api, tmp_path):
             call("read"),
             call("search_dsl", query="launch dependents"),
             call("profile"),
-            call("sass", first_line=22, last_line=22),
+            call("sass", first_line=23, last_line=23),
         ],
         [call("edit", old=BARRIER, new=""), call("evaluate", reason="No barrier")],
         [call("checkout", candidate="best"), *IMPROVE],
@@ -50,7 +50,7 @@ def test_a_whole_session(optimize, api, tmp_path):
     read, found, profile, sass, _, racy, _, _, faster, _, _, tuned = server.results
     assert "  22 " + WAIT in read and "cute.arch.griddepcontrol_launch_dependents(" in found
     assert "memory latency" in profile and "values = load(x" in profile and "LDG.E.128" in sass
-    assert "fail at the sync gate" in racy and "kernel.py:25" in racy
+    assert "fail at the sync gate" in racy and "kernel.py:26" in racy
     assert "floor" in faster and "x as fast" in faster and "rows 2-8: warps=" in tuned
     assert [entry.outcome for entry in run.entries.values()] == ["pass", "fail", "pass", "pass", "pass"]
     assert (ending.status, run.best.id) == (0, "c4") and run.best.verdict.us < run.start.verdict.us
