@@ -1,9 +1,9 @@
 """Scenes that are cases of our contracts."""
 
 from scenes.stage import GPU, Stage
-from warpsmith.bundle.compiler import Request
 from warpsmith.contracts import Case
 from warpsmith.contracts.workload import Workload
+from warpsmith.evaluators.evaluator import compile_request
 from warpsmith.evaluators.placing import enqueue
 from warpsmith.kernels.space import parse_space
 from warpsmith.kernels.target import find_target
@@ -15,11 +15,8 @@ def play(stage: Stage, name: str, case: str | Case, upstream: bool = False, **pa
     chosen = case if isinstance(case, Case) else next(each for each in target.contract.cases if each.name == case)
     candidate = target.upstream() if upstream else target.candidate()
     assert candidate
-    buffers, scalars = target.contract.signature(chosen)
-    cfg = {"sms": GPU.sms, "arch": GPU.arch, **chosen.dims, **parse_space(candidate.space, "", []).defaults}
-    if upstream:
-        scalars, cfg = scalars[len(chosen.scalars) :], {**cfg, **chosen.scalars}
-    request = Request(candidate.kernel, GPU.arch, buffers, scalars, cfg | parameters)
+    config = {**parse_space(candidate.space, "", []).defaults, **parameters}
+    request = compile_request(GPU, target.contract, chosen, candidate, config)
     bundle = stage.compile(name if upstream else f"our_{name}", request, upstream)
     calls = Workload(target.contract, chosen, 0).begin_calls(chosen.epochs if chosen.ranks > 1 else 1)
     stage.open(chosen.ranks)

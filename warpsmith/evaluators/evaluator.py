@@ -16,7 +16,7 @@ import torch
 
 from warpsmith.bundle.compiler import Compiler, Limits, Request
 from warpsmith.bundle.format import Bundle, BundleError
-from warpsmith.contracts.spec import Case
+from warpsmith.contracts.spec import Case, Contract
 from warpsmith.errors import CandidateError, InputError, ToolFault
 from warpsmith.evaluators import measure
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
@@ -46,6 +46,14 @@ class Options:
     """With `measure`: a kernel that the emulator cannot run may pass on the GPU's word alone."""
     cache_folder: Path = field(default_factory=default_folder)
     workers: int = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
+
+
+def compile_request(gpu: Gpu, contract: Contract, case: Case, candidate: Candidate, config: Config) -> Request:
+    buffers, scalars = contract.signature(case)
+    constants = {"sms": gpu.sms, "arch": gpu.arch, **case.dims, **config}
+    if candidate.upstream:  # it compiles its kernels for the strides that it meets
+        scalars, constants = scalars[len(case.scalars) :], {**constants, **case.scalars}
+    return Request(candidate.kernel, gpu.arch, buffers, scalars, constants, dict(candidate.modules))
 
 
 class Evaluator:
@@ -190,11 +198,7 @@ class Evaluator:
 
     def bundle(self, candidate: Candidate, case: Case) -> Bundle:
         """Raises CandidateError if it does not compile."""
-        buffers, scalars = self.contract.signature(case)
-        constants = {"sms": self.gpu.sms, "arch": self.gpu.arch, **case.dims, **self.config(candidate, case)}
-        request = Request(candidate.kernel, self.gpu.arch, buffers, scalars, constants, dict(candidate.library))
-        if candidate.upstream:  # it compiles its kernels for the strides that it meets
-            request = replace(request, scalars=scalars[len(case.scalars) :], constants={**constants, **case.scalars})
+        request = compile_request(self.gpu, self.contract, case, candidate, self.config(candidate, case))
         key = digest("bundle", code_version(*_COMPILER_CODE), asdict(request), self._tools(candidate))
 
         def build() -> bytes:
@@ -219,7 +223,7 @@ class Evaluator:
         if abandoned.is_set():
             return None
         config = self.config(candidate, case)
-        code = candidate.kernel, candidate.library, self._tools(candidate), candidate.bundles.get(dims_key(case.dims))
+        code = candidate.kernel, candidate.modules, self._tools(candidate), candidate.bundles.get(dims_key(case.dims))
         key = digest("case", self.version(), asdict(case), *code, config, seed)
         compiled = False
 

@@ -36,7 +36,7 @@ class Candidate:
     space: str
     tuned: Mapping[str, Any] = field(default_factory=dict)
     """By GPU name, then row bucket: {"config": parameters, "source": "estimated" or "measured"}."""
-    library: Mapping[str, str] = field(default_factory=dict)
+    modules: Mapping[str, str] = field(default_factory=dict)
     """Other versions of IMPORTABLE files to compile with. It is not stored."""
     bundles: Mapping[str, bytes] = field(default_factory=dict)
     """By dims_key: an export's own code, which is checked in place of compiling. It is not stored."""

@@ -1,10 +1,10 @@
 """vLLM's CPU platform without its compiled extension, which the CUDA wheel lacks. Triton is interpreted."""
 
-import torch
+from torch import library
 from vllm.platforms.cpu import CpuPlatform
 
-torch.library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
-torch.library.impl("_C::init_cpu_memory_env", "default", lambda nodes: None)
+library.define("_C::init_cpu_memory_env", "(int[] nodes) -> ()")
+library.impl("_C::init_cpu_memory_env", "default", lambda nodes: None)
 
 
 class Platform(CpuPlatform):

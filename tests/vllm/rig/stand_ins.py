@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 import triton.language as tl
+from torch import library
 from triton.runtime import interpreter
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers.attention.mla_attention import QueryLenSupport
@@ -86,8 +87,8 @@ _SCHEMA = (
     "(Tensor w, Tensor x, Tensor y, Tensor z, Tensor(a!) out, Tensor(b!) kv, Tensor at, int n, Tensor? p, Tensor? r)"
 )
 for name, function in {"key_concat": _prefill_keys, "decode_q_concat": _decode_query}.items():
-    torch.library.define(op := f"_C::fused_kimi_k3_mla_{name}_kv_cache_insert", f"{_SCHEMA} -> ()")
-    torch.library.impl(op, "default", function)
+    library.define(op := f"_C::fused_kimi_k3_mla_{name}_kv_cache_insert", f"{_SCHEMA} -> ()")
+    library.impl(op, "default", function)
 
 
 class _LatentImpl(CPUMLAImpl):
