@@ -6,6 +6,7 @@ import itertools
 import keyword
 import math
 import re
+import threading
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -26,8 +27,13 @@ _OPERATORS = {
     for kind, function in simpleeval.DEFAULT_OPERATORS.items()
     if kind not in (ast.Pow, ast.LShift)  # these could make numbers too large to compute
 }
-# Each constraint is parsed once, as its space is read. In Python 3.11, threads that parse at once break each other.
-_parsed = functools.cache(simpleeval.SimpleEval.parse)
+_PARSING = threading.Lock()  # in Python 3.11, threads that parse at once break each other
+
+
+@functools.cache
+def _parsed(constraint: str) -> ast.AST:
+    with _PARSING:
+        return simpleeval.SimpleEval.parse(constraint)
 
 
 def bucket_of(rows: int) -> str:
