@@ -48,7 +48,7 @@ def test_the_emulator_agrees_with_the_card(target):
     assert rotation.problem_in(0) is None
     for output in (buffer for buffer in on_cpu.buffers.values() if buffer.role == "output"):
         emulated, real = (output.view(each.memory[output.name]) for each in (on_cpu, on_gpu))
-        torch.testing.assert_close(emulated, real, rtol=2**-7, atol=2**-8 * float(real.abs().max()))
+        torch.testing.assert_close(emulated, real, rtol=2**-7, atol=1e-5)
 
 
 @each_of([find_target(name) for name in ("attn_res", "kda_decode", "projection")])

@@ -78,7 +78,7 @@ def test_a_large_copy_runs_at_the_sustained_bandwidth():
     body += "".join(f"st.global.v4.u32 [%d1+{4096 * i}], {v};" for i, v in enumerate(vectors))
     copy = profile(body, words=1 << 24, threads=256, blocks=8192)
     assert copy.counts.hbm_bytes == 2 << 26
-    assert 0.85 < (1 + GPU.hbm_write_cost) * (1 << 26) / (GPU.sustained_tb_s * 1e6) / copy.us <= 1.001
+    assert 0.85 < (1 + GPU.hbm_write_cost) * (1 << 26) / (GPU.sustained_tb_s * 1e6) / copy.us <= 1
 
 
 def test_an_early_trigger_hides_loads_before_the_wait():

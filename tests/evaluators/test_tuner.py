@@ -31,7 +31,9 @@ def test_an_infeasible_configuration_never_wins(evaluator, tmp_path, edits, prob
     assert len(bucket.trials) == 4 and all(trial.config["warps"] != 4 for trial in bucket.trials)
     assert all((trial.us is None and problem in trial.problem) != trial.config["safe"] for trial in bucket.trials)
     assert bucket.best.config["safe"]
-    assert bucket.best.us <= MIN_ESTIMATED_GAIN * min(trial.us for trial in bucket.trials if trial.us)
+    [default] = [trial.us for trial in bucket.trials if trial.config == {"warps": 2, "safe": True}]
+    fastest = min(trial.us for trial in bucket.trials if trial.us)
+    assert bucket.best.us == (fastest if default > MIN_ESTIMATED_GAIN * fastest else default)
     assert tuning.candidate.tuned == {"gb300": {"2-8": {"config": bucket.best.config, "source": "estimated"}}}
     assert evaluator.evaluate(tuning.candidate, full=True).us == pytest.approx(bucket.best.us)
 
