@@ -9,7 +9,7 @@ import typer
 from warpsmith.cli import common
 from warpsmith.files import read_text, write_atomically
 from warpsmith.hardware import gpu_for_arch
-from warpsmith.kernels.target import Target, built_in_targets, find_target
+from warpsmith.kernels.target import find_target
 
 if TYPE_CHECKING:
     from warpsmith.cli.terminal import Terminal
@@ -20,7 +20,7 @@ def kit(
     run_dir: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="Measure this run's best candidates.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("kit"),
     results: Annotated[Path | None, typer.Option("--import", metavar="FILE", help="Take a kit's results back.")] = None,
-    target: Annotated[list[str] | None, typer.Option(help="Without RUN; repeatable. Default: all for one GPU.")] = None,
+    target: Annotated[list[str] | None, typer.Option(help="Without RUN; repeatable. Default: those for vLLM.")] = None,
     spread: Annotated[int, typer.Option(min=0, help="Without RUN: other tile configurations of each kernel.")] = 4,
     top: Annotated[int, typer.Option(min=1, help="With RUN: candidates to measure, besides its start.")] = 4,
     gpu: common.GpuOption = None,
@@ -32,6 +32,7 @@ def kit(
     from warpsmith.cli.terminal import Terminal
     from warpsmith.runs.kit import built_in_contenders, run_contenders, write_kit
     from warpsmith.runs.store import Run
+    from warpsmith.serving.deployment import TARGETS
 
     if results:
         raise typer.Exit(_import(results, run_dir, Terminal(as_json), as_json))
@@ -45,16 +46,12 @@ def kit(
                 out, options, [run.target], lambda evaluator: run_contenders(run, evaluator, top), terminal.say, run
             )
         else:
-            targets = [find_target(name) for name in target] if target else _on_one_gpu()
+            targets = [find_target(name) for name in target or TARGETS]
             write_kit(out, options, targets, lambda evaluator: built_in_contenders(evaluator, spread), terminal.say)
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     terminal.say(f"Wrote {out} ({size / 1e6:.1f} MB). On a {options.gpu.name} node, run: python {out.name}/run.py")
     if as_json:
         print(json.dumps({"kit": str(out.resolve()), "gpu": options.gpu.name, "bytes": size}))
-
-
-def _on_one_gpu() -> list[Target]:
-    return [target for target in built_in_targets() if all(case.ranks == 1 for case in target.contract.cases)]
 
 
 def _import(path: Path, run_dir: Path | None, terminal: "Terminal", as_json: bool) -> int:
