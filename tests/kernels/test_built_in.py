@@ -10,6 +10,7 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.hardware import GPUS
+from warpsmith.kernels.kda_decode import contract as kda
 from warpsmith.kernels.space import BUCKETS
 from warpsmith.kernels.target import built_in_targets, find_target
 
@@ -95,6 +96,15 @@ def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer, tmp_path)
     with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
         verdict = evaluator.evaluate(target.candidate(tmp_path / "kernel.py"), seed=1)
     assert verdict.verdict == "fail" and verdict.gates["compile"] == "pass" and buffer in verdict.failure.problem
+
+
+def test_saturated_gates_do_not_depend_on_the_order_of_a_sum():
+    case = kda.make_case(kda.TP8, 4, 2, "saturated")
+    values = kda.generate(case, torch.Generator().manual_seed(0))
+    f_a, w_fb = values["projected"][:, -kda.DIM - kda.TP8 : -kda.TP8].bfloat16(), values["w_fb"].bfloat16()
+    gates = f_a.double() @ w_fb.double().T
+    assert torch.equal((f_a.float() @ w_fb.float().T).double(), gates)
+    assert gates.min() < -90 and gates.max() > 90 and (gates.abs() < 1).any()
 
 
 def test_the_series_ends_at_the_shipped_kernel():

@@ -155,7 +155,9 @@ def _shape_request(
         qkv *= scales
         history *= scales
     elif family == "saturated":
-        f_a *= 40
+        # One large term, so that w_fb f_a is exact in any order. Few gates of a head are then left open, and their
+        # bound must not rest on how one sum of cancelling terms happened to round.
+        f_a *= 450 * torch.eye(DIM)[torch.randint(1, DIM, (len(slots),), generator=rng)]
         b *= 60
         z *= 25
     elif family == "slow":  # decays near 1 and small updates: the state is almost all history
