@@ -93,11 +93,11 @@ def test_runaway_candidates_are_kept_with_their_verdicts(target_folder, tmp_path
         attempt(*FASTER),
     ]
     with ScriptedServer(*turns) as server:
-        options = ["--model", "scripted", "--base-url", server.url, "--compile-seconds", 5, "--trials", 0, "--estimate"]
-        result, shown = warpsmith("optimize", target_folder, *options, cwd=tmp_path)
+        options = ["--model", "scripted", "--base-url", server.url, "--compile-seconds", 12, "--trials", 0]
+        result, shown = warpsmith("optimize", target_folder, *options, "--estimate", cwd=tmp_path)
     assert [each["verdict"] for each in result["candidates"]] == ["pass", "fail", "fail", "fail", "incomplete", "pass"]
     assert all(
-        text in shown for text in ("SyntaxError", "did not finish in 5 s", "ran out of memory", "instruction budget")
+        text in shown for text in ("SyntaxError", "did not finish in 12 s", "ran out of memory", "instruction budget")
     )
     assert (result["proposer"], result["best"]) == ("model", "c5")
 

@@ -1,5 +1,6 @@
 """What candidate Python can and cannot do, tried on files and a loopback socket that the tests set up."""
 
+import contextlib
 import os
 import socket
 
@@ -15,7 +16,7 @@ from warpsmith.kernels.target import BUILT_IN
 
 @pytest.fixture(scope="module")
 def compiler():
-    opened = Compiler((), Limits(seconds=3, memory_bytes=1 << 30))
+    opened = Compiler((), Limits(memory_bytes=1 << 30))
     yield opened
     opened.close()
 
@@ -75,8 +76,6 @@ def test_no_secret_or_reference_is_in_its_process(compiler):
     ("source", "message"),
     [
         ("def broken(:", "kernel.py:2: SyntaxError"),
-        ("while True: pass", "did not finish in 3 s"),
-        ("import time; os.closerange(3, 99); time.sleep(60)", "did not finish in 3 s"),
         ("hoard = [bytearray(1 << 28) for _ in range(64)]", "ran out of memory; the limit is 1024 MB"),
         ("for i in range(10**6): open(str(i), 'w').close()", "wrote more than"),
         ("import ctypes; ctypes.string_at(0)", "Segmentation fault"),
@@ -87,6 +86,13 @@ def test_no_secret_or_reference_is_in_its_process(compiler):
 def test_runaway_python_gets_a_message_and_the_server_lives(compiler, source, message):
     assert message in outcome(compiler, source)
     assert "allowed" in outcome(compiler, "")
+
+
+def test_endless_python_is_stopped_and_the_server_lives():
+    with contextlib.closing(Compiler((), Limits(seconds=3))) as hasty:
+        for source in ("while True: pass", "import time; os.closerange(3, 99); time.sleep(60)"):
+            assert "did not finish in 3 s" in outcome(hasty, source)
+            assert "allowed" in outcome(hasty, "")
 
 
 def test_a_dead_server_is_replaced():
