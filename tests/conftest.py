@@ -22,6 +22,7 @@ def _isolated(tmp_path_factory):
     """No test reads the user's cache, or can reach a real model's endpoint."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would our children
     os.environ["WARPSMITH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.setdefault("WARPSMITH_SEED", "tests")
     os.environ |= {
         "OPENAI_API_KEY": "dummy-key-1234",
         "OPENAI_BASE_URL": "http://127.0.0.1:9/v1",

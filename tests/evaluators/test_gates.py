@@ -95,6 +95,17 @@ def test_results_are_cached_by_content_and_our_faults_are_not(evaluator, monkeyp
     assert evaluator.evaluate(edited).verdict == "pass" and evaluator.seed_for(edited) != first.seed
 
 
+def test_a_seed_is_drawn_once_unless_the_environment_fixes_it(evaluator, monkeypatch, tmp_path):
+    def seed(cache, kernel=None):
+        monkeypatch.setattr(evaluator, "_cache", Cache(cache))
+        return evaluator.seed_for(kernel or row_norm())
+
+    one, other = tmp_path / "one", tmp_path / "other"
+    assert seed(one) == seed(other) != seed(one, row_norm(FASTER))
+    monkeypatch.delenv("WARPSMITH_SEED")
+    assert seed(one) == seed(one) != seed(other)
+
+
 def test_a_damaged_cache_entry_is_made_again(tmp_path):
     assert Cache(tmp_path).get("abcd", lambda: b"first") == b"first"
     assert Cache(tmp_path).get("abcd", lambda: b"second") == b"first"

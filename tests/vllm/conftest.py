@@ -37,6 +37,7 @@ class Bench:
     def __init__(self, folders):
         self.folder = folders.mktemp
         os.environ.setdefault("WARPSMITH_CACHE", str(self.folder("cache")))
+        os.environ.setdefault("WARPSMITH_SEED", "tests")
         os.environ["VLLM_CACHE_ROOT"] = str(self.folder("vllm-cache"))
         find_core = "from warpsmith.emulator import _core; print(_core.__file__)"
         os.environ["RIG_CORE"] = str(Path(succeed(WARPSMITH_PYTHON, "-c", find_core).strip()).parent)
