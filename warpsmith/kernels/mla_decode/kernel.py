@@ -1,8 +1,8 @@
 """MLA decode, in six launches that overlap: norms and cache insert; q_b; W_UK; attention; merge; W_UV and gate.
 
 Attention splits a request's pages over the SMs. A block keeps up to 48 query rows (tokens times heads) in shared
-memory, and holds the next page in registers while the tensor cores work on this one. Each warp scores 8 of the
-page's keys, and later sums 64 of the 512 value columns.
+memory. The copy engine brings the next pages while this one is widened to BF16 for the tensor cores. Each warp scores
+8 of the page's keys, and later sums 64 of the 512 value columns.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass._mlir.dialects import nvvm
 from cutlass.cute import Pointer
 
 from warpsmith.kernels.hardware_ops import Box, load_fragments, matrix_box, mma
@@ -59,12 +60,9 @@ def launch(
     w_qb: Pointer, w_uk: Pointer, w_uv: Pointer, cache_scale: Pointer, cache: Pointer, out: Pointer, q_a: Pointer,
     q: Pointer, absorbed: Pointer, partial: Pointer, merged: Pointer, pages: Int64, cfg: Constexpr, stream: CUstream,
 ) -> None:  # fmt: skip
-    kv, work, rows, heads = (
-        Cache(cache, table, lengths, cache_scale, pages),
-        Work(q_a, q, absorbed, partial, merged),
-        cfg.rows,
-        cfg.heads,
-    )
+    kv = Cache(cache, table, lengths, cache_scale, pages)
+    work = Work(q_a, q, absorbed, partial, merged)
+    rows, heads = cfg.rows, cfg.heads
     overlap = {"stream": stream, "use_pdl": True}
     normalize(projected, slots, q_norm, kv_norm, kv, q_a, cfg).launch(grid=(rows, 1, 1), block=(288, 1, 1), **overlap)
     tile = gemm.plan([heads * QUERY], Q_RANK, rows, cfg.sms, 1, cfg.ring_kb)
@@ -140,32 +138,40 @@ def project_heads(
 @cute.kernel
 def attend(kv: Cache, work: Work, cfg: Constexpr) -> None:
     split, group, request = cute.arch.block_idx()
-    count = cfg.tokens * cfg.heads
+    thread, count = cute.arch.thread_idx()[0], cfg.tokens * cfg.heads
     own = -(-count // groups(cfg))
     tiles, smem = -(-own // 16), cutlass.memory.SmemAllocator()
     sizes = [(BFloat16, 16 * tiles * PITCH), (BFloat16, PAGE * PITCH), (BFloat16, 16 * tiles * SCORE_PITCH)]
     sizes += [(Float32, 16 * tiles * SCORE_PITCH), (Float32, 16 * tiles)]
     sQ, sPage, sWeights, sScores, sFactors = (smem.allocate_array(*size, byte_alignment=16) for size in sizes)
+    stages = 2 if const_expr(cfg.fp8) else 1  # all that fits beside 48 query rows
+    sRing = smem.allocate_array(Int32, stages * page_words(kv), byte_alignment=128)
+    sFull = smem.allocate_array(Int64, stages)
     # The launch before triggers after its wait, so all but its own results is there: the cache too.
     length = load(kv.lengths + request, 1)[0]
     first = split * pages_a_split(length, cfg)
     end = cutlass.min(first + pages_a_split(length, cfg), (length + PAGE - 1) // PAGE)
     if first < end:
         gTable, scale = kv.table + request * kv.pages, load(kv.scale, 1)[0] * SCORE_SCALE
-        rPage, following = (
-            load_page(kv.entries, load(gTable + first, 1)[0]),
-            load(gTable + cutlass.min(first + 1, end - 1), 1)[0],
-        )
+        if thread < stages:
+            cute.arch.mbarrier_init(sFull + thread, 1)
+            cute.arch.mbarrier_init_fence()
+            if first + thread < end:
+                fetch_page(kv, load(gTable + first + thread, 1)[0], sRing, sFull, thread)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         stage_queries(work, sQ, request * count, group * own, tiles, cfg)
+        cute.arch.sync_threads()
         rSums = [[Float32(0)] * 4 for _ in range(8 * tiles)]
         rHighest, rWeight = [Float32(-1e30)] * (2 * tiles), [Float32(0)] * (2 * tiles)
         for page in range(first, end):
-            stage_page(rPage, sPage, length - page * PAGE, kv.entries.dtype)
-            if page + 1 < end:
-                rPage, following = load_page(kv.entries, following), load(gTable + cutlass.min(page + 2, end - 1), 1)[0]
+            stage, following = (page - first) % stages, load(gTable + cutlass.min(page + stages, end - 1), 1)[0]
+            cute.arch.mbarrier_wait(sFull + stage, (page - first) // stages % 2)
+            widen_page(sRing + stage * page_words(kv), sPage, length - page * PAGE, kv)
+            cute.arch.fence_proxy("async.shared", space="cta")  # the refill must not overtake these reads
             cute.arch.sync_threads()
+            if (thread == 0) & (page + stages < end):
+                fetch_page(kv, following, sRing, sFull, stage)
             score(sQ, sPage, sScores, scale, tiles)
             cute.arch.sync_threads()
             seen = length - cfg.tokens + 1 - page * PAGE  # of this page's keys, by the request's first token
@@ -179,17 +185,36 @@ def attend(kv: Cache, work: Work, cfg: Constexpr) -> None:
         cute.arch.griddepcontrol_wait()
 
 
-def load_page(entries: Pointer, page: Any) -> list[cute.TensorSSA]:
-    words = cute.recast_ptr(entries + Int64(page) * (PAGE * ENTRY), dtype=Int32) + 4 * cute.arch.thread_idx()[0]
-    return [load(words + first, 4) for first in range(0, PAGE * ENTRY * entries.dtype.width // 32, 4 * 32 * WARPS)]
+def page_words(kv: Cache) -> int:
+    return PAGE * ENTRY * kv.entries.dtype.width // 32
 
 
-def stage_page(rPage: list[cute.TensorSSA], sPage: Pointer, live: Any, dtype: Any) -> None:
-    """What lies beyond the last token may be anything, and becomes zero."""
-    for i, words in enumerate(rPage):
-        at = (cute.arch.thread_idx()[0] + 32 * WARPS * i) * (128 // dtype.width)
-        values = (words & -Int32(at // ENTRY < live)).bitcast(dtype)
-        store(sPage + at // ENTRY * PITCH + at % ENTRY, values if dtype is BFloat16 else values.to(Float32))
+def fetch_page(kv: Cache, page: Any, sRing: Pointer, sFull: Pointer, stage: Any) -> None:
+    """One thread calls it."""
+    words = page_words(kv)
+    source, target = cute.recast_ptr(kv.entries, dtype=Int32) + Int64(page) * words, sRing + stage * words
+    cute.arch.mbarrier_arrive_and_expect_tx(sFull + stage, 4 * words)
+    nvvm.cp_async_bulk_shared_cluster_global(
+        cute.arch.map_dsmem_ptr(target, 0).llvm_ptr,
+        source.llvm_ptr,
+        (sFull + stage).llvm_ptr,
+        Int32(4 * words).ir_value(),
+    )
+
+
+@cute.jit
+def widen_page(sRaw: Pointer, sPage: Pointer, live: Any, kv: Cache) -> None:
+    """Four threads a token. What lies beyond the last token may be anything, and becomes zero."""
+    token, part = cute.arch.thread_idx()[0] // 4, cute.arch.thread_idx()[0] % 4
+    dtype, words = kv.entries.dtype, page_words(kv) // PAGE
+    sTo, run = sPage + token * PITCH + part * (128 // dtype.width), 512 // dtype.width
+    if token < live:
+        rRaw = [load(sRaw + token * words + first + 4 * part, 4).bitcast(dtype) for first in range(0, words, 16)]
+        for i in range_constexpr(len(rRaw)):
+            store(sTo + i * run, rRaw[i] if const_expr(dtype is BFloat16) else rRaw[i].to(Float32))
+    else:
+        for i in range_constexpr(ENTRY // run):
+            store(sTo + i * run, [BFloat16(0)] * (run // 4))
 
 
 @cute.jit
