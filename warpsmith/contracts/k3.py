@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from warpsmith.contracts.spec import Buffer, Tensors, Write
+from warpsmith.contracts.spec import Buffer, Case, Tensors, Write
 
 HIDDEN, LATENT, HEADS, EXPERTS, TOP, SAVED_BLOCKS, MAX_ROWS, EPS = 7168, 3584, 96, 896, 16, 8, 64, 1e-5
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "zeros")
@@ -68,6 +68,16 @@ def residual_writes(dims: Mapping[str, int], tensors: Tensors, delta: torch.Tens
 
 def residual_bytes(dims: Mapping[str, int]) -> int:
     return 2 * HIDDEN * (3 + dims["rows"] * (dims["num_blocks"] + 2 + dims["has_prefix"] + (dims["write_index"] >= 0)))
+
+
+def place_name(dims: Mapping[str, int]) -> str:
+    """Of such an AttnRes in the layer loop."""
+    return f"{dims['num_blocks']}blocks" + "-fresh" * (not dims["has_prefix"]) + "-write" * (dims["write_index"] >= 0)
+
+
+def variant_cases(name: str, dims: Mapping[str, int], epochs: int = 2) -> list[Case]:
+    """For a target whose cases are slow: ordinary values, and a family for each row."""
+    return [Case(name, dims, timed=True), Case(f"{name}-mixed", dims, family="mixed", epochs=epochs)]
 
 
 def norm_weight(size: int, rng: torch.Generator) -> torch.Tensor:

@@ -121,6 +121,10 @@ class Contract:
             raise InputError(f"{self.path} has no cases_for(), so it cannot be set against an export")
         return list(self._call(self._module.cases_for, dims, random.Random(f"{seed} {sorted(dims.items())}")))
 
+    def parts(self, case: Case) -> Mapping[str, tuple[str, Mapping[str, int]]]:
+        """For a chain of built-in targets: by step, the target and its dimensions."""
+        return self._call(self._module.parts, case) if hasattr(self._module, "parts") else {}
+
     def buffers(self, case: Case) -> list[Buffer]:
         return list(self._call(self._module.buffers, case))
 

@@ -25,11 +25,12 @@ from warpsmith.evaluators.verdict import CaseResult, Source, Verdict
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.kernels.target import IMPORTABLE, SPACE, Candidate, Target, dims_key
+from warpsmith.kernels.target import BUILT_IN, IMPORTABLE, SPACE, Candidate, Target, dims_key
 from warpsmith.upstream import environment
 
 HELPER_MODULES = tuple("warpsmith.kernels." + file.removesuffix(".py").replace("/", ".") for file in IMPORTABLE)
 HIDDEN_CASES_PER_BUCKET = 2
+OWN = "own"  # a chain's parameter with this value keeps the one that its step is tuned to
 _NONE: Mapping[str, Candidate] = MappingProxyType({})
 _COMPILER_CODE = ("bundle", "hardware.py", *(f"kernels/{file}" for file in IMPORTABLE))
 _GATE_CODE = (*_COMPILER_CODE, "contracts", "kernels", "emulator", "evaluators")
@@ -51,9 +52,20 @@ class Options:
 def compile_request(gpu: Gpu, contract: Contract, case: Case, candidate: Candidate, config: Config) -> Request:
     buffers, scalars = contract.signature(case)
     constants = {"sms": gpu.sms, "arch": gpu.arch, **case.dims, **config}
+    for name, value in _step_constants(gpu, contract, case, candidate).items():
+        if constants.get(name, OWN) == OWN:
+            constants[name] = value
     if candidate.upstream:  # it compiles its kernels for the strides that it meets
         scalars, constants = scalars[len(case.scalars) :], {**constants, **case.scalars}
     return Request(candidate.kernel, gpu.arch, buffers, scalars, constants, dict(candidate.modules))
+
+
+def _step_constants(gpu: Gpu, contract: Contract, case: Case, candidate: Candidate) -> Config:
+    constants: Config = {}
+    for step, (target, dims) in contract.parts(case).items():
+        config = (candidate.parts.get(target) or Candidate.from_folder(BUILT_IN / target)).config(gpu.name, dims)
+        constants |= {f"{step}_{name}": value for name, value in {**dims, **config}.items()}
+    return constants
 
 
 class Evaluator:
@@ -195,8 +207,7 @@ class Evaluator:
         return parse_space(candidate.space, SPACE, [case.dims for case in self.contract.cases])
 
     def config(self, candidate: Candidate, case: Case) -> Config:
-        tuned = candidate.tuned_for(self.gpu.name, bucket_of(case.dims["rows"]))
-        return parse_space(candidate.space, SPACE, []).resolve(tuned, case.dims)
+        return candidate.config(self.gpu.name, case.dims)
 
     def bundle(self, candidate: Candidate, case: Case) -> Bundle:
         """Raises CandidateError if it does not compile."""
@@ -226,7 +237,8 @@ class Evaluator:
             return None
         config = self.config(candidate, case)
         code = candidate.kernel, candidate.modules, self._tools(candidate), candidate.bundles.get(dims_key(case.dims))
-        key = digest("case", self.version(), asdict(case), *code, config, seed)
+        steps = _step_constants(self.gpu, self.contract, case, candidate)
+        key = digest("case", self.version(), asdict(case), *code, config, steps, seed)
         compiled = False
 
         def run() -> bytes:

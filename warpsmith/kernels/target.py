@@ -13,6 +13,7 @@ from warpsmith.upstream import environment
 
 if TYPE_CHECKING:
     from warpsmith.contracts.spec import Case, Contract
+    from warpsmith.kernels.space import Config
 
 BUILT_IN = Path(__file__).parent
 HELPERS, HARDWARE_OPS = BUILT_IN / "helpers.py", BUILT_IN / "hardware_ops.py"
@@ -38,6 +39,8 @@ class Candidate:
     """By GPU name, then row bucket: {"config": parameters, "source": "estimated" or "measured"}."""
     modules: Mapping[str, str] = field(default_factory=dict)
     """Other versions of IMPORTABLE files to compile with. It is not stored."""
+    parts: Mapping[str, "Candidate"] = field(default_factory=dict)
+    """By target: other versions of the spaces and tuned values that a chain's steps have. It is not stored."""
     bundles: Mapping[str, bytes] = field(default_factory=dict)
     """By dims_key: an export's own code, which is checked in place of compiling. It is not stored."""
     upstream: bool = False
@@ -79,6 +82,11 @@ class Candidate:
 
     def tuned_for(self, gpu: str, bucket: str) -> Mapping[str, Any]:
         return dict(self.tuned.get(gpu, {}).get(bucket, {}).get("config", {}))
+
+    def config(self, gpu: str, dims: Mapping[str, int]) -> "Config":
+        from warpsmith.kernels.space import bucket_of, parse_space
+
+        return parse_space(self.space, SPACE, []).resolve(self.tuned_for(gpu, bucket_of(dims["rows"])), dims)
 
     def with_config(self, gpu: str, bucket: str, config: Mapping[str, Any], source: str) -> "Candidate":
         entry = {"config": dict(config), "source": source}

@@ -100,11 +100,13 @@ def _from_folders(name: str, root: Path, folders: list[Path]) -> KernelSet:
     theirs = {file: read_text(root / path) for path, file in _LIBRARY.items() if (root / path).is_file()}
     modules = {file: source for file, source in theirs.items() if source != read_text(BUILT_IN / file)}
     members: dict[str, Member] = {}
-    for folder in sorted(folder for folder in folders if all((folder / file).is_file() for file in _TARGET_FILES)):
+    folders = sorted(folder for folder in folders if all((folder / file).is_file() for file in _TARGET_FILES))
+    parts = {folder.resolve().name: Candidate.from_folder(folder) for folder in folders}
+    for folder in folders:
         target = Target(folder.resolve().name, folder)
         if target.name in members:
             raise InputError(f"{name} has two targets named {target.name}; name the folder of one")
-        members[target.name] = _member(target, replace(Candidate.from_folder(folder), modules=modules))
+        members[target.name] = _member(target, replace(parts[target.name], modules=modules, parts=parts))
     if not members:
         raise InputError(f"{name} is no run, and holds no export and no folder with {', '.join(_TARGET_FILES)}")
     return KernelSet(name, members)

@@ -10,11 +10,13 @@ It is the chain of six targets, whose contracts hold as they stand. A buffer `na
   tail       (moe_tail)    routed = experts_routed, shares = front_shares, shared = front_shared, and the prefix and
                            blocks of oproj. tail_out is the next layer's input
 
-cfg has the dimensions of all of them; k is the projection's. A launcher may take everything as one tuple, `buffers`.
+Compile time: cfg.ranks, cfg.requests, cfg.tokens, cfg.rows, cfg.num_blocks, cfg.has_prefix (oproj's) and
+cfg.write_index (the tail's). Each step's dimensions and built-in parameters are there too, as cfg.step_name. A
+parameter of that name replaces the step's, unless it is "own". A launcher may take all buffers as one tuple, `buffers`.
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -47,10 +49,16 @@ class Layer:
 
     def make_case(self, ranks: int, requests: int, tokens: int = 1, family: str = "normal", **options: int) -> Case:
         """Two ranks have the shapes of TP16, and are quick to check."""
-        name = f"tp{ranks}-{requests}x{tokens}" + f"-{family}" * (family != "normal")
-        steps = self._steps(Case(name, {"ranks": ranks, "requests": requests, "tokens": tokens}, family=family))
-        dims = {key: value for step in reversed(steps) for key, value in step.case.dims.items()}
-        return Case(name, dims, chain.scalars(steps), family, **options)  # type: ignore[arg-type]
+        dims = {"ranks": ranks, "requests": requests, "tokens": tokens, "rows": requests * tokens}
+        dims |= {"num_blocks": 4, "has_prefix": 1, "write_index": -1}
+        return self._case(f"tp{ranks}-{requests}x{tokens}", dims, family, **options)
+
+    def cases_for(self, dims: Mapping[str, int], rng: random.Random) -> list[Case]:
+        name = "tp{ranks}-{requests}x{tokens}-".format(**dims) + k3.place_name(dims)
+        return [self._case(name, dims, "few", timed=True), self._case(name, dims, "mixed", epochs=2)]
+
+    def parts(self, case: Case) -> dict[str, tuple[str, Mapping[str, int]]]:
+        return {step.name: (step.contract.__name__.split(".")[-2], step.case.dims) for step in self._steps(case)}
 
     def cases(self) -> list[Case]:
         return [
@@ -91,18 +99,23 @@ class Layer:
     def reference(self, case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
         return chain.reference(self._steps(case), tensors, dtype)
 
+    def _case(self, name: str, dims: Mapping[str, int], family: str, **options: int) -> Case:
+        case = Case(name + f"-{family}" * (family != "normal"), dims, family=family, **options)  # type: ignore[arg-type]
+        return replace(case, scalars=chain.scalars(self._steps(case)))
+
     def _steps(self, case: Case) -> list[Step]:
         requests, tokens, family = case.dims["requests"], case.dims["tokens"], case.family.replace("few", "normal")
         ranks, tp, rows = case.ranks, _tp(case), requests * tokens
         shape, attention = self._attention(tp, requests, tokens, family)
+        blocks, has_prefix, writes = case.dims["num_blocks"], case.dims["has_prefix"], case.dims["write_index"] >= 0
         carried = {"prefix": "oproj_prefix", "blocks": "oproj_blocks"}
         return [
             Step("projection", projection, projection.make_case(shape, rows)),
             attention,
-            Step("oproj", oproj, oproj.make_case(ranks, rows), {"x": "attention_out"}),
+            Step("oproj", oproj, oproj.make_case(ranks, rows, "normal", blocks, has_prefix), {"x": "attention_out"}),
             Step("front", front, front.make_case(ranks, rows), {"x": "oproj_out"}),
             Step("experts", experts, experts.make_case(tp, rows), {"latent": "front_latent", "ids": "front_ids"}),
-            Step("tail", tail, tail.make_case(ranks, rows),
+            Step("tail", tail, tail.make_case(ranks, rows, "normal", blocks, writes),
                  {"routed": "experts_routed", "shares": "front_shares", "shared": "front_shared", **carried}),
         ]  # fmt: skip
 
@@ -114,3 +127,4 @@ def _tp(case: Case) -> int:
 _LAYER = Layer(kda_attention)
 make_case, cases, hidden_case, buffers = _LAYER.make_case, _LAYER.cases, _LAYER.hidden_case, _LAYER.buffers
 moved_bytes, generate, reference = _LAYER.moved_bytes, _LAYER.generate, _LAYER.reference
+cases_for, parts = _LAYER.cases_for, _LAYER.parts

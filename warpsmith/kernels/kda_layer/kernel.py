@@ -1,10 +1,11 @@
 """A KDA layer: the built-in kernels, each launch overlapping the one before under PDL.
 
-The parameters are tuned together here, because what one launch leaves of an SM's shared memory decides whether the
-next can fetch its weights early.
+Each step has its own tuned parameters. The rings can be tuned again here, because what one launch leaves of an SM's
+shared memory decides whether the next can fetch its weights early.
 """
 
 import inspect
+from collections import namedtuple
 from typing import Any
 
 import cutlass.cute as cute
@@ -25,15 +26,22 @@ def launch(buffers: Any, cfg: Constexpr, stream: CUstream) -> None:
 
 
 def layer(attention: Any, g: Any, cfg: Any, stream: CUstream) -> None:
-    def run(step: str, module: Any, cfg: Any, **links: Any) -> None:
-        given = {"cfg": cfg, "stream": stream, "rank": g.rank, **links}
+    def run(step: str, module: Any, **links: Any) -> None:
+        given = {"cfg": step_constants(cfg, step), "stream": stream, "rank": g.rank, **links}
         names = inspect.signature(module.launch).parameters
         module.launch(*(given[name] if name in given else getattr(g, f"{step}_{name}") for name in names))
 
-    run("projection", projection, cfg)
-    run("attention", attention, cfg, projected=g.projection_out)
-    run("oproj", oproj, cfg._replace(k=128 * cfg.heads), x=g.attention_out)
-    run("front", front, cfg._replace(split=cfg.front_split), x=g.oproj_out)
-    run("experts", experts, cfg, latent=g.front_latent, ids=g.front_ids)
+    run("projection", projection)
+    run("attention", attention, projected=g.projection_out)
+    run("oproj", oproj, x=g.attention_out)
+    run("front", front, x=g.oproj_out)
+    run("experts", experts, latent=g.front_latent, ids=g.front_ids)
     residual = {"prefix": g.oproj_prefix, "blocks": g.oproj_blocks}
-    run("tail", tail, cfg, routed=g.experts_routed, shares=g.front_shares, shared=g.front_shared, **residual)
+    run("tail", tail, routed=g.experts_routed, shares=g.front_shares, shared=g.front_shared, **residual)
+
+
+def step_constants(cfg: Any, step: str) -> Any:
+    prefix = f"{step}_"
+    own = {name.removeprefix(prefix): value for name, value in cfg._asdict().items() if name.startswith(prefix)}
+    own |= {"sms": cfg.sms, "arch": cfg.arch}
+    return namedtuple("Config", own)(**own)

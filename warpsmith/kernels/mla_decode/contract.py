@@ -20,6 +20,7 @@ Accumulate in FP32. Each product's input may be rounded to bf16.
 """
 
 import random
+from collections.abc import Mapping
 
 import torch
 
@@ -56,6 +57,12 @@ def hidden_case(rng: random.Random, rows: range) -> Case:
     return make_case(
         rng.choice((8, 16)), requests, tokens, rng.randint(64, 40_000 // requests), "mixed", rng.randint(0, 1)
     )
+
+
+def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
+    shape = k3.HEADS // dims["heads"], dims["requests"], dims["tokens"]
+    ragged = [make_case(*shape, rng.randint(65, 2048), family, dims["fp8"]) for family in ("mixed", "outliers")]
+    return [make_case(*shape, max(2048, 32768 // dims["requests"]), fp8=dims["fp8"], timed=True), *ragged]
 
 
 def buffers(case: Case) -> list[Buffer]:

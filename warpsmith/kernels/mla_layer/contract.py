@@ -16,3 +16,4 @@ def mla_attention(tp: int, requests: int, tokens: int, family: str) -> tuple[str
 _LAYER = Layer(mla_attention)
 make_case, cases, hidden_case, buffers = _LAYER.make_case, _LAYER.cases, _LAYER.hidden_case, _LAYER.buffers
 moved_bytes, generate, reference = _LAYER.moved_bytes, _LAYER.generate, _LAYER.reference
+cases_for, parts = _LAYER.cases_for, _LAYER.parts

@@ -20,6 +20,7 @@ Channels from width on are padding, with weights of zero.
 """
 
 import random
+from collections.abc import Mapping
 from functools import cache
 
 import torch
@@ -29,7 +30,7 @@ from warpsmith.contracts.k3 import EXPERTS, LATENT, TOP
 from warpsmith.contracts.spec import Tensors, Values
 
 TANH_ERROR = 2**-11  # relative, of tanh.approx
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float32)
 _PAIRS = torch.stack([_E2M1.repeat(16), _E2M1.repeat_interleave(16)], 1).view(torch.int64)[:, 0]  # by byte
 
 
@@ -50,6 +51,10 @@ def cases() -> list[Case]:
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
     return make_case(*k3.hidden_shape(rng, rows), "mixed")
+
+
+def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
+    return k3.variant_cases(f"tp{3072 // dims['width']}-{dims['rows']}", dims, epochs=1)
 
 
 def buffers(case: Case) -> list[Buffer]:

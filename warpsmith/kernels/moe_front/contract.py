@@ -22,6 +22,7 @@ Every rank must end with the same bits in ids, shares and latent.
 """
 
 import random
+from collections.abc import Mapping
 
 import torch
 
@@ -48,6 +49,11 @@ def cases() -> list[Case]:
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
     return make_case(*k3.hidden_shape(rng, rows), rng.choice(("mixed", "ties")))
+
+
+def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
+    name = "tp{ranks}-{rows}".format(**dims)
+    return [*k3.variant_cases(name, dims), Case(f"{name}-ties", dims, family="ties")]
 
 
 def buffers(case: Case) -> list[Buffer]:

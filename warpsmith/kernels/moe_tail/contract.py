@@ -21,6 +21,7 @@ A rank's part of the latent, the latent and its norm may be rounded to bf16. Eve
 """
 
 import random
+from collections.abc import Mapping
 
 import torch
 
@@ -54,6 +55,10 @@ def cases() -> list[Case]:
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
     return make_case(*k3.hidden_shape(rng, rows), "mixed", rng.randint(1, 7), rng.random() < 0.5)
+
+
+def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
+    return k3.variant_cases("tp{ranks}-{rows}-".format(**dims) + k3.place_name(dims), dims)
 
 
 def buffers(case: Case) -> list[Buffer]:

@@ -18,6 +18,7 @@ Every rank must end with the same bits.
 """
 
 import random
+from collections.abc import Mapping
 
 import torch
 
@@ -46,6 +47,10 @@ def cases() -> list[Case]:
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
     return make_case(*k3.hidden_shape(rng, rows), "mixed", rng.randint(1, 8), rng.randint(0, 1))
+
+
+def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
+    return k3.variant_cases("tp{ranks}-{rows}-".format(**dims) + k3.place_name(dims), dims)
 
 
 def buffers(case: Case) -> list[Buffer]:
