@@ -9,8 +9,11 @@ from xml.etree import ElementTree
 import pytest
 from support import cli
 
+from warpsmith.kernels.target import find_target
 from warpsmith.runs.store import Run
-from warpsmith.serving.deployment import Deployment, ModelShape, default_rows
+from warpsmith.serving import selection
+from warpsmith.serving.deployment import LAYER_STEPS, WHOLE_LAYERS, Deployment, Step, default_rows
+from warpsmith.serving.model_shape import ModelShape
 
 
 @pytest.fixture
@@ -105,6 +108,28 @@ def test_bad_input(export, model, tmp_path):
     assert "it is missing" in export(tmp_path / "nowhere", status=2)
     (tmp_path / "config.json").write_text(json.dumps({"hidden_size": 4096}))
     assert "not a Kimi K3 model" in cli("export", "--out", tmp_path, "--model-config", tmp_path, status=2)[0]["error"]
+
+
+def test_a_coupled_kernel_brings_the_other_steps_and_needs_k3s_sizes(export):
+    chosen = selection.completed(selection.built_in(["moe_experts"]))
+    assert sorted(each.target for each in chosen) == sorted(LAYER_STEPS)
+    assert [each.target for each in selection.completed(selection.built_in(["projection"]))] == ["projection"]
+    assert "moe_experts: num_experts is None, not 896" in export("--target", "moe_experts", status=2)
+
+
+@pytest.mark.parametrize("tp", [8, 16])
+def test_the_layers_call_what_the_contracts_describe(tp):
+    deployment = Deployment(gpu="gb300", arch="sm_103a", tp=tp, drafts=7, rows=(8,), model=ModelShape())
+    assert selection.default_targets(deployment) == ["attn_res", *LAYER_STEPS]
+    counts = [len(deployment.variants(name)) for name in (*LAYER_STEPS, *WHOLE_LAYERS)]
+    assert counts == [2, 2, 2, 16, 1, 1, 15, 30, 30]
+    contracts = {name: find_target(name).contract for name in (*LAYER_STEPS, *WHOLE_LAYERS)}
+    for layer in (1, 3, 11, 12, 92):
+        *steps, (whole, dims) = calls = deployment.layer_calls(layer, Step(1, 8)).items()
+        assert list(contracts[whole].parts(contracts[whole].cases_for(dims, 0)[0]).values()) == steps
+        for name, dims in calls:
+            cases = contracts[name].cases_for(dims, 0)
+            assert cases[0].timed and all(case.dims == dims for case in cases)
 
 
 def test_k3s_variants():

@@ -42,10 +42,11 @@ class Bench:
         find_core = "from warpsmith.emulator import _core; print(_core.__file__)"
         os.environ["RIG_CORE"] = str(Path(succeed(WARPSMITH_PYTHON, "-c", find_core).strip()).parent)
 
-    def export(self, model, *options):
+    def export(self, model, *options, full_verdicts=True):
         out = self.folder("export")
+        program = ["-m", "warpsmith"] if full_verdicts else ["-P", HERE / "rig/export_variants.py"]
         succeed(
-            WARPSMITH_PYTHON, "-m", "warpsmith", "export", "--out", out, "--model-config", model, "--gpu", "gb300",
+            WARPSMITH_PYTHON, *program, "export", "--out", out, "--model-config", model, "--gpu", "gb300",
             "--estimate", "--allow-estimated", *options,
         )  # fmt: skip
         return self.install(model, out)

@@ -1,4 +1,5 @@
-from rig.models import write_config
+import pytest
+from rig.models import K3_LAYERS, write_config
 from test_stock_path import TOLERANCE, active, gap
 
 
@@ -17,3 +18,51 @@ def test_our_kda_core_is_swapped_into_upstreams_executor(bench):
     ]
     assert not any(step["launches"] for step in steps if step["prefills"])
     assert 0 < gap(ours, upstream) < TOLERANCE
+
+
+# Rounding to FP8 magnifies any difference. With none of our kernels, noise of half a BF16 ulp in the input projections
+# moves this model's log-probabilities by 0.23. Their spread is 1, and that is the size of a wrong layer's effect.
+FP8_TOLERANCE = 0.5
+
+
+@pytest.fixture(scope="module")
+def layers(bench):
+    """A dense KDA layer, a KDA layer that saves a block and runs as one bundle, and an MLA layer, on two ranks."""
+    model = write_config(bench.folder("k3"), hidden=7168, heads=12, layers=3, dense_layers=1, **K3_LAYERS)
+    return bench.export(model, "--tp", 2, "--rows", 2, "--drafts", 1, "--target", "kda_layer", full_verdicts=False)
+
+
+def serve_layers(bench, site, setting=None, *, miswired="", **options):
+    environment = {"RIG_K3_LAYERS": "1", "RIG_MISWIRED": miswired}
+    options |= {"tensor_parallel_size": 2, "block_size": 64}
+    return bench.serve(site, setting, script="rig.specialized", environment=environment, **options)
+
+
+def launches(result):
+    assert result["ranks"][0]["steps"] == result["ranks"][1]["steps"]
+    return [step["launches"] for step in result["ranks"][0]["steps"] if step["launches"]]
+
+
+@pytest.fixture(scope="module")
+def upstream(bench, layers):
+    return serve_layers(bench, layers._replace(packages=None))
+
+
+def test_our_layers_take_whole_steps(bench, layers, upstream):
+    ours = serve_layers(bench, layers, {"targets": ["layers"]})
+    assert active(ours, 0) == active(ours, 1) == {"layers:2x1"}, ours["ranks"][0]["outcomes"]
+    assert launches(ours) == [{"layers:2x1": 3 + 1 + 6}]
+    assert 0 < gap(ours, upstream) < FP8_TOLERANCE
+
+
+def test_miswired_layers_lose_and_the_single_parts_stay(bench, layers, upstream):
+    ours = serve_layers(bench, layers, {}, miswired="w_up")
+    assert "layers is off, WRONG NUMBERS: rows 2x1 (its input of layer 2 is off" in ours["log"]
+    assert launches(ours) == [{"projection:2": 3, "kda_decode:2x1": 2, "mla_decode:2x1": 1}]
+    assert 0 < gap(ours, upstream) < FP8_TOLERANCE
+
+
+def test_our_layers_verify_drafts(bench, layers, upstream):
+    speculation = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 1}
+    ours = serve_layers(bench, layers, {"pin": ["layers:1x2"]}, speculative_config=speculation)
+    assert {"layers:1x2": 10} in launches(ours) and 0 < gap(ours, upstream) < FP8_TOLERANCE

@@ -35,7 +35,8 @@ def export(
     """Build the wheel that puts the best approved kernels into vLLM."""
     from warpsmith.runs.store import Run
     from warpsmith.serving import selection
-    from warpsmith.serving.deployment import TARGETS, Deployment, ModelShape, default_rows
+    from warpsmith.serving.deployment import OPROJ, TARGETS, Deployment, default_rows
+    from warpsmith.serving.model_shape import ModelShape
 
     model = ModelShape.from_file(model_config) if model_config else ModelShape()
     counts = default_rows(drafts) if rows is None else _row_counts(rows)
@@ -44,23 +45,28 @@ def export(
     targets = list(dict.fromkeys(name.lower() for name in target or TARGETS))
     if strangers := [name for name in targets if name not in TARGETS]:
         raise InputError(unknown("target", strangers[0], TARGETS))
-    contenders = [] if run_dirs else selection.built_in(targets)
+    contenders = []
     for folder in run_dirs or ():
         with Run(folder, writable=False) as run:
             gpu = (gpu or run.header.gpu).strip().lower()
             contenders += [each for each in selection.approved(run, gpu) if each.target in targets]
-    if not contenders:
+    if run_dirs and not contenders:
         raise InputError(f"none of the runs is for {' or '.join(targets)}")
     options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
     deployment = Deployment(gpu=options.gpu.name, arch=options.gpu.arch, tp=tp, drafts=drafts, rows=counts, model=model)
+    contenders = contenders or selection.built_in(targets if target else selection.default_targets(deployment))
 
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.feedback import UNCHECKED
     from warpsmith.serving.export import Exporter
 
     with Terminal(as_json) as terminal:
+        if not (run_dirs or target) and (misfits := deployment.misfits(OPROJ)):
+            terminal.say(
+                f"The kernels of a whole layer do not fit this model, and are left out. {misfits[0]}", "yellow"
+            )
         exporter = Exporter(deployment, options, terminal.status, terminal.progress)
-        wheel, manifest = exporter.export(contenders, out, allow_estimated)
+        wheel, manifest = exporter.export(selection.completed(contenders), out, allow_estimated)
     lines = [
         [k.target, ", ".join(k.buckets), k.origin, k.content[:12], "yes" if k.ran_on_gpu else "never"]
         for k in manifest.kernels

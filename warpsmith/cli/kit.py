@@ -32,7 +32,7 @@ def kit(
     from warpsmith.cli.terminal import Terminal
     from warpsmith.runs.kit import built_in_contenders, run_contenders, write_kit
     from warpsmith.runs.store import Run
-    from warpsmith.serving.deployment import TARGETS
+    from warpsmith.serving.deployment import STOCK_TARGETS
 
     if results:
         raise typer.Exit(_import(results, run_dir, Terminal(as_json), as_json))
@@ -46,7 +46,7 @@ def kit(
                 out, options, [run.target], lambda evaluator: run_contenders(run, evaluator, top), terminal.say, run
             )
         else:
-            targets = [find_target(name) for name in target or TARGETS]
+            targets = [find_target(name) for name in target or STOCK_TARGETS]
             write_kit(out, options, targets, lambda evaluator: built_in_contenders(evaluator, spread), terminal.say)
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     terminal.say(f"Wrote {out} ({size / 1e6:.1f} MB). On a {options.gpu.name} node, run: python {out.name}/run.py")

@@ -12,7 +12,7 @@ import pydantic
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.errors import InputError
 from warpsmith.files import digest
-from warpsmith.serving.deployment import Deployment, Dims
+from warpsmith.serving.deployment import Deployment, Dims, seams_of
 
 FORMAT_VERSION = 1
 PACKAGE = "warpsmith_vllm"
@@ -65,6 +65,9 @@ class Manifest(pydantic.BaseModel):
     variants: list[Variant]
     files: dict[str, str]
     """SHA-256, by path."""
+
+    def seams(self) -> list[str]:
+        return seams_of(variant.target for variant in self.variants)
 
     def sealed(self) -> dict[str, Any]:
         fields = self.model_dump(mode="json")

@@ -12,7 +12,7 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import CaseResult, Source
 from warpsmith.kernels.space import BUCKETS, bucket_of
 from warpsmith.kernels.target import Candidate
-from warpsmith.serving.deployment import TARGETS
+from warpsmith.serving.deployment import ATTN_RES, LAYER_STEPS
 from warpsmith.serving.kernel_sets import KernelSet, Member
 
 Status = Literal["failed", "dropped", "slower", "faster", "same", "added", "passed"]
@@ -68,10 +68,11 @@ def compare(
     result = Comparison(
         old=old.name, new=new.name, source=source, hardware=options.gpu.name, seed=seed, tolerance=tolerance
     )
+    has_export = any(each.shapes for side in (old, new) for each in side.members.values())
     for name in new.members if new.is_run else old.members | new.members:  # a run speaks of one target
         before, after = old.members.get(name), new.members.get(name)
-        if name not in TARGETS and any(each.shapes for side in (old, new) for each in side.members.values()):
-            continue  # no export carries it
+        if has_export and name not in (ATTN_RES, *LAYER_STEPS) and not any(m and m.shapes for m in (before, after)):
+            continue  # no export need carry it
         if after is None:
             result.cases.append(Row(target=name, case="all", status="dropped", detail=f"{new.name} has no {name}"))
             continue

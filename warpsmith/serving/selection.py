@@ -9,7 +9,16 @@ from warpsmith.evaluators.verdict import Timing, mean_us
 from warpsmith.kernels.target import Candidate, find_target
 from warpsmith.runs.reviews import Reviews
 from warpsmith.runs.store import Run
-from warpsmith.serving.deployment import TARGETS
+from warpsmith.serving.deployment import (
+    ATTN_RES,
+    LAYER_STEPS,
+    LAYERS,
+    OPROJ,
+    STOCK_TARGETS,
+    TARGETS,
+    Deployment,
+    seams_of,
+)
 
 
 @dataclass
@@ -25,6 +34,20 @@ class Contender:
 
 def built_in(targets: Sequence[str]) -> list[Contender]:
     return [Contender(name, find_target(name).candidate(), f"the built-in {name}") for name in targets]
+
+
+def default_targets(deployment: Deployment) -> list[str]:
+    """A whole layer's built-in kernel only launches these one after another, as the plugin does."""
+    return list(STOCK_TARGETS if deployment.misfits(OPROJ) else (ATTN_RES, *LAYER_STEPS))
+
+
+def completed(contenders: Sequence[Contender]) -> list[Contender]:
+    """A kernel that runs only as part of our layers takes the built-in ones of the other steps with it."""
+    targets = [contender.target for contender in contenders]
+    return [
+        *contenders,
+        *built_in([name for name in LAYER_STEPS if name not in targets and LAYERS in seams_of(targets)]),
+    ]
 
 
 def approved(run: Run, gpu: str) -> list[Contender]:

@@ -5,8 +5,16 @@ import zlib
 
 import torch
 
+LIVE_EXPERTS = slice(3, None, 56)
+"""Of 896. The router's bias picks these 16, so the others are never filled, and take no memory."""
+K3_LAYERS = {
+    "q_lora_rank": 1536, "num_experts": 896, "num_experts_per_token": 16, "moe_intermediate_size": 384,
+    "routed_expert_hidden_size": 3584,
+}  # fmt: skip
+"""With 12 heads, each of two ranks has K3's shapes of TP16."""
 
-def write_config(folder, hidden, heads, layers, dense_layers):
+
+def write_config(folder, hidden, heads, layers, dense_layers, **others):
     """The last layer is MLA and the others KDA."""
     config = {
         "architectures": ["KimiLinearForCausalLM"], "model_type": "kimi_linear", "dtype": "bfloat16",
@@ -25,8 +33,19 @@ def write_config(folder, hidden, heads, layers, dense_layers):
         },
     }  # fmt: skip
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | others))
     return folder
+
+
+_SHARDED = ("conv1d", "f_b_proj", "o_proj", "A_log", "dt_bias", "q_b_proj", "kv_b_proj", "shared_experts", "w13", "w2_")
+
+
+def _fill_experts(name, live, rng):
+    """MXFP4, with 192 channels of the 256 in use."""
+    low, high = (0, 256) if "scale" not in name else (119, 122) if "w13" in name else (121, 124)
+    live.copy_(torch.randint(low, high, live.shape, generator=rng, dtype=torch.uint8))
+    if "scale" not in name:
+        (live[:, 384:] if "w13" in name else live[:, :, 96:]).zero_()
 
 
 @torch.no_grad()
@@ -34,10 +53,16 @@ def randomize(model, **_):
     from vllm.distributed import get_tensor_model_parallel_rank
 
     for name, weight in model.named_parameters():
-        sharded = any(part in name for part in ("conv1d", "f_b_proj", "o_proj", "A_log", "dt_bias"))
+        sharded = any(part in name for part in _SHARDED)
         seed = zlib.crc32(name.encode()) + sharded * get_tensor_model_parallel_rank()
-        noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
-        if "norm" in name:
+        rng = torch.Generator().manual_seed(seed)
+        if weight.dtype == torch.uint8:
+            _fill_experts(name, weight[LIVE_EXPERTS], rng)
+            continue
+        noise = torch.randn(weight.shape, generator=rng)
+        if "correction_bias" in name and len(weight) == 896:
+            weight.copy_(noise / 50)[LIVE_EXPERTS] += 2
+        elif "norm" in name:
             weight.copy_(1 + noise / 5)
         elif weight.ndim == 1:
             weight.copy_(noise / 2 - 2 * ("dt_bias" in name))

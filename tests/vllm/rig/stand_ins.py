@@ -20,7 +20,10 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend, CPUMLAImpl
 
+from rig import checkout
 from rig.models import randomize
+
+_MXFP4 = ("w13_weight", "w2_weight", "w13_weight_scale", "w2_weight_scale")
 
 # The interpreter patches `tl` at each launch, which a name bound at import misses.
 for name in ("exp", "log"):
@@ -67,20 +70,20 @@ kda.gather_initial_states = lambda cache, slots, resumed: cache[slots].masked_fi
 kda_ops.chunk_kda_with_fused_gate = kda_prefill
 
 
-def _remember(latent, rope, cache, slots):
+def remember(latent, rope, cache, slots):
     for row, slot in zip(torch.cat([latent, rope], -1), slots.tolist(), strict=False):
         if slot >= 0:
-            cache[divmod(slot, cache.shape[1])] = row
+            cache[divmod(slot, cache.shape[1])] = row.to(cache.dtype)
 
 
 def _prefill_keys(query, plain, rope, latent, keys, cache, slots, *_):
     keys[..., : plain.shape[-1]], keys[..., plain.shape[-1] :] = plain, rope.unsqueeze(1)
-    _remember(latent, rope, cache, slots)
+    remember(latent, rope, cache, slots)
 
 
 def _decode_query(absorbed, query_rope, latent, rope, query, cache, slots, *_):
     torch.cat([absorbed, query_rope], -1, out=query)
-    _remember(latent, rope, cache, slots)
+    remember(latent, rope, cache, slots)
 
 
 _SCHEMA = (
@@ -126,6 +129,13 @@ class _PlainWeights(UnquantizedFusedMoEMethod):
     def maybe_roundup_sizes(self, hidden_size, intermediate_size_per_partition, *_, **__):
         return hidden_size, intermediate_size_per_partition
 
+    def create_weights(self, layer, num_experts, **options):
+        if num_experts < 896:
+            return super().create_weights(layer=layer, num_experts=num_experts, **options)
+        experts = checkout.experts_contract()
+        for name, buffer in zip(_MXFP4, experts.buffers(experts.make_case(16, 1)), strict=False):
+            layer.register_parameter(name, torch.nn.Parameter(torch.empty(buffer.shape, dtype=torch.uint8), False))
+
     def process_weights_after_loading(self, layer):
         """They stay as they were loaded."""
 
@@ -133,6 +143,13 @@ class _PlainWeights(UnquantizedFusedMoEMethod):
 @PluggableLayer.register_oot(name=RoutedExperts.__name__)
 class _Experts(RoutedExperts):
     def forward_modular(self, x, topk_weights, topk_ids, *_, **__):
+        if self.w13_weight.dtype == torch.uint8:
+            experts, names = checkout.experts_contract(), ("w13", "w2", "w13_scales", "w2_scales")
+            tensors = {name: getattr(self, own) for name, own in zip(names, _MXFP4, strict=True)}
+            [routed] = experts.reference(
+                experts.make_case(16, 1), tensors | {"latent": x, "ids": topk_ids}, torch.float64
+            )
+            return (topk_weights[..., None] * routed.value).sum(1).to(x.dtype)
         shares = torch.zeros(len(x), len(self.w13_weight)).scatter(1, topk_ids.long(), topk_weights.float())
         gate, up = (x.float() @ self.w13_weight.float().mT).chunk(2, -1)
         each = (100 * (gate / 4).tanh() * gate.sigmoid() * (up / 25).tanh()) @ self.w2_weight.float().mT

@@ -1,7 +1,7 @@
-"""All that the plugin asks of the GPU: load, launch on torch's stream, capture and time."""
+"""All that the plugin asks of the GPU: load, launch on torch's stream, share memory, capture and time."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 class Card:
     def __init__(self) -> None:
         self._launcher = Launcher(str(self.arch()))
+        self._handles: list[object] = []
 
     @staticmethod
     def arch() -> str | None:
@@ -27,6 +28,14 @@ class Card:
     def launch(self, bundle: Bundle, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, int]) -> None:
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
         self._launcher.launch_on(torch.cuda.current_stream().cuda_stream, bundle, {**addresses, **scalars})
+
+    def symmetric(self, words: int, group: Any) -> tuple[torch.Tensor, list[int], int]:
+        """This rank's int32 memory, its address on each rank, and its multicast address or 0. All ranks call it."""
+        import torch.distributed._symmetric_memory as memory
+
+        own = memory.empty(words, dtype=torch.int32, device=torch.device("cuda", torch.cuda.current_device()))
+        self._handles.append(handle := memory.rendezvous(own, group))
+        return own, list(handle.buffer_ptrs), int(handle.multicast_ptr or 0)
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """The function that replays `work` as a CUDA graph, and gives its tensors."""

@@ -7,7 +7,7 @@ import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from warpsmith.serving.deployment import KDA, MAX_ROWS, Step
-from warpsmith.serving.plugin.board import Board
+from warpsmith.serving.plugin.board import Board, Call
 
 _TRIAL_LAYERS, _TRIAL_BYTES = 4, 1 << 30
 
@@ -28,12 +28,19 @@ class Core:
         slots: torch.Tensor, accepted: torch.Tensor | None,
     ) -> bool:  # fmt: skip
         """False, having done nothing, if vLLM's own kernel must run."""
+        call = self._board.uses(KDA, step) and self.call(step, projected, out, caches, slots, accepted)
+        return bool(call and self._board.launch(KDA, step, call))
+
+    def call(
+        self, step: Step, projected: torch.Tensor, out: torch.Tensor, caches: Sequence[torch.Tensor],
+        slots: torch.Tensor, accepted: torch.Tensor | None,
+    ) -> Call | None:  # fmt: skip
         attention, (conv_state, state) = self._attention, caches[:2]
         accepted = self._one_accepted if accepted is None else accepted
         slots = slots[:, None] if slots.ndim == 1 else slots
         indices_fit = all(each.dtype == torch.int32 and len(each) >= step.requests for each in (slots, accepted))
-        if not (self._board.uses(KDA, step) and indices_fit and out.is_contiguous()):
-            return False
+        if not (indices_fit and out.is_contiguous()):
+            return None
         tensors = {
             "projected": projected, "slots": slots, "accepted": accepted, "conv_state": conv_state, "state": state,
             "out": out, "w_fb": attention.f_b_proj.weight, "a_log": attention.A_log, "dt_bias": attention.dt_bias,
@@ -45,7 +52,7 @@ class Core:
             "conv_stride": conv_state.stride(0),
             "state_stride": state.stride(0),
         }
-        return self._board.launch(KDA, step, self._board.deployment.kda_dims(step), tensors, strides)
+        return Call(KDA, self._board.deployment.kda_dims(step), tensors, strides)
 
     def _derive(self) -> dict[str, torch.Tensor]:
         taps = self._attention.conv1d.weight.detach()[:, 0].unflatten(0, (3, -1))

@@ -44,7 +44,7 @@ class KimiK3(Stock):
         from warpsmith.serving.plugin.selfcheck import choose
         from warpsmith.serving.plugin.stock import StockPath
 
-        self.board.active = set()
+        self.board.switch_off()
         if self.vllm_config.cache_config.num_gpu_blocks is None:  # the throwaway cache of the memory profile
             return
         if not (self.specialized_decode or self.stock_path):

@@ -7,8 +7,9 @@ from typing import Any
 import pydantic
 
 from warpsmith.errors import InputError, unknown
-from warpsmith.serving.deployment import VLLM_VERSION, ModelShape, choice_name
+from warpsmith.serving.deployment import VLLM_VERSION, choice_name
 from warpsmith.serving.manifest import Export
+from warpsmith.serving.model_shape import ModelShape
 from warpsmith.serving.plugin import K3_ARCHITECTURES, KEY, card
 
 
@@ -91,12 +92,12 @@ def _mismatches(export: Export, config: Any) -> list[str]:
     return problems + [
         f"this export is for {name} = {wanted}, and the model has {getattr(shape, name)}"
         for name, wanted in deployment.model
-        if getattr(shape, name) != wanted
+        if wanted is not None and getattr(shape, name) != wanted
     ]
 
 
 def _unknown_names(export: Export, settings: Settings) -> list[str]:
-    targets = list(dict.fromkeys(variant.target for variant in export.manifest.variants))
+    targets = export.manifest.seams()
     used = targets if settings.targets is None else settings.targets
     choices = [choice_name(target, step) for target in used for step in export.manifest.deployment.steps()]
     return [unknown("target", name, targets) for name in used if name not in targets] + [

@@ -3,8 +3,9 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,14 +13,16 @@ from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
 from warpsmith.device.rounds import interleaved, median_interval
-from warpsmith.serving.deployment import MAX_ROWS, Step, choice_name
+from warpsmith.serving.deployment import LAYERS, MAX_ROWS, Step, choice_name
 from warpsmith.serving.plugin.board import Board
+from warpsmith.serving.plugin.ranks import everyones
 from warpsmith.serving.plugin.requirements import UnmetRequirements, unverified_mode
 
 logger = init_logger("vllm.warpsmith")  # vLLM shows only the loggers under its own name
 Results = dict[str, torch.Tensor]
 # Both sides round to BF16, in different places. These catch a wrong kernel; the gates hold the tight bound.
 MAX_NORM_ERROR, MAX_ELEMENT_ERROR = 2**-5, 2**-4
+FP8_SLACK = 4  # where the sides round to FP8 in different places: each such rounding is off by up to 6%
 WRONG, UNCHECKED, MISLAID = FAULTS = ("WRONG NUMBERS", "the check failed", "the tensors are laid out otherwise")
 
 
@@ -28,6 +31,9 @@ class Trial:
     reset: Callable[[], None]
     run: Callable[[], Results]
     """Goes through the real call site, which the board sends to our kernel or to vLLM's."""
+    timed: Callable[[], object] | None = None
+    """What to time, if `run` does more than a real step."""
+    slack: float = 1
 
 
 class Seam(Protocol):
@@ -45,22 +51,18 @@ class Outcome(NamedTuple):
 
 def choose(board: Board, seams: Sequence[Seam], config: Any) -> dict[str, Outcome]:
     """Switches on what wins on every rank, and logs it."""
+    if len(set(everyones((board.export.id, board.settings.model_dump_json())))) > 1:
+        raise UnmetRequirements(["the ranks have different exports installed, or different settings"])
     with torch.no_grad():
         own = dict(_judge_all(board, {seam.target: seam for seam in seams}, config))
-    board.card.release()
-    group = get_tp_group()
-    ranks: list[Any] = [own] * group.world_size
-    if group.world_size > 1:
-        torch.distributed.all_gather_object(ranks, (board.export.id, own), group=group.cpu_group)
-        if len({export for export, _ in ranks}) > 1:
-            raise UnmetRequirements(["the ranks have different exports installed"])
-        ranks = [outcomes for _, outcomes in ranks]
+    ranks = everyones(own)
     agreed = {name: _agree([outcomes[name] for outcomes in ranks]) for name in own}
     if refused := [name for name in board.settings.pin or () if not agreed[name].used]:
         raise UnmetRequirements([f"{name} is pinned, but: {'; '.join(agreed[name][1:])}" for name in refused])
     board.active = {name for name, outcome in agreed.items() if outcome.used}
     board.launches.clear()
-    if group.rank_in_group == 0:
+    board.free_unused()
+    if get_tp_group().rank_in_group == 0:
         (logger.info if board.active else logger.warning)("%s", _summary(board, agreed))
     return agreed
 
@@ -68,7 +70,7 @@ def choose(board: Board, seams: Sequence[Seam], config: Any) -> dict[str, Outcom
 def _judge_all(board: Board, seams: dict[str, Seam], config: Any) -> Iterator[tuple[str, Outcome]]:
     settings, mode = board.settings, unverified_mode(config)
     verified = 1 + (config.speculative_config.num_speculative_tokens if config.speculative_config else 0)
-    for target in board.targets:
+    for target in board.seams:
         steps = {choice_name(target, step): step for step in reversed(board.deployment.steps())}
         for name, step in sorted(steps.items(), key=lambda item: item[1][::-1]):
             if settings.targets is not None and target not in settings.targets:
@@ -77,51 +79,68 @@ def _judge_all(board: Board, seams: dict[str, Seam], config: Any) -> Iterator[tu
                 reason = "not pinned"
             elif step.tokens not in (1, verified):
                 reason = f"the server verifies {verified} tokens a request"
-            elif target not in seams:
-                reason = mode or "this decode backend has no seam for it"
             else:
-                reason = mode or seams[target].obstacle(step)
+                reason = mode or (None if target in seams else "this decode backend has no seam for it")
             yield name, Outcome(False, reason) if reason else _judge(board, seams[target], step)
 
 
 def _judge(board: Board, seam: Seam, step: Step) -> Outcome:
-    name = choice_name(seam.target, step)
+    """In a trial of the layers the ranks wait for each other, so they agree at each point where one could leave."""
+    name, together = choice_name(seam.target, step), seam.target == LAYERS
 
-    def side(active: set[str], trial: Trial) -> Callable[[], Results]:
-        def work() -> Results:
+    def anyones(refusal: Outcome | None) -> Outcome | None:
+        outcome = _agree(everyones(refusal or Outcome(True, ""))) if together else refusal
+        return outcome if outcome and not outcome.used else None
+
+    def graphs(trial: Trial, run: Callable[[], Any]) -> dict[str, Callable[[], Any]]:
+        def work(active: set[str]) -> Any:
             board.active, board.step = active, step
-            return trial.run()
+            return run()
 
         trial.reset()
-        return board.card.capture(work)
+        return {who: board.card.capture(partial(work, on)) for who, on in (("theirs", set()), ("ours", {name}))}
 
-    try:
-        board.load(seam.target, step)
-        with seam.trial(step) as trial:
-            graphs = {"theirs": side(set(), trial), "ours": side({name}, trial)}
-            results = {}
-            for who, replay in graphs.items():
-                trial.reset()
-                results[who] = {what: tensor.to(torch.float32, copy=True) for what, tensor in replay().items()}
-            if not board.launches[name]:
-                return Outcome(False, MISLAID)
-            if difference := _difference(results["ours"], results["theirs"]):
-                return Outcome(False, WRONG, difference)
-            return Outcome(True, "pinned") if board.settings.pin is not None else _race(board, graphs)
-    except Exception as error:  # the other ranks are waiting to hear from this one
-        logger.debug("the check of %s failed", name, exc_info=True)
-        return Outcome(False, UNCHECKED, repr(error)[:300])
-    finally:
-        board.active, board.step = set(), None
+    with ExitStack() as stack:
+        stack.callback(board.switch_off)
+        try:
+            if not (refusal := (reason := seam.obstacle(step)) and Outcome(False, reason)):
+                board.load(seam.target, step)
+                trial = stack.enter_context(seam.trial(step))
+        except Exception as error:  # the other ranks are waiting to hear from this one
+            refusal = _failure(name, error)
+        if refusal := anyones(refusal or None):
+            return refusal
+        try:
+            checked = graphs(trial, trial.run)
+            refusal = _compare(trial, checked)
+            if refusal := anyones(refusal if board.launches[name] else Outcome(False, MISLAID)):
+                return refusal
+            if board.settings.pin is not None:
+                return Outcome(True, "pinned")
+            return _race(board, graphs(trial, trial.timed) if trial.timed else checked)
+        except Exception as error:
+            if together:  # the others' kernels would poll for ever
+                raise
+            return _failure(name, error)
 
 
-def _difference(ours: Results, theirs: Results) -> str | None:
-    for what, expected in theirs.items():
-        error = ours[what] - expected
+def _failure(name: str, error: Exception) -> Outcome:
+    logger.debug("the check of %s failed", name, exc_info=True)
+    return Outcome(False, UNCHECKED, repr(error)[:300])
+
+
+def _compare(trial: Trial, graphs: dict[str, Callable[[], Results]]) -> Outcome | None:
+    results = {}
+    for who, replay in graphs.items():
+        trial.reset()
+        results[who] = {what: tensor.clone() for what, tensor in replay().items()}
+    for what, theirs in results["theirs"].items():
+        error = results["ours"][what].float() - theirs.float()
         for order, limit in ((2, MAX_NORM_ERROR), (torch.inf, MAX_ELEMENT_ERROR)):
-            size, scale = (torch.linalg.vector_norm(each, order, dim=-1) for each in (error, expected))
-            if not (size <= limit * scale).all():
-                return f"its {what} is off by {float((size / scale.clamp(min=1e-30)).max()):.1%} of a row"
+            size, scale = (torch.linalg.vector_norm(each, order, dim=-1) for each in (error, theirs.float()))
+            if not (size <= trial.slack * limit * scale).all():
+                share = float((size / scale.clamp(min=1e-30)).max())
+                return Outcome(False, WRONG, f"its {what} is off by {share:.1%} of a row")
     return None
 
 

@@ -18,7 +18,7 @@ from vllm.models.kimi_k3.nvidia.model import KimiDecoderLayer
 
 from warpsmith.serving.deployment import ATTN_RES, KDA, Step
 from warpsmith.serving.plugin import kda
-from warpsmith.serving.plugin.board import Board
+from warpsmith.serving.plugin.board import Board, Call
 from warpsmith.serving.plugin.selfcheck import Results, Seam, Trial
 
 Tensor = torch.Tensor
@@ -52,7 +52,7 @@ class Layer(KimiDecoderLayer):
         strides = {"prefix_stride": prefix.stride(0), "delta_stride": addend.stride(0)}
         strides |= {"blocks_stride": blocks.stride(0), "block_stride": blocks.stride(1)}
         dims = board.deployment.attn_res_dims(len(prefix), num_blocks, write_index, delta is not None)
-        return out if board.launch(ATTN_RES, step, dims, tensors, strides) else None
+        return out if board.launch(ATTN_RES, step, Call(ATTN_RES, dims, tensors, strides)) else None
 
 
 class Attention(KimiK3DeltaAttention):
@@ -133,10 +133,9 @@ class AttnResSeam:
             results = dict(work)
             for layer, prefix, delta, attended, blocks in zip(self._layers, *work.values(), strict=True):
                 before = layer._pre_attn_norm(delta if layer.layer_idx else None, blocks, prefix)[0]
+                after = layer._post_attn_norm(attended, blocks, prefix)[0]
                 results[f"output before attention {layer.layer_idx}"] = before
-                results[f"output after attention {layer.layer_idx}"] = layer._post_attn_norm(attended, blocks, prefix)[
-                    0
-                ]
+                results[f"output after attention {layer.layer_idx}"] = after
             return results
 
         yield Trial(reset, run)
