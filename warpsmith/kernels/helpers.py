@@ -1,6 +1,7 @@
 """Device helpers that any kernel may import. Findings and profiles show the line that calls them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,11 @@ def at_call_site(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arguments, loc=loc, **options)
 
     return functools.wraps(function)(dsl_user_op(located))
+
+
+def power_of_two(count: int) -> int:
+    """The least that is not below `count`."""
+    return 1 << (count - 1).bit_length()
 
 
 def _alignment(pointer: cute.Pointer, count: int) -> int:
@@ -68,6 +74,51 @@ def dot(a: cute.TensorSSA, b: cute.TensorSSA, *, loc: Any = None) -> cutlass.Flo
 
 
 @at_call_site
+def tree_sum(terms: list[Any], *, loc: Any = None) -> Any:
+    """Adds in pairs, so that n terms take log n dependent steps."""
+    while len(terms) > 1:
+        terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=False)] + terms[len(terms) & ~1 :]
+    return terms[0]
+
+
+@at_call_site
+def fma(a: cute.TensorSSA, b: Any, c: cute.TensorSSA, *, loc: Any = None) -> cute.TensorSSA:
+    """a b + c of FP32 vectors, in one instruction an element. `b` may be a scalar."""
+    b = b if isinstance(b, cute.TensorSSA) else pack([b] * a.type.shape[0])
+    return cute.TensorSSA(vector.fma(a, b, c, loc=loc), a.shape, a.dtype)
+
+
+@at_call_site
+def fused_dot(a: list[cute.TensorSSA], b: list[cute.TensorSSA], *, loc: Any = None) -> cutlass.Float32:
+    """The dot product of two lists of FP32 vectors in one thread, as two chains of multiply-adds."""
+
+    def pairs(vectors: list[cute.TensorSSA]) -> list[cute.TensorSSA]:
+        flat = [x for each in vectors for x in scalars(each)]
+        return [pack(flat[i : i + 2]) for i in range(0, len(flat), 2)]
+
+    (x, y), *rest = zip(pairs(a), pairs(b), strict=True)
+    total = x * y
+    for x, y in rest:
+        total = fma(x, y, total)
+    return tree_sum(scalars(total))
+
+
+@at_call_site
+def fast_exp(x: Any, *, loc: Any = None) -> Any:
+    """Flushing subnormal results saves the instructions that would rescale them."""
+    power = x * math.log2(math.e)
+    if isinstance(x, cute.TensorSSA):
+        return pack([cutlass.Float32(cute.math.exp2(each, approx=True, ftz=True)) for each in scalars(power)])
+    return cute.math.exp2(power, approx=True, ftz=True)
+
+
+@at_call_site
+def fast_rsqrt(x: Any, *, loc: Any = None) -> Any:
+    """One instruction, for an `x` that is not subnormal."""
+    return cute.math.rsqrt(x, approx=True, ftz=True)
+
+
+@at_call_site
 def greatest(values: cute.TensorSSA, *, loc: Any = None) -> cutlass.Float32:
     """The largest element of an FP32 vector in one thread."""
     return cutlass.Float32(values.reduce(cute.ReductionOp.MAX, -cutlass.Float32.inf, 0))
@@ -81,16 +132,17 @@ def lane_sum(value: cutlass.Float32, lanes: int = 32, *, loc: Any = None) -> cut
 
 @at_call_site
 def transposed_sum(values: list[cutlass.Float32], lanes: int = 32, *, loc: Any = None) -> cutlass.Float32:
-    """Lane j gets the sum of values[j % len(values)] over its group of `lanes`. Both are powers of two.
+    """Lane j gets the sum of values[j] over its group of `lanes`, and so does every lane a multiple of n further on.
 
-    Each step halves the values that a lane holds, so 32 sums take 31 shuffles and not 160.
+    n is the number of values, rounded up to a power of two. Each step halves the values that a lane holds, so 32 sums
+    take 31 shuffles and not 160.
     """
-    count, lane = len(values), cute.arch.lane_idx()
+    count, lane = power_of_two(len(values)), cute.arch.lane_idx()
     while len(values) > 1:
-        half = len(values) // 2
-        upper = (lane & half) != 0
-        kept = [cutlass.Float32(cutlass.select_(upper, values[half + j], values[j])) for j in range(half)]
-        sent = [cutlass.Float32(cutlass.select_(upper, values[j], values[half + j])) for j in range(half)]
+        half = power_of_two(len(values)) // 2
+        upper, pairs = (lane & half) != 0, list(zip(values, values[half:], strict=False))
+        kept = [cutlass.Float32(cutlass.select_(upper, high, low)) for low, high in pairs] + values[len(pairs) : half]
+        sent = [cutlass.Float32(cutlass.select_(upper, low, high)) for low, high in pairs] + values[len(pairs) : half]
         values = [mine + cute.arch.shuffle_sync_bfly(theirs, half) for mine, theirs in zip(kept, sent, strict=True)]
     [total] = values
     while count < lanes:
@@ -104,3 +156,37 @@ def store_to_peer(pointer: cute.Pointer, rank: Any, value: cutlass.Float32, *, l
     """Stores into the shared memory of block `rank` of this cluster, where `pointer` points in our own."""
     address = cutlass.Int32(cute.arch.map_dsmem_ptr(pointer, rank).toint())
     cute.arch.inline_ptx("st.shared::cluster.f32 [{$r0}], {$r1};", read_only_args=[address, value])
+
+
+@at_call_site
+def make_inbox(barrier: cute.Pointer, size: Any, *, loc: Any = None) -> None:
+    """One thread readies an mbarrier for `size` bytes of `post`s. A cluster barrier, relaxed or not, must follow."""
+    cute.arch.mbarrier_init(barrier, 1)
+    # As PTX, since the DSL cannot see the posts, and would warn that nothing completes these bytes.
+    _run("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "r,r", [barrier.toint(), cutlass.Int32(size)], loc)
+    cute.arch.mbarrier_init_fence()
+
+
+@at_call_site
+def post(pointer: cute.Pointer, barrier: cute.Pointer, rank: Any, values: list[Any], *, loc: Any = None) -> None:
+    """As `store_to_peer` for 1, 2 or 4 floats, counted by that block's inbox.
+
+    It takes one trip, where a cluster barrier takes two and also waits for every global store under way.
+    """
+    addresses = [cutlass.Int32(cute.arch.map_dsmem_ptr(each, rank).toint()) for each in (pointer, barrier)]
+    words = ", ".join(f"${2 + i}" for i in range(len(values)))
+    form, words = (f"v{len(values)}.f32", f"{{{words}}}") if len(values) > 1 else ("f32", words)
+    code = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{form} [$0], {words}, [$1];"
+    _run(code, "r,r" + ",f" * len(values), [*addresses, *values], loc)
+
+
+@at_call_site
+def await_inbox(barrier: cute.Pointer, *, loc: Any = None) -> None:
+    """Returns once all its bytes have come. An inbox serves once."""
+    attempt = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], 0;"
+    _run(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", "r", [barrier.toint()], loc)
+
+
+def _run(code: str, constraints: str, operands: list[Any], loc: Any) -> None:
+    values = [each.ir_value() for each in operands]
+    llvm.inline_asm(None, values, code, constraints + ",~{memory}", has_side_effects=True, loc=loc)
