@@ -15,13 +15,14 @@ from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32, Int64, const_expr
 from cutlass.cute import Pointer
 
-from warpsmith.kernels.attn_res.kernel import inverse_rms, softmax_shares
+from warpsmith.kernels.attn_res import kernel as residual
 from warpsmith.kernels.hardware_ops import Box, matrix_box, receive, send
-from warpsmith.kernels.helpers import load, store
+from warpsmith.kernels.helpers import fast_exp, fused_dot, load, store, tree_sum
 from warpsmith.kernels.projection import kernel as gemm
 
 HIDDEN, MAX_ROWS, SAVED_BLOCKS, VECTOR = 7168, 64, 8, 8
 CLUSTER = 7  # blocks that share a row
+HELD_REGISTERS = 96  # all of a TP16 weight
 
 
 class Mailbox(NamedTuple):
@@ -67,11 +68,11 @@ def launch(
     rank: Int64, cfg: Constexpr, stream: CUstream,
 ) -> None:  # fmt: skip
     box, how = Mailbox(mailbox, mailbox_multicast, mailbox_peers, rank), reduction(HIDDEN, cfg)
-    tile = gemm.plan([HIDDEN], cfg.k, cfg.rows, cfg.sms, 1, cfg.ring_kb)
+    tile = gemm.plan([HIDDEN], cfg.k, cfg.rows, cfg.sms, 1, cfg.ring_kb, HELD_REGISTERS)
     factors = matrix_box(weight, HIDDEN, cfg.k, tile.m), matrix_box(x, cfg.rows, cfg.k, tile.tokens)
     project(*factors, box, how, tile).launch(**gemm.geometry(tile, -(-HIDDEN // tile.m), stream))
-    residual = Residual(prefix, blocks, norm_weight, qk_weight, output_weight, out)
-    add_and_mix(residual, box, how, cfg).launch(**row_geometry(HIDDEN, cfg.rows, stream))
+    buffers = Residual(prefix, blocks, norm_weight, qk_weight, output_weight, out)
+    add_and_mix(buffers, box, how, cfg).launch(**row_geometry(HIDDEN, cfg.rows, stream))
 
 
 def row_geometry(width: int, rows: int, stream: CUstream) -> dict[str, Any]:
@@ -83,6 +84,12 @@ def row_geometry(width: int, rows: int, stream: CUstream) -> dict[str, Any]:
 def project(weight: Box, x: Box, box: Mailbox, how: Constexpr, tile: Constexpr) -> None:
     ring, index = gemm.make_ring(tile), cute.arch.block_idx()[1]
     gemm.fetch(ring, weight, index, tile, True)
+    if const_expr(how.two_shot):  # the peers' addresses would cost a trip to memory between the sums and the sends
+        sPeers = cutlass.memory.SmemAllocator().allocate_array(Int64, how.ranks)
+        thread = cute.arch.thread_idx()[0]
+        if thread < how.ranks:
+            store(sPeers + thread, load(box.peers + thread, 1))
+        box = box._replace(peers=sPeers)
     gemm.multiply(ring, x, tile)
     for item in range(cute.arch.thread_idx()[0], gemm.items(tile), tile.threads):
         token, column = gemm.locate(item, tile)
@@ -127,24 +134,39 @@ def add_and_mix(g: Residual, box: Mailbox, how: Constexpr, cfg: Constexpr) -> No
     """It polls in place of the PDL wait. The launch before triggers after its own wait, so all older data is there."""
     part, row, _ = cute.arch.block_idx()
     thread = part * (HIDDEN // VECTOR // CLUSTER) + cute.arch.thread_idx()[0]
-    column, warps = thread * VECTOR, HIDDEN // VECTOR // 32
+    column, warp, shape = thread * VECTOR, thread // 32, Row(HIDDEN)
     smem = cutlass.memory.SmemAllocator()
-    sScores, sSquares = (smem.allocate_array(Float32, size, byte_alignment=16) for size in (32 * warps, warps))
-    cute.arch.cluster_arrive_relaxed()  # a block's shared memory exists only once it has started
+    saved_board = residual.make_board(smem, 2 * cfg.num_blocks, shape)
+    new_board = residual.make_board(smem, 4, shape)
+    sSquares = smem.allocate_array(Float32, residual.warps_per_row(shape), byte_alignment=16)
+    cute.arch.cluster_arrive_relaxed()
     cute.arch.griddepcontrol_launch_dependents()
     gBlocks, gPrefix = g.blocks + row * SAVED_BLOCKS * HIDDEN + column, g.prefix + row * HIDDEN + column
-    rDirection = load(g.norm_weight + column, VECTOR).to(Float32) * load(g.qk_weight + column, VECTOR).to(Float32)
+    rDirection = [load(g.norm_weight + column, VECTOR).to(Float32) * load(g.qk_weight + column, VECTOR).to(Float32)]
     rWeight = load(g.output_weight + column, VECTOR)
-    rSources = [load(gBlocks + j * HIDDEN, VECTOR) for j in range(cfg.num_blocks)]
+    rBlocks = [[load(gBlocks + j * HIDDEN, VECTOR).to(Float32)] for j in range(cfg.num_blocks)]
     rOld = load(gPrefix, VECTOR).to(Float32) if const_expr(cfg.has_prefix) else 0.0
     cute.arch.cluster_wait()
 
-    rSources.append((collect(box, row, column, how).to(Float32) + rOld).to(BFloat16))
-    shares = softmax_shares([[source] for source in rSources], [rDirection], sScores, thread // 32, Row(HIDDEN))
-    rMix = sum(share * source.to(Float32) for share, source in zip(shares, rSources, strict=True))
-    scale = inverse_rms([rMix], sSquares, thread // 32, Row(HIDDEN))
-    store(g.out + row * HIDDEN + column, rMix * scale * rWeight.to(Float32))
-    store(gPrefix, rSources[-1])
+    # The saved blocks are mixed while the sums are on their way. That leaves a softmax of two sources.
+    pairs = residual.products(cfg.num_blocks, False)
+    saved_weights, _, saved_logit = residual.weigh(rBlocks, rDirection, pairs, saved_board, warp, shape)
+    rSaved = residual.mix(rBlocks, saved_weights)
+
+    rPrefix = (collect(box, row, column, how).to(Float32) + rOld).to(BFloat16)
+    rNew = [rPrefix.to(Float32)]
+    factors = [(rNew, rDirection), (rNew, rNew), (rNew, rSaved), (rSaved, rSaved)]
+    dot, square, crossed, saved_square = residual.row_sums(
+        [fused_dot(*each) for each in factors], new_board, warp, shape
+    )
+    new_logit = residual.logit(dot, square, shape)
+    weights = [fast_exp(x - cute.arch.fmax(saved_logit, new_logit)) for x in (saved_logit, new_logit)]
+    rMix = residual.mix([rSaved, rNew], weights)
+    gram = {(0, 0): saved_square, (0, 1): crossed, (1, 1): square}
+    denominator = weights[0] * tree_sum(saved_weights) + weights[1]
+    scale = residual.norm_scale(rMix, weights, gram, denominator, sSquares, warp, shape)
+    store(g.out + row * HIDDEN + column, rMix[0] * rWeight.to(Float32) * scale)
+    store(gPrefix, rPrefix)
     if const_expr(cfg.write_index >= 0):
-        store(gBlocks + cfg.write_index * HIDDEN, rSources[-1])
+        store(gBlocks + cfg.write_index * HIDDEN, rPrefix)
     cute.arch.griddepcontrol_wait()  # so that the end of this launch stands for the one before too
