@@ -1,4 +1,5 @@
 import random
+import shutil
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.hardware import GPUS
+from warpsmith.kernels.attn_res import contract as attn_res
 from warpsmith.kernels.kda_decode import contract as kda
 from warpsmith.kernels.space import BUCKETS
 from warpsmith.kernels.target import built_in_targets, find_target
@@ -65,22 +67,17 @@ def test_the_torch_baseline_compiles_as_one_graph(target):
 @pytest.mark.parametrize(
     ("name", "old", "new", "buffer"),
     [
-        (
-            "kda_decode",
-            "columns[j], rState[i * n + j])",
-            "columns[j], rState[i * n + j].to(BFloat16).to(Float32))",
-            "state[",
-        ),
-        ("kda_decode", "load(gSlots + last, 1)[0]", "slot", "state["),
+        ("kda_decode", "+ column, new)", "+ column, new.to(BFloat16).to(Float32))", "state["),
+        ("kda_decode", "of_token(rSlots, last, cfg)", "slot", "state["),
         ("kda_decode", "if slot > 0:", "if slot >= 0:", ""),
-        ("kda_decode", "rWindow[i + 1])", "rWindow[i])", "conv_state["),
+        ("kda_decode", "store(gColumn, rWindows[i][1])", "store(gColumn, rWindows[i][0])", "conv_state["),
         ("kda_decode", "slot * g.state_stride", "slot * cfg.heads * DIM * DIM", "state"),
-        ("kda_decode", "rState[i * n + j] * rDecay[j]", "rState[i * n + j] * rDecay[j] * 0.9999", "state["),
-        ("kda_decode", "cute.math.rcp(1.0 + cute.math.exp(-x, fastmath=True), approx=True, ftz=True)",
+        ("kda_decode", "old * decay", "old * decay * 0.9999", "state["),
+        ("kda_decode", "cute.math.rcp(1.0 + fast_exp(-x), approx=True, ftz=True)",
          "cute.math.exp(x) / (1.0 + cute.math.exp(x))", "is nan"),
-        ("kda_decode", "cute.math.rsqrt(lane_sum(dot(y, y)) + 1e-6)", "Float32(0.15)", "out["),
+        ("kda_decode", "fast_rsqrt(lane_sum(fused_dot([y], [y])) + 1e-6)", "Float32(0.15)", "out["),
         ("attn_res", "x - highest", "x * 1.0", "out["),
-        ("attn_res", "square * (1 / cfg.hidden) + EPS", "square * (1 / cfg.hidden)", "out["),
+        ("attn_res", "square * (1 / cfg.hidden) + EPS)", "square * (1 / cfg.hidden))", "out["),
         ("attn_res", "if const_expr(cfg.write_index >= 0):", "if const_expr(False):", "blocks["),
     ],
     ids=[
@@ -96,6 +93,21 @@ def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer, tmp_path)
     with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
         verdict = evaluator.evaluate(target.candidate(tmp_path / "kernel.py"), seed=1)
     assert verdict.verdict == "fail" and verdict.gates["compile"] == "pass" and buffer in verdict.failure.problem
+
+
+@pytest.mark.parametrize(("limit", "passes"), [("64", True), ("float('inf')", False)])
+def test_attn_res_sums_again_when_its_sources_cancel(limit, passes, tmp_path):
+    folder = shutil.copytree(find_target("attn_res").folder, tmp_path / "cancelling")
+    opposed = 'values["blocks"][:, 0] = -values["prefix"] * 1e3; values["prefix"] *= 1e3; values["qk_weight"] *= 1e-5'
+    for name, old, new in [
+        ("contract.py", "    return values", f"    {opposed}\n    return values"),
+        ("kernel.py", "CANCELLATION = 64", f"CANCELLATION = {limit}"),
+    ]:
+        assert old in (text := (folder / name).read_text())
+        (folder / name).write_text(text.replace(old, new))
+    with Evaluator(target := find_target(str(folder)), Options(GPUS["gb300"], workers=1)) as evaluator:
+        [result] = evaluator.check(target.candidate(), [attn_res.make_case(2, 1, "fresh")], seed=1)
+    assert (result.outcome == "pass") == passes, result.problem
 
 
 def test_saturated_gates_do_not_depend_on_the_order_of_a_sum():

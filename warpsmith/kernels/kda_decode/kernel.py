@@ -1,9 +1,8 @@
 """KDA decode: a cluster of blocks takes one head of one request, and keeps its state in registers.
 
-Each block owns some value rows of the state, and prepares the inputs of all the request's tokens in
-its own shared memory. The delta rule then runs token by token, and sends its outputs to block 0. After
-a cluster barrier block 0 applies the gated norm. Only then does the last block shift the conv
-history, which all of them have read.
+Each block owns some value rows of the state, and prepares the inputs of all the request's tokens in its own shared
+memory. The delta rule then runs token by token. Block t % split gets the outputs of token t, and applies the gated
+norm. It also writes that token's part of the conv history, behind a cluster barrier that shows that all have read it.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +10,27 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Constexpr, Float32, Int64, const_expr, range_constexpr
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, range_constexpr
 
-from warpsmith.kernels.helpers import dot, lane_sum, load, store, store_to_peer, transposed_sum
+from warpsmith.kernels.hardware_ops import mma
+from warpsmith.kernels.helpers import (
+    await_inbox,
+    fast_exp,
+    fast_rsqrt,
+    fma,
+    fused_dot,
+    lane_sum,
+    load,
+    make_inbox,
+    pack,
+    post,
+    scalars,
+    store,
+    transposed_sum,
+)
 
 DIM = 128  # of a key, of a value, and the rank of the decay projection
+DECAY_PITCH = DIM + 4  # the padding spreads a fragment's tokens over the banks
 
 
 class Args(NamedTuple):
@@ -37,27 +52,36 @@ class Args(NamedTuple):
 
 
 class Shared(NamedTuple):
-    qkv: cute.Pointer  # [tokens, 3, DIM]
-    decay: cute.Pointer  # [tokens, DIM]
+    qkv: cute.Pointer  # [tokens, 3, DIM], and room for the conv jobs beyond them
+    decay: cute.Pointer  # [8, DECAY_PITCH]
     o: cute.Pointer  # [tokens, DIM]
-    beta: cute.Pointer  # [tokens]
-    low_rank: cute.Pointer  # [tokens, DIM]: f_a
-    z: cute.Pointer  # [tokens, DIM]
-    history: cute.Pointer  # [tokens + 2, 3, DIM]
+    inbox: cute.Pointer
 
 
 class Constants(NamedTuple):
-    taps: list[cute.TensorSSA]
-    w_fb: list[cute.TensorSSA]
-    a_log: cute.TensorSSA
-    dt_bias: cute.TensorSSA
+    taps: list[list[cute.TensorSSA]]  # by conv job
+    w_fb: list[list[Int32]]  # by decay channel
+    dt_bias: list[Float32]
+    a_log: Float32
     norm_weight: cute.TensorSSA
 
 
+class Inputs(NamedTuple):
+    windows: list[list[cute.TensorSSA]]  # by conv job, without its old taps
+    f_a: list[Int32]
+    b: BFloat16  # of token `lane`
+    z: list[cute.TensorSSA]
+
+
 def split(cfg: Any) -> int:
-    """Blocks to a head: as many as keep the grid within cfg.max_blocks, and leave each group of lanes a row."""
-    most = min(8, DIM * cfg.lanes // (32 * cfg.warps), cfg.max_blocks // (cfg.heads * cfg.requests))
+    """Blocks to a head: as many as keep the grid within cfg.max_blocks."""
+    most = min(8, cfg.max_blocks // (cfg.heads * cfg.requests))
     return 1 << max(0, most.bit_length() - 1)
+
+
+def state_warps(cfg: Any) -> int:
+    """The first warps hold the state: as many as leave each group of lanes a row."""
+    return min(cfg.warps, DIM // split(cfg) * cfg.lanes // 32)
 
 
 @cute.jit
@@ -75,6 +99,7 @@ def launch(
         grid=(split(cfg), cfg.heads, cfg.requests),
         cluster=(split(cfg), 1, 1) if split(cfg) > 1 else None,
         block=(32 * cfg.warps, 1, 1),
+        min_blocks_per_mp=2,  # leaves registers for the launches that overlap this one
         stream=stream,
         use_pdl=True,
     )
@@ -84,195 +109,273 @@ def launch(
 def kda_decode(g: Args, cfg: Constexpr) -> None:
     part, head, request = cute.arch.block_idx()
     smem = cutlass.memory.SmemAllocator()
-    sizes = [(Float32, 3 * DIM), (Float32, DIM), (Float32, DIM), (Float32, 1), (BFloat16, DIM), (BFloat16, DIM)]
-    arrays = [smem.allocate_array(kind, cfg.tokens * size, byte_alignment=16) for kind, size in sizes]
-    arrays.append(smem.allocate_array(BFloat16, (cfg.tokens + 2) * 3 * DIM, byte_alignment=16))
-    s = Shared(*arrays)
+    sizes = (len(conv_jobs(cfg)) * cfg.warps * DIM, 8 * DECAY_PITCH, cfg.tokens * DIM)
+    sQkv, sDecay, sO = (smem.allocate_array(Float32, size, byte_alignment=16) for size in sizes)
+    s = Shared(sQkv, sDecay, sO, smem.allocate_array(Int64, 1))
     gRows = g.projected + request * cfg.tokens * g.row_stride
-    gSlots = g.slots + request * g.slots_stride
+    gSlots = g.slots + request * g.slots_stride + cutlass.min(cute.arch.lane_idx(), cfg.tokens - 1)
     gOut = g.out + (request * cfg.tokens * cfg.heads + head) * DIM
 
     # The weights do not depend on the kernel before, so they load while it still runs.
     c = load_constants(g, head, cfg)
     if const_expr(split(cfg) > 1):
-        cute.arch.cluster_arrive_relaxed()  # a block's shared memory exists only once it has started
+        if cute.arch.thread_idx()[0] == 0:
+            make_inbox(s.inbox, (cfg.tokens + split(cfg) - 1 - part) // split(cfg) * DIM * 4)
+        cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
     cute.arch.griddepcontrol_wait()
+    # Two trips to memory in all: this one for what needs no slot, and one for the history and the state.
+    rSlots = load(gSlots, 1)[0]
+    last = load(g.accepted + request, 1)[0] - 1 if const_expr(cfg.tokens > 1) else 0
+    x = load_inputs(gRows, g.row_stride, head, cfg)
     # Not before the wait: the kernel after may rely on all but this one having ended.
     cute.arch.griddepcontrol_launch_dependents()
-    slot, last = load(gSlots, 1)[0], load(g.accepted + request, 1)[0] - 1
-    # Two trips to memory in all: this one for what needs no slot, and one for the history and the state.
-    rInputs = load_raw_inputs(gRows, g.row_stride, head, cfg)
-    stage_inputs(s, gRows, g.row_stride, head, cfg)
+    slot = of_token(rSlots, 0, cfg)
+    first_slot = of_token(rSlots, last, cfg)
     if slot > 0:
-        rHistory = load_history(g, head, slot, last, cfg)  # first, or it would queue behind the state
-        rState = load_state(g, head, load(gSlots + last, 1)[0], cfg)
-        convolve(s, c, rHistory + rInputs, cfg)
-        project_decay(s, c, cfg)
+        gHistory = g.conv_state + slot * g.conv_stride
+        # The history goes first, or it would queue behind the state.
+        rOld = load_old_taps(gHistory + last * 3 * cfg.heads * DIM, gRows, g.row_stride, head, cfg)
+        rWindows = [old + new for old, new in zip(rOld, x.windows, strict=True)]
+        if const_expr(cfg.tokens > 1):  # it frees w_fb's registers, and the conv still hides the state's trip
+            project_decay(s, c, x.f_a, cfg)
+        rState = load_state(g, head, first_slot, cfg)
+        if const_expr(cfg.tokens == 1):
+            project_decay(s, c, x.f_a, cfg)
+        rBeta = sigmoid(Float32(x.b))
+        convolve(s, c, rWindows, cfg)
         cute.arch.sync_threads()
-        delta_rule(g, s, rState, gSlots, head, cfg)
         if const_expr(split(cfg) > 1):
-            cute.arch.cluster_arrive()
+            # A release stalls its warp. After the block's barrier, one warp's stands for all.
+            if warp_and_lane()[0] == cfg.warps - 1:
+                cute.arch.cluster_arrive()
+            else:
+                cute.arch.cluster_arrive_relaxed()
+        if const_expr(state_warps(cfg) == cfg.warps) or warp_and_lane()[0] < state_warps(cfg):
+            delta_rule(g, s, rState, rSlots, rBeta, head, cfg)
+        if const_expr(split(cfg) > 1):
             cute.arch.cluster_wait()
         else:
             cute.arch.sync_threads()
-        if part == split(cfg) - 1:
-            write_history(g, s, head, slot, cfg)
-        if part == 0:
-            gated_norm(s, c, gOut, cfg)
+        write_history(gHistory, rWindows, head, cfg)
+        gated_norm(s, c, x.z, gOut, cfg)
     elif part == 0:
         write_zeros(gOut, cfg)
 
 
 def sigmoid(x: Any) -> Any:
-    return cute.math.rcp(1.0 + cute.math.exp(-x, fastmath=True), approx=True, ftz=True)
+    return cute.math.rcp(1.0 + fast_exp(-x), approx=True, ftz=True)
 
 
 def warp_and_lane() -> tuple[Any, Any]:
-    return cute.arch.thread_idx()[0] // 32, cute.arch.lane_idx()
+    return cute.arch.thread_idx()[0] >> 5, cute.arch.lane_idx()
+
+
+def of_token(value: Any, t: Any, cfg: Any) -> Any:
+    """Lane t holds token t's."""
+    return cute.arch.shuffle_sync(value, t) if cfg.tokens > 1 else value
+
+
+def conv_jobs(cfg: Any) -> list[tuple[Any, Any]]:
+    """This warp's tokens, each with 0, 1 or 2 for q, k or v. The last job may be one too many."""
+    jobs = [first + warp_and_lane()[0] for first in range(0, 3 * cfg.tokens, cfg.warps)]
+    return [(job // 3 if cfg.tokens > 1 else 0, job % 3) for job in jobs]
+
+
+def conv_column(kind: Any, head: Any, cfg: Any) -> Any:
+    return (kind * cfg.heads + head) * DIM + cute.arch.lane_idx() * 4
 
 
 def decay_channels(cfg: Any) -> list[Any]:
-    """Sixteen lanes share a row of w_fb, so that each reads 16 bytes of it."""
-    return [cute.arch.thread_idx()[0] // 16 + i * 2 * cfg.warps for i in range(DIM // (2 * cfg.warps))]
+    """Each two are this lane's rows of a 16-row tile of w_fb."""
+    warp, lane = warp_and_lane()
+    return [warp * (DIM // cfg.warps) + first + (lane >> 2) for first in range(0, DIM // cfg.warps, 8)]
 
 
-def own_channel(cfg: Any) -> Any:
-    """The one of its decay channels whose sum ends up in this lane."""
-    thread = cute.arch.thread_idx()[0]
-    return thread // 16 + thread % (DIM // (2 * cfg.warps)) * 2 * cfg.warps
+def norm_tokens(cfg: Any) -> list[Any]:
+    """The tokens that this warp finishes, counted from the block's end. The last may be beyond the request's."""
+    own = cute.arch.block_idx()[0] + (cfg.warps - 1 - warp_and_lane()[0]) * split(cfg)
+    return [first + own for first in range(0, cfg.tokens, cfg.warps * split(cfg))]
+
+
+def load_fragments(gRow: Any) -> list[Int32]:
+    """Four lanes share a row. Both factors permute K alike, so each lane can take 16 bytes at a time."""
+    gOwn = gRow + (cute.arch.lane_idx() & 3) * 8
+    return [word for first in range(0, DIM, 32) for word in scalars(load(gOwn + first, 8).bitcast(Int32))]
 
 
 def load_constants(g: Args, head: Any, cfg: Any) -> Constants:
-    warp, lane = warp_and_lane()
-    gTaps = g.conv_weight + (warp % 3 * 4 * cfg.heads + head) * DIM + lane * 4
+    lane, width = cute.arch.lane_idx(), cfg.heads * DIM
+    gTaps = [g.conv_weight + kind * 4 * width + head * DIM + lane * 4 for _, kind in conv_jobs(cfg)]
+    channels = [head * DIM + channel for channel in decay_channels(cfg)]
     return Constants(
-        [load(gTaps + tap * cfg.heads * DIM, 4) for tap in range(4)],
-        [load(g.w_fb + (head * DIM + channel) * DIM + lane % 16 * 8, 8) for channel in decay_channels(cfg)],
-        load(g.a_log + head, 1),
-        load(g.dt_bias + head * DIM + own_channel(cfg), 1),
+        [[load(gFirst + tap * width, 4) for tap in range(4)] for gFirst in gTaps],
+        [load_fragments(g.w_fb + channel * DIM) for channel in channels],
+        [load(g.dt_bias + channel, 1)[0] for channel in channels],
+        load(g.a_log + head, 1)[0],
         load(g.norm_weight + lane * 4, 4),
     )
 
 
-@cute.jit
-def stage_inputs(s: Shared, gRows: Any, row_stride: Any, head: Any, cfg: Constexpr) -> None:
-    """Sixteen threads a token, counted from the block's end, since the first warps have the conv to do."""
-    thread = 32 * cfg.warps - 1 - cute.arch.thread_idx()[0]
-    t, column = thread // 16, thread % 16 * 8
-    if t < cfg.tokens:
-        gRow = gRows + t * row_stride
-        rLowRank = load(gRow + 4 * cfg.heads * DIM + column, 8)
-        rZ = load(gRow + (3 * cfg.heads + head) * DIM + column, 8)
-        beta = sigmoid(Float32(load(gRow + (4 * cfg.heads + 1) * DIM + head, 1)[0]))
-        store(s.low_rank + t * DIM + column, rLowRank)
-        store(s.z + t * DIM + column, rZ)
-        if column == 0:
-            store(s.beta + t, beta)
+def token_row(gRows: Any, row_stride: Any, t: Any, cfg: Any) -> Any:
+    """A token that is not there reads the last, which costs less than a branch."""
+    return gRows + cutlass.min(t, cfg.tokens - 1) * row_stride if cfg.tokens > 1 else gRows
 
 
-def conv_column(head: Any, cfg: Any) -> Any:
-    """The warps beyond the third repeat these loads, which costs less than a branch in front of the state's."""
-    warp, lane = warp_and_lane()
-    return (warp % 3 * cfg.heads + head) * DIM + lane * 4
+def old_taps(job: int, cfg: Any) -> int:
+    """How many taps of each warp's `job`-th conv may lie before the first token."""
+    return max(0, 3 - job * cfg.warps // 3)
 
 
-def load_raw_inputs(gRows: Any, row_stride: Any, head: Any, cfg: Any) -> list[cute.TensorSSA]:
-    gRaw = gRows + conv_column(head, cfg)
-    return [load(gRaw + t * row_stride, 4) for t in range(cfg.tokens)]
+def load_inputs(gRows: Any, row_stride: Any, head: Any, cfg: Any) -> Inputs:
+    lane, width = cute.arch.lane_idx(), cfg.heads * DIM
+
+    def vector(t: Any, kind: Any) -> cute.TensorSSA:
+        return load(token_row(gRows, row_stride, t, cfg) + conv_column(kind, head, cfg), 4)
+
+    f_a = load_fragments(token_row(gRows, row_stride, lane >> 2, cfg) + 4 * width)
+    windows = [
+        [vector(t + tap - 3, kind) for tap in range(old_taps(i, cfg), 4)] for i, (t, kind) in enumerate(conv_jobs(cfg))
+    ]
+    b = load(token_row(gRows, row_stride, lane, cfg) + 4 * width + DIM + head, 1)[0]
+    return Inputs(windows, f_a, b, [vector(t, 3) for t in norm_tokens(cfg)])
 
 
-def load_history(g: Args, head: Any, slot: Any, last: Any, cfg: Any) -> list[cute.TensorSSA]:
-    gWindow = g.conv_state + slot * g.conv_stride + conv_column(head, cfg)
-    return [load(gWindow + (last + i) * 3 * cfg.heads * DIM, 4) for i in range(3)]
+def load_old_taps(gOld: Any, gRows: Any, row_stride: Any, head: Any, cfg: Any) -> list[list[cute.TensorSSA]]:
+    """The request's raw inputs are three at `gOld`, and then its tokens'."""
 
+    def vector(index: Any, kind: Any) -> cute.TensorSSA:
+        gRow = gOld + index * 3 * cfg.heads * DIM
+        if cfg.tokens > 1:
+            gNew = token_row(gRows, row_stride, index - 3, cfg)
+            address = Int64(cutlass.select_(index < 3, gRow.toint(), gNew.toint()))
+            gRow = cute.make_ptr(BFloat16, address, cute.AddressSpace.gmem, assumed_align=16)
+        return load(gRow + conv_column(kind, head, cfg), 4)
 
-@cute.jit
-def convolve(s: Shared, c: Constants, rWindow: list[Any], cfg: Constexpr) -> None:
-    """Warps 0 to 2 take q, k and v, four channels a lane. A warp holds a whole head, so it can normalize too."""
-    warp, lane = warp_and_lane()
-    if warp < 3:
-        for t in range_constexpr(cfg.tokens):
-            y = sum(c.taps[tap] * rWindow[t + tap].to(Float32) for tap in range(4))
-            y = y * sigmoid(y)
-            scale = cute.math.rsqrt(lane_sum(dot(y, y)) + 1e-6) * Float32(cutlass.select_(warp == 0, DIM**-0.5, 1.0))
-            store(s.qkv + (t * 3 + warp) * DIM + lane * 4, y * Float32(cutlass.select_(warp == 2, 1.0, scale)))
-        for i in range_constexpr(cfg.tokens + 2):
-            store(s.history + (i * 3 + warp) * DIM + lane * 4, rWindow[i + 1])
+    return [[vector(t + tap, kind) for tap in range(old_taps(i, cfg))] for i, (t, kind) in enumerate(conv_jobs(cfg))]
 
 
 @cute.jit
-def write_history(g: Args, s: Shared, head: Any, slot: Any, cfg: Constexpr) -> None:
-    for vector in range(cute.arch.thread_idx()[0], (cfg.tokens + 2) * 3 * 16, 32 * cfg.warps):
-        gWindow = g.conv_state + slot * g.conv_stride + (vector // 16 * cfg.heads + head) * DIM
-        store(gWindow + vector % 16 * 8, load(s.history + vector * 8, 8))
+def project_decay(s: Shared, c: Constants, f_a: list[Int32], cfg: Constexpr) -> None:
+    """On the tensor cores, with the tokens as the 8 columns."""
+    channels, rate = decay_channels(cfg), fast_exp(c.a_log)
+    for tile in range_constexpr(0, len(channels), 2):
+        upper, lower = c.w_fb[tile : tile + 2]
+        f = [Float32(0)] * 4
+        for k in range_constexpr(0, len(f_a), 2):
+            f = mma(f, [upper[k], lower[k], upper[k + 1], lower[k + 1]], f_a[k : k + 2])
+        for i in range_constexpr(0, 4, 1 if cfg.tokens > 1 else 2):
+            decay = fast_exp(-5.0 * sigmoid(rate * (f[i] + c.dt_bias[tile + i // 2])))
+            t = (cute.arch.lane_idx() & 3) * 2 + i % 2
+            store(s.decay + t * DECAY_PITCH + channels[tile + i // 2], decay)
 
 
 @cute.jit
-def project_decay(s: Shared, c: Constants, cfg: Constexpr) -> None:
-    lane, rate = cute.arch.lane_idx(), cute.math.exp(c.a_log[0], fastmath=True)
-    cute.arch.sync_threads()
-    for t in cutlass.range(cfg.tokens, unroll_full=True):
-        rLowRank = load(s.low_rank + t * DIM + lane % 16 * 8, 8)
-        f = transposed_sum([dot(weights, rLowRank) for weights in c.w_fb], 16)
-        decay = cute.math.exp(-5.0 * sigmoid(rate * (f + c.dt_bias[0])), fastmath=True)
-        if lane % 16 < len(c.w_fb):
-            store(s.decay + t * DIM + own_channel(cfg), decay)
+def convolve(s: Shared, c: Constants, rWindows: list[Any], cfg: Constexpr) -> None:
+    """The later tokens go first: they need not wait for the history."""
+    jobs = conv_jobs(cfg)
+    for i in range_constexpr(len(jobs)):
+        if const_expr(not old_taps(i, cfg)):
+            convolve_job(s, c.taps[i], rWindows[i], *jobs[i])
+    if warp_and_lane()[0] < 3 * cfg.tokens:
+        for i in range_constexpr(len(jobs)):
+            if const_expr(old_taps(i, cfg)):
+                convolve_job(s, c.taps[i], rWindows[i], *jobs[i])
+
+
+def convolve_job(s: Shared, rTaps: list[Any], rWindow: list[Any], t: Any, kind: Any) -> None:
+    """Four channels a lane. A warp holds a whole head, so it can normalize too."""
+    y = rTaps[3] * rWindow[3].to(Float32)
+    for tap in (2, 1, 0):
+        y = fma(rTaps[tap], rWindow[tap].to(Float32), y)
+    y = y * sigmoid(y)
+    scale = fast_rsqrt(lane_sum(fused_dot([y], [y])) + 1e-6) * Float32(cutlass.select_(kind == 0, DIM**-0.5, 1.0))
+    store(s.qkv + (t * 3 + kind) * DIM + cute.arch.lane_idx() * 4, y * Float32(cutlass.select_(kind == 2, 1.0, scale)))
+
+
+@cute.jit
+def write_history(gHistory: Any, rWindows: list[Any], head: Any, cfg: Constexpr) -> None:
+    jobs, pitch = conv_jobs(cfg), 3 * cfg.heads * DIM
+    for i in range_constexpr(len(jobs)):
+        t, kind = jobs[i]
+        if (warp_and_lane()[0] + i * cfg.warps < 3 * cfg.tokens) & (t % split(cfg) == cute.arch.block_idx()[0]):
+            gColumn = gHistory + conv_column(kind, head, cfg)
+            store(gColumn + (t + 2) * pitch, rWindows[i][3])
+            if const_expr(i == 0) and t == 0:
+                store(gColumn, rWindows[i][1])
+                store(gColumn + pitch, rWindows[i][2])
 
 
 def state_tile(cfg: Any) -> tuple[list[Any], list[Any]]:
     """The value rows and the key columns that this thread holds: cfg.lanes lanes a row, 16 bytes a column."""
-    thread, rows_at_once = cute.arch.thread_idx()[0], 32 * cfg.warps // cfg.lanes
+    threads = 32 * state_warps(cfg)
+    thread, rows_at_once = cute.arch.thread_idx()[0] & threads - 1, threads // cfg.lanes
     first = cute.arch.block_idx()[0] * (DIM // split(cfg)) + thread // cfg.lanes
     rows = [first + i * rows_at_once for i in range(DIM // split(cfg) // rows_at_once)]
     return rows, [(thread % cfg.lanes + j * cfg.lanes) * 4 for j in range(32 // cfg.lanes)]
 
 
-def load_state(g: Args, head: Any, slot: Any, cfg: Any) -> list[cute.TensorSSA]:
+@cute.jit
+def load_state(g: Args, head: Any, slot: Any, cfg: Constexpr) -> list[list[cute.TensorSSA]]:
     rows, columns = state_tile(cfg)
     gState = g.state + slot * g.state_stride + head * DIM * DIM
-    return [load(gState + row * DIM + column, 4) for row in rows for column in columns]
+    rState = [[pack([Float32(0)] * 4) for _ in columns] for _ in rows]
+    if const_expr(state_warps(cfg) == cfg.warps) or warp_and_lane()[0] < state_warps(cfg):
+        rState = [[load(gState + row * DIM + column, 4) for column in columns] for row in rows]
+    return rState
 
 
-def row_dot(rRow: list[Any], rVector: list[Any], cfg: Any) -> Float32:
-    return lane_sum(sum(dot(x, y) for x, y in zip(rRow, rVector, strict=True)), cfg.lanes)
-
-
-@cute.jit
-def delta_rule(g: Args, s: Shared, rState: list[Any], gSlots: Any, head: Any, cfg: Constexpr) -> None:
+def delta_rule(g: Args, s: Shared, rState: list[Any], rSlots: Any, rBeta: Any, head: Any, cfg: Any) -> None:
     rows, columns = state_tile(cfg)
-    n = len(columns)
+    rOutputs = []
     for t in range(cfg.tokens):
-        gState = g.state + load(gSlots + t, 1)[0] * g.state_stride + head * DIM * DIM
-        rQ = [load(s.qkv + t * 3 * DIM + column, 4) for column in columns]
+        gState = g.state + of_token(rSlots, t, cfg) * g.state_stride + head * DIM * DIM
+        rDecay = [load(s.decay + t * DECAY_PITCH + column, 4) for column in columns]
         rK = [load(s.qkv + (t * 3 + 1) * DIM + column, 4) for column in columns]
-        rDecay = [load(s.decay + t * DIM + column, 4) for column in columns]
-        beta = load(s.beta + t, 1)[0]
-        outputs = []
-        for i in range_constexpr(len(rows)):
-            rRow = [rState[i * n + j] * rDecay[j] for j in range(n)]
-            update = beta * (load(s.qkv + (t * 3 + 2) * DIM + rows[i], 1)[0] - row_dot(rRow, rK, cfg))
-            for j in range_constexpr(n):
-                rState[i * n + j] = rRow[j] + update * rK[j]
-                store(gState + rows[i] * DIM + columns[j], rState[i * n + j])
-            outputs.append(row_dot(rState[i * n : i * n + n], rQ, cfg))
-        if columns[0] == 0:
-            for i in range_constexpr(len(rows)):
-                if const_expr(split(cfg) > 1):
-                    store_to_peer(s.o + t * DIM + rows[i], 0, outputs[i])
-                else:
-                    store(s.o + t * DIM + rows[i], outputs[i])
+        rQ = [load(s.qkv + t * 3 * DIM + column, 4) for column in columns]
+        rV = [load(s.qkv + (t * 3 + 2) * DIM + row, 1)[0] for row in rows]
+        beta = of_token(rBeta, t, cfg)
+        rState = [[old * decay for old, decay in zip(rRow, rDecay, strict=True)] for rRow in rState]
+        rSeen = [lane_sum(fused_dot(rRow, rK), cfg.lanes) for rRow in rState]
+        for i, row in enumerate(rows):
+            update = beta * (rV[i] - rSeen[i])
+            rState[i] = [fma(k, update, old) for k, old in zip(rK, rState[i], strict=True)]
+            for column, new in zip(columns, rState[i], strict=True):
+                store(gState + row * DIM + column, new)
+            rOutputs.append(fused_dot(rState[i], rQ))
+            # The next token does not need the outputs, so they wait until each lane can sum one.
+            if len(rOutputs) == cfg.lanes or (t + 1 == cfg.tokens and i + 1 == len(rows)):
+                send_outputs(s, rOutputs, t * len(rows) + i + 1 - len(rOutputs), cfg)
+                rOutputs = []
 
 
 @cute.jit
-def gated_norm(s: Shared, c: Constants, gOut: Any, cfg: Constexpr) -> None:
+def send_outputs(s: Shared, rOutputs: list[Any], first: Constexpr, cfg: Constexpr) -> None:
+    """They are the lanes' parts of outputs `first` and on, counted by token and then by this thread's row."""
+    rows, _ = state_tile(cfg)
+    o = transposed_sum(rOutputs, cfg.lanes)
+    own = cute.arch.thread_idx()[0] % cfg.lanes
+    t = (first + own) // len(rows)
+    sPlace = s.o + t * DIM + rows[0] + (first + own) % len(rows) * (32 * state_warps(cfg) // cfg.lanes)
+    if own < len(rOutputs):
+        if const_expr(split(cfg) > 1):
+            post(sPlace, s.inbox, t % split(cfg), [o])
+        else:
+            store(sPlace, o)
+
+
+@cute.jit
+def gated_norm(s: Shared, c: Constants, rZ: list[Any], gOut: Any, cfg: Constexpr) -> None:
     """A warp a token."""
-    warp, lane = warp_and_lane()
-    for t in range(warp, cfg.tokens, cfg.warps):
-        o = load(s.o + t * DIM + lane * 4, 4)
-        z = load(s.z + t * DIM + lane * 4, 4).to(Float32)
-        scale = cute.math.rsqrt(lane_sum(dot(o, o)) * (1 / DIM) + 1e-5)
-        store(gOut + t * cfg.heads * DIM + lane * 4, o * scale * c.norm_weight * sigmoid(z))
+    lane, tokens = cute.arch.lane_idx(), norm_tokens(cfg)
+    for i in range_constexpr(len(tokens)):
+        if tokens[i] < cfg.tokens:
+            rGate = c.norm_weight * sigmoid(rZ[i].to(Float32))
+            if const_expr(split(cfg) > 1):
+                await_inbox(s.inbox)
+            o = load(s.o + tokens[i] * DIM + lane * 4, 4)
+            scale = fast_rsqrt(lane_sum(fused_dot([o], [o])) * (1 / DIM) + 1e-5)
+            store(gOut + tokens[i] * cfg.heads * DIM + lane * 4, o * rGate * scale)
 
 
 @cute.jit
