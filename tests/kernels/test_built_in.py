@@ -103,7 +103,8 @@ def test_attn_res_sums_again_when_its_sources_cancel(limit, passes, tmp_path):
         ("contract.py", "    return values", f"    {opposed}\n    return values"),
         ("kernel.py", "CANCELLATION = 64", f"CANCELLATION = {limit}"),
     ]:
-        assert old in (text := (folder / name).read_text())
+        text = (folder / name).read_text()
+        assert old in text
         (folder / name).write_text(text.replace(old, new))
     with Evaluator(target := find_target(str(folder)), Options(GPUS["gb300"], workers=1)) as evaluator:
         [result] = evaluator.check(target.candidate(), [attn_res.make_case(2, 1, "fresh")], seed=1)
