@@ -1,8 +1,8 @@
 """AttnRes: a cluster of blocks takes one row, and every source stays in registers from its load to the mix.
 
 One exchange crosses the cluster: each source's dot product with the query and with every source. The mixture's square
-follows from those, unless the sources cancel. Each warp posts its partial sums into every block's shared memory.
-Nobody reads a peer's memory, so a block may exit as soon as it has them all.
+follows from those, unless the sources cancel or are many: then it takes a second. Each warp posts its partial sums
+into every block's shared memory. Nobody reads a peer's memory, so a block may exit as soon as it has them all.
 """
 
 import functools
@@ -32,6 +32,7 @@ from warpsmith.kernels.helpers import (
 
 EPS = 1e-5
 VECTOR = 8  # bf16 values in 16 bytes
+MOST_CROSSED = 6  # sources whose sums fit in a warp's lanes; more make a second exchange the cheaper way
 CANCELLATION = 64  # a square this far below its positive terms has lost too many bits
 
 
@@ -86,7 +87,10 @@ def attn_res(g: Args, cfg: Constexpr) -> None:
     columns = [((warp * cfg.vectors + i) * 32 + cute.arch.lane_idx()) * VECTOR for i in range(cfg.vectors)]
     smem = cutlass.memory.SmemAllocator()
     count = cfg.num_blocks + 1
-    board = make_board(smem, count + len(products(count, cfg.output_norm)), cfg)
+    crossed = cfg.output_norm and count <= MOST_CROSSED
+    pairs = products(count, crossed)
+    board = make_board(smem, count + len(pairs), cfg)
+    second_board = make_board(smem, 1, cfg) if const_expr(cfg.output_norm and not crossed) else None
     sSquares = smem.allocate_array(Float32, warps_per_row(cfg), byte_alignment=16)
 
     if const_expr(cfg.cluster > 1):
@@ -103,7 +107,7 @@ def attn_res(g: Args, cfg: Constexpr) -> None:
 
     rSources = load_sources(g, row, columns, cfg)
     rWide = [[x.to(Float32) for x in source] for source in rSources]
-    weights, gram, _ = weigh(rWide, rDirection, products(count, cfg.output_norm), board, warp, cfg)
+    weights, gram, _ = weigh(rWide, rDirection, pairs, board, warp, cfg)
     for i in range_constexpr(cfg.vectors):
         if const_expr(cfg.has_delta):
             store(g.prefix + row * g.prefix_stride + columns[i], rSources[-1][i])
@@ -112,11 +116,15 @@ def attn_res(g: Args, cfg: Constexpr) -> None:
     if const_expr(not cfg.early_trigger):
         cute.arch.griddepcontrol_launch_dependents()
     rMix = mix(rWide, weights)
-    if const_expr(cfg.output_norm):
-        scale = norm_scale(rMix, weights, gram, tree_sum(weights), sSquares, warp, cfg)
-        rMix = [x * weight.to(Float32) for x, weight in zip(rMix, rWeight, strict=True)]
+    denominator = tree_sum(weights)
+    if const_expr(crossed):
+        scale = norm_scale(mix_square(rMix, weights, gram, sSquares, warp, cfg), denominator, cfg)
+    elif const_expr(cfg.output_norm):
+        scale = norm_scale(row_sums([fused_dot(rMix, rMix)], second_board, warp, cfg)[0], denominator, cfg)
     else:
-        scale = cute.arch.rcp_approx(tree_sum(weights))
+        scale = cute.arch.rcp_approx(denominator)
+    if const_expr(cfg.output_norm):
+        rMix = [x * weight.to(Float32) for x, weight in zip(rMix, rWeight, strict=True)]
     for i in range_constexpr(cfg.vectors):
         store(g.out + row * cfg.hidden + columns[i], rMix[i] * scale)
 
@@ -162,15 +170,18 @@ def mix(rSources: list[Any], weights: list[Float32]) -> list[cute.TensorSSA]:
     return rMix
 
 
-def norm_scale(
-    rMix: list[Any], weights: list[Any], gram: dict[Any, Any], denominator: Any, sSquares: Any, warp: Any, cfg: Any
+def norm_scale(square: Float32, denominator: Float32, cfg: Any) -> Float32:
+    """Takes a mixture with this square, which is still to be divided by `denominator`, to unit RMS."""
+    return fast_rsqrt(square * (1 / cfg.hidden) + EPS * denominator * denominator)
+
+
+def mix_square(
+    rMix: list[Any], weights: list[Any], gram: dict[Any, Any], sSquares: Any, warp: Any, cfg: Any
 ) -> Float32:
-    """What normalizes rMix / denominator, as a factor of rMix."""
     terms = {(i, j): weights[i] * weights[j] * (total if i == j else 2 * total) for (i, j), total in gram.items()}
     positive = tree_sum([term for (i, j), term in terms.items() if i == j])
     square = tree_sum([term for (i, j), term in terms.items() if i != j] + [positive])
-    square = sound_square(square, positive, rMix, sSquares, warp, cfg)
-    return fast_rsqrt(square * (1 / cfg.hidden) + EPS * denominator * denominator)
+    return sound_square(square, positive, rMix, sSquares, warp, cfg)
 
 
 @cute.jit

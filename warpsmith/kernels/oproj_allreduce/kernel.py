@@ -164,7 +164,7 @@ def add_and_mix(g: Residual, box: Mailbox, how: Constexpr, cfg: Constexpr) -> No
     rMix = residual.mix([rSaved, rNew], weights)
     gram = {(0, 0): saved_square, (0, 1): crossed, (1, 1): square}
     denominator = weights[0] * tree_sum(saved_weights) + weights[1]
-    scale = residual.norm_scale(rMix, weights, gram, denominator, sSquares, warp, shape)
+    scale = residual.norm_scale(residual.mix_square(rMix, weights, gram, sSquares, warp, shape), denominator, shape)
     store(g.out + row * HIDDEN + column, rMix[0] * rWeight.to(Float32) * scale)
     store(gPrefix, rPrefix)
     if const_expr(cfg.write_index >= 0):
