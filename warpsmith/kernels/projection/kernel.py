@@ -77,7 +77,7 @@ def share_out(m_tiles: int, tokens: int, slabs: int, room: int) -> tuple[int, in
     most = max(1, min((8 if few else 4) // m_warps, room // 3))
     k_warps = max(w for w in range(1, most + 1) if slabs % w == 0)
     # Each of the SM's four schedulers should have a warp.
-    return next((w for w in choices if m_warps <= w <= 8 and w * k_warps >= 4), m_warps), k_warps
+    return next((w for w in choices if m_warps <= w and 4 <= w * k_warps <= 10), m_warps), k_warps
 
 
 def shared_bytes(tile: Tile) -> int:
