@@ -35,6 +35,11 @@ def registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
+def _vector(first: int, count: int) -> tuple[str, str]:
+    """An access's modifier and its operand."""
+    return (f".v{count}", registers(first, count)) if count > 1 else ("", f"${first}")
+
+
 class Box(NamedTuple):
     """A matrix that the copy engine reads in tiles of 128 bytes a row, swizzled. What lies outside it reads as zero."""
 
@@ -108,24 +113,43 @@ def mma(total: Sequence[Float32], a: Sequence[Int32], b: Sequence[Int32], *, loc
 
 @at_call_site
 def send(to: cute.Pointer, values: cute.TensorSSA, *, multicast: bool = False, loc: Any = None) -> None:
-    """16 bytes into a mailbox. A word that would be the sentinel holds -0, and goes as +0."""
+    """4, 8 or 16 bytes into a mailbox. A word that would be the sentinel holds -0, and goes as +0."""
     words = [Int32(cutlass.select_(word == SENTINEL, Int32(0), word)) for word in scalars(values.bitcast(Int32))]
-    asm(f"{'multimem.' * multicast}st.relaxed.sys.global.v4.f32 [$0], {registers(1, 4)};", [], to, *words)
+    form, sources = _vector(1, len(words))
+    asm(f"{'multimem.' * multicast}st.relaxed.sys.global{form}.f32 [$0], {sources};", [], to, *words)
 
 
 @at_call_site
 def receive(
-    first: cute.Pointer, slots: int = 1, pitch: int = 0, dtype: Any = BFloat16, *, loc: Any = None
+    first: cute.Pointer, slots: int = 1, pitch: int = 0, dtype: Any = BFloat16, words: int = 4, *, loc: Any = None
 ) -> list[Any]:
-    """Polls 16 bytes in each of `slots` slots, `pitch` elements apart, until all have come. Then it re-arms them."""
-    count, places = 4 * slots, [f"[${4 * slots}+{slot * pitch * first.dtype.width // 8}]" for slot in range(slots)]
-    loads = "".join(f"ld.relaxed.sys.global.v4.b32 {registers(4 * i, 4)}, {at};" for i, at in enumerate(places))
+    """Polls 16 bytes, or fewer `words`, in each of `slots` slots, `pitch` elements apart, until all have come.
+
+    Then it re-arms them.
+    """
+    places = [f"[${words * slots}+{slot * pitch * first.dtype.width // 8}]" for slot in range(slots)]
+    form, empty = (f".v{words}", "{" + ", ".join(["empty"] * words) + "}") if words > 1 else ("", "empty")
+    rearm = "".join(f"st.relaxed.sys.global{form}.b32 {at}, {empty};" for at in places)
+    return _poll([first], places, words, dtype, rearm)
+
+
+@at_call_site
+def peek(pointers: Sequence[cute.Pointer], *, loc: Any = None) -> list[Any]:
+    """Polls 16 bytes at each pointer until all have come, and leaves them there for other readers."""
+    places = [f"[${4 * len(pointers) + i}]" for i in range(len(pointers))]
+    return _poll(pointers, places, 4, pointers[0].dtype, "")
+
+
+def _poll(pointers: Sequence[cute.Pointer], places: list[str], words: int, dtype: Any, then: str) -> list[Any]:
+    count, forms = words * len(places), [_vector(words * i, words) for i in range(len(places))]
+    loads = "".join(
+        f"ld.relaxed.sys.global{form}.b32 {to}, {at};" for (form, to), at in zip(forms, places, strict=True)
+    )
     # The sentinel is the least integer, so one minimum finds it among all the words.
     least = "mov.b32 least, $0;" + "".join(f"min.s32 least, least, ${i};" for i in range(1, count))
-    rearm = "".join(f"st.relaxed.sys.global.v4.b32 {at}, {{empty, empty, empty, empty}};" for at in places)
     code = f".reg .b32 least, empty; .reg .pred again; mov.b32 empty, {SENTINEL}; POLL: {loads} {least}"
-    words = asm(f"{{ {code} setp.eq.b32 again, least, empty; @again bra POLL; {rearm} }}", [Int32] * count, first)
-    return [pack(words[i : i + 4]).bitcast(dtype) for i in range(0, count, 4)]
+    found = asm(f"{{ {code} setp.eq.b32 again, least, empty; @again bra POLL; {then} }}", [Int32] * count, *pointers)
+    return [pack(found[i : i + words]).bitcast(dtype) for i in range(0, count, words)]
 
 
 @at_call_site
@@ -156,3 +180,41 @@ def load_columns(address: Any, count: int, *, loc: Any = None) -> list[Float32]:
     """Each lane gets `count` columns of its own row of tensor memory."""
     code = f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {registers(0, count)}, [${count}];"
     return asm(f"tcgen05.fence::after_thread_sync; {code} tcgen05.wait::ld.sync.aligned;", [Float32] * count, address)
+
+
+@at_call_site
+def prefetch_box(box: Box, *, loc: Any = None) -> None:
+    """Fetches the tensor map, which the first copy would otherwise have to wait for."""
+    cpasync.prefetch_descriptor(box.atom)
+
+
+@at_call_site
+def expect_posts(barrier: cute.Pointer, size: Any, *, loc: Any = None) -> None:
+    """One thread makes a barrier that completes after `size` bytes of posts. The DSL's checks cannot see posts."""
+    code = "mbarrier.init.shared::cta.b64 [$0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
+    asm(code, [], barrier, size)
+
+
+@at_call_site
+def await_posts(barrier: cute.Pointer, *, loc: Any = None) -> None:
+    """Waits for the barrier's first phase."""
+    attempt = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], 0;"
+    asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", [], barrier)
+
+
+@at_call_site
+def post(to: cute.Pointer, barrier: cute.Pointer, block: Any, values: list[Float32], *, loc: Any = None) -> None:
+    """Stores 1, 2 or 4 floats into a block of this cluster, and counts their bytes on its barrier.
+
+    The pointers are into our own shared memory.
+    """
+    mapped = "mapa.shared::cluster.u32 to, $0, $2; mapa.shared::cluster.u32 signal, $1, $2;"
+    form, words = _vector(3, len(values))
+    code = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{form}.f32 [to], {words}, [signal];"
+    asm(f"{{ .reg .b32 to, signal; {mapped} {code} }}", [], to, barrier, block, *values)
+
+
+@at_call_site
+def warp_maximum(value: Int32, *, loc: Any = None) -> Int32:
+    """In one instruction. The bits of floats that are not negative order as the floats do."""
+    return asm("redux.sync.max.s32 $0, $1, 0xffffffff;", [Int32], value)[0]
