@@ -9,7 +9,7 @@ from cutlass import BFloat16, Float32, Int32, Int64
 from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import cpasync
 
-from warpsmith.kernels.helpers import at_call_site, pack, scalars
+from warpsmith.kernels.helpers import at_call_site, load, pack, scalars
 
 SENTINEL = -0x80000000  # of a mailbox word that is empty
 _CONSTRAINTS = {Float32: "f", Int64: "l"}
@@ -109,6 +109,34 @@ def mma(total: Sequence[Float32], a: Sequence[Int32], b: Sequence[Int32], *, loc
     return asm(
         f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {operands};", [Float32] * 4, *a, *b, *total, pure=True
     )
+
+
+@at_call_site
+def row_fragments(row: cute.Pointer, width: int, *, loc: Any = None) -> list[list[Int32]]:
+    """For `fragment_product`: lane 4g + c gives row g, and takes 16 bytes in each 64."""
+    start = row + cute.arch.lane_idx() % 4 * 8
+    return [scalars(load(start + k, 8).bitcast(Int32)) for k in range(0, width, 32)]
+
+
+@at_call_site
+def fragment_product(upper: list[Any], lower: list[Any], weight: list[Any], *, loc: Any = None) -> list[Float32]:
+    """Two groups of 8 rows by 8 rows of a weight, with the result as `mma`'s.
+
+    K is in another order than the MMA's own, but in the same one on both sides. Four chains hide the MMA's latency.
+    """
+    chains = [[Float32(0)] * 4 for _ in range(4)]
+    for step, (top, bottom, b) in enumerate(zip(upper, lower, weight, strict=True)):
+        for k in (0, 2):
+            a = [top[k], bottom[k], top[k + 1], bottom[k + 1]]
+            chains[k + step % 2] = mma(chains[k + step % 2], a, b[k : k + 2])
+    return [(a + b) + (c + d) for a, b, c, d in zip(*chains, strict=True)]
+
+
+@at_call_site
+def await_count(counter: cute.Pointer, least: int, *, loc: Any = None) -> None:
+    """Polls a counter in global memory, and acquires what was released to it on this GPU."""
+    attempt = "ld.acquire.gpu.global.s32 seen, [$0]; setp.lt.s32 again, seen, $1;"
+    asm(f"{{ .reg .b32 seen; .reg .pred again; POLL: {attempt} @again bra POLL; }}", [], counter, least)
 
 
 @at_call_site

@@ -25,7 +25,7 @@ from warpsmith.kernels import hardware_ops as ops
 from warpsmith.kernels.helpers import dot, load, scalars, store, transposed_sum
 from warpsmith.kernels.oproj_allreduce import kernel as oproj
 from warpsmith.kernels.oproj_allreduce.kernel import HIDDEN, MAX_ROWS, Mailbox
-from warpsmith.kernels.projection.kernel import warp_index
+from warpsmith.kernels.projection import kernel as gemm
 
 LATENT, TOP, EPS = 3584, 16, 1e-5
 SPLIT, CLUSTERS = 7, 14
@@ -33,6 +33,7 @@ SLICE = LATENT // SPLIT  # a block's share of K
 PITCH = SLICE + 32  # the padding spreads a fragment's rows over the banks
 M_WARPS, K_WARPS = 4, 2
 MMA_WARPS, PARTS = M_WARPS * K_WARPS, SPLIT * K_WARPS
+DEPTH = SLICE // K_WARPS  # a warp's share of K
 FINISHERS = 128  # threads, after those that multiply
 THREADS = 32 * MMA_WARPS + FINISHERS
 
@@ -95,7 +96,7 @@ def launch(
 
 @cute.kernel
 def tail(g: Operands, latent_box: Mailbox, sum_box: Mailbox, plan: Constexpr) -> None:
-    s, warp = set_up(plan), warp_index()
+    s, warp = set_up(plan), gemm.warp_index()
     send_parts(g, latent_box, sum_box, plan)
     # The first hop hides these loads. Any earlier, the experts' results could queue behind them.
     rWeights = load_weights(g.w_up, 0, plan)
@@ -142,8 +143,9 @@ def run_length(values: int, threads: int) -> int:
 
 def grid_run(width: int, plan: Plan) -> tuple[int, Any, Any]:
     """This thread's run among the rows: its length, row and column. Neighbouring warps are in different blocks."""
-    length, (part, cluster, _) = run_length(plan.rows * width, SPLIT * CLUSTERS * THREADS), cute.arch.block_idx()
-    first = (((warp_index() * CLUSTERS + cluster) * SPLIT + part) * 32 + cute.arch.lane_idx()) * length
+    part, cluster, _ = cute.arch.block_idx()
+    length = run_length(plan.rows * width, SPLIT * CLUSTERS * THREADS)
+    first = (((gemm.warp_index() * CLUSTERS + cluster) * SPLIT + part) * 32 + cute.arch.lane_idx()) * length
     return length, first // width, first % width
 
 
@@ -204,7 +206,7 @@ def lane_columns() -> list[Any]:
 
 def stage_latent(gSlice: Pointer, rNorm: list[Any], sX: Pointer, plan: Plan) -> list[Float32]:
     """Warp w takes rows w, w + 8 and so on. It returns this lane's part of each one's sum of squares."""
-    rows = [first + warp_index() for first in range(0, plan.rows, MMA_WARPS)]
+    rows = [first + gemm.warp_index() for first in range(0, plan.rows, MMA_WARPS)]
     columns, rSquares = lane_columns(), []
     rLatents = iter(ops.peek([gSlice + cutlass.min(row, plan.rows - 1) * LATENT + c for row in rows for c in columns]))
     for row in rows:
@@ -225,53 +227,39 @@ def put_row(sX: Pointer, row: Any, rRow: list[Any], plan: Constexpr) -> None:
 @cute.jit
 def post_squares(rSquares: list[Float32], s: Shared, plan: Constexpr) -> None:
     padding = [Float32(0)] * ((1 << (len(rSquares) - 1).bit_length()) - len(rSquares))
-    square, row = transposed_sum(rSquares + padding), cute.arch.lane_idx() * MMA_WARPS + warp_index()
+    square, row = transposed_sum(rSquares + padding), cute.arch.lane_idx() * MMA_WARPS + gemm.warp_index()
     if row < plan.rows:
         ops.post(s.squares + row // SPLIT * 8 + cute.arch.block_idx()[0], s.inbox, row % SPLIT, [square])
 
 
 def warp_corner(turn: int, plan: Plan) -> tuple[Any, Any]:
-    """The warp's first column of the cluster's result, and the lane's first column of the block's slice of K."""
-    warp = warp_index()
-    first_k = warp // M_WARPS % K_WARPS * (SLICE // K_WARPS) + 8 * (cute.arch.lane_idx() % 4)
-    return (turn * M_WARPS + warp % M_WARPS) * 8 * plan.tiles, first_k
-
-
-def fragments(gRow: Pointer) -> list[list[Int32]]:
-    """A lane takes 8 neighbouring columns in each 32. Both operands have that order, so the product is the same."""
-    return [scalars(load(gRow + k, 8).bitcast(Int32)) for k in range(0, SLICE // K_WARPS, 32)]
+    """The warp's first column of the cluster's result, and of the block's slice of K."""
+    warp = gemm.warp_index()
+    return (turn * M_WARPS + warp % M_WARPS) * 8 * plan.tiles, warp // M_WARPS * DEPTH
 
 
 @cute.jit
 def load_weights(w_up: Pointer, turn: Constexpr, plan: Constexpr) -> list[Any]:
     """The tiles' rows are interleaved in pairs, so that a lane's results are neighbours."""
-    (first, first_k), (part, cluster, _) = warp_corner(turn, plan), cute.arch.block_idx()
+    first, first_k = warp_corner(turn, plan)
+    part, cluster, _ = cute.arch.block_idx()
     group = cute.arch.lane_idx() // 4
     gRow = w_up + (cluster * plan.m + first + group // 2 * 2 * plan.tiles + group % 2) * LATENT + part * SLICE + first_k
-    rWeights = [[[Int32(0)] * 4 for _ in range(SLICE // K_WARPS // 32)] for _ in range(plan.tiles)]
-    if warp_index() < MMA_WARPS:
-        rWeights = [fragments(gRow + 2 * tile * LATENT) for tile in range(plan.tiles)]
+    rWeights = [[[Int32(0)] * 4 for _ in range(DEPTH // 32)] for _ in range(plan.tiles)]
+    if gemm.warp_index() < MMA_WARPS:
+        rWeights = [ops.row_fragments(gRow + 2 * tile * LATENT, DEPTH) for tile in range(plan.tiles)]
     return rWeights
-
-
-def product(rWeights: list[Any], rUpper: list[Any], rLower: list[Any]) -> list[Float32]:
-    """16 rows by one tile, in four chains of MMAs."""
-    chains = [[Float32(0)] * 4 for _ in range(4)]
-    for step, (b, upper, lower) in enumerate(zip(rWeights, rUpper, rLower, strict=True)):
-        for k in (0, 2):
-            a = [upper[k], lower[k], upper[k + 1], lower[k + 1]]
-            chains[k + step % 2] = ops.mma(chains[k + step % 2], a, b[k : k + 2])
-    return [add_up([chain[i] for chain in chains]) for i in range(4)]
 
 
 @cute.jit
 def multiply(rWeights: list[Any], turn: Constexpr, s: Shared, plan: Constexpr) -> None:
-    (first, first_k), lane = warp_corner(turn, plan), cute.arch.lane_idx()
-    sPart = s.sums + (cute.arch.block_idx()[0] * K_WARPS + warp_index() // M_WARPS) * plan.m
+    first, first_k = warp_corner(turn, plan)
+    lane = cute.arch.lane_idx()
+    sPart = s.sums + (cute.arch.block_idx()[0] * K_WARPS + gemm.warp_index() // M_WARPS) * plan.m
     for top in range(0, plan.rows, 16):
         rows = [top + 8 * half + lane // 4 for half in range(1 + (plan.rows > 8))]
-        rX = [fragments(s.x + cutlass.min(row, plan.rows - 1) * PITCH + first_k) for row in rows]
-        rSums = [product(tile, rX[0], rX[-1]) for tile in rWeights]
+        rX = [ops.row_fragments(s.x + cutlass.min(row, plan.rows - 1) * PITCH + first_k, DEPTH) for row in rows]
+        rSums = [ops.fragment_product(rX[0], rX[-1], tile) for tile in rWeights]
         for half in range_constexpr(len(rows)):
             sRun = sPart + rows[half] // SPLIT * PARTS * plan.m + first + lane % 4 * 2 * plan.tiles
             if rows[half] < plan.rows:
@@ -293,7 +281,8 @@ def release_latent(gSlice: Pointer, readers: Pointer, plan: Constexpr) -> None:
 
 @cute.jit
 def finish(s: Shared, box: Mailbox, plan: Constexpr) -> None:
-    length, (part, cluster, _) = run_length(plan.own_rows * plan.m, FINISHERS), cute.arch.block_idx()
+    part, cluster, _ = cute.arch.block_idx()
+    length = run_length(plan.own_rows * plan.m, FINISHERS)
     for first in range((cute.arch.thread_idx()[0] % FINISHERS) * length, own_rows(plan) * plan.m, FINISHERS * length):
         own, column = first // plan.m, first % plan.m
         row, mine = own * SPLIT + part, cluster * plan.m + column
