@@ -1,13 +1,19 @@
 """Upstream's routed experts at TP8, on weights in the layout that vLLM leaves after loading."""
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 
 import torch
 
-from scenes.stage import INPUT, OUTPUT, SHARED, Stage, normal, poisoned
+from scenes.stage import INPUT, OUTPUT, SHARED, Pointer, Stage, normal, poisoned
+from warpsmith.contracts.workload import Workload
+from warpsmith.kernels.moe_experts import contract
+from warpsmith.kernels.target import find_target
 
 LATENT, WIDTH, TOP, EXPERTS = 3584, 384, 16, 18
-WORKSPACE_BYTES = 16 << 20
+WORKSPACE_BYTES, PLAN_BYTES = 16 << 20, 1 << 18
+BLOCKS = {8: 136, 64: 150}  # upstream's, by rows. At 64 it leaves two SMs to the shared expert
+WEIGHTS = ("w13", "w13_scales", "w2", "w2_scales")
 TANH_ERROR = 2**-11  # relative, by the PTX manual
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -72,30 +78,78 @@ def _reference(rows: int, epoch: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.stack(outputs)[ids, torch.arange(rows)[:, None]]
 
 
-def routed(stage: Stage, rows: int, blocks: int, epochs: int = 2) -> None:
-    """The second call meets the workspace as the first left it. With few blocks, their rings wrap around."""
-    names = ("w13", "w13_scales", "w2", "w2_scales")
-    w13, w13_scales, w2, w2_scales = (stage.place(*each) for each in zip(names, _weights()[2], strict=True))
-    first = (w13, "16u4_align16b", (128, EXPERTS * 2 * WIDTH, LATENT // 128), (LATENT // 2, 64), (128, 128, 2), 128)
+def _place_weights(stage: Stage, weights: Sequence[torch.Tensor]) -> dict[str, Pointer]:
+    w13, w13_scales, w2, w2_scales = (stage.place(*each) for each in zip(WEIGHTS, weights, strict=True))
+    experts = len(weights[0])
+    first = (w13, "16u4_align16b", (128, experts * 2 * WIDTH, LATENT // 128), (LATENT // 2, 64), (128, 128, 2), 128)
     second = [
-        (w2, "16u4_align16b", (128, EXPERTS * LATENT, WIDTH // 128), (WIDTH // 2, 64), (128, *box), 128)
+        (w2, "16u4_align16b", (128, experts * LATENT, WIDTH // 128), (WIDTH // 2, 64), (128, *box), 128)
         for box in ((128, 2), (128, 1), (256, 1))
     ]
     maps = stage.tensor_maps(first, second[0], first, *second)
-    workspace = stage.place("workspace", torch.full((WORKSPACE_BYTES,), 255, dtype=torch.uint8), SHARED)
-    cfg = {
-        "rows": rows,
-        "experts": EXPERTS,
-        "blocks": blocks,
-        "workspace_bytes": WORKSPACE_BYTES,
-    }
+    return {"maps": maps, "w13_scales": w13_scales, "w2_scales": w2_scales}
+
+
+def _place_scratch(stage: Stage) -> dict[str, Pointer]:
+    sizes = {"workspace": WORKSPACE_BYTES, "plan": PLAN_BYTES}
+    return {name: stage.place(name, torch.full((n,), 255, dtype=torch.uint8), SHARED) for name, n in sizes.items()}
+
+
+def routed(stage: Stage, rows: int, blocks: int, epochs: int = 2) -> None:
+    """The second call meets the workspace as the first left it. With few blocks, their rings wrap around."""
+    pointers = _place_weights(stage, _weights()[2]) | _place_scratch(stage)
+    cfg = {"rows": rows, "experts": EXPERTS, "blocks": blocks, "workspace_bytes": WORKSPACE_BYTES}
+    cfg |= {"claims": True, "publishes": False}
     outputs = [poisoned(rows, TOP, LATENT) for _ in range(epochs)]
     for epoch, out in enumerate(outputs):
         x, ids = _inputs(rows, epoch)
         stage.launch(
-            "routed_experts", cfg, x=stage.place("x", x, INPUT), ids=stage.place("ids", ids, INPUT), maps=maps,
-            w13_scales=w13_scales, w2_scales=w2_scales, workspace=workspace, out=stage.place("out", out, OUTPUT),
+            "routed_experts", cfg, x=stage.place("x", x, INPUT), ids=stage.place("ids", ids, INPUT), **pointers,
+            out=stage.place("out", out, OUTPUT), multicast=0, rank=0,
         )  # fmt: skip
     stage.run()
     for epoch, out in enumerate(outputs):
         stage.expect("out", out, lambda dtype, epoch=epoch: _reference(rows, epoch, dtype))  # type: ignore[misc]
+
+
+class OurCase:
+    """The weights and the routes of our contract's case at TP8."""
+
+    def __init__(self, stage: Stage, rows: int) -> None:
+        self._stage, self.workload = (
+            stage,
+            Workload(find_target("moe_experts").contract, contract.make_case(8, rows), 0),
+        )
+        self.workload.begin_epoch()
+        self.tensors = {name: each.view(self.workload.memory[name]) for name, each in self.workload.buffers.items()}
+        self.weights = _place_weights(stage, [self.tensors[name] for name in WEIGHTS])
+        self.cfg = {"rows": rows, "experts": len(self.tensors["w13"])}
+
+    def launch(self, ids: torch.Tensor, out: Pointer, rank: int = 0, multicast: int = 0) -> None:
+        """The persistent kernel. With a `multicast` address it publishes, and `out` holds the shares."""
+        stage, blocks = self._stage, BLOCKS[self.cfg["rows"]]
+        # The emulator lets a few blocks claim all the jobs, and the model would time that. Its SMs are equally fast,
+        # so the claims would come to the static schedule.
+        cfg = {"blocks": blocks, "workspace_bytes": WORKSPACE_BYTES, "claims": False, "publishes": bool(multicast)}
+        stage.launch(
+            "routed_experts", self.cfg | cfg, rank, x=stage.place("x", self.tensors["latent"].clone(), INPUT),
+            ids=stage.place("ids", ids.clone(), INPUT), **self.weights, **_place_scratch(stage), out=out,
+            multicast=multicast, rank=rank,
+        )  # fmt: skip
+
+    def reference(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return contract.reference(self.workload.case, self.tensors | {"ids": ids}, dtype)[0].value
+
+
+def our_case(stage: Stage, rows: int) -> None:
+    """With the kernel that upstream uses for this many rows."""
+    case = OurCase(stage, rows)
+    out = stage.place("out", case.tensors["routed"], OUTPUT)
+    if rows == 1:
+        polled = {"x": case.tensors["latent"], "ids": case.tensors["ids"], "counter": torch.zeros(1, dtype=torch.int32)}
+        pointers = {name: stage.place(name, tensor.clone(), SHARED) for name, tensor in polled.items()}
+        stage.launch("cluster_experts", case.cfg, **pointers, **case.weights, out=out)
+    else:
+        case.launch(case.tensors["ids"], out)
+    stage.run()
+    stage.expect("out", case.tensors["routed"], partial(case.reference, case.tensors["ids"]))
