@@ -361,14 +361,15 @@ def multiply_chunk(s: Shared, x: Input, tensor: Any, tile: Any, chunk: Any, plac
     """The stage's last `live` columns by the first of x's chunk."""
     stage, parity = place
     scales = tensor + TENSOR_COLUMNS - 8 - 8 * stage, tensor + TENSOR_COLUMNS - 4 - 8 * stage
-    a = ops.matrix_descriptor(s.ring + stage * TILE * TILE, 1024, True) + (TILE - live) // 16
-    b = ops.matrix_descriptor(x.codes + chunk * UNIT * TILE, 1024, True)
+    # Descriptors count 16 bytes. Adding to a fixed one is cheaper than making each from its address.
+    a = ops.matrix_descriptor(s.ring + (TILE - live), 1024, True) + stage * (TILE * TILE // 16)
+    b = ops.matrix_descriptor(x.codes, 1024, True) + chunk * (UNIT * TILE // 16)
     cute.arch.mbarrier_wait(s.full + stage, parity)
     ops.asm("tcgen05.fence::after_thread_sync;", [])
     with cute.arch.elect_one():
-        ops.copy_scales(scales[0], ops.matrix_descriptor(s.scales + stage * SCALE_BYTES, 128, False))
+        ops.copy_scales(scales[0], ops.matrix_descriptor(s.scales, 128, False) + stage * (SCALE_BYTES // 16))
         # With no step between groups, the 8 tokens' scales fill all 32 rows.
-        ops.copy_scales(scales[1], ops.matrix_descriptor(x.scales + chunk * UNIT * 16, 0, False))
+        ops.copy_scales(scales[1], ops.matrix_descriptor(x.scales, 0, False) + chunk * UNIT)
         for k in range_constexpr(live // 32):
             ops.mma_fp4_fp8(tensor + UNIT * tile, a + 2 * k, b + 2 * k, scales, k, chunk + k)
         tcgen05.commit(s.empty + stage)
