@@ -33,9 +33,9 @@ def test_doing_nothing_fails(name):
     ("name", "old", "new", "buffer"),
     [
         ("moe_front", "rKeys = rScores + rBias", "rKeys = rScores + 0 * rBias", "ids["),
-        ("moe_front", "[keys[i], scores[i],", "[keys[i], keys[i],", "shares["),
-        ("moe_tail", "for j in range(TOP))", "for j in range(TOP - 1))", "prefix["),
-        ("moe_experts", "Float32(situ(gate, total))", "Float32(situ(total, gate))", "routed["),
+        ("moe_front", "4 * thread, rScores)", "4 * thread, rKeys)", "shares["),
+        ("moe_tail", "for j in range(TOP)]", "for j in range(TOP - 1)]", "prefix["),
+        ("moe_experts", "situ(gate, up)", "situ(up, gate)", "routed["),
         ("mla_decode", "seen + (first + row) // cfg.heads", "seen + cfg.tokens - 1", "out["),
         ("oproj_allreduce", "ranks, MAX_ROWS * width))", "ranks, MAX_ROWS * width)[1:])", "prefix["),
     ],

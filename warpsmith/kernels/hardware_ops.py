@@ -217,32 +217,6 @@ def prefetch_box(box: Box, *, loc: Any = None) -> None:
 
 
 @at_call_site
-def expect_posts(barrier: cute.Pointer, size: Any, *, loc: Any = None) -> None:
-    """One thread makes a barrier that completes after `size` bytes of posts. The DSL's checks cannot see posts."""
-    code = "mbarrier.init.shared::cta.b64 [$0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
-    asm(code, [], barrier, size)
-
-
-@at_call_site
-def await_posts(barrier: cute.Pointer, *, loc: Any = None) -> None:
-    """Waits for the barrier's first phase."""
-    attempt = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], 0;"
-    asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", [], barrier)
-
-
-@at_call_site
-def post(to: cute.Pointer, barrier: cute.Pointer, block: Any, values: list[Float32], *, loc: Any = None) -> None:
-    """Stores 1, 2 or 4 floats into a block of this cluster, and counts their bytes on its barrier.
-
-    The pointers are into our own shared memory.
-    """
-    mapped = "mapa.shared::cluster.u32 to, $0, $2; mapa.shared::cluster.u32 signal, $1, $2;"
-    form, words = _vector(3, len(values))
-    code = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{form}.f32 [to], {words}, [signal];"
-    asm(f"{{ .reg .b32 to, signal; {mapped} {code} }}", [], to, barrier, block, *values)
-
-
-@at_call_site
 def warp_maximum(value: Int32, *, loc: Any = None) -> Int32:
     """In one instruction. The bits of floats that are not negative order as the floats do."""
     return asm("redux.sync.max.s32 $0, $1, 0xffffffff;", [Int32], value)[0]

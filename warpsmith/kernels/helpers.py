@@ -11,6 +11,11 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm, vector
 from cutlass._mlir_helpers.op import dsl_user_op, loc_transform
 
+__all__ = [
+    "at_call_site", "dot", "greatest", "lane_sum", "load", "pack", "scalars", "store", "store_to_peer",
+    "transposed_sum",
+]  # fmt: skip
+
 
 def at_call_site(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes findings and profiles name the line that calls `function`, which takes a keyword `loc`."""

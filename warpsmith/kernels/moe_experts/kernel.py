@@ -19,7 +19,7 @@ from cutlass.cute import Pointer
 from cutlass.cute.nvgpu import tcgen05
 
 from warpsmith.kernels import hardware_ops as ops
-from warpsmith.kernels.helpers import greatest, load, pack, scalars, store
+from warpsmith.kernels.helpers import await_inbox, greatest, load, pack, post, scalars, store
 from warpsmith.kernels.moe_front.kernel import situ
 from warpsmith.kernels.projection.kernel import warp_index
 
@@ -464,14 +464,14 @@ def share_sums(g: Operands, s: Shared, sUnit: Pointer, slot: Any, plan: Constexp
             if token < count:
                 if const_expr(plan.cluster > 1):
                     for block in range_constexpr(plan.cluster):
-                        ops.post(sSum, s.summed, block, [rSums[token]])
+                        post(sSum, s.summed, block, [rSums[token]])
                 else:
                     store(sSum, rSums[token])
     if const_expr(plan.cluster > 1):
         if cute.arch.thread_idx()[0] == 0:
             size = count * plan.cluster * height * 4
             ops.asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [], s.summed, size)
-        ops.await_posts(s.summed)
+        await_inbox(s.summed)
     else:
         sync_workers()
 

@@ -22,7 +22,7 @@ from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, rang
 from cutlass.cute import Pointer
 
 from warpsmith.kernels import hardware_ops as ops
-from warpsmith.kernels.helpers import dot, load, scalars, store, transposed_sum
+from warpsmith.kernels.helpers import await_inbox, dot, load, make_inbox, post, scalars, store, transposed_sum, tree_sum
 from warpsmith.kernels.oproj_allreduce import kernel as oproj
 from warpsmith.kernels.oproj_allreduce.kernel import HIDDEN, MAX_ROWS, Mailbox
 from warpsmith.kernels.projection import kernel as gemm
@@ -125,8 +125,7 @@ def set_up(plan: Constexpr) -> Shared:
         inbox=smem.allocate_array(Int64, 1),
     )
     if cute.arch.thread_idx()[0] == 0:
-        ops.expect_posts(s.inbox, own_rows(plan) * (PARTS * plan.m + SPLIT) * 4)
-    cute.arch.mbarrier_init_fence()
+        make_inbox(s.inbox, own_rows(plan) * (PARTS * plan.m + SPLIT) * 4)
     cute.arch.cluster_arrive()
     cute.arch.cluster_wait()
     return s
@@ -169,7 +168,7 @@ def send_parts(g: Operands, latent_box: Mailbox, sum_box: Mailbox, plan: Constex
     if row < plan.rows:
         rShares = load(g.shares + row * TOP, TOP)
         gRouted = g.routed + row * TOP * LATENT + column
-        rPart = add_up([rShares[j] * load(gRouted + j * LATENT, length).to(Float32) for j in range(TOP)])
+        rPart = tree_sum([rShares[j] * load(gRouted + j * LATENT, length).to(Float32) for j in range(TOP)])
         ops.send(gPart, rPart.to(BFloat16), multicast=not plan.two_shot)
         # Only now, so that they follow the latent over NVLink.
         rShared = [load(g.shared + row * HIDDEN + half * LATENT + column, length) for half in range(2)]
@@ -177,14 +176,8 @@ def send_parts(g: Operands, latent_box: Mailbox, sum_box: Mailbox, plan: Constex
             ops.send(gSums[half], rShared[half])
 
 
-def add_up(terms: list[Any]) -> Any:
-    """In pairs, which shortens the chain. The order is fixed, so all the ranks get the same bits."""
-    middle = len(terms) // 2
-    return add_up(terms[:middle]) + add_up(terms[middle:]) if middle else terms[0]
-
-
 def sum_of_ranks(first: Pointer, length: int, width: int, plan: Plan) -> cute.TensorSSA:
-    return add_up([part.to(Float32) for part in ops.receive(first, plan.ranks, plan.rows * width, words=length // 2)])
+    return tree_sum([part.to(Float32) for part in ops.receive(first, plan.ranks, plan.rows * width, words=length // 2)])
 
 
 @cute.jit
@@ -212,7 +205,7 @@ def stage_latent(gSlice: Pointer, rNorm: list[Any], sX: Pointer, plan: Plan) -> 
     for row in rows:
         rRow = [next(rLatents) for _ in columns]
         put_row(sX, row, [values * weight for values, weight in zip(rRow, rNorm, strict=True)], plan)
-        rSquares.append(add_up([dot(values, values) for values in rRow]))
+        rSquares.append(tree_sum([dot(values, values) for values in rRow]))
     return rSquares
 
 
@@ -226,10 +219,9 @@ def put_row(sX: Pointer, row: Any, rRow: list[Any], plan: Constexpr) -> None:
 
 @cute.jit
 def post_squares(rSquares: list[Float32], s: Shared, plan: Constexpr) -> None:
-    padding = [Float32(0)] * ((1 << (len(rSquares) - 1).bit_length()) - len(rSquares))
-    square, row = transposed_sum(rSquares + padding), cute.arch.lane_idx() * MMA_WARPS + gemm.warp_index()
+    square, row = transposed_sum(rSquares), cute.arch.lane_idx() * MMA_WARPS + gemm.warp_index()
     if row < plan.rows:
-        ops.post(s.squares + row // SPLIT * 8 + cute.arch.block_idx()[0], s.inbox, row % SPLIT, [square])
+        post(s.squares + row // SPLIT * 8 + cute.arch.block_idx()[0], s.inbox, row % SPLIT, [square])
 
 
 def warp_corner(turn: int, plan: Plan) -> tuple[Any, Any]:
@@ -263,7 +255,7 @@ def multiply(rWeights: list[Any], turn: Constexpr, s: Shared, plan: Constexpr) -
         for half in range_constexpr(len(rows)):
             sRun = sPart + rows[half] // SPLIT * PARTS * plan.m + first + lane % 4 * 2 * plan.tiles
             if rows[half] < plan.rows:
-                ops.post(sRun, s.inbox, rows[half] % SPLIT, [tile[2 * half + i] for tile in rSums for i in range(2)])
+                post(sRun, s.inbox, rows[half] % SPLIT, [tile[2 * half + i] for tile in rSums for i in range(2)])
 
 
 @cute.jit
@@ -288,8 +280,8 @@ def finish(s: Shared, box: Mailbox, plan: Constexpr) -> None:
         row, mine = own * SPLIT + part, cluster * plan.m + column
         rShared = sum_of_ranks(box.own + row * plan.owned + mine, length, plan.owned, plan)
         gResult = box.everyones + ((MAX_ROWS + row) * HIDDEN + Int32(box.rank) * plan.owned + mine)
-        ops.await_posts(s.inbox)
-        square = add_up(scalars(load(s.squares + own * 8, 8))[:SPLIT])
+        await_inbox(s.inbox)
+        square = tree_sum(scalars(load(s.squares + own * 8, 8))[:SPLIT])
         scale = cute.math.rsqrt(square * (1 / LATENT) + EPS, approx=True, ftz=True)
-        rUp = add_up([load(s.sums + (own * PARTS + each) * plan.m + column, length) for each in range(PARTS)])
+        rUp = tree_sum([load(s.sums + (own * PARTS + each) * plan.m + column, length) for each in range(PARTS)])
         ops.send(gResult, (rUp * scale + rShared).to(BFloat16), multicast=True)
