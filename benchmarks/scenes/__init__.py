@@ -42,5 +42,5 @@ OURS: dict[str, Scene] = {
     "our_moe_front": partial(targets.play, name="moe_front", case=front.make_case(2, 1, "ties", epochs=3)),
     "our_moe_experts": partial(targets.play, name="moe_experts", case="tp16-1"),
     "our_moe_tail": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3)),
-    "our_mla": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 256), min_pages=2),
+    "our_mla": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 320), min_pages=4),
 }
