@@ -34,13 +34,17 @@ UPSTREAM: dict[str, Scene] = {
 }
 OURS: dict[str, Scene] = {
     "our_attn_res": partial(targets.play, name="attn_res", case="1x4-add"),
+    "our_cancelling": partial(targets.play, name="attn_res", case="4x4-add-cancelling"),
     "our_kda_split": partial(targets.play, name="kda_decode", case="tp16-1x8"),
     "our_kda_whole": partial(targets.play, name="kda_decode", case="tp8-8x1"),
     "our_projection": partial(targets.play, name="projection", case=Case("", {"rows": 9, "n": 64, "k": 7168})),
+    "our_unsplit": partial(targets.play, name="projection", case=Case("", {"rows": 9, "n": 64, "k": 7168}), split=1),
     "our_one_shot": partial(targets.play, name="oproj_allreduce", case=oproj.make_case(2, 1, epochs=3)),
     "our_two_shot": partial(targets.play, name="oproj_allreduce", case=oproj.make_case(2, 1, epochs=3), one_shot_kb=0),
     "our_moe_front": partial(targets.play, name="moe_front", case=front.make_case(2, 1, "ties", epochs=3)),
+    "our_front_rows": partial(targets.play, name="moe_front", case=front.make_case(2, 8)),
     "our_moe_experts": partial(targets.play, name="moe_experts", case="tp16-1"),
     "our_moe_tail": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3)),
+    "our_tail_two_shot": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3), one_shot_kb=0),
     "our_mla": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 320), min_pages=4),
 }

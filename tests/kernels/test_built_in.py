@@ -1,5 +1,4 @@
 import random
-import shutil
 
 import pytest
 import torch
@@ -79,11 +78,13 @@ def test_the_torch_baseline_compiles_as_one_graph(target):
         ("attn_res", "x - highest", "x * 1.0", "out["),
         ("attn_res", "square * (1 / cfg.hidden) + EPS)", "square * (1 / cfg.hidden))", "out["),
         ("attn_res", "if const_expr(cfg.write_index >= 0):", "if const_expr(False):", "blocks["),
+        ("attn_res", "CANCELLATION = 64", "CANCELLATION = float('inf')", "out["),
     ],
     ids=[
         "a state summed in bf16", "an old slot", "padding writes the reserved slot", "history dropped",
         "a hard-coded stride", "old state fades", "a range trick on saturated gates",
         "a norm replaced by its average", "a softmax with no maximum", "no epsilon", "a write left out",
+        "a square that has cancelled",
     ],
 )  # fmt: skip
 def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer, tmp_path):
@@ -93,22 +94,6 @@ def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer, tmp_path)
     with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
         verdict = evaluator.evaluate(target.candidate(tmp_path / "kernel.py"), seed=1)
     assert verdict.verdict == "fail" and verdict.gates["compile"] == "pass" and buffer in verdict.failure.problem
-
-
-@pytest.mark.parametrize(("limit", "passes"), [("64", True), ("float('inf')", False)])
-def test_attn_res_sums_again_when_its_sources_cancel(limit, passes, tmp_path):
-    folder = shutil.copytree(find_target("attn_res").folder, tmp_path / "cancelling")
-    opposed = 'values["blocks"][:, 0] = -values["prefix"] * 1e3; values["prefix"] *= 1e3; values["qk_weight"] *= 1e-5'
-    for name, old, new in [
-        ("contract.py", "    return values", f"    {opposed}\n    return values"),
-        ("kernel.py", "CANCELLATION = 64", f"CANCELLATION = {limit}"),
-    ]:
-        text = (folder / name).read_text()
-        assert old in text
-        (folder / name).write_text(text.replace(old, new))
-    with Evaluator(target := find_target(str(folder)), Options(GPUS["gb300"], workers=1)) as evaluator:
-        [result] = evaluator.check(target.candidate(), [attn_res.make_case(2, 1, "fresh")], seed=1)
-    assert (result.outcome == "pass") == passes, result.problem
 
 
 def test_saturated_gates_do_not_depend_on_the_order_of_a_sum():

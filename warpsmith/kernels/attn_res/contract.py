@@ -62,6 +62,7 @@ def cases() -> list[Case]:
         make_case(8, 8, "add", "mixed", pad=5, epochs=2, quick=True),
         make_case(8, 3, "write", "mixed", pad=1, epochs=2, quick=True),
         *(make_case(1, 4, "add", family, pad=2, quick=True) for family in FAMILIES[1:]),
+        make_case(4, 4, "add", "cancelling", quick=True),
         make_case(1, 0, "first", "outliers", pad=4),
         make_case(5, 1, "fresh", "mixed", pad=2),
         make_case(16, 8, "final", "mixed", pad=7, epochs=4),
@@ -79,6 +80,7 @@ def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
     shape = dims["rows"], dims["num_blocks"], form if dims["output_norm"] else "final"
     families = FAMILIES[1:] if dims["rows"] < len(FAMILIES) else ["mixed"]  # a few rows cannot mix them all
     others = [make_case(*shape, family, rng.randint(1, 40), dims["hidden"]) for family in families]
+    others.append(make_case(*shape, "cancelling", width=dims["hidden"]))
     return [make_case(*shape, width=dims["hidden"], timed=True), *others]
 
 
@@ -107,6 +109,11 @@ def generate(case: Case, rng: torch.Generator) -> Tensors:
     values["norm_weight"] = 1 + 0.3 * values["norm_weight"]
     values["output_weight"] = 1 + 0.3 * values["output_weight"]
     values["qk_weight"] *= 2 * case.dims["hidden"] ** -0.5
+    if case.family == "cancelling":  # two large sources are opposed, and the logits are nearly equal
+        values["qk_weight"] *= 1e-6
+        values["prefix"] *= 2e3
+        values["blocks"][:, 0] = -values["prefix"]
+        return values
     order = torch.randperm(len(FAMILIES), generator=rng).tolist()
     for row in range(case.dims["rows"]):
         family = FAMILIES[order[row % len(order)]] if case.family == "mixed" else case.family
