@@ -10,7 +10,6 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.attn_res import contract as attn_res
 from warpsmith.kernels.kda_decode import contract as kda
 from warpsmith.kernels.space import BUCKETS
 from warpsmith.kernels.target import built_in_targets, find_target
