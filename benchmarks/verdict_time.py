@@ -1,5 +1,9 @@
-"""A warm evaluator on a kernel that it has not seen. Goals: quick 5 s, full 60 s, under 4 GB in all."""
+"""A warm evaluator on a kernel that it has not seen. Goals: quick 5 s, full 60 s, under 4 GB in all.
 
+With targets as arguments: one full verdict of each, from an empty cache. Goals: 10 minutes and 8 GB.
+"""
+
+import sys
 import tempfile
 import threading
 import time
@@ -28,8 +32,20 @@ def watch_memory() -> None:
         time.sleep(0.1)
 
 
-def main() -> None:
-    threading.Thread(target=watch_memory, daemon=True).start()
+def cold(name: str) -> None:
+    global peak
+    target, start, peak = find_target(name), time.perf_counter(), 0
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        Evaluator(target, Options(GPUS["gb300"], cache_folder=Path(cache), workers=2)) as evaluator,
+    ):
+        verdict = evaluator.evaluate(target.candidate(), full=True)
+    seconds = time.perf_counter() - start
+    print(f"{name:16} {len(verdict.cases)} cases {seconds:5.0f} s, peak memory {peak / 2**30:.1f} GB", flush=True)
+    assert verdict.verdict == "pass", (verdict.seed, verdict.failure)
+
+
+def warm() -> None:
     for target in map(find_target, ("attn_res", "kda_decode")):
         shipped = target.candidate()
         with (
@@ -51,4 +67,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    threading.Thread(target=watch_memory, daemon=True).start()
+    for argument in sys.argv[1:]:
+        cold(argument)
+    if not sys.argv[1:]:
+        warm()
