@@ -80,7 +80,8 @@ def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
     shape = dims["rows"], dims["num_blocks"], form if dims["output_norm"] else "final"
     families = FAMILIES[1:] if dims["rows"] < len(FAMILIES) else ["mixed"]  # a few rows cannot mix them all
     others = [make_case(*shape, family, rng.randint(1, 40), dims["hidden"]) for family in families]
-    others.append(make_case(*shape, "cancelling", width=dims["hidden"]))
+    if dims["num_blocks"] + dims["has_delta"] > 1:  # with no third term, FP32 itself cannot resolve what is left
+        others.append(make_case(*shape, "cancelling", width=dims["hidden"]))
     return [make_case(*shape, width=dims["hidden"], timed=True), *others]
 
 
