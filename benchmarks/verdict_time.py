@@ -7,6 +7,8 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +16,7 @@ import psutil
 
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.kernels.target import Target, find_target
 
 REPEATS = 3
 peak = 0
@@ -32,13 +34,19 @@ def watch_memory() -> None:
         time.sleep(0.1)
 
 
-def cold(name: str) -> None:
-    global peak
-    target, start, peak = find_target(name), time.perf_counter(), 0
+@contextmanager
+def fresh_evaluator(target: Target) -> Iterator[Evaluator]:
     with (
         tempfile.TemporaryDirectory() as cache,
         Evaluator(target, Options(GPUS["gb300"], cache_folder=Path(cache), workers=2)) as evaluator,
     ):
+        yield evaluator
+
+
+def cold(name: str) -> None:
+    global peak
+    target, start, peak = find_target(name), time.perf_counter(), 0
+    with fresh_evaluator(target) as evaluator:
         verdict = evaluator.evaluate(target.candidate(), full=True)
     seconds = time.perf_counter() - start
     print(f"{name:16} {len(verdict.cases)} cases {seconds:5.0f} s, peak memory {peak / 2**30:.1f} GB", flush=True)
@@ -48,10 +56,7 @@ def cold(name: str) -> None:
 def warm() -> None:
     for target in map(find_target, ("attn_res", "kda_decode")):
         shipped = target.candidate()
-        with (
-            tempfile.TemporaryDirectory() as cache,
-            Evaluator(target, Options(GPUS["gb300"], cache_folder=Path(cache), workers=2)) as evaluator,
-        ):
+        with fresh_evaluator(target) as evaluator:
             evaluator.evaluate(shipped)
             for full in (False, True):
                 times = []

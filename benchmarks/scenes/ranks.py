@@ -7,7 +7,7 @@ import torch
 from scenes.experts import OurCase
 from scenes.one_rank import DTYPES
 from scenes.residual import HIDDEN, Residual
-from scenes.stage import INPUT, SENTINEL, SHARED, Stage, normal, rms_norm, rounded
+from scenes.stage import INPUT, SHARED, Stage, armed, normal, rms_norm, rounded
 
 LATENT, CAPACITY = 3584, 64
 
@@ -105,10 +105,6 @@ def moe_tail(stage: Stage, rows: int, epochs: int, tp: int = 8) -> None:
         _expect_on_all(stage, each, {dtype: _tail(tp, rows, epoch, dtype) for dtype in DTYPES})
 
 
-def _armed(*shape: int) -> torch.Tensor:
-    return torch.full((*shape[:-1], shape[-1] // 2), SENTINEL, dtype=torch.int32).view(torch.bfloat16)
-
-
 def experts_and_tail(stage: Stage, rows: int, tp: int = 8) -> None:
     """From 5 rows the experts do the first part of the tail's work, so the two run only together.
 
@@ -120,7 +116,7 @@ def experts_and_tail(stage: Stage, rows: int, tp: int = 8) -> None:
     ids = [case.tensors["ids"], case.tensors["ids"][:1].repeat(rows, 1)]
     latents, latents_multicast = stage.mailboxes("latents", tp, 3 * tp * CAPACITY * LATENT)
     outputs, out_multicast = stage.mailboxes("output", tp, CAPACITY * HIDDEN)
-    arrived = [_armed(3, tp, CAPACITY, HIDDEN // tp) for _ in range(tp)]
+    arrived = [armed(3, tp, CAPACITY, HIDDEN // tp) for _ in range(tp)]
     for box, parts in zip(arrived, torch.stack([each["shared"] for each in inputs]).chunk(tp, 2), strict=True):
         box[0, :, :rows] = parts
     shards = [stage.place("shards", box, SHARED, rank) for rank, box in enumerate(arrived)]
@@ -136,7 +132,7 @@ def experts_and_tail(stage: Stage, rows: int, tp: int = 8) -> None:
         stage.launch(
             "wave_tail", {"rows": rows}, rank, latents=latents[rank], shards=shards[rank], weight=weight,
             norm_weight=norm_weight, shares=shares, peers=peers, out=outputs[rank],
-            reduced=stage.place("reduced", _armed(3, CAPACITY, LATENT), SHARED), latents_multicast=latents_multicast,
+            reduced=stage.place("reduced", armed(3, CAPACITY, LATENT), SHARED), latents_multicast=latents_multicast,
             out_multicast=out_multicast, rank=rank,
         )  # fmt: skip
         stage.launch("attn_res", own.cfg | {"mailbox": 1}, rank, delta=outputs[rank], **own.place(stage))

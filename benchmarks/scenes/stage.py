@@ -13,7 +13,7 @@ from warpsmith.bundle.assembler import assemble
 from warpsmith.bundle.compiler import Compiler, Limits, Request
 from warpsmith.bundle.format import Bundle, Launch, Relocation
 from warpsmith.contracts.numerics import compare
-from warpsmith.contracts.spec import Write
+from warpsmith.contracts.spec import SENTINEL, Write
 from warpsmith.emulator import tensor_map
 from warpsmith.emulator.findings import Finding
 from warpsmith.emulator.machine import Access, Machine
@@ -28,7 +28,6 @@ from warpsmith.upstream import environment
 GPU = GPUS["gb300"]
 CONSTANT, INPUT = Access.READ_ONLY, Access.READ_ONLY | Access.PRODUCED
 OUTPUT, STATE, SHARED = Access.UNWRITTEN | Access.PRODUCED, Access.PRODUCED, Access.READ_WRITE
-SENTINEL = -0x80000000
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ class Stage:
 
     def mailboxes(self, name: str, ranks: int, elements: int) -> tuple[list[Pointer], Pointer]:
         """A BF16 buffer on each rank, armed with the sentinel, and their multicast address."""
-        tensors = [torch.full((elements // 2,), SENTINEL, dtype=torch.int32).view(torch.bfloat16) for _ in range(ranks)]
+        tensors = [armed(elements) for _ in range(ranks)]
         own = [self.place(f"{name} of rank {rank}", tensor, SHARED, rank) for rank, tensor in enumerate(tensors)]
         return own, Pointer(self.machine.add_multicast(name, [p.address for p in own], 2 * elements), torch.bfloat16)
 
@@ -174,6 +173,10 @@ def normal(*shape: int, seed: object, scale: float = 1, mean: float = 0) -> torc
 
 def poisoned(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.full(shape, torch.nan).to(dtype)
+
+
+def armed(*shape: int) -> torch.Tensor:
+    return torch.full((*shape[:-1], shape[-1] // 2), SENTINEL, dtype=torch.int32).view(torch.bfloat16)
 
 
 def rounded(x: torch.Tensor) -> torch.Tensor:

@@ -231,10 +231,6 @@ def row_sums(parts: list[Float32], board: Board, warp: Any, cfg: Constexpr) -> l
     return [cute.arch.shuffle_sync(totals[j // 32], j % 32) for j in range(count)]
 
 
-def inverse_rms(rMix: list[Any], sSquares: Any, warp: Any, cfg: Any) -> Float32:
-    return fast_rsqrt(row_square(rMix, sSquares, warp, cfg) * (1 / cfg.hidden) + EPS)
-
-
 @cute.jit
 def row_square(rMix: list[Any], sSquares: Any, warp: Any, cfg: Constexpr) -> Float32:
     """Through a barrier, so it needs no board."""
