@@ -21,6 +21,7 @@ from warpsmith.errors import CandidateError, InputError, ToolFault
 from warpsmith.evaluators import measure
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
 from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates
+from warpsmith.evaluators.memory import Seats
 from warpsmith.evaluators.verdict import CaseResult, Source, Verdict
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
@@ -79,6 +80,7 @@ class Evaluator:
         self._accept_unknown = options.accept_unknown and options.measure
         self._cache = Cache(options.cache_folder)
         self._pool = ThreadPoolExecutor(options.workers, initializer=torch.set_num_threads, initargs=(1,))
+        self._seats = Seats(options.workers)
         self._refusals: dict[str, CandidateError] = {}
         self._compiler.warm_up(options.workers)
 
@@ -236,18 +238,18 @@ class Evaluator:
         if abandoned.is_set():
             return None
         config = self.config(candidate, case)
-        code = candidate.kernel, candidate.modules, self._tools(candidate), candidate.bundles.get(dims_key(case.dims))
-        steps = _step_constants(self.gpu, self.contract, case, candidate)
-        key = digest("case", self.version(), asdict(case), *code, config, steps, seed)
         compiled = False
 
         def run() -> bytes:
-            nonlocal compiled
-            bundle = self.bundle(candidate, case)
-            compiled = True
-            return run_gates(self.gpu, self.contract, case, bundle, candidate, seed).model_dump_json().encode()
+            with self._seats.taken_for(self.contract, case):
+                return run_gates(self.gpu, self.contract, case, bundle, candidate, seed).model_dump_json().encode()
 
         try:
+            bundle = self.bundle(candidate, case)
+            compiled = True
+            # By the code and not by the configuration: many configurations compile to the same.
+            code = bundle.fingerprint(), bundle.warnings, candidate.kernel, candidate.modules, self._tools(candidate)
+            key = digest("case", self.version(), asdict(case), *code, seed)
             result = CaseResult.model_validate_json(self._cache.get(key, run))
         except CandidateError as error:
             result = CaseResult(case=case.name).stopped("compile", "fail", str(error))

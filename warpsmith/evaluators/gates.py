@@ -9,6 +9,7 @@ from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.findings import verdict_of
 from warpsmith.emulator.machine import Machine, occupancy
 from warpsmith.evaluators.census import census
+from warpsmith.evaluators.memory import trim
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.evaluators.timing.launch import Untimeable
@@ -62,21 +63,24 @@ def run_gates(gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, candidat
         if (verdict := verdict_of(findings)) != "clean":
             return result.stopped("sync", "fail" if verdict == "unsafe" else "incomplete", findings[0].message)
         result.triggers_early |= machine.triggers_early
+        profile, untimeable = None, ""
+        try:
+            profile = estimate(gpu, machine, None if candidate.upstream else KERNEL) if traced else None
+        except Untimeable as error:
+            untimeable = str(error)
+        del machine  # the reference needs its memory
+        trim(case)
 
         for number, judged in enumerate((call.judge() for call in calls), epoch + 1):
             result.worst_error = max(result.worst_error or 0, judged.worst) if math.isfinite(judged.worst) else None
             if judged.problem:
                 return result.stopped("numerics", "fail", f"in call {number}: " * (number > 1) + judged.problem)
 
-        if traced:
-            try:
-                result.profile = estimate(gpu, machine, None if candidate.upstream else KERNEL)
-            except Untimeable as error:
-                return result.stopped("time", "incomplete", str(error))
-            floor = gpu.floor_us(moved_bytes)
-            result.timing = Timing(
-                case=case.name, us=result.profile.us, floor_us=floor, source="estimated", hardware=gpu.name
-            )
+        if untimeable:
+            return result.stopped("time", "incomplete", untimeable)
+        if profile:
+            result.profile, floor = profile, gpu.floor_us(moved_bytes)
+            result.timing = Timing(case=case.name, us=profile.us, floor_us=floor, source="estimated", hardware=gpu.name)
     return check_floor(result)
 
 

@@ -25,7 +25,8 @@ def traced_launches(machine: Machine, file: str | None = None) -> list[TracedLau
 def time_shares(gpu: Gpu, launches: Sequence[TracedLaunch]) -> Counter[tuple[str, int]]:
     """The period in us, by cause and source line."""
     timeline, cycles_per_us = Timeline(gpu, launches), gpu.clock_ghz * 1e3
-    # The first call finds an idle GPU. Under PDL, a lone launch can settle into alternate long and short periods.
+    # The first call finds an idle GPU, and a chain of launches is steady from the second. Under PDL, a lone launch
+    # can settle into alternate long and short periods.
     calls = 2 if len(launches) == 1 and launches[0].pdl else 1
     for _ in range(1 + calls):
         timeline.replay()

@@ -22,7 +22,18 @@ from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, rang
 from cutlass.cute import Pointer
 
 from warpsmith.kernels import hardware_ops as ops
-from warpsmith.kernels.helpers import await_inbox, dot, load, make_inbox, post, scalars, store, transposed_sum, tree_sum
+from warpsmith.kernels.helpers import (
+    await_inbox,
+    dot,
+    fast_rsqrt,
+    load,
+    make_inbox,
+    post,
+    scalars,
+    store,
+    transposed_sum,
+    tree_sum,
+)
 from warpsmith.kernels.oproj_allreduce import kernel as oproj
 from warpsmith.kernels.oproj_allreduce.kernel import HIDDEN, MAX_ROWS, Mailbox
 from warpsmith.kernels.projection import kernel as gemm
@@ -282,6 +293,6 @@ def finish(s: Shared, box: Mailbox, plan: Constexpr) -> None:
         gResult = box.everyones + ((MAX_ROWS + row) * HIDDEN + Int32(box.rank) * plan.owned + mine)
         await_inbox(s.inbox)
         square = tree_sum(scalars(load(s.squares + own * 8, 8))[:SPLIT])
-        scale = cute.math.rsqrt(square * (1 / LATENT) + EPS, approx=True, ftz=True)
+        scale = fast_rsqrt(square * (1 / LATENT) + EPS)
         rUp = tree_sum([load(s.sums + (own * PARTS + each) * plan.m + column, length) for each in range(PARTS)])
         ops.send(gResult, (rUp * scale + rShared).to(BFloat16), multicast=True)
