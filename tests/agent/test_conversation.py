@@ -8,9 +8,10 @@ from support import BARRIER, FASTER, WAIT
 from support.fake_llm import Raw, ScriptedServer, call, error
 
 from warpsmith.agent import loop
-from warpsmith.agent.budget import Budget, Limits, Prices
+from warpsmith.agent.budget import Budget, Limits
 from warpsmith.agent.models import MODELS, Endpoint
 from warpsmith.agent.workshop import Workshop
+from warpsmith.billing import Prices
 from warpsmith.cli.terminal import Terminal
 from warpsmith.runs.store import Run
 
@@ -22,7 +23,7 @@ IMPROVE = [call("edit", old=FASTER[0], new=FASTER[1]), call("evaluate", reason="
 def optimize(evaluator, tmp_path):
     def go(server, api="chat", trials=0, **limits):
         with server, Run.open_or_create(tmp_path / "run", evaluator.target, "gb300", "estimated") as run:
-            budget = Budget(run, Limits(**limits), Prices(1000, 100, 2000, 5000))
+            budget = Budget(run, Limits(**limits), Prices(input=1000, cache_read=100, cache_write=2000, output=5000))
             model = MODELS[api](Endpoint("scripted", server.url))
             return run, loop.optimize(Workshop(run, evaluator, Terminal(False), trials), budget, model, None), budget
 

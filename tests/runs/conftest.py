@@ -4,7 +4,8 @@ import pytest
 from support import BARRIER, FASTER, HOSTILE, row_norm
 from support.runs import make_run
 
-from warpsmith.agent.budget import Budget, Limits, Prices, Usage
+from warpsmith.agent.budget import Budget, Limits
+from warpsmith.billing import Usage, read_prices
 from warpsmith.runs.store import Run
 
 
@@ -19,7 +20,7 @@ def _original(evaluator, tmp_path_factory):
     ]
     folder = make_run(tmp_path_factory.mktemp("run"), evaluator, row_norm(), children, trials=3)
     with Run(folder) as run:
-        Budget(run, Limits(), Prices(3, 0.3, 3, 15)).spend(1, Usage(input=1_000_000, output=100_000))
+        Budget(run, Limits(), read_prices().of("kimi-k3")).spend(1, Usage(input=1_000_000, output=100_000))
     return folder
 
 

@@ -1,37 +1,10 @@
 """Limits on steps, time, tokens and dollars. What is spent is in the ledger, so a resumed run counts on."""
 
 import time
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 
+from warpsmith.billing import Prices, Usage
 from warpsmith.runs.store import Run
-
-
-@dataclass(frozen=True)
-class Usage:
-    """Tokens. Each is in exactly one of these."""
-
-    input: int = 0
-    cache_read: int = 0
-    cache_write: int = 0
-    output: int = 0
-
-
-@dataclass(frozen=True)
-class Prices:
-    """US dollars per million tokens."""
-
-    input: float
-    cache_read: float
-    cache_write: float
-    output: float
-
-    def dollars(self, usage: Usage) -> float:
-        return sum(getattr(self, kind.name) * getattr(usage, kind.name) for kind in fields(Usage)) / 1e6
-
-
-def list_prices(model: str) -> Prices | None:
-    """As reported in autumn 2026."""
-    return Prices(3.0, 0.3, 3.0, 15.0) if model.lower().rsplit("/")[-1] == "kimi-k3" else None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import openai
 
-from warpsmith.agent.budget import Usage
+from warpsmith.billing import Usage
 from warpsmith.errors import InputError
 
 Item = dict[str, Any]

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from warpsmith.cli import evaluate, export, kit, optimize, regress, review, targets, tune
+from warpsmith.cli import compare, cost, draft, evaluate, export, kit, optimize, regress, review, targets, tune
 from warpsmith.errors import GateFailure, InputError, ToolFault
 
 app = typer.Typer(
@@ -22,9 +22,12 @@ for command in (
     optimize.optimize,
     evaluate.evaluate,
     tune.tune,
+    draft.draft,
     review.review,
     export.export,
     regress.regress,
+    compare.compare,
+    cost.cost,
     kit.kit,
     targets.targets,
 ):

@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import datetime
+import math
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,7 +39,28 @@ AcceptUnknownOption = Annotated[
         help="With a GPU: judge a kernel that the emulator cannot run by its numerics and compute-sanitizer alone.",
     ),
 ]
+PriceFileOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="API prices. Default: the dated list that warpsmith ships.")
+]
 EXIT_STATUS = {"pass": 0, "fail": 1, "incomplete": 1, "error": 3}
+
+
+def whole_numbers(option: str, text: str, most: int) -> tuple[int, ...]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and 1 <= int(part) <= most for part in parts):
+        raise InputError(f"{option} {text!r} must be whole numbers from 1 to {most}, such as 1,2,8")
+    return tuple(sorted({int(part) for part in parts}))
+
+
+def require_finite(**options: object) -> None:
+    """A range with no upper end lets inf through."""
+    for name, value in options.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"--{name.replace('_', '-')} cannot be {value}")
+
+
+def new_folder(kind: str) -> Path:
+    return Path("runs", f"{kind}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
 
 
 def evaluator_options(

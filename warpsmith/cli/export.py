@@ -13,11 +13,14 @@ def export(
     run_dirs: Annotated[
         list[Path] | None, typer.Argument(metavar="[RUN]...", help="Default: the built-in kernels.")
     ] = None,
-    tp: Annotated[int, typer.Option(min=1, help="The server's tensor-parallel size.")] = 8,
+    tp: Annotated[int | None, typer.Option(min=1, help="The server's tensor-parallel size. Default: 8.")] = None,
     model_config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The model's config.json. Default: Kimi K3's.")
     ] = None,
-    drafts: Annotated[int, typer.Option(min=0, max=7, help="The server's num_speculative_tokens.")] = 0,
+    drafts: Annotated[int | None, typer.Option(min=0, max=7, help="The server's num_speculative_tokens.")] = None,
+    draft_plan: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A result of `warpsmith draft`: its drafts, rows and tiles.")
+    ] = None,
     rows: Annotated[
         str | None, typer.Option(metavar="1,2,8", help="Row counts. Default: vLLM's graph sizes up to 64.")
     ] = None,
@@ -35,11 +38,18 @@ def export(
     """Build the wheel that puts the best approved kernels into vLLM."""
     from warpsmith.runs.store import Run
     from warpsmith.serving import selection
-    from warpsmith.serving.deployment import OPROJ, TARGETS, Deployment, default_rows
+    from warpsmith.serving.deployment import MAX_ROWS, OPROJ, TARGETS, Deployment, default_rows
+    from warpsmith.serving.draft.plan import read_plan
     from warpsmith.serving.model_shape import ModelShape
 
     model = ModelShape.from_file(model_config) if model_config else ModelShape()
-    counts = default_rows(drafts) if rows is None else _row_counts(rows)
+    plan = read_plan(draft_plan) if draft_plan else None
+    if plan:
+        plan.require_fit(tp=tp, drafts=drafts, gpu=gpu and gpu.strip().lower())
+        tp, drafts, gpu = tp or plan.tp, plan.drafts, gpu or plan.gpu
+    tp, drafts = tp or 8, drafts or 0
+    counts = tuple(plan.rows) if plan else default_rows(drafts)
+    counts = counts if rows is None else common.whole_numbers("--rows", rows, MAX_ROWS)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file; --out takes a folder")
     targets = list(dict.fromkeys(name.lower() for name in target or TARGETS))
@@ -66,7 +76,11 @@ def export(
                 f"The kernels of a whole layer do not fit this model, and are left out. {misfits[0]}", "yellow"
             )
         exporter = Exporter(deployment, options, terminal.status, terminal.progress)
-        wheel, manifest = exporter.export(selection.completed(contenders), out, allow_estimated)
+        contenders = selection.completed(contenders)
+        for contender in contenders:
+            if plan and not contender.approval:  # an approval is of a kernel with its own tiles
+                contender.candidate = plan.tiled(contender.target, contender.candidate)
+        wheel, manifest = exporter.export(contenders, out, allow_estimated, plan.entry() if plan else None)
     lines = [
         [k.target, ", ".join(k.buckets), k.origin, k.content[:12], "yes" if k.ran_on_gpu else "never"]
         for k in manifest.kernels
@@ -76,14 +90,7 @@ def export(
     if count := sum(bool(variant.unchecked) for variant in manifest.variants):
         terminal.say(f"{count} of them: {UNCHECKED}", "yellow")
     terminal.say(f"\nWrote {wheel}\nInstall it beside vLLM, and add: --additional-config '{{\"warpsmith\": {{}}}}'")
+    if plan:
+        terminal.say(f"and, for {plan.label}: {plan.arguments}")
     if as_json:
         print(json.dumps({"wheel": str(wheel.resolve()), "manifest": manifest.sealed()}))
-
-
-def _row_counts(text: str) -> tuple[int, ...]:
-    from warpsmith.serving.deployment import MAX_ROWS
-
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and 1 <= int(part) <= MAX_ROWS for part in parts):
-        raise InputError(f"--rows {text!r} must be whole numbers from 1 to {MAX_ROWS}, such as 1,2,8")
-    return tuple(sorted({int(part) for part in parts}))

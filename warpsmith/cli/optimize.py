@@ -1,4 +1,3 @@
-import datetime
 import json
 import math
 import shlex
@@ -12,8 +11,9 @@ from warpsmith.errors import InputError
 from warpsmith.kernels.target import Target, find_target
 
 if TYPE_CHECKING:
-    from warpsmith.agent.budget import Budget, Prices
+    from warpsmith.agent.budget import Budget
     from warpsmith.agent.loop import Ending
+    from warpsmith.billing import Prices
     from warpsmith.cli.terminal import Terminal
     from warpsmith.runs.store import Run
 
@@ -46,6 +46,7 @@ def optimize(
             metavar="IN,READ,WRITE,OUT", help="USD per million input, cache read, cache write and output tokens."
         ),
     ] = None,
+    price_file: common.PriceFileOption = None,
     max_steps: Annotated[int, typer.Option(min=0, help="Replies of the model, or patches replayed.")] = 40,
     max_minutes: Annotated[float, typer.Option(min=0)] = 30,
     max_tokens: Annotated[int, typer.Option(min=0, help="Sent and received, over all steps.")] = 2_000_000,
@@ -73,11 +74,11 @@ def optimize(
     from warpsmith.evaluators.evaluator import Evaluator
     from warpsmith.runs.store import Run
 
-    rates = _prices(model, prices, max_dollars)
+    rates = _prices(model, prices, price_file, max_dollars)
     endpoint = Endpoint(model, base_url, api_key_env, reasoning_effort) if model else None
     client = MODELS[api or ("chat" if base_url else "responses")](endpoint) if endpoint else None
     limits = Limits(max_steps, max_minutes, max_tokens, 5 if max_dollars is None else max_dollars)
-    folder = run_dir or Path("runs", f"{target.name if target else 'k3'}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+    folder = run_dir or common.new_folder(target.name if target else "k3")
 
     def run_one(target: Target, folder: Path, limits: Limits) -> Outcome:
         start = target.candidate(kernel)
@@ -112,13 +113,13 @@ def optimize(
     raise typer.Exit(status)
 
 
-def _prices(model: str | None, text: str | None, max_dollars: float | None) -> "Prices | None":
-    from warpsmith.agent.budget import Prices, list_prices
+def _prices(model: str | None, text: str | None, file: Path | None, max_dollars: float | None) -> "Prices | None":
+    from warpsmith.billing import Prices, read_prices
 
     if text is None:
-        known = list_prices(model or "")
+        known = read_prices(file).of(model or "")
         if model and not known and max_dollars is not None:
-            raise InputError(f"--max-dollars needs the prices of {model}; give --prices")
+            raise InputError(f"--max-dollars needs the prices of {model}; give --prices or --price-file")
         return known
     try:
         rates = [float(part) for part in text.split(",")]
@@ -128,7 +129,7 @@ def _prices(model: str | None, text: str | None, max_dollars: float | None) -> "
         raise InputError(
             f"--prices {text!r} must be four numbers, such as 3,0.3,3,15: input, cache read, cache write, output"
         )
-    return Prices(*rates)
+    return Prices(input=rates[0], cache_read=rates[1], cache_write=rates[2], output=rates[3])
 
 
 def _summarize(terminal: "Terminal", run: "Run", budget: "Budget", ending: "Ending") -> None:

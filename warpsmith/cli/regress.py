@@ -1,19 +1,24 @@
 import secrets
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from warpsmith.cli import common
 from warpsmith.files import write_atomically
 
-_SET = "A run, an export, a folder of targets, a git REVISION[:FOLDER], or built-in."
+if TYPE_CHECKING:
+    from warpsmith.serving.regress import Comparison
+
+_SET = "A run, an export, a folder of targets, a git REVISION[:FOLDER], built-in, or a saved serving result."
 
 
 def regress(
     old_name: Annotated[str, typer.Argument(metavar="OLD", help=_SET)],
-    new_name: Annotated[str, typer.Argument(metavar="NEW", help="Likewise.")],
+    new_name: Annotated[
+        str | None, typer.Argument(metavar="NEW", help="Likewise. Without it, OLD is the folder of a `compare`.")
+    ] = None,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report as Markdown.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as JUnit XML.")] = None,
     tolerance: Annotated[float, typer.Option(min=0, max=100, help="Percent by which a case may be slower.")] = 1,
@@ -25,20 +30,24 @@ def regress(
     accept_unknown: common.AcceptUnknownOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Check NEW in full on fresh seeds, and compare its times with OLD's, case by case."""
+    """Check NEW in full on fresh seeds and compare its times with OLD's, or gate a serving comparison."""
     from warpsmith.cli.terminal import Terminal
     from warpsmith.serving import regress_report as report
     from warpsmith.serving.kernel_sets import open_set
     from warpsmith.serving.regress import common_gpu, compare, require_one_source
 
+    common.require_finite(tolerance=tolerance)
     with tempfile.TemporaryDirectory() as scratch, Terminal(as_json) as terminal:
-        old, new = open_set(old_name, Path(scratch, "old")), open_set(new_name, Path(scratch, "new"))
-        options = common.evaluator_options(
-            common_gpu(old, new, gpu), estimate, compile_seconds, allow_unsandboxed, accept_unknown
-        )
-        require_one_source(old, new, options, estimate)
-        seed = secrets.randbits(32) if seed is None else seed
-        comparison = compare(old, new, options, seed, tolerance / 100, terminal.status, terminal.progress)
+        if new_name is None or any(_is_serving_result(name) for name in (old_name, new_name)):
+            comparison = _of_serving(old_name, new_name, tolerance / 100)
+        else:
+            old, new = open_set(old_name, Path(scratch, "old")), open_set(new_name, Path(scratch, "new"))
+            options = common.evaluator_options(
+                common_gpu(old, new, gpu), estimate, compile_seconds, allow_unsandboxed, accept_unknown
+            )
+            require_one_source(old, new, options, estimate)
+            seed = secrets.randbits(32) if seed is None else seed
+            comparison = compare(old, new, options, seed, tolerance / 100, terminal.status, terminal.progress)
     terminal.table(report.method(comparison), report.COLUMNS, report.table(comparison))
     for row in [row for row in comparison.cases if row.detail][:5]:
         terminal.say(f"\n{row.target}, {row.case}: {row.detail}")
@@ -52,3 +61,14 @@ def regress(
     if as_json:
         print(comparison.model_dump_json())
     raise typer.Exit(common.EXIT_STATUS[comparison.verdict])
+
+
+def _is_serving_result(name: str) -> bool:
+    return name.lower().endswith(".json") and Path(name).is_file()
+
+
+def _of_serving(old: str, new: str | None, tolerance: float) -> "Comparison":
+    from warpsmith.serving.ab import gate, saved
+
+    results = (saved.read_result(Path(old)), saved.read_result(Path(new))) if new else saved.read_pair(Path(old))
+    return gate.compare(*results, tolerance)

@@ -1,14 +1,9 @@
-"""Progress and results on the terminal. Text from a kernel or a model is only ever printed as text."""
+"""Verdicts and tunings on the terminal."""
 
 import textwrap
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.status import Status
-from rich.table import Table
-from rich.text import Text
-
-from warpsmith.bundle.compiler import plain
+from warpsmith.cli.screen import Screen
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.verdict import Verdict
 from warpsmith.runs.store import Entry
@@ -19,38 +14,10 @@ if TYPE_CHECKING:
 _COLOURS = {"pass": "green", "fail": "red", "incomplete": "yellow", "error": "magenta"}
 
 
-class Terminal:
+class Terminal(Screen):
     def __init__(self, as_json: bool) -> None:
-        self._console = Console(stderr=as_json, markup=False, highlight=False, emoji=False)
-        if not self._console.is_terminal:
-            self._console.width = 160
-        self._spinner = Status("starting", console=self._console)
-        self._doing = ""
+        super().__init__(as_json)
         self._introduced: set[str] = set()
-
-    def __enter__(self) -> Self:
-        self._spinner.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._spinner.stop()
-
-    def status(self, text: str) -> None:
-        self._doing = plain(text)
-        self._spinner.update(Text(self._doing))
-
-    def progress(self, done: int, total: int) -> None:
-        self._spinner.update(Text(f"{self._doing}, case {done + 1} of {total}"))
-
-    def say(self, text: str, style: str = "") -> None:
-        self._console.print(Text(plain(text), style), soft_wrap=True)
-
-    def table(self, title: str, columns: list[str], rows: list[list[str]]) -> None:
-        self.say(f"\n{title}", "bold")
-        table = Table(*columns, box=None, pad_edge=False, header_style="dim")
-        for row in rows:
-            table.add_row(*(Text(plain(cell)) for cell in row))
-        self._console.print(table)
 
     def verdict(self, verdict: Verdict, indent: str = "") -> None:
         self.say(indent + feedback.headline(verdict), _COLOURS[verdict.verdict])

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,12 @@ class Tuning:
     gpu: str
 
 
+def open_journal(path: Path) -> JournalStorage:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    drop_torn_line(path)
+    return JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path), grace_period=3)))
+
+
 def tune(
     evaluator: Evaluator,
     candidate: Candidate,
@@ -58,15 +64,16 @@ def tune(
     *,
     deadline: float = math.inf,
     on_trial: Callable[[Trial], None] = lambda trial: None,
+    only: Sequence[Case] = (),
 ) -> Tuning:
-    """Brings each bucket's study up to `trials` evaluated configurations. `deadline` is a time.monotonic()."""
-    storage.parent.mkdir(parents=True, exist_ok=True)
-    drop_torn_line(storage)
-    journal = JournalStorage(JournalFileBackend(str(storage), JournalFileOpenLock(str(storage), grace_period=3)))
-    seed = evaluator.seed_for(candidate)
+    """Brings each bucket's study up to `trials` evaluated configurations. `deadline` is a time.monotonic().
+
+    With `only`, those cases take the place of the contract's.
+    """
+    journal, seed = open_journal(storage), evaluator.seed_for(candidate)
     results: list[BucketResult] = []
     for bucket in BUCKETS:
-        cases = [case for case in evaluator.cases(full=True, seed=seed) if bucket_of(case.dims["rows"]) == bucket]
+        cases = [case for case in only or evaluator.cases(True, seed) if bucket_of(case.dims["rows"]) == bucket]
         if not any(case.timed for case in cases):
             continue
         neighbour = results[-1].best if results else None
@@ -84,7 +91,8 @@ class _Study:
         self.evaluator, self.candidate, self.bucket, self.cases, self.seed = evaluator, candidate, bucket, cases, seed
         self.space = evaluator.space(candidate)
         self.timed = [case for case in cases if case.timed]
-        content = digest(evaluator.version(), evaluator.source, candidate.kernel, candidate.space)[:16]
+        shapes = [asdict(case) for case in self.timed]
+        content = digest(evaluator.version(), evaluator.source, candidate.kernel, candidate.space, shapes)[:16]
         self.study = optuna.create_study(
             storage=storage,
             study_name=f"{evaluator.target.name} {evaluator.gpu.name} rows {bucket} {content}",

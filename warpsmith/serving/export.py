@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from warpsmith import __version__
 from warpsmith.errors import GateFailure, InputError, ToolFault
@@ -31,7 +32,9 @@ class Exporter:
         self._variants: list[Variant] = []
         self._files = plugin_code()
 
-    def export(self, contenders: Sequence[Contender], folder: Path, allow_estimated: bool) -> tuple[Path, Manifest]:
+    def export(
+        self, contenders: Sequence[Contender], folder: Path, allow_estimated: bool, draft: dict[str, Any] | None = None
+    ) -> tuple[Path, Manifest]:
         targets = list(dict.fromkeys(contender.target for contender in contenders))
         if misfits := [problem for target in targets for problem in self._deployment.misfits(target)]:
             raise InputError("the kernels do not fit this model:\n  " + "\n  ".join(misfits))
@@ -53,6 +56,7 @@ class Exporter:
             deployment=self._deployment,
             kernels=self._kernels,
             variants=self._variants,
+            draft=draft,
             files={path: hashlib.sha256(data).hexdigest() for path, data in self._files.items()},
         )
         return write_wheel(folder, manifest, self._files), manifest

@@ -65,6 +65,8 @@ class Manifest(pydantic.BaseModel):
     variants: list[Variant]
     files: dict[str, str]
     """SHA-256, by path."""
+    draft: dict[str, Any] | None = None
+    """The speculative settings that it was made for, and where their inputs came from."""
 
     def seams(self) -> list[str]:
         return seams_of(variant.target for variant in self.variants)

@@ -33,7 +33,7 @@ class Comparison(BaseModel):
     new: str
     source: Source
     hardware: str
-    seed: int
+    seed: int | None
     tolerance: float
     notes: list[str] = []
     cases: list[Row] = []
@@ -87,7 +87,7 @@ def compare(
                     status(f"{name}, rows {bucket}")
                     known = [case for case in own if before and (not before.shapes or case.dims in before.shapes)]
                     rival = before.by_bucket.get(bucket) if before else None
-                    result.cases += _rows(evaluator, rival, known, after.by_bucket[bucket], own, result)
+                    result.cases += _rows(evaluator, rival, known, after.by_bucket[bucket], own, seed, tolerance)
     return result
 
 
@@ -116,10 +116,10 @@ def _cases(evaluator: Evaluator, old: Member | None, new: Member, seed: int) -> 
 
 def _rows(
     evaluator: Evaluator, old: Candidate | None, known: Sequence[Case], new: Candidate, cases: Sequence[Case],
-    comparison: Comparison,
+    seed: int, tolerance: float,
 ) -> Iterator[Row]:  # fmt: skip
     """`known` are the cases that the old kernel has code for."""
-    seed, target = comparison.seed, evaluator.target.name
+    target = evaluator.target.name
     timed = [case for case in known if case.timed]
     before = {result.case: result for result in evaluator.check_each(old, timed, seed)} if old and timed else {}
     for case, result in zip(cases, evaluator.check_each(new, cases, seed), strict=True):
@@ -131,7 +131,7 @@ def _rows(
             result.timing.baselines["old"] = was.timing.us
         if fault := next((each for each in (result, was) if each and each.outcome == "error"), None):
             raise ToolFault(f"{target}, {case.name}: {fault.problem}")
-        yield _row(target, result, was, comparison.tolerance)
+        yield _row(target, result, was, tolerance)
 
 
 def _row(target: str, result: CaseResult, was: CaseResult | None, tolerance: float) -> Row:
@@ -146,6 +146,10 @@ def _row(target: str, result: CaseResult, was: CaseResult | None, tolerance: flo
         row.detail = f"the old kernel does not pass the {was.gate} gate" if was else ""
     elif timing:
         row.old_us, row.new_us = timing.baselines["old"], timing.us
-        low, high = timing.speedup_intervals.get("old", (row.old_us / row.new_us,) * 2)
-        row.status = "slower" if high < 1 / (1 + tolerance) else "faster" if low > 1 + tolerance else "same"
+        row.status = speed_status(timing.speedup_intervals.get("old", (row.old_us / row.new_us,) * 2), tolerance)
     return row
+
+
+def speed_status(speedup_interval: tuple[float, float], tolerance: float) -> Status:
+    low, high = speedup_interval
+    return "slower" if high < 1 / (1 + tolerance) else "faster" if low > 1 + tolerance else "same"

@@ -16,10 +16,8 @@ def summary(comparison: Comparison) -> str:
 
 
 def method(comparison: Comparison) -> str:
-    return (
-        f"Times in us, {comparison.source} on {comparison.hardware}; tolerance {100 * comparison.tolerance:g}%; "
-        f"--seed {comparison.seed}"
-    )
+    seed = "" if comparison.seed is None else f"; --seed {comparison.seed}"
+    return f"Times in us, {comparison.source} on {comparison.hardware}; tolerance {100 * comparison.tolerance:g}%{seed}"
 
 
 def table(comparison: Comparison) -> list[list[str]]:

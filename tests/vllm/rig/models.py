@@ -68,3 +68,15 @@ def randomize(model, **_):
             weight.copy_(noise / 2 - 2 * ("dt_bias" in name))
         else:
             weight.copy_(noise if "embed" in name else noise * weight.shape[-1] ** -0.5)
+
+
+def write_tokenizer(folder):
+    """A token for each of 127 words, and one for all the others."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"unknown": 0} | {f"w{i}": i for i in range(1, 128)}, "unknown"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    return folder

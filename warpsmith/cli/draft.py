@@ -1,0 +1,234 @@
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from warpsmith.cli import common
+from warpsmith.cli import serving_options as shared
+from warpsmith.errors import GateFailure, InputError
+from warpsmith.files import held, write_atomically
+
+if TYPE_CHECKING:
+    from warpsmith.cli.screen import Screen
+    from warpsmith.kernels.target import Candidate
+    from warpsmith.search_spaces.drafts import Choice
+    from warpsmith.serving.draft.plan import Plan
+
+Milliseconds = Annotated[float | None, typer.Option(min=1e-6, help="A latency bound, at every batch size.")]
+
+
+def draft(
+    batch_sizes: Annotated[str, typer.Option(metavar="1,8:0.3", help="Each may have its share of the time.")] = "1",
+    objective: Annotated[Literal["per-user", "total"], typer.Option(case_sensitive=False)] = "per-user",
+    max_token_ms: Milliseconds = None,
+    max_step_ms: Milliseconds = None,
+    backend: Annotated[
+        Literal["latency_specialized", "stock"], typer.Option(case_sensitive=False, help="Ours runs under the first.")
+    ] = "latency_specialized",
+    max_drafts: Annotated[int, typer.Option(min=1, max=32)] = 7,
+    speculative_config: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The drafter's other settings. Default: K3's DSpark.")
+    ] = None,
+    metrics: Annotated[str | None, typer.Option(metavar="URL|FILE", help="Acceptance: vLLM's /metrics.")] = None,
+    since: Annotated[Path | None, typer.Option(metavar="FILE", help="Count only from this earlier scrape.")] = None,
+    window: Annotated[float, typer.Option(min=0, help="Count only the next seconds.")] = 0,
+    acceptance_length: Annotated[float | None, typer.Option(help="Acceptance: a synthetic one.")] = None,
+    measured: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="Step times: results of `compare`; repeatable.")
+    ] = None,
+    drafter_ms: Annotated[float | None, typer.Option(min=0, help="The drafter's time in a step.")] = None,
+    drafter_ms_per_draft: Annotated[float, typer.Option(min=0, help="What each draft adds to it.")] = 0,
+    tp: Annotated[int, typer.Option(help="For the evaluator.")] = 16,
+    context: Annotated[int, typer.Option(min=64, max=1 << 20, help="For the evaluator: tokens a request.")] = 8192,
+    tile_trials: Annotated[int, typer.Option(min=1, help="Configurations of each kernel and row bucket.")] = 2,
+    run: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Time this run's approved kernel; repeatable.")
+    ] = None,
+    live: Annotated[str | None, typer.Option(metavar="COMMAND", help="Start this server for each trial.")] = None,
+    gpu_hours: Annotated[float | None, typer.Option(min=0, help="The budget of --live.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="That the server holds. Default: by its flags.")] = None,
+    trials: Annotated[int, typer.Option(min=2, help="Of --live, stored ones included.")] = 16,
+    prompts: shared.PromptsOption = None,
+    output_tokens: shared.OutputTokensOption = None,
+    tasks: shared.TasksOption = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help="Default: the server's.")] = None,
+    model: shared.ModelOption = None,
+    key_env: shared.KeyOption = None,
+    timeout: shared.TimeoutOption = 600,
+    start_timeout: shared.StartTimeoutOption = 3600,
+    host: shared.HostOption = "127.0.0.1",
+    bench_arg: shared.BenchArgumentOption = None,
+    out: shared.OutOption = None,
+    gpu: common.GpuOption = None,
+    estimate: common.EstimateOption = False,
+    compile_seconds: common.CompileSecondsOption = 60,
+    allow_unsandboxed: common.UnsandboxedOption = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Tune speculative decoding, together with the tile parameters of the rows that it gives."""
+    common.require_finite(**locals())
+
+    from warpsmith.cli.screen import Screen
+    from warpsmith.search_spaces.drafts import MAX_DRAFTS, Goal, best_of, search
+    from warpsmith.serving.ab import facts
+    from warpsmith.serving.ab.endpoint import Endpoint, read_key
+    from warpsmith.serving.ab.launcher import BACKENDS, Command, Launch
+    from warpsmith.serving.ab.loads import Wishes, workloads
+    from warpsmith.serving.ab.runner import Side
+    from warpsmith.serving.draft import acceptance, plot
+    from warpsmith.serving.draft.plan import FILE, make_plan
+    from warpsmith.serving.draft.step_times import Drafter, MeasuredSteps
+
+    if backend == "latency_specialized" and max_drafts > MAX_DRAFTS:
+        raise InputError(f"latency_specialized takes at most {MAX_DRAFTS} drafts")
+    if len([each for each in (metrics, acceptance_length, prompts) if each is not None]) != 1:
+        raise InputError("acceptance comes from one of --metrics, --acceptance-length and, with --live, --prompts")
+    if (live and (metrics or measured)) or (prompts and not live):
+        raise InputError("--live measures for itself: it goes with --prompts, and not with --metrics or --measured")
+    if (since or window) and not metrics:
+        raise InputError("--since and --window need --metrics")
+    bounds = max_token_ms or math.inf, max_step_ms or math.inf
+    goal = Goal(_batches(batch_sizes), objective, backend, max_drafts, *bounds)
+    base, drafter = _base(speculative_config, backend), Drafter(drafter_ms, drafter_ms_per_draft)
+    accepted = acceptance.from_metrics(metrics, since, window, read_key(key_env)) if metrics else None
+    accepted = accepted if acceptance_length is None else acceptance.synthetic(acceptance_length, max_drafts)
+    fields: dict[str, Any] = {"synthetic_acceptance": bool(accepted and accepted.synthetic), "notes": []}
+    inputs = {"acceptance": accepted.origin if accepted else f"measured on {prompts}"}
+    folder, stopped = out or common.new_folder("draft"), ""
+
+    with Screen(as_json) as screen:
+        if live:
+            from warpsmith.serving.draft.live import LiveSearch
+
+            command = Command(live)
+            if command.flag(*facts.SPECULATIVE):
+                raise InputError(
+                    "--live sets --speculative-config itself; give its other keys to our flag of that name"
+                )
+            if not gpu_hours or not (gpus := gpus or facts.gpu_count(command)):
+                raise InputError("--live needs --gpu-hours, and --gpus unless its command is a plain `vllm serve`")
+            launch = Launch(command.merged(BACKENDS[backend], "--additional-config"), host, start_timeout)
+            endpoint = Endpoint("", read_key(key_env), model, timeout)
+            wishes = Wishes(
+                None, prompts, None, list(goal.batches), None, output_tokens, tasks, temperature=temperature
+            )
+            side = Side("", endpoint, launch, {"gpus": gpus}, tuple(bench_arg or ()))
+            trying = LiveSearch(
+                goal, side, workloads(wishes), base, gpus, folder, screen.say, screen.status, acceptance_length
+            )
+            with held(folder):
+                choices, stopped = trying.run(gpu_hours, trials)
+            inputs |= {"step time": f"measured on {launch.command}", "drafter": "in the measured steps"}
+            fields |= {"source": "measured", "gpu_hours": trying.spent()}
+            fields["notes"] += [
+                f"Stopped: {stopped}.",
+                "Each trial is one run; confirm the gain with `warpsmith compare`.",
+            ]
+        elif accepted and measured:
+            steps = MeasuredSteps(measured, drafter)
+            choices = search(goal, accepted.rates, steps)
+            inputs["step time"] = steps.origin
+            inputs["drafter"] = f"in the measured steps; where a batch size turns it off, {drafter.origin}"
+            fields["source"] = "predicted"
+        elif accepted:
+            if backend == "stock":
+                raise InputError("the evaluator times our kernels and not vLLM's; stock needs --measured or --live")
+            from warpsmith.serving.draft.kernel_times import KernelSteps
+
+            options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed)
+            approved = _approved(run or [], options.gpu.name)
+            kernels = KernelSteps(options, tp, context, drafter, screen.status, approved)
+            with held(folder):
+                choices, tiles = kernels.choose(goal, accepted.rates, folder / "studies.log", tile_trials)
+            inputs |= {"step time": kernels.origin, "drafter": drafter.origin}
+            fields |= {"source": "predicted" if options.measure else "estimated", "gpu": options.gpu.name, "tp": tp}
+            fields["tiles"] = tiles[best.block] if (best := best_of(choices)) else {}
+            fields["notes"].append(_KERNEL_NOTE.format(", ".join(map(str, sorted(tiles)))))
+    if not (best := best_of(choices)):
+        raise GateFailure("\n  ".join([f"no setting can be used. {stopped}".strip(), *map(_problem, choices)]))
+    if accepted and not live and (covered := len(accepted.rates)) < max_drafts:
+        fields["notes"].append(f"The data covers {covered} positions, so no more drafts than that were considered.")
+    plan = make_plan(goal, base, choices, best, inputs=inputs, **fields)
+    write_atomically(folder / FILE, plan.model_dump_json(indent=1))
+    write_atomically(folder / "draft.html", plot.page(plan))
+    _show(screen, plan, folder)
+    if as_json:
+        print(json.dumps({**plan.model_dump(mode="json"), "folder": str(folder.resolve())}))
+    raise typer.Exit(1 if stopped == "interrupted" else 0)
+
+
+_KERNEL_NOTE = (
+    "The counts {} were timed at their own rows with tuned tiles, and the others by interpolation. "
+    "Steps above 64 rows run vLLM's own kernels, have no time here, and were not considered."
+)
+
+
+def _problem(choice: "Choice") -> str:
+    return f"{choice.block} drafts: {choice.problem}"
+
+
+def _batches(text: str) -> dict[int, float]:
+    try:
+        parts = [part.partition(":") for part in text.split(",")]
+        shares = {int(size): float(share) if colon else 1.0 for size, colon, share in parts}
+    except ValueError:
+        shares = {}
+    if len(shares) != text.count(",") + 1 or not all(0 < n <= 1000 and 0 < s < math.inf for n, s in shares.items()):
+        raise InputError(f"--batch-sizes {text!r} must be different sizes from 1 to 1000, as in 1,4,8 or 1:0.7,8:0.3")
+    return dict(sorted(shares.items()))
+
+
+def _base(text: str | None, backend: str) -> dict[str, Any]:
+    from warpsmith.serving.ab.launcher import DSPARK
+
+    try:
+        given = dict(json.loads(text or "{}"))
+    except (ValueError, TypeError):
+        raise InputError(f"--speculative-config {text!r} is not a JSON object") from None
+    base = DSPARK | given if given.get("method", "dspark") == "dspark" else given
+    if backend == "latency_specialized" and (base["method"] != "dspark" or base.get("enable_adaptive_verification")):
+        raise InputError("latency_specialized takes only DSpark, without adaptive verification; try --backend stock")
+    return base
+
+
+def _approved(folders: list[Path], gpu: str) -> dict[str, "Candidate"]:
+    """Of each run, its best if that is approved, else the latest that is."""
+    from warpsmith.runs.store import Run
+    from warpsmith.serving import selection
+    from warpsmith.serving.deployment import LAYER_STEPS
+
+    found = {}
+    for folder in folders:
+        with Run(folder, writable=False) as run:
+            if run.header.target not in LAYER_STEPS:
+                raise InputError(
+                    f"{folder} is a run of {run.header.target}; a step is timed by {', '.join(LAYER_STEPS)}"
+                )
+            candidates, best = [each.candidate for each in selection.approved(run, gpu)], run.best
+            found[run.header.target] = own if best and (own := run.candidate(best)) in candidates else candidates[-1]
+    return found
+
+
+def _show(screen: "Screen", plan: "Plan", folder: Path) -> None:
+    label = plan.source + ", SYNTHETIC acceptance" * plan.synthetic_acceptance
+    rows = [
+        [
+            str(trial.block), " ".join(trial.options.values()),
+            ", ".join(str(point.batch) for point in trial.points if point.drafts),
+            f"{trial.tps:.1f}" if trial.tps else trial.problem.split("\n")[0],
+        ]
+        for trial in sorted(plan.trials, key=lambda trial: trial.block)
+    ]  # fmt: skip
+    screen.table(f"Trials: tok/s {plan.objective}, {label}", ["drafts", "sampling", "on at batch", "tok/s"], rows)
+    rows = [
+        [str(p.batch), str(p.drafts), str(p.rows), f"{p.tokens_a_step:.2f}", f"{p.step_ms:.2f}", f"{p.user_tps:.1f}"]
+        for p in plan.best.points
+    ]
+    screen.table(f"The best, {label}", ["batch", "drafts", "rows", "tokens a step", "ms a step", "tok/s a user"], rows)
+    screen.table("Inputs", ["", "from"], [list(pair) for pair in plan.inputs.items()])
+    screen.say(f"\n{plan.summary}", "bold")
+    for note in plan.notes:
+        screen.say(note, "yellow")
+    screen.say(f"\nGive vLLM: {plan.arguments}\nThe plot is {folder / 'draft.html'}. To export: --draft-plan {folder}")

@@ -1,0 +1,24 @@
+"""Options of the commands that talk to a user's server."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+PromptsOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Your prompts: JSON lines, or a .txt file.")]
+TraceOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Your agents' turns, as lengths and pauses.")]
+OutputTokensOption = Annotated[int | None, typer.Option(min=2, help="Of a request; an agent's mean.")]
+TasksOption = Annotated[int | None, typer.Option(min=1, max=100_000, help="Requests, or agents' tasks, in a run.")]
+ModelOption = Annotated[str | None, typer.Option(help="The served name. Default: the only one listed.")]
+KeyOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The variable that holds the server's key. Default: send none.")
+]
+TimeoutOption = Annotated[float, typer.Option(min=0.01, help="Seconds for one request.")]
+StartTimeoutOption = Annotated[float, typer.Option(min=0.01, help="Seconds for a launched server to come up.")]
+HostOption = Annotated[str, typer.Option(help="Where a launched server answers.")]
+BenchArgumentOption = Annotated[
+    list[str] | None, typer.Option(metavar="ARG", help="For `vllm bench serve`, as in --bench-arg=--trust-remote-code.")
+]
+OutOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="An existing one goes on. Default: a new one in runs/.")
+]

@@ -1,0 +1,1 @@
+"""A/B comparisons of two deployments."""

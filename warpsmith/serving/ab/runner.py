@@ -1,0 +1,159 @@
+"""Runs loads on deployments in turn, and saves each run as it ends."""
+
+import contextlib
+import datetime
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from warpsmith.errors import InputError
+from warpsmith.serving.ab import bench, client, facts
+from warpsmith.serving.ab.endpoint import Endpoint, ServerFault
+from warpsmith.serving.ab.launcher import Launch
+from warpsmith.serving.ab.loads import Workload
+from warpsmith.serving.ab.results import Request, Result, Run
+from warpsmith.serving.ab.saved import read_result
+from warpsmith.serving.ab.scorer import score
+from warpsmith.serving.ab.scrape import Scrape
+from warpsmith.serving.ab.traffic import Call, Task, Turn
+
+_CACHEABLE_TOKENS = 64
+_WARM_UP_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    endpoint: Endpoint
+    launch: Launch | None = None
+    """If it is given, the endpoint's address comes from it."""
+    told: Mapping[str, Any] = field(default_factory=dict)
+    bench_arguments: tuple[str, ...] = ()
+
+    @property
+    def origin(self) -> str:
+        return str(self.launch.command if self.launch else self.endpoint)
+
+
+class Runner:
+    """Of one side. It goes on with the file at `path`, if that is of the same deployment and loads."""
+
+    def __init__(self, side: Side, workloads: Sequence[Workload], path: Path, status: Callable[[str], None]) -> None:
+        self._side, self._workloads, self._path, self._status = side, workloads, path, status
+        self.result = Result(name=side.name, origin=side.origin, loads=[each.load for each in workloads])
+        if path.exists():
+            stored = read_result(path)
+            if stored.runs and (stored.origin, stored.loads) != (self.result.origin, self.result.loads):
+                raise InputError(f"{path} holds runs of another deployment or load; choose another --out")
+            self.result = stored if stored.runs else self.result
+        if any(each.load.kind == "fixed" for each in workloads):
+            bench.find_vllm()
+
+    def check(self) -> None:
+        """Before anything is spent on the other side."""
+        if not self._side.launch:
+            self._learn(self._side.endpoint)
+
+    def run(self, repeat: int) -> None:
+        """A server that we launch starts afresh for each repeat, since its speed may differ from start to start."""
+        done = {run.load for run in self.result.runs if run.repeat == repeat and not run.problem}
+        if not (due := [each for each in self._workloads if each.load.name not in done]):
+            return
+        with self._held(repeat) as endpoint:
+            scrapes = self._learn(endpoint)
+            for workload in due:
+                self._status(f"{self._side.name}: {workload.load.name}, run {repeat + 1}")
+                self._run(endpoint, workload, repeat, scrapes)
+
+    def score(self, command: str) -> None:
+        for workload in (each for each in self._workloads if each.load.kind == "prompts"):
+            for run in self.result.runs_of(workload.load):
+                self._status(f"{self._side.name}: scoring {run.load}, run {run.repeat + 1}")
+                score(command, list(workload.tasks(run.repeat)), run.requests)
+                self.result.save(self._path)
+
+    @contextlib.contextmanager
+    def _held(self, repeat: int) -> Iterator[Endpoint]:
+        side, began = self._side, time.monotonic()
+        self._status(f"{side.name}: starting")
+        log = self._path.with_name(f"{self._path.stem}-{repeat + 1}.log")
+        try:
+            with side.launch.running(side.endpoint, log) if side.launch else contextlib.nullcontext() as started:
+                yield started or replace(side.endpoint)
+        finally:
+            self.result.held_seconds += time.monotonic() - began
+            self.result.save(self._path)
+
+    def _learn(self, endpoint: Endpoint) -> bool:
+        """Returns whether the server has vLLM's metrics."""
+        scrape: Scrape | None = None
+        launch = self._side.launch
+        if endpoint.vllm_version:
+            with contextlib.suppress(InputError):
+                scrape = endpoint.scrape()
+        found = facts.gather(endpoint, launch.command if launch else None, scrape, self._side.told)
+        for name, value in self.result.facts if self.result.runs else ():
+            if value not in (None, getattr(found, name)) and name not in self._side.told:
+                raise ServerFault(
+                    f"{self._side.name} changed between runs: {name} was {value}, and is {getattr(found, name)}"
+                )
+        self.result.facts = found
+        return scrape is not None
+
+    def _run(self, endpoint: Endpoint, workload: Workload, repeat: int, scrapes: bool) -> None:
+        load, salt = workload.load, secrets.token_hex(16)
+        _warm_up(endpoint, workload)
+        before = endpoint.scrape() if scrapes else None
+        run = Run(
+            load=load.name, repeat=repeat, at=datetime.datetime.now(datetime.UTC).isoformat("T", "seconds"), requests=[]
+        )
+        if load.kind == "fixed":
+            run.requests = bench.play(endpoint, load, repeat, salt, self._side.bench_arguments)
+        else:
+            run.requests = client.play(endpoint, load, workload.tasks(repeat), salt)
+        self.result.runs.append(run)
+        try:
+            run.problem = "it was interrupted"
+            if all(request.error for request in run.requests):
+                raise ServerFault(f"every request failed: {reasons(run.requests)}")
+            run.counts = endpoint.scrape().since(before, f"{endpoint}/metrics") if before else None
+            run.requests += self._probes(endpoint, workload, repeat, salt)
+            run.problem = ""
+        except InputError as error:
+            run.problem = str(error)
+            raise ServerFault(f"{self._side.name}, {load.name}, run {repeat + 1}: {error}") from None
+        finally:
+            self.result.save(self._path)
+
+    def _probes(self, endpoint: Endpoint, workload: Workload, repeat: int, salt: str) -> list[Request]:
+        """A task of one turn is never warm, so its prompt is sent again for one token."""
+        load, again = workload.load, []
+        if load.kind == "prompts":
+            calls = (replace(task.turns[0].calls[0], output_tokens=1, exact=True) for task in workload.tasks(repeat))
+            again = client.play(endpoint, load, (Task([Turn([call])]) for call in calls), salt)
+        elif load.kind == "fixed" and (load.input_tokens or 0) >= _CACHEABLE_TOKENS:
+            short = load.model_copy(update={"output_tokens": 1})
+            again = bench.play(endpoint, short, repeat, salt, self._side.bench_arguments)
+        return [request.model_copy(update={"warm": True, "probe": True}) for request in again]
+
+
+def _warm_up(endpoint: Endpoint, workload: Workload) -> None:
+    """Not counted. What fails here fails in the run too, and is counted there."""
+    call = Call([{"role": "user", "content": "Count to ten."}], _WARM_UP_TOKENS, exact=True)
+    client.play(endpoint, workload.load, [Task([Turn([call])])] * workload.load.concurrency, "warm-up")
+
+
+def reasons(requests: Sequence[Request]) -> str:
+    found = Counter(request.error for request in requests if request.error)
+    return "; ".join(f"{count} x {reason}" for reason, count in found.most_common(3))
+
+
+def alternate(runners: Sequence[Runner], repeats: int) -> None:
+    """A B, B A, A B, and so on, so that drift favours neither."""
+    for repeat in range(repeats):
+        for runner in reversed(runners) if repeat % 2 else runners:
+            runner.run(repeat)

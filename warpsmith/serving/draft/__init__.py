@@ -1,0 +1,1 @@
+"""Tuning speculative decoding."""
