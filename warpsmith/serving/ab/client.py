@@ -35,7 +35,8 @@ class _Loop:
         # No retry: it would hide a failure inside a latency.
         self._client = openai.AsyncOpenAI(
             base_url=endpoint.root + "/v1", api_key=endpoint.key or "none", max_retries=0, timeout=None,
-            organization="", project="", http_client=httpx2.AsyncClient(verify=tls(), limits=httpx2.Limits(max_connections=None)),
+            organization="", project="",
+            http_client=httpx2.AsyncClient(verify=tls(), limits=httpx2.Limits(max_connections=None)),
         )  # fmt: skip
 
     async def play(self, tasks: Iterator[tuple[int, Task]]) -> list[Request]:
