@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard warpsmith/emulator/core/*)
 
-.PHONY: setup demo test test-targets test-sanitized test-upstream test-vllm lint benchmarks
+.PHONY: setup demo test test-targets test-fleet test-model test-sanitized test-upstream test-vllm lint benchmarks
 
 setup: .venv/installed
 
@@ -19,6 +19,12 @@ test: setup
 
 test-targets: setup
 	$(BIN)/pytest --numprocesses 2 tests/targets
+
+test-fleet: setup
+	$(BIN)/pytest tests/fleet
+
+test-model: setup
+	$(BIN)/pytest tests/model
 
 build/sanitized/installed: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
@@ -46,5 +52,6 @@ lint: setup
 	$(BIN)/mypy
 
 benchmarks: setup .venv-vllm/installed
-	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation timing_model kernels verdict_time demo; do \
+	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation timing_model kernels verdict_time \
+		throughput large_run kills demo; do \
 		$(BIN)/python benchmarks/$$script.py || exit; done

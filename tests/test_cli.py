@@ -133,7 +133,7 @@ def test_a_killed_run_resumes_in_the_middle_of_a_turn(target_folder, tmp_path, h
             file.write('{"event": "verd')
         result, _ = warpsmith(*arguments)
     assert [(each["id"], each["verdict"]) for each in result["candidates"]] == [("c0", "pass"), ("c1", "pass")]
-    assert result["best"] == "c1" and len(server.requests) == 2 and len(server.results) == 3
+    assert result["best"] == "c1" and len(server.requests) == 2 + 2 and len(server.results) == 3
 
     with (ledger.parent / "lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

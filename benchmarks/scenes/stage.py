@@ -18,9 +18,9 @@ from warpsmith.emulator import tensor_map
 from warpsmith.emulator.findings import Finding
 from warpsmith.emulator.machine import Access, Machine
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
-from warpsmith.evaluators.evaluator import HELPER_MODULES
 from warpsmith.evaluators.timing.estimate import traced_launches
 from warpsmith.evaluators.timing.launch import TracedLaunch
+from warpsmith.evaluators.workers import HELPER_MODULES
 from warpsmith.files import digest
 from warpsmith.hardware import GPUS
 from warpsmith.upstream import environment

@@ -1,5 +1,10 @@
-"""A scripted OpenAI-compatible server on loopback. A turn is a list of tool calls, a text, or a Raw reply."""
+"""A scripted OpenAI-compatible server on loopback.
 
+A turn is a list of tool calls, a text, a Raw reply, or a function that makes one of those from the request.
+"""
+
+import contextlib
+import itertools
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -60,15 +65,20 @@ def _responses(calls, text, number):
 
 
 class ScriptedServer:
-    def __init__(self, *turns):
+    def __init__(self, *turns, afterwards=None):
         self.turns, self.requests, self.keys = list(turns), [], []
         outer = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                outer.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+                with contextlib.suppress(ConnectionError, json.JSONDecodeError):  # the client left, or was killed
+                    self.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+
+            def answer(self, request):
+                outer.requests.append(request)
                 outer.keys.append(self.headers["Authorization"])
-                turn = outer.turns.pop(0) if outer.turns else [call("finish")]
+                turn = outer.turns.pop(0) if outer.turns else afterwards or [call("finish")]
+                turn = turn(request) if callable(turn) else turn
                 if not isinstance(turn, Raw):
                     build = _responses if self.path.endswith("/responses") else _chat
                     calls, text = ([], turn) if isinstance(turn, str) else (turn, None)
@@ -95,11 +105,29 @@ class ScriptedServer:
 
     @property
     def history(self):
-        """Of the last request."""
-        return self.requests[-1].get("messages") or self.requests[-1]["input"]
+        """Of the longest attempt."""
+        return max((request.get("messages") or request["input"] for request in self.requests), key=len)
+
+    @property
+    def briefings(self):
+        """What each attempt began with."""
+        return [request["messages"] for request in self.requests if len(request["messages"]) == 3]
 
     @property
     def results(self):
         """What the tools answered, in order."""
         answers = [item for item in self.history if item.get("role") == "tool" or "output" in item]
         return [item.get("output") or item["content"] for item in answers]
+
+
+def edits(old, new):
+    """A model with no memory of its own. Each attempt makes one new edit, in which {} is a number, and finishes."""
+    numbers = itertools.count(1)
+
+    def turn(request):
+        if len(request["messages"]) > 3:
+            return [call("finish")]
+        number = next(numbers)
+        return [call("edit", old=old, new=new.format(number)), call("evaluate", reason=f"Edit {number}")]
+
+    return turn

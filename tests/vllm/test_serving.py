@@ -86,7 +86,11 @@ def test_vllms_own_counters_give_a_dspark_plan_that_it_accepts(bench, model, tmp
         measured += ["--measured", path]
     (drafter := tmp_path / "dspark").mkdir()
     config = {"architectures": ["K3DSparkModel"], "model_type": "k3_dspark", "vocab_size": 128, "hidden_size": 256}
-    (drafter / "config.json").write_text(json.dumps(config | {"q_lora_rank": 128, "num_hidden_layers": 1}))
+    (drafter / "config.json").write_text(
+        json.dumps(
+            config | {"q_lora_rank": 128, "num_hidden_layers": 1, "target_layer_ids": [0], "num_target_layers": 1}
+        )
+    )
     options = ("--batch-sizes", "1,16", "--speculative-config", json.dumps({"model": str(drafter)}), "--out", tmp_path)
     plan = warpsmith("draft", "--metrics", scrape, *measured, *options)
     assert plan["best"]["points"][0]["tokens_a_step"] == pytest.approx(1 + 0.8 + 0.5 + 0.4)

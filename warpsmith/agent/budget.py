@@ -2,9 +2,16 @@
 
 import time
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from warpsmith.billing import Prices, Usage
 from warpsmith.runs.store import Run
+
+
+class Stop(NamedTuple):
+    cause: str
+    """budget, floor, or done when the proposer has nothing more."""
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -25,20 +32,23 @@ class Budget:
 
     @property
     def deadline(self) -> float:
-        return self._mark + 60 * self.limits.minutes - self.total("seconds")
+        with self._run.mutex:
+            return self._mark + 60 * self.limits.minutes - self.total("seconds")
 
     def spend(self, steps: int = 0, usage: Usage | None = None) -> None:
-        now, usage = time.monotonic(), usage or Usage()
+        usage = usage or Usage()
         dollars = self.prices.dollars(usage) if self.prices else None
         tokens = sum(asdict(usage).values())
-        self._run.record(
-            "spent", steps=steps, seconds=now - self._mark, tokens=tokens, dollars=dollars, usage=asdict(usage)
-        )
-        self._mark = now
+        with self._run.mutex:
+            now = time.monotonic()
+            self._run.record(
+                "spent", steps=steps, seconds=now - self._mark, tokens=tokens, dollars=dollars, usage=asdict(usage)
+            )
+            self._mark = now
 
-    def exhausted(self) -> str | None:
+    def exhausted(self, steps_under_way: int = 0) -> str | None:
         """Checked between steps, so the last step may pass a limit."""
         for what in ("steps", "tokens", "dollars"):
-            if self.total(what) >= (limit := getattr(self.limits, what)):
+            if self.total(what) + steps_under_way * (what == "steps") >= (limit := getattr(self.limits, what)):
                 return f"the budget of {limit:g} {what} is spent"
         return f"the budget of {self.limits.minutes:g} minutes is spent" if time.monotonic() >= self.deadline else None

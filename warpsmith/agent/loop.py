@@ -1,26 +1,36 @@
 """The main job: check the start, let a proposer edit it, then tune and verify the fastest candidate."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from warpsmith.agent.budget import Budget
-from warpsmith.agent.conversation import Conversation
+from warpsmith.agent.budget import Budget, Stop
+from warpsmith.agent.campaign import Campaign, Search
 from warpsmith.agent.models import EndpointError, Model
 from warpsmith.agent.replay import Series, load_series, replay
 from warpsmith.agent.workshop import Workshop
 from warpsmith.errors import ToolFault
 from warpsmith.kernels.target import Candidate
+from warpsmith.runs.store import Run
 
 
 @dataclass(frozen=True)
 class Ending:
     proposer: str
     """model, replay, or none when the kernel is only tuned."""
+    cause: str
+    """budget, floor, done, error or interrupt."""
     reason: str
     status: int = 0
     """The exit status."""
 
 
-def optimize(shop: Workshop, budget: Budget, model: Model | None, start: Candidate | None) -> Ending:
+def optimize(
+    shop: Workshop,
+    budget: Budget,
+    model: Model | None,
+    start: Candidate | None,
+    search: Callable[[Run], Search] = lambda run: Search(),
+) -> Ending:
     """`start` replaces the target's own kernel in a new run."""
     run, target = shop.run, shop.evaluator.target
     series = None if model or start else load_series(target)
@@ -40,31 +50,43 @@ def optimize(shop: Workshop, budget: Budget, model: Model | None, start: Candida
     if run.entries:
         shop.observer.say(f"Resuming with {len(run.entries)} candidates.")
     else:
-        run.add(start or (series.start if series else target.candidate()), None, "start", "The kernel to start from")
+        add_start(run, start or (series.start if series else target.candidate()))
     try:
-        return Ending(proposer, *_work(shop, budget, model, series))
+        return Ending(proposer, *_work(shop, budget, model, series, search(run)))
     except ToolFault as error:
-        return Ending(proposer, str(error), 3)
+        return Ending(proposer, "error", str(error), 3)
     except KeyboardInterrupt:
-        return Ending(proposer, "interrupted", 130)
+        return Ending(proposer, "interrupt", "interrupted", 130)
     finally:
         budget.spend()
 
 
-def _work(shop: Workshop, budget: Budget, model: Model | None, series: Series | None) -> tuple[str, int]:
-    run, reason = shop.run, "the kernel is tuned"
-    for entry in list(run.entries.values()):
-        shop.judge(entry, full=entry is run.start)
-    if not run.best:
-        return "the start does not pass the gates", 3 if run.start.outcome == "error" else 1
-    shop.time_baselines()
+def add_start(run: Run, candidate: Candidate) -> None:
+    run.add(candidate, None, "start", "The kernel to start from")
+
+
+def catch_up(shop: Workshop) -> bool:
+    """Gives the verdicts that a new or killed run lacks. Returns whether it has a kernel to go on from."""
+    for entry in shop.run.listed():
+        shop.judge(entry, full=entry is shop.run.start)
+    if shop.run.best:
+        shop.time_baselines()
+    return shop.run.best is not None
+
+
+def _work(
+    shop: Workshop, budget: Budget, model: Model | None, series: Series | None, search: Search
+) -> tuple[str, str, int]:
+    if not catch_up(shop):
+        return "error", "the start does not pass the gates", 3 if shop.run.start.outcome == "error" else 1
+    stop = Stop("done", "the kernel is tuned")
     try:
         if model:
-            reason = Conversation(model, shop, budget).run()
+            stop = Campaign(model, shop, budget, search).run()
         elif series:
-            reason = replay(series, shop, budget)
+            stop = replay(series, shop, budget)
     except EndpointError as error:
         shop.settle(deadline=0)
-        return str(error), 2 if error.users_fault else 3
+        return "error", str(error), 2 if error.users_fault else 3
     shop.settle(budget.deadline)
-    return reason, 0
+    return *stop, 0

@@ -25,9 +25,9 @@ class ContextFull(Exception):
 
 
 class EndpointError(Exception):
-    def __init__(self, message: str, users_fault: bool) -> None:
+    def __init__(self, message: str, users_fault: bool, unreachable: bool = False) -> None:
         super().__init__(message)
-        self.users_fault = users_fault
+        self.users_fault, self.unreachable = users_fault, unreachable
 
 
 @dataclass(frozen=True)
@@ -81,9 +81,8 @@ class Model(ABC):
         except openai.APIStatusError as error:
             raise self._refusal(error) from None
         except openai.APIConnectionError as error:
-            raise EndpointError(
-                f"no answer from the model's endpoint: {self._redacted(error)}", users_fault=False
-            ) from None
+            message, slow = f"no answer from the model's endpoint: {self._redacted(error)}", openai.APITimeoutError
+            raise EndpointError(message, users_fault=False, unreachable=not isinstance(error, slow)) from None
         except (openai.APIError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise BadReply(f"{type(error).__name__}: {self._redacted(error)}") from None
 
@@ -105,6 +104,11 @@ class Model(ABC):
         }.get(status, "the model's endpoint refused the request")
         return EndpointError(f"{advice} ({detail})", users_fault=status < 500 and status not in (408, 429))
 
+    def _as_json(self, response: Any) -> Item:
+        """A proxy may echo the key, and a reply goes into the transcript and into kernels. A short one is no secret."""
+        text = json.dumps(response.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False))
+        return dict(json.loads(text.replace(json.dumps(self._key)[1:-1], "[key]") if len(self._key) >= 12 else text))
+
     def _redacted(self, error: Exception) -> str:
         return (str(error).replace(self._key, "[key]") if self._key else str(error))[:400]
 
@@ -122,7 +126,7 @@ class ChatModel(Model):
         }
         if self.endpoint.reasoning_effort:
             request["reasoning_effort"] = self.endpoint.reasoning_effort
-        response = _as_json(self._client.chat.completions.create(model=self.endpoint.model, **request))
+        response = self._as_json(self._client.chat.completions.create(model=self.endpoint.model, **request))
         choice = response["choices"][0]
         message = {"role": "assistant", "content": "", **choice["message"]}  # with its reasoning, under whichever name
         calls = [
@@ -151,7 +155,7 @@ class ResponsesModel(Model):
         }
         if self.endpoint.reasoning_effort:
             request["reasoning"] = {"effort": self.endpoint.reasoning_effort}
-        response = _as_json(self._client.responses.create(model=self.endpoint.model, **request))
+        response = self._as_json(self._client.responses.create(model=self.endpoint.model, **request))
         if response.get("error"):
             raise ValueError(response["error"])
         output = response["output"]
@@ -167,10 +171,6 @@ class ResponsesModel(Model):
 
 
 MODELS: dict[str, type[ChatModel | ResponsesModel]] = {"chat": ChatModel, "responses": ResponsesModel}
-
-
-def _as_json(response: Any) -> Item:
-    return dict(response.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False))
 
 
 def _call(holder: Item, id_key: str, function: Item, fallback_id: str) -> Call:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pydantic
 
-from warpsmith.agent.budget import Budget
+from warpsmith.agent.budget import Budget, Stop
 from warpsmith.agent.workshop import Workshop
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
@@ -64,15 +64,15 @@ def _apply(patch: Path, candidate: Candidate) -> Candidate:
         return Candidate.from_folder(Path(folder))
 
 
-def replay(series: Series, shop: Workshop, budget: Budget) -> str:
-    """Returns why it stopped. On a resumed run, the patches that the ledger has cost nothing."""
+def replay(series: Series, shop: Workshop, budget: Budget) -> Stop:
+    """On a resumed run, the patches that the ledger has cost nothing."""
     parent = shop.run.start
     for patch, candidate in series.steps:
         entry = shop.run.find(candidate)
         if not entry:
             if reason := budget.exhausted():
-                return reason
+                return Stop("budget", reason)
             entry = shop.submit(candidate, parent, AUTHOR, "[planted fault] " * patch.planted + patch.reason)
             budget.spend(steps=1)
         parent = parent if patch.dead_end else entry
-    return "the series is replayed to its end"
+    return Stop("done", "the series is replayed to its end")

@@ -37,6 +37,9 @@ class Desk:
     author: str
     base: Entry
     draft: Candidate
+    attempt: str | None = None
+    shape: str | None = None
+    """The one case that it is working on."""
     finished: bool = False
 
     def text(self, file: File) -> str:
@@ -53,10 +56,13 @@ class Desk:
         self.base, self.draft = entry, self.shop.run.candidate(entry)
 
     def submit(self, reason: str, *, full: bool = False) -> Entry:
-        self.base = self.shop.submit(
-            self.draft, self.base, self.author, plain(reason).strip()[:2000] or "No reason given", full=full
-        )
+        reason = plain(reason).strip()[:2000] or "No reason given"
+        self.base = self.shop.submit(self.draft, self.base, self.author, reason, full=full, attempt=self.attempt)
         return self.base
+
+    def keep_edits(self) -> None:
+        if not self.shop.run.find(self.draft):
+            self.submit("Edits that the model had not yet evaluated")
 
     def passing(self) -> Entry:
         entry = self.shop.run.find(self.draft)
@@ -65,8 +71,8 @@ class Desk:
         return entry
 
     def timed_case(self, name: str | None) -> CaseResult:
-        """By default, the one that is furthest above its floor."""
-        verdict = self.passing().verdict
+        """By default, the desk's shape, or the one that is furthest above its floor."""
+        verdict, name = self.passing().verdict, name or self.shape
         timed = {case.case: case for case in (verdict.cases if verdict else ()) if case.timing}
         if name and name not in timed:
             raise Refused(f"{unknown('timed case', name, timed)} (evaluate with full=true for the larger ones)")
@@ -204,13 +210,13 @@ class Checkout(Tool):
     def run(self, desk: Desk) -> str:
         run = desk.shop.run
         if not (entry := run.best if self.candidate == "best" else run.entries.get(self.candidate)):
-            raise Refused(unknown("candidate", self.candidate, ["best", *run.entries]))
+            raise Refused(unknown("candidate", self.candidate, ["best", *(each.id for each in run.listed()[-20:])]))
         desk.check_out(entry)
         return f"The working copy is {entry.id}."
 
 
 class Finish(Tool):
-    """End the run. The fastest candidate is then tuned and evaluated in full."""
+    """End this attempt. Its fastest candidate is judged, and the next attempt starts from a fresh context."""
 
     def run(self, desk: Desk) -> str:
         desk.finished = True

@@ -1,13 +1,17 @@
 """What any proposer can do to a run: submit, verify and tune. Only this code promotes a candidate."""
 
 import math
+import statistics
+import threading
 import time
-from dataclasses import asdict
-from typing import Protocol
+from dataclasses import asdict, replace
+from typing import Any, Protocol
 
+from warpsmith.agent.archive import approach_of, by_quick_tier, length_of
 from warpsmith.evaluators.evaluator import Evaluator
-from warpsmith.evaluators.verdict import Verdict, beats
+from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, Verdict, beats
 from warpsmith.kernels.target import Candidate
+from warpsmith.runs.patch import risks_between
 from warpsmith.runs.store import Entry, Run
 from warpsmith.search_spaces.tuner import Trial, Tuning, tune
 
@@ -24,42 +28,79 @@ class Observer(Protocol):
 
 
 class Workshop:
-    def __init__(self, run: Run, evaluator: Evaluator, observer: Observer, trials: int) -> None:
+    """Several threads may use one."""
+
+    def __init__(
+        self, run: Run, evaluator: Evaluator, observer: Observer, trials: int, study_url: str | None = None
+    ) -> None:
         self.run, self.evaluator, self.observer, self.trials = run, evaluator, observer, trials
+        self._storage = study_url or run.folder / "studies.log"
+        self._judging: dict[str, threading.Lock] = {}
 
     def submit(
-        self, candidate: Candidate, parent: Entry | None, author: str, reason: str, *, full: bool = False
-    ) -> Entry:
+        self, candidate: Candidate, parent: Entry | None, author: str, reason: str, *, full: bool = False,
+        attempt: str | None = None,
+    ) -> Entry:  # fmt: skip
         """The candidate is committed before it is compiled, so nothing that it does can lose it."""
-        entry = self.run.add(candidate, parent, author, reason)
+        entry = self.run.add(candidate, parent, author, reason, attempt)
         self.judge(entry, full=full)
         return entry
 
     def judge(self, entry: Entry, *, full: bool = False) -> None:
         """Gives it the verdicts that it lacks. One of `error` was our fault, and is tried again."""
-        for tier in ("quick", "full")[: 1 + full]:
-            verdict = entry.verdicts.get(tier)
-            if not verdict or verdict.verdict == "error":
-                self.observer.status(f"{entry.id}: {tier} evaluation")
-                rivals = {BEST: self.run.candidate(self.run.best)} if tier == "full" and self.run.best else {}
-                verdict = self.evaluator.evaluate(self.run.candidate(entry), full=tier == "full", rivals=rivals)
-                promote = tier == "full" and verdict.verdict == "pass" and (not rivals or beats(verdict.timings, BEST))
-                self.run.add_verdict(entry, verdict, promote)
-                self.observer.judged(entry, verdict, promote)
-            if verdict.verdict != "pass":
-                return
+        with self._judging.setdefault(entry.id, threading.Lock()):  # two lineages can arrive at one kernel
+            for tier in ("quick", "full")[: 1 + full]:
+                if tier not in entry.verdicts or entry.verdicts[tier].verdict == "error":
+                    self.observer.status(f"{entry.id}: {tier} evaluation")
+                    verdict, promoted = self._judge_in_full(entry) if tier == "full" else self._judge_quickly(entry)
+                    self.observer.judged(entry, verdict, promoted)
+                if entry.verdicts[tier].verdict != "pass":
+                    return
 
-    def tune(self, entry: Entry, trials: int, deadline: float = math.inf) -> tuple[Entry, Tuning]:
-        """The tuned candidate gets a full verdict."""
+    def keep(self, entry: Entry, verdict: Verdict, promote: bool = False, **traits: Any) -> None:
+        judged = replace(entry, verdicts=entry.verdicts | {verdict.tier: verdict})
+        risks = risks_between(self.run, self.run.parent(entry), judged)
+        self.run.add_verdict(entry, verdict, promote, risks=list(map(asdict, risks)), **traits)
+
+    def _judge_quickly(self, entry: Entry) -> tuple[Verdict, bool]:
+        evaluator, candidate = self.evaluator, self.run.candidate(entry)
+        verdict, traits = evaluator.evaluate(candidate), dict[str, Any]()
+        if verdict.verdict == "pass":
+            case = next(case for case in evaluator.contract.cases if case.quick and case.timed)
+            traits = {"approach": approach_of(evaluator.bundle(candidate, case)), "length": length_of(candidate.kernel)}
+        self.keep(entry, verdict, **traits)
+        return verdict, False
+
+    def _judge_in_full(self, entry: Entry) -> tuple[Verdict, bool]:
+        while True:
+            best = self.run.best
+            rivals = {BEST: self.run.candidate(best)} if best else {}
+            verdict = self.evaluator.evaluate(self.run.candidate(entry), full=True, rivals=rivals)
+            promote = verdict.verdict == "pass" and (not best or self._wins(entry, verdict, best))
+            with self.run.mutex:
+                if self.run.best is best or not promote:  # else it has beaten one that is no longer the best
+                    self.keep(entry, verdict, promote)
+                    return verdict, promote
+
+    def _wins(self, entry: Entry, verdict: Verdict, best: Entry) -> bool:
+        """A tie goes to the shorter kernel. It must tie with the record too, or a chain of ties could drift."""
+        theirs = statistics.geometric_mean(timing.baselines[BEST] for timing in verdict.timings)
+        lag = verdict.us / theirs * best.verdicts["full"].us / self.run.record_us
+        return beats(verdict.timings, BEST) or (entry.length < best.length and lag <= MIN_ESTIMATED_GAIN)
+
+    def tune(
+        self, entry: Entry, trials: int, deadline: float = math.inf, *, quick: bool = False
+    ) -> tuple[Entry, Tuning]:
+        """The tuned candidate gets a full verdict. With `quick`, both keep to the quick cases."""
         self.observer.status(f"{entry.id}: tuning")
-        storage = self.run.folder / "studies.log"
         tuning = tune(
-            self.evaluator, self.run.candidate(entry), storage, trials, deadline=deadline, on_trial=self.observer.tried
-        )
+            self.evaluator, self.run.candidate(entry), self._storage, trials, deadline=deadline,
+            on_trial=self.observer.tried, only=self.evaluator.cases(False, 0) if quick else (),
+        )  # fmt: skip
         self.observer.tuned(tuning)
-        result = self.submit(tuning.candidate, entry, "tuner", f"Tune {entry.id}", full=True)
+        result = self.submit(tuning.candidate, entry, "tuner", f"Tune {entry.id}", full=not quick)
         tried = [asdict(trial) | {"chosen": trial == each.best} for each in tuning.buckets for trial in each.trials]
-        self.run.record("tuned", id=entry.id, result=result.id, trials=tried)
+        self.run.record("tuned", id=entry.id, result=result.id, trials=tried, quick=quick)
         return result, tuning
 
     def time_baselines(self) -> None:
@@ -72,7 +113,11 @@ class Workshop:
 
     def settle(self, deadline: float) -> None:
         """Ends a run: the fastest candidate by the quick tier is tuned, and gets its chance of promotion."""
-        for entry in self.run.passed()[:FINALISTS]:
+        left = self.run.passed()
+        for _ in range(FINALISTS):
+            if not (entry := by_quick_tier(left)):
+                return
+            left = [each for each in left if each is not entry]
             if self.trials and not entry.tuned and time.monotonic() < deadline:
                 self.tune(entry, self.trials, deadline)
             final = self.run.entries[entry.tuned or entry.id]

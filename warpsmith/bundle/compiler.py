@@ -128,14 +128,19 @@ class Compiler:
         self._servers.append(server := _Server(self._python, self._helper_modules))
         return server
 
-    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+    def _ask(self, request: dict[str, Any], retries: int = 1) -> dict[str, Any]:
         try:
             server = self._idle.get_nowait()
         except queue.Empty:
             server = self._start()
         if not server.alive():
-            return self._ask(request)
-        reply = server.ask(request)
+            return self._ask(request, retries)
+        try:
+            reply = server.ask(request)
+        except ToolFault:
+            if retries and server in self._servers:  # else it was we who closed it
+                return self._ask(request, retries - 1)
+            raise
         self._idle.put(server)
         return reply
 

@@ -1,5 +1,6 @@
 """The `warpsmith` command, and how errors become exit statuses."""
 
+import contextlib
 import io
 import json
 import os
@@ -7,7 +8,22 @@ import sys
 
 import typer
 
-from warpsmith.cli import compare, cost, draft, evaluate, export, kit, optimize, regress, review, targets, tune
+from warpsmith.cli import (
+    compare,
+    cost,
+    draft,
+    evaluate,
+    export,
+    hint,
+    kit,
+    mcp,
+    new,
+    optimize,
+    regress,
+    review,
+    targets,
+    tune,
+)
 from warpsmith.errors import GateFailure, InputError, ToolFault
 
 app = typer.Typer(
@@ -20,6 +36,7 @@ app = typer.Typer(
 )
 for command in (
     optimize.optimize,
+    hint.hint,
     evaluate.evaluate,
     tune.tune,
     draft.draft,
@@ -30,6 +47,8 @@ for command in (
     cost.cost,
     kit.kit,
     targets.targets,
+    new.new,
+    mcp.mcp,
 ):
     app.command()(command)
 
@@ -38,7 +57,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a kernel may hold characters that the locale lacks
     try:
-        app()
+        with common.only_results_on_stdout() if "--json" in sys.argv else contextlib.nullcontext():
+            app()
     except Exception as error:
         if os.environ.get("WARPSMITH_DEBUG"):
             raise

@@ -1,10 +1,12 @@
 """Options that several commands share."""
 
+import contextlib
 import datetime
 import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
@@ -39,10 +41,38 @@ AcceptUnknownOption = Annotated[
         help="With a GPU: judge a kernel that the emulator cannot run by its numerics and compute-sanitizer alone.",
     ),
 ]
+RunDirOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="An existing run resumes. Default: a new one in runs/.")
+]
+TrialsOption = Annotated[int, typer.Option(min=0, help="Configurations in each row bucket of a tuning.")]
+RayOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Do the work on this Ray cluster: HOST:PORT, or auto.")
+]
+StudyUrlOption = Annotated[
+    str | None, typer.Option(metavar="URL", help="Share Optuna's studies through this database.")
+]
 PriceFileOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="API prices. Default: the dated list that warpsmith ships.")
 ]
 EXIT_STATUS = {"pass": 0, "fail": 1, "incomplete": 1, "error": 3}
+
+
+_result_stream: list[TextIO] = []
+
+
+@contextlib.contextmanager
+def only_results_on_stdout() -> Iterator[None]:
+    """A contract may print, and Ray does when a worker dies."""
+    _result_stream.append(sys.stdout)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _result_stream.pop()
+
+
+def emit(result: str) -> None:
+    print(result, file=_result_stream[-1] if _result_stream else sys.stdout, flush=True)
 
 
 def whole_numbers(option: str, text: str, most: int) -> tuple[int, ...]:
@@ -64,7 +94,12 @@ def new_folder(kind: str) -> Path:
 
 
 def evaluator_options(
-    gpu: str | None, estimate: bool, compile_seconds: float, allow_unsandboxed: bool, accept_unknown: bool = False
+    gpu: str | None,
+    estimate: bool,
+    compile_seconds: float,
+    allow_unsandboxed: bool,
+    accept_unknown: bool = False,
+    ray: str | None = None,
 ) -> "Options":
     chosen = gpu_named(gpu) if gpu is not None else None
 
@@ -74,14 +109,25 @@ def evaluator_options(
     from warpsmith.evaluators.measure import present_gpu
     from warpsmith.evaluators.timing import calibration
 
+    fleet: dict[str, Any] = {}
+    if ray:
+        from warpsmith.evaluators.fleet import connect
+
+        cluster = connect(ray)
+        fleet, present_gpu = {"ray": ray, "workers": cluster.cpus}, cluster.gpu
     present = None if chosen and estimate else present_gpu()
     chosen = chosen or present or GPUS["gb300"]
     measure = chosen == present and not estimate
-    if accept_unknown and not (measure and find_sanitizer()):
+    if accept_unknown and not (measure and (ray or find_sanitizer())):
         lacking = "compute-sanitizer on the PATH" if measure else f"a {chosen.name} in this machine, and no --estimate"
         raise InputError(f"--accept-unknown needs {lacking}")
     if (path := calibration.path_of(chosen)).exists():
         print(f"Estimates use the constants in {path}.", file=sys.stderr)
     return Options(
-        calibration.calibrated(chosen), measure, allow_unsandboxed, Limits(seconds=compile_seconds), accept_unknown
+        calibration.calibrated(chosen),
+        measure,
+        allow_unsandboxed,
+        Limits(seconds=compile_seconds),
+        accept_unknown,
+        **fleet,
     )

@@ -127,7 +127,7 @@ def compare(
     if problem:
         screen.error(problem)
     if as_json:
-        print(json.dumps(value))
+        common.emit(json.dumps(value))
     raise typer.Exit(1 if problem else 0)
 
 

@@ -170,4 +170,4 @@ def _show(result: "Costs", as_json: bool) -> None:
     for note in result.notes:
         screen.say(note, "yellow")
     if as_json:
-        print(result.model_dump_json())
+        common.emit(result.model_dump_json())

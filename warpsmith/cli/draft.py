@@ -65,6 +65,7 @@ def draft(
     estimate: common.EstimateOption = False,
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
+    ray: common.RayOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Tune speculative decoding, together with the tile parameters of the rows that it gives."""
@@ -137,7 +138,7 @@ def draft(
                 raise InputError("the evaluator times our kernels and not vLLM's; stock needs --measured or --live")
             from warpsmith.serving.draft.kernel_times import KernelSteps
 
-            options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed)
+            options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, ray=ray)
             approved = _approved(run or [], options.gpu.name)
             kernels = KernelSteps(options, tp, context, drafter, screen.status, approved)
             with held(folder):
@@ -155,7 +156,7 @@ def draft(
     write_atomically(folder / "draft.html", plot.page(plan))
     _show(screen, plan, folder)
     if as_json:
-        print(json.dumps({**plan.model_dump(mode="json"), "folder": str(folder.resolve())}))
+        common.emit(json.dumps({**plan.model_dump(mode="json"), "folder": str(folder.resolve())}))
     raise typer.Exit(1 if stopped == "interrupted" else 0)
 
 

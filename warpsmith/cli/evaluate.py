@@ -23,11 +23,12 @@ def evaluate(
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
     accept_unknown: common.AcceptUnknownOption = False,
+    ray: common.RayOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Give one verdict: compile, synchronization, numerics, time."""
     target = find_target(name)
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
 
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators import feedback
@@ -49,7 +50,7 @@ def evaluate(
         verdict = evaluator.evaluate(candidate, full=full, seed=seed, rivals=rivals)
 
     if as_json:
-        print(verdict.model_dump_json())
+        common.emit(verdict.model_dump_json())
         raise typer.Exit(common.EXIT_STATUS[verdict.verdict])
     terminal.verdict(verdict)
     terminal.say(

@@ -33,6 +33,7 @@ def export(
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
     accept_unknown: common.AcceptUnknownOption = False,
+    ray: common.RayOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Build the wheel that puts the best approved kernels into vLLM."""
@@ -62,7 +63,7 @@ def export(
             contenders += [each for each in selection.approved(run, gpu) if each.target in targets]
     if run_dirs and not contenders:
         raise InputError(f"none of the runs is for {' or '.join(targets)}")
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
     deployment = Deployment(gpu=options.gpu.name, arch=options.gpu.arch, tp=tp, drafts=drafts, rows=counts, model=model)
     contenders = contenders or selection.built_in(targets if target else selection.default_targets(deployment))
 
@@ -93,4 +94,4 @@ def export(
     if plan:
         terminal.say(f"and, for {plan.label}: {plan.arguments}")
     if as_json:
-        print(json.dumps({"wheel": str(wheel.resolve()), "manifest": manifest.sealed()}))
+        common.emit(json.dumps({"wheel": str(wheel.resolve()), "manifest": manifest.sealed()}))

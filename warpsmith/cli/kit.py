@@ -51,7 +51,7 @@ def kit(
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     terminal.say(f"Wrote {out} ({size / 1e6:.1f} MB). On a {options.gpu.name} node, run: python {out.name}/run.py")
     if as_json:
-        print(json.dumps({"kit": str(out.resolve()), "gpu": options.gpu.name, "bytes": size}))
+        common.emit(json.dumps({"kit": str(out.resolve()), "gpu": options.gpu.name, "bytes": size}))
 
 
 def _import(path: Path, run_dir: Path | None, terminal: "Terminal", as_json: bool) -> int:
@@ -80,7 +80,7 @@ def _import(path: Path, run_dir: Path | None, terminal: "Terminal", as_json: boo
             for s in results.standings
         ]
         facts = {"source": "measured", "card": results.card, "ceilings": results.ceilings, "notes": results.notes}
-        print(
+        common.emit(
             json.dumps({**facts, "ranking": ranking, "best": best, "stored": str(stored), "calibration": calibration})
         )
     return int(any(standing.us is None for standing in results.standings))

@@ -25,9 +25,7 @@ def optimize(
             metavar="TARGET", help="A name from `warpsmith targets`, a target's folder, or k3 for a whole decode step."
         ),
     ],
-    run_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="An existing run resumes. Default: a new one in runs/.")
-    ] = None,
+    run_dir: common.RunDirOption = None,
     kernel: common.KernelOption = None,
     model: Annotated[str | None, typer.Option(help="Without one, a shipped series of patches is replayed.")] = None,
     base_url: Annotated[
@@ -51,36 +49,65 @@ def optimize(
     max_minutes: Annotated[float, typer.Option(min=0)] = 30,
     max_tokens: Annotated[int, typer.Option(min=0, help="Sent and received, over all steps.")] = 2_000_000,
     max_dollars: Annotated[float | None, typer.Option(min=0, help="Needs the model's prices. Default: 5.")] = None,
-    trials: Annotated[int, typer.Option(min=0, help="Configurations in each row bucket of the final tuning.")] = 6,
+    hint: Annotated[list[str] | None, typer.Option(help="For the model; repeatable. Later: `warpsmith hint`.")] = None,
+    lineages: Annotated[
+        int | None, typer.Option(min=1, max=64, help="That run side by side. Default: one for each 40 steps, up to 4.")
+    ] = None,
+    attempt_steps: Annotated[int, typer.Option(min=1, help="Replies before the context starts afresh.")] = 15,
+    near_floor: Annotated[float, typer.Option(min=1, help="Stop at this multiple of the floor.")] = 1.15,
+    example: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="RUN", help="Show its best kernel. Default: this target's two latest runs beside this one."
+        ),
+    ] = None,
+    no_examples: Annotated[bool, typer.Option("--no-examples")] = False,
+    model_timeout: Annotated[float, typer.Option(min=0.1, help="Seconds for one reply.")] = 600,
+    outage_minutes: Annotated[
+        float | None, typer.Option(min=0, help="How long to wait for the endpoint. Default: 1/30 of --max-minutes.")
+    ] = None,
+    trials: common.TrialsOption = 6,
+    study_url: common.StudyUrlOption = None,
     gpu: common.GpuOption = None,
     estimate: common.EstimateOption = False,
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
     accept_unknown: common.AcceptUnknownOption = False,
+    ray: common.RayOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """The main job: edit a kernel, check and time each edit, and tune the best."""
     target = None if name.lower() == "k3" else find_target(name)
     if kernel and not target:
         raise InputError("--kernel replaces one target's kernel, so it cannot go with k3")
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
 
-    from warpsmith.agent import loop
+    from warpsmith.agent import briefing, loop
     from warpsmith.agent.budget import Budget, Limits
+    from warpsmith.agent.campaign import Search
     from warpsmith.agent.models import MODELS, Endpoint
     from warpsmith.agent.workshop import Workshop
     from warpsmith.cli.optimize_k3 import Outcome, optimize_step
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.evaluator import Evaluator
+    from warpsmith.runs import hints
     from warpsmith.runs.store import Run
 
+    given_hints = list(map(hints.checked, hint or ()))
+    if given_hints and not model:
+        raise InputError("--hint needs --model")
     rates = _prices(model, prices, price_file, max_dollars)
-    endpoint = Endpoint(model, base_url, api_key_env, reasoning_effort) if model else None
+    endpoint = Endpoint(model, base_url, api_key_env, reasoning_effort, model_timeout) if model else None
     client = MODELS[api or ("chat" if base_url else "responses")](endpoint) if endpoint else None
     limits = Limits(max_steps, max_minutes, max_tokens, 5 if max_dollars is None else max_dollars)
     folder = run_dir or common.new_folder(target.name if target else "k3")
 
     def run_one(target: Target, folder: Path, limits: Limits) -> Outcome:
+        def search(run: Run) -> Search:
+            shown = briefing.examples(run, example) if client and not no_examples else []
+            outage = max_minutes / 30 if outage_minutes is None else outage_minutes
+            return Search(lineages or max(1, min(4, limits.steps // 40)), attempt_steps, near_floor, 60 * outage, shown)
+
         start = target.candidate(kernel)
         with (
             Evaluator(target, options) as evaluator,
@@ -98,10 +125,10 @@ def optimize(
             )
             if model and not rates:
                 terminal.say(f"The prices of {model} are unknown, so no dollar budget applies. Give --prices for one.")
-            budget = Budget(run, limits, rates)
-            ending = loop.optimize(
-                Workshop(run, evaluator, terminal, trials), budget, client, start if kernel else None
-            )
+            for text in (text for text in given_hints if text not in hints.read(folder)):
+                hints.add(folder, text)
+            budget, shop = Budget(run, limits, rates), Workshop(run, evaluator, terminal, trials, study_url)
+            ending = loop.optimize(shop, budget, client, start if kernel else None, search)
             _summarize(terminal, run, budget, ending)
             return _as_json(run, budget, ending), ending.status
 
@@ -109,7 +136,7 @@ def optimize(
         run_one(target, folder, limits) if target else optimize_step(folder, options, limits, as_json, run_one)
     )
     if as_json:
-        print(json.dumps(result))
+        common.emit(json.dumps(result))
     raise typer.Exit(status)
 
 
@@ -149,7 +176,7 @@ def _summarize(terminal: "Terminal", run: "Run", budget: "Budget", ending: "Endi
     if ending.proposer == "model":
         dollars = f", ${budget.total('dollars'):.2f}" if budget.prices else ""
         terminal.say(f"Spent: {budget.total('steps'):g} steps, {budget.total('tokens'):,} tokens{dollars}.")
-    if ending.status > 1 or "budget" in ending.reason:
+    if ending.status > 1 or ending.cause == "budget":
         terminal.say(f"Nothing is lost. To go on, run the command again with --run-dir {shlex.quote(str(run.folder))}")
 
 
@@ -165,6 +192,7 @@ def _as_json(run: "Run", budget: "Budget", ending: "Ending") -> dict[str, Any]:
         "floor_us": best and best.floor_us,
         "best": run.best and run.best.id,
         "stopped": ending.reason,
+        "stopped_by": ending.cause,
         "spent": {what: budget.total(what) for what in ("steps", "seconds", "tokens")}
         | {"dollars": budget.total("dollars") if budget.prices else None},
         "candidates": [
@@ -173,9 +201,11 @@ def _as_json(run: "Run", budget: "Budget", ending: "Ending") -> dict[str, Any]:
                 "verdict": e.outcome,
                 "tier": e.verdict and e.verdict.tier,
                 "parent": e.parent,
+                "attempt": e.attempt,
+                "approach": e.approach,
                 "commit": e.commit,
                 "reason": e.reason,
             }
-            for e in run.entries.values()
+            for e in run.listed()
         ],
     }

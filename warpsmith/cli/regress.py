@@ -28,6 +28,7 @@ def regress(
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
     accept_unknown: common.AcceptUnknownOption = False,
+    ray: common.RayOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Check NEW in full on fresh seeds and compare its times with OLD's, or gate a serving comparison."""
@@ -43,7 +44,7 @@ def regress(
         else:
             old, new = open_set(old_name, Path(scratch, "old")), open_set(new_name, Path(scratch, "new"))
             options = common.evaluator_options(
-                common_gpu(old, new, gpu), estimate, compile_seconds, allow_unsandboxed, accept_unknown
+                common_gpu(old, new, gpu), estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray
             )
             require_one_source(old, new, options, estimate)
             seed = secrets.randbits(32) if seed is None else seed
@@ -59,7 +60,7 @@ def regress(
     if junit:
         write_atomically(junit, report.junit(comparison))
     if as_json:
-        print(comparison.model_dump_json())
+        common.emit(comparison.model_dump_json())
     raise typer.Exit(common.EXIT_STATUS[comparison.verdict])
 
 

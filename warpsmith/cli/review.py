@@ -56,14 +56,14 @@ def review(
         else:
             result = review_text.overview(terminal, run, reviews)
     if as_json:
-        print(json.dumps(result))
+        common.emit(json.dumps(result))
 
 
 def _serve(run_dir: Path, port: int, as_json: bool) -> None:
     from warpsmith.runs.page.server import ReviewServer
 
     with ReviewServer(run_dir, port) as server:
-        print(json.dumps({"url": server.url}) if as_json else f"Open {server.url}\nCtrl-C stops.", flush=True)
+        common.emit(json.dumps({"url": server.url}) if as_json else f"Open {server.url}\nCtrl-C stops.")
         try:
             server.serve_forever()
         except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from typing import Any
 
 from warpsmith.cli.terminal import Terminal
 from warpsmith.evaluators import feedback
-from warpsmith.runs.patch import patch_between, risks_between, visible
+from warpsmith.runs.patch import own_risks, patch_between, risks_between, visible
 from warpsmith.runs.reviews import Reviews
 from warpsmith.runs.risks import Risk
 from warpsmith.runs.store import Entry, Run
@@ -15,7 +15,7 @@ _STYLES = {"+": "green", "-": "red", "error": "bold red"}
 
 
 def overview(terminal: Terminal, run: Run, reviews: Reviews) -> dict[str, Any]:
-    risks = {entry.id: risks_between(run, run.parent(entry), entry) for entry in run.entries.values()}
+    risks = {entry.id: own_risks(run, entry) for entry in run.entries.values()}
     flagged = [
         [name, run.entries[name].outcome, ", ".join(dict.fromkeys(risk.what for risk in found))]
         for name, found in risks.items()

@@ -16,6 +16,7 @@ def tune(
     kernel: common.KernelOption = None,
     trials: Annotated[int, typer.Option(min=1, help="Configurations in each row bucket, stored ones included.")] = 12,
     storage: Annotated[Path, typer.Option(metavar="FILE", help="The Optuna journal.")] = Path("runs/studies.log"),
+    study_url: common.StudyUrlOption = None,
     save: Annotated[
         bool, typer.Option("--save", help="Write the result to tuned.json in the target's folder.")
     ] = False,
@@ -24,13 +25,14 @@ def tune(
     compile_seconds: common.CompileSecondsOption = 60,
     allow_unsandboxed: common.UnsandboxedOption = False,
     accept_unknown: common.AcceptUnknownOption = False,
+    ray: common.RayOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Find the best tile parameters for each bucket of row counts."""
     target = find_target(name)
     if save and kernel:
         raise InputError("--save stores parameters for the target's own kernel.py, so it cannot go with --kernel")
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown)
+    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
 
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.evaluator import Evaluator
@@ -38,7 +40,7 @@ def tune(
 
     with Terminal(as_json) as terminal, Evaluator(target, options) as evaluator:
         terminal.status(f"tuning {target.name}")
-        tuning = tuner.tune(evaluator, target.candidate(kernel), storage, trials, on_trial=terminal.tried)
+        tuning = tuner.tune(evaluator, target.candidate(kernel), study_url or storage, trials, on_trial=terminal.tried)
     terminal.tuned(tuning)
     passed = all(bucket.best for bucket in tuning.buckets)
     if save and passed:
@@ -46,7 +48,14 @@ def tune(
         terminal.say(f"Saved to {target.folder / TUNED}")
     if as_json:
         buckets = [asdict(bucket) for bucket in tuning.buckets]
-        print(
-            json.dumps({"source": tuning.source, "hardware": tuning.gpu, "storage": str(storage), "buckets": buckets})
+        common.emit(
+            json.dumps(
+                {
+                    "source": tuning.source,
+                    "hardware": tuning.gpu,
+                    "storage": None if study_url else str(storage),
+                    "buckets": buckets,
+                }
+            )
         )
     raise typer.Exit(0 if passed else 1)

@@ -7,11 +7,13 @@ import traceback
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
 
+from warpsmith.contracts import captures
 from warpsmith.errors import InputError, unknown
 from warpsmith.files import digest, read_text
 
@@ -70,6 +72,8 @@ class Case:
     quick: bool = False
     timed: bool = False
     hidden: bool = False
+    capture: str = ""
+    """The tensors of captures/NAME.safetensors take the place of the generated values of their names."""
 
     @property
     def ranks(self) -> int:
@@ -92,9 +96,11 @@ class Write:
 class Contract:
     """A target's contract.py. Its functions are described in docs/targets.md."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, source: str | None = None, files: Mapping[str, Path] | None = None) -> None:
+        """A worker is given the `source` and the captured `files`, as the folder may change or be elsewhere."""
         self.path = path
-        self.source = read_text(path)
+        self.source = read_text(path) if source is None else source
+        self.captures = dict(captures.files_in(path.parent) if files is None else files)
         name = f"warpsmith_contract_{digest(str(path), self.source)[:16]}"
         self._module = sys.modules[name] = types.ModuleType(name)  # torch.compile and dataclasses look it up there
         self._call(lambda: exec(compile(self.source, str(path), "exec"), self._module.__dict__))
@@ -111,6 +117,18 @@ class Contract:
             raise InputError(f"{path}: a mailbox needs `ranks` of 2 or more among the case's dims")
         if not any(case.quick and case.timed for case in self.cases):
             raise InputError(f"{path}: at least one case must be both quick and timed")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Contract, (self.path, self.source, self.captures)
+
+    @cached_property
+    def capture_hashes(self) -> dict[str, str]:
+        return captures.hashes(self.captures)
+
+    @cached_property
+    def content(self) -> str:
+        """The hash of all that it is made of."""
+        return digest(self.source, self.capture_hashes)
 
     def hidden_case(self, rng: random.Random, rows: range) -> Case:
         return self._call(self._module.hidden_case, rng, rows)
@@ -138,7 +156,14 @@ class Contract:
         return pointers, [*case.scalars, *["rank"] * (case.ranks > 1)]
 
     def generate(self, case: Case, rng: torch.Generator) -> Values:
-        return self._call(self._module.generate, case, rng)
+        values = self._call(self._module.generate, case, rng)
+        if not case.capture:
+            return values
+        if not (file := self.captures.get(case.capture)):
+            where = self.path.parent / captures.FOLDER
+            raise InputError(f"case {case.name}: {unknown('capture', case.capture, self.captures)} in {where}")
+        buffers = {buffer.name: buffer for buffer in self.buffers(case)}
+        return {**values, **captures.values(file, buffers, case.dims["rows"], rng)}
 
     def reference(self, case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
         return self._call(self._module.reference, case, tensors, dtype)

@@ -5,6 +5,7 @@ perhaps `torch`. Paths are relative to a folder.
 """
 
 import contextlib
+import ctypes
 import itertools
 import json
 import os
@@ -21,7 +22,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from warpsmith.bundle.format import Bundle
-from warpsmith.files import digest, write_atomically
+from warpsmith.files import write_atomically
 
 if TYPE_CHECKING:
     from warpsmith.contracts.spec import Case, Contract
@@ -41,7 +42,10 @@ def store_bundle(folder: Path, bundle: Bundle) -> str:
 
 def case_job(folder: Path, contract: "Contract", case: "Case", bundles: dict[str, Bundle], seed: int) -> Job:
     """Writes the files that the job needs into `folder`."""
-    write_atomically(folder / (path := f"contracts/{digest(contract.source)[:24]}.py"), contract.source)
+    from warpsmith.contracts.captures import copy_to  # it loads torch
+
+    write_atomically(folder / (path := f"contracts/{contract.content[:24]}/contract.py"), contract.source)
+    copy_to((folder / path).parent, {name: file for name, file in contract.captures.items() if name == case.capture})
     stored = {name: store_bundle(folder, bundle) for name, bundle in bundles.items()}
     return {"contract": path, "case": asdict(case), "seed": seed, "bundles": stored}
 
@@ -78,17 +82,22 @@ def run_jobs(
     seconds: float = JOB_SECONDS,
     wrapper: Sequence[str] = (),
     gpus: int = 1,
+    node_flags: Sequence[str] | None = None,
 ) -> Generator[dict[str, Any], None, None]:
-    """One result a job, in order: the worker's, or `kernel_fault`, `fault` or `skipped`. A node has `gpus` GPUs."""
+    """One result a job, in order: the worker's, or `kernel_fault`, `fault` or `skipped`. A node has `gpus` GPUs.
+
+    With torchrun's `node_flags`, this is one of several nodes that are each given the jobs, and share no folder.
+    """
     done = 0
     while done < len(jobs) and time.monotonic() < deadline:
         ranks, alike = next(itertools.groupby(jobs[done:], ranks_of))
-        if (starter := _torchrun(ranks, gpus)) is None:
+        own_node = [sys.executable, "-m", "torch.distributed.run", *(node_flags or ()), "--no-python"]
+        if (starter := own_node if node_flags else _torchrun(ranks, gpus)) is None:
             done += 1
             reason = f"it needs {ranks} GPUs, and this machine has {gpus}; ${TORCHRUN} reaches more"
             yield {"skipped": reason, "unreachable": True}
             continue
-        for result in _one_worker(folder, list(alike), deadline, seconds, wrapper, starter):
+        for result in _one_worker(folder, list(alike), deadline, seconds, wrapper, starter, bool(node_flags)):
             done += 1
             yield result
     for _ in jobs[done:]:
@@ -112,12 +121,19 @@ def run_sanitized(folder: Path, job: Job, tool: str, deadline: float = float("in
     return result
 
 
+def _end_with_parent(prctl: Any = getattr(ctypes.CDLL(None), "prctl", None)) -> None:  # noqa: B008
+    """A worker that outlived a kill of ours would keep its GPU, and a hung one for ever."""
+    if prctl:
+        prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG
+
+
 def _one_worker(
-    folder: Path, jobs: Sequence[Job], deadline: float, seconds: float, wrapper: Sequence[str], starter: Sequence[str]
-) -> Iterator[dict[str, Any]]:
+    folder: Path, jobs: Sequence[Job], deadline: float, seconds: float, wrapper: Sequence[str], starter: Sequence[str],
+    each_node: bool,
+) -> Iterator[dict[str, Any]]:  # fmt: skip
     with tempfile.TemporaryDirectory(dir=folder if starter else None) as scratch:  # the other nodes must see it
         plan, results, log = (Path(scratch, name).resolve() for name in ("plan.json", "results.jsonl", "log"))
-        plan.write_text(json.dumps({"folder": str(folder.resolve()), "jobs": jobs}))
+        plan.write_text(json.dumps({"folder": str(folder.resolve()), "jobs": jobs, "each_node": each_node}))
         results.touch()
         command = [*starter, *wrapper, *python_module("warpsmith.device.worker", str(plan), str(results))]
         if not shutil.which(command[0]):
@@ -125,7 +141,12 @@ def _one_worker(
             return
         with log.open("wb") as output:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
             )
 
         def output_tail() -> str:
@@ -138,7 +159,7 @@ def _one_worker(
                 lines = results.read_text().split("\n")[:-1]
                 if len(lines) > seen and (ended or not wrapper):  # a wrapper reports as it exits
                     result = json.loads(lines[seen])
-                    if seen:
+                    if seen or "ready" not in result:
                         yield result | ({"output": output_tail()} if wrapper else {})
                     if "fault" in result or "kernel_fault" in result:
                         return

@@ -1,6 +1,6 @@
 """The process that touches the GPU: `python -m warpsmith.device.worker PLAN RESULTS`.
 
-Under torchrun it is one rank. Rank 0 appends one JSON line a job.
+Under torchrun it is one rank. Rank 0, or the first of each node, appends one JSON line a job.
 A CUDA fault ruins the context, so the first one ends the process.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case, Contract
 from warpsmith.device import ceilings, executor
-from warpsmith.device.driver import CudaError, Device
+from warpsmith.device.driver import CudaError, Device, own_gpu
 from warpsmith.device.jobs import ranks_of
 from warpsmith.device.team import Alone, Team
 
@@ -37,7 +37,8 @@ def main(plan_path: str, results_path: str) -> None:
         with open(results_path, "a") as results:
             results.write(json.dumps(result) + "\n")
 
-    if not team.rank:
+    reports = not (own_gpu() if plan["each_node"] else team.rank)
+    if reports:
         report({"ready": True})
     for job in plan["jobs"]:
         try:
@@ -45,7 +46,7 @@ def main(plan_path: str, results_path: str) -> None:
         except Exception as error:  # any rank reports its own, and the first report counts
             blame = "kernel_fault" if isinstance(error, CudaError) and error.caused_by_kernel else "fault"
             return report({blame: f"rank {team.rank}: " * (team.size > 1) + f"{type(error).__name__}: {error}"})
-        if not team.rank:
+        if reports:
             report(result)
         team.everyones(None)
 

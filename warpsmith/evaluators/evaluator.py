@@ -12,29 +12,24 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Self
 
-import torch
-
-from warpsmith.bundle.compiler import Compiler, Limits, Request
+from warpsmith.bundle.compiler import Limits, Request
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.contracts.spec import Case, Contract
 from warpsmith.errors import CandidateError, InputError, ToolFault
-from warpsmith.evaluators import measure
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
-from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates
-from warpsmith.evaluators.memory import Seats
+from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, vet
+from warpsmith.evaluators.measure import CANDIDATE
 from warpsmith.evaluators.verdict import CaseResult, Source, Verdict
-from warpsmith.files import digest
+from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE, LocalWorkers, Workers
+from warpsmith.files import digest, read_text
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.kernels.target import BUILT_IN, IMPORTABLE, SPACE, Candidate, Target, dims_key
+from warpsmith.kernels.target import BUILT_IN, CONTRACT, SPACE, Candidate, Target, dims_key
 from warpsmith.upstream import environment
 
-HELPER_MODULES = tuple("warpsmith.kernels." + file.removesuffix(".py").replace("/", ".") for file in IMPORTABLE)
 HIDDEN_CASES_PER_BUCKET = 2
 OWN = "own"  # a chain's parameter with this value keeps the one that its step is tuned to
 _NONE: Mapping[str, Candidate] = MappingProxyType({})
-_COMPILER_CODE = ("bundle", "hardware.py", *(f"kernels/{file}" for file in IMPORTABLE))
-_GATE_CODE = (*_COMPILER_CODE, "contracts", "kernels", "emulator", "evaluators")
 
 
 @dataclass(frozen=True)
@@ -48,6 +43,8 @@ class Options:
     """With `measure`: a kernel that the emulator cannot run may pass on the GPU's word alone."""
     cache_folder: Path = field(default_factory=default_folder)
     workers: int = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
+    ray: str | None = None
+    """The address of a cluster to do the work on."""
 
 
 def compile_request(gpu: Gpu, contract: Contract, case: Case, candidate: Candidate, config: Config) -> Request:
@@ -69,9 +66,23 @@ def _step_constants(gpu: Gpu, contract: Contract, case: Case, candidate: Candida
     return constants
 
 
+def _workers(options: Options) -> Workers:
+    if not options.ray:
+        return LocalWorkers(options.workers, options.limits, options.allow_unsandboxed)
+    from warpsmith.evaluators.fleet import RayWorkers
+
+    return RayWorkers(options.ray, options.limits, options.allow_unsandboxed)
+
+
 class Evaluator:
+    """Any number of threads may use one.
+
+    A user's contract is refused if it passes a kernel that does nothing. The tests show that of the built-in ones.
+    """
+
     def __init__(self, target: Target, options: Options) -> None:
-        self._compiler = Compiler(HELPER_MODULES, options.limits, options.allow_unsandboxed)
+        self.options = options
+        self._workers = _workers(options)
         self._vllm_python = environment.vllm_python() or Path(sys.executable)
         self._upstream = environment.compiler(self._vllm_python)  # it starts nothing until it is used
         self.target, self.contract, self.gpu = target, target.contract, options.gpu
@@ -79,17 +90,17 @@ class Evaluator:
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
         self._accept_unknown = options.accept_unknown and options.measure
         self._cache = Cache(options.cache_folder)
-        self._pool = ThreadPoolExecutor(options.workers, initializer=torch.set_num_threads, initargs=(1,))
-        self._seats = Seats(options.workers)
+        self._pool = ThreadPoolExecutor(options.workers)
         self._refusals: dict[str, CandidateError] = {}
-        self._compiler.warm_up(options.workers)
+        own = BUILT_IN / target.name / CONTRACT
+        self._vetted = own.is_file() and read_text(own) == self.contract.source
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        self._compiler.close()
+        self._workers.close()
         self._upstream.close()
 
     def evaluate(
@@ -155,7 +166,7 @@ class Evaluator:
         """Takes cases that have passed on the CPU to the GPU."""
         contenders = [
             {
-                measure.CANDIDATE: candidate,
+                CANDIDATE: candidate,
                 **{name: each for name, each in rivals.items() if case.timed and each.serves(case)},
             }
             for case in cases
@@ -164,7 +175,7 @@ class Evaluator:
             {name: self.bundle(each, case) for name, each in group.items()}
             for case, group in zip(cases, contenders, strict=True)
         ]
-        return measure.on_device(self.gpu, self.contract, cases, bundles, results, seed)
+        return self._workers.on_device(self.gpu, self.contract, cases, bundles, results, seed)
 
     def check_on_cpu(self, candidate: Candidate, cases: Sequence[Case], seed: int) -> list[CaseResult]:
         try:
@@ -203,7 +214,7 @@ class Evaluator:
 
     def version(self) -> str:
         """Changes with anything but the candidate that a result depends on."""
-        return digest(code_version(*_GATE_CODE), asdict(self.gpu), self.contract.source)
+        return digest(code_version(*GATE_CODE), asdict(self.gpu), self.contract.content)
 
     def space(self, candidate: Candidate) -> Space:
         return parse_space(candidate.space, SPACE, [case.dims for case in self.contract.cases])
@@ -214,12 +225,14 @@ class Evaluator:
     def bundle(self, candidate: Candidate, case: Case) -> Bundle:
         """Raises CandidateError if it does not compile."""
         request = compile_request(self.gpu, self.contract, case, candidate, self.config(candidate, case))
-        key = digest("bundle", code_version(*_COMPILER_CODE), asdict(request), self._tools(candidate))
+        key = digest("bundle", code_version(*COMPILER_CODE), asdict(request), self._tools(candidate))
 
         def build() -> bytes:
             if key not in self._refusals:
                 try:
-                    return (self._upstream if candidate.upstream else self._compiler).compile(request).to_bytes()
+                    if candidate.upstream:
+                        return self._upstream.compile(request).to_bytes()
+                    return self._workers.compile(request)
                 except CandidateError as error:
                     self._refusals[key] = error  # not on disk: a time limit depends on the machine's load
             raise self._refusals[key]
@@ -241,8 +254,12 @@ class Evaluator:
         compiled = False
 
         def run() -> bytes:
-            with self._seats.taken_for(self.contract, case):
-                return run_gates(self.gpu, self.contract, case, bundle, candidate, seed).model_dump_json().encode()
+            if case.timed and not self._vetted:
+                vetting = digest("vet", self.version(), asdict(case))
+                self._cache.get(vetting, lambda: self._workers.on_cpu(vet, self.contract, case))
+            bare = replace(candidate, bundles={}, parts={}, modules={})
+            result = self._workers.on_cpu(run_gates, self.contract, case, self.gpu, bundle, bare, seed)
+            return bytes(result.model_dump_json().encode())
 
         try:
             bundle = self.bundle(candidate, case)

@@ -8,6 +8,7 @@ from warpsmith.contracts.spec import Case, Contract
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.findings import verdict_of
 from warpsmith.emulator.machine import Machine, occupancy
+from warpsmith.errors import InputError
 from warpsmith.evaluators.census import census
 from warpsmith.evaluators.memory import trim
 from warpsmith.evaluators.placing import emulate
@@ -31,7 +32,30 @@ def instruction_budget(moved_bytes: int) -> int:
     return 10_000_000 + 2 * moved_bytes
 
 
-def run_gates(gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
+def vet(contract: Contract, case: Case) -> bytes:
+    """Raises InputError if the case would pass a kernel that does no work."""
+    workload = Workload(contract, case, 0)
+    workload.begin_epoch()
+    for lazy in ("does nothing", "only writes zeros"):
+        if not workload.judge().problem:
+            raise InputError(
+                f"{contract.path}: a kernel that {lazy} would pass case {case.name}. Its reference must write values "
+                "that depend on the inputs, and that differ from what was there by more than a rounding"
+            )
+        for name, buffer in workload.buffers.items():
+            for copy in workload.copies(name) if buffer.role == "output" else ():
+                buffer.view(copy).zero_()
+    return b""
+
+
+def run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
+    try:
+        return _run_gates(contract, case, gpu, bundle, candidate, seed)
+    finally:
+        trim(case)
+
+
+def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
     rng = random.Random(f"{seed} {case.name}")
     workload = Workload(contract, case, rng.getrandbits(63))

@@ -4,14 +4,14 @@ import contextlib
 import json
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case, Contract
-from warpsmith.device.jobs import SANITIZER_TOOLS, case_job, python_module, run_jobs, run_sanitized
+from warpsmith.device.jobs import SANITIZER_TOOLS, Job, case_job, python_module, ranks_of, run_jobs, run_sanitized
 from warpsmith.device.rounds import median_interval
 from warpsmith.errors import InputError
 from warpsmith.evaluators.gates import check_floor
@@ -36,6 +36,20 @@ def present_gpu() -> Gpu | None:
     return None
 
 
+class Cards(Protocol):
+    def run(self, folder: Path, jobs: Sequence[Job]) -> Generator[dict[str, Any], None, None]: ...
+
+    def sanitized(self, folder: Path, job: Job, tool: str) -> dict[str, Any]: ...
+
+
+class _OwnCards:
+    sanitized = staticmethod(run_sanitized)
+
+    def run(self, folder: Path, jobs: Sequence[Job]) -> Generator[dict[str, Any], None, None]:
+        card = _present_card() if any(ranks_of(job) > 1 for job in jobs) else None
+        return run_jobs(folder, jobs, gpus=card["count"] if card else 1)
+
+
 def on_device(
     gpu: Gpu,
     contract: Contract,
@@ -43,19 +57,21 @@ def on_device(
     bundles: Sequence[dict[str, Bundle]],
     passed: Sequence[CaseResult],
     seed: int,
+    cards: Cards | None = None,
 ) -> list[CaseResult]:
     """`passed` are the cases' results on the CPU. No estimate ever stands in for a failed measurement."""
-    results = []
-    card = _present_card() if any(case.ranks > 1 for case in cases) else None
+    results, cards = [], cards or _OwnCards()
     with tempfile.TemporaryDirectory() as name:
         for case, each, result in zip(cases, bundles, passed, strict=True):
-            if result.unchecked and (stopped := _sanitize(Path(name), contract, case, each[CANDIDATE], result, seed)):
+            if result.unchecked and (
+                stopped := _sanitize(cards, Path(name), contract, case, each[CANDIDATE], result, seed)
+            ):
                 return [stopped]
         jobs = [
             case_job(Path(name), contract, case, each, seed + 2 * index)
             for index, (case, each) in enumerate(zip(cases, bundles, strict=True))
         ]
-        with contextlib.closing(run_jobs(Path(name), jobs, gpus=card["count"] if card else 1)) as replies:
+        with contextlib.closing(cards.run(Path(name), jobs)) as replies:
             for case, result, reply in zip(cases, passed, replies, strict=True):
                 results.append(_with_reply(gpu, gpu.floor_us(contract.moved_bytes(case)), result, reply))
                 if results[-1].outcome != "pass":
@@ -86,12 +102,12 @@ def measured_timing(case: str, floor_us: float, hardware: str, contenders: Mappi
 
 
 def _sanitize(
-    folder: Path, contract: Contract, case: Case, bundle: Bundle, result: CaseResult, seed: int
+    cards: Cards, folder: Path, contract: Contract, case: Case, bundle: Bundle, result: CaseResult, seed: int
 ) -> CaseResult | None:
     """In place of the emulator's check. Returns the result only if that stops it."""
     job = case_job(folder, contract, replace(case, timed=False), {CANDIDATE: bundle}, seed)
     for tool in SANITIZER_TOOLS:
-        reply = run_sanitized(folder, job, tool)
+        reply = cards.sanitized(folder, job, tool)
         if problem := reply.get("sanitizer") or reply.get("kernel_fault"):
             return result.stopped("sync", "fail", f"under {tool}: {problem}")
         if "contenders" not in reply:

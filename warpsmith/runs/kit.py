@@ -15,8 +15,9 @@ from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case
 from warpsmith.device.jobs import SANITIZER_TOOLS, Job, case_job, store_bundle
 from warpsmith.errors import InputError
-from warpsmith.evaluators.evaluator import HELPER_MODULES, Evaluator, Options
+from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.feedback import format_config
+from warpsmith.evaluators.workers import HELPER_MODULES
 from warpsmith.files import read_text
 from warpsmith.kernels.space import BUCKETS
 from warpsmith.kernels.target import BUILT_IN, UPSTREAM, Candidate, Target

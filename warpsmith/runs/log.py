@@ -4,6 +4,7 @@ Each line's sum covers it and all before it. A second file holds the number of l
 written whole, which tells a cut file from one whose writer was killed.
 """
 
+import fcntl
 import json
 import os
 from pathlib import Path
@@ -57,3 +58,10 @@ class Log:
     def _next_sum(self, record: dict[str, Any]) -> str:
         self._sum = digest(self._sum, record)[:16]
         return self._sum
+
+
+def append_shared(path: Path, **fields: Any) -> None:
+    """To a log that any number of commands may be writing to."""
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        Log(path).append(**fields)

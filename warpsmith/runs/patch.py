@@ -48,6 +48,11 @@ class Patch:
     files: list[FileDiff]
 
 
+def own_risks(run: Run, entry: Entry) -> list[Risk]:
+    """For a list of all candidates. They were stored with the verdict, since finding a thousand takes a minute."""
+    return risks_between(run, run.parent(entry), entry) if entry.risks is None else entry.risks
+
+
 def risks_between(run: Run, base: Entry | None, entry: Entry) -> list[Risk]:
     new, before = run.candidate(entry).kernel, base.verdicts.get("quick") if base else None
     edits = find_risks(run.candidate(base).kernel, new, before, entry.verdicts.get("quick")) if base else []

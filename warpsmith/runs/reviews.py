@@ -1,13 +1,12 @@
 """People's decisions on a run's candidates. They have a log of their own, so a run can be reviewed while it goes on."""
 
 import datetime
-import fcntl
 import getpass
 
 import pydantic
 
 from warpsmith.errors import InputError
-from warpsmith.runs.log import Log
+from warpsmith.runs.log import Log, append_shared
 from warpsmith.runs.store import Entry, Run
 
 
@@ -45,9 +44,7 @@ class Reviews:
             candidate=entry.id, content=entry.content, approved=approved, note=note, reviewer=_user(),
             date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         )  # fmt: skip
-        with self._path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            Log(self._path).append(**decision.model_dump())
+        append_shared(self._path, **decision.model_dump())
         self._latest[entry.content] = decision
         return decision
 

@@ -2,18 +2,22 @@
 
 import datetime
 import fcntl
+import math
+import threading
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import pydantic
 
-from warpsmith.errors import InputError
+from warpsmith.errors import InputError, ToolFault
 from warpsmith.evaluators.verdict import Source, Timing, Verdict, mean_us
 from warpsmith.files import digest, read_text, write_atomically
 from warpsmith.kernels.target import CONTRACT, Candidate, Target
 from warpsmith.runs.lineage import Lineage
 from warpsmith.runs.log import Log
+from warpsmith.runs.risks import Risk
 
 FORMAT_VERSION = 1
 HEADER, LINEAGE = "run.json", "candidates.git"
@@ -53,6 +57,12 @@ class Entry:
     parent: str | None
     author: str
     reason: str
+    attempt: str | None = None
+    approach: str = ""
+    """Of one that passed: the mechanisms that its code uses."""
+    length: int = 0
+    risks: list[Risk] | None = None
+    """Against its parent, as of its last verdict."""
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     """The latest of each tier."""
     tuned: str | None = None
@@ -77,6 +87,8 @@ class Entry:
 
 
 class Run:
+    """Several threads may use one. What must not change between two calls needs `mutex`."""
+
     def __init__(self, folder: Path, *, writable: bool = True) -> None:
         """Opens an existing run: to write, for this process alone, or to read, whoever else has it open."""
         if not (folder / HEADER).is_file():
@@ -86,7 +98,12 @@ class Run:
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         self.best: Entry | None = None
+        self.record_us = math.inf
+        """Of the fastest that was ever the best."""
+        self.mutex, self._closed = threading.RLock(), False
         self._candidates: dict[str, Candidate] = {}
+        self._by_content: dict[str, Entry] = {}
+        self._spent: Counter[str] = Counter()
         self._lock = (folder / "lock").open("w") if writable else None
         try:
             self._load()
@@ -97,6 +114,9 @@ class Run:
 
     @classmethod
     def open_or_create(cls, folder: Path, target: Target, gpu: str, source: Source) -> "Run":
+        from warpsmith.contracts import captures  # it loads torch, which a review does without
+
+        given = target.contract.source, target.contract.capture_hashes
         if not (folder / HEADER).exists():
             if folder.exists() and (
                 not folder.is_dir() or any(not p.name.startswith(f".{HEADER}") for p in folder.iterdir())
@@ -113,10 +133,11 @@ class Run:
                 f"is for {header.target} with {header.source} times on {header.gpu}, "
                 f"not {target.name} with {source} times on {gpu}"
             )
-        elif contract.exists() and read_text(contract) != target.contract.source:
+        elif contract.exists() and (read_text(contract), captures.hashes(captures.files_in(folder))) != given:
             problem = f"was made with another version of {target.contract.path}"
         else:
             if not run.ledger.records:
+                captures.copy_to(folder, target.contract.captures)
                 write_atomically(contract, target.contract.source)
                 run.record("opened", files={name: digest(read_text(folder / name)) for name in (HEADER, CONTRACT)})
             return run
@@ -130,13 +151,24 @@ class Run:
         self.close()
 
     def close(self) -> None:
-        self._lineage.close()
-        if self._lock:
-            self._lock.close()
+        with self.mutex:
+            self._closed = True
+            self._lineage.close()
+            if self._lock:
+                self._lock.close()
+
+    def require_open(self) -> None:
+        """Ctrl-C closes a run under its threads, and by then another command may have it."""
+        if self._closed:
+            raise ToolFault(f"the run in {self.folder} is closed")
+
+    def listed(self) -> list[Entry]:
+        with self.mutex:
+            return list(self.entries.values())
 
     @property
     def start(self) -> Entry:
-        return next(iter(self.entries.values()))
+        return self.entries["c0"]
 
     @property
     def target(self) -> Target:
@@ -144,11 +176,14 @@ class Run:
         return Target(self.header.target, self.folder)
 
     def candidate(self, entry: Entry) -> Candidate:
-        if entry.id not in self._candidates:
-            if (candidate := self._lineage.read(entry.commit)).content != entry.content:
-                raise InputError(f"{self.folder / LINEAGE} was edited: the files of {entry.id} do not match its hash")
-            self._candidates[entry.id] = candidate
-        return self._candidates[entry.id]
+        with self.mutex:
+            if entry.id not in self._candidates:
+                if (candidate := self._lineage.read(entry.commit)).content != entry.content:
+                    raise InputError(
+                        f"{self.folder / LINEAGE} was edited: the files of {entry.id} do not match its hash"
+                    )
+                self._candidates[entry.id] = candidate
+            return self._candidates[entry.id]
 
     def entry(self, name: str) -> Entry:
         """By its id, or `best`."""
@@ -188,7 +223,7 @@ class Run:
         return {record["name"]: mean_us(map(Timing.model_validate, record["timings"])) for record in records}
 
     def spent(self, what: str) -> float:
-        return sum(record.get(what) or 0 for record in self.ledger.events("spent"))
+        return self._spent[what]
 
     @property
     def priced(self) -> bool:
@@ -196,35 +231,34 @@ class Run:
         return all(record["dollars"] is not None for record in self.ledger.events("spent") if record["tokens"])
 
     def find(self, candidate: Candidate) -> Entry | None:
-        content = candidate.content
-        return next((entry for entry in self.entries.values() if entry.content == content), None)
+        return self._by_content.get(candidate.content)
 
-    def add(self, candidate: Candidate, parent: Entry | None, author: str, reason: str) -> Entry:
+    def add(
+        self, candidate: Candidate, parent: Entry | None, author: str, reason: str, attempt: str | None = None
+    ) -> Entry:
         """Commits a candidate, or finds it if the run has it already."""
-        if known := self.find(candidate):
-            return known
-        name, content = f"c{len(self.entries)}", candidate.content
-        commit = self._lineage.commit(name, candidate, parent.commit if parent else None, author, reason)
-        self.record(
-            "candidate",
-            id=name,
-            commit=commit,
-            content=content,
-            parent=parent and parent.id,
-            author=author,
-            reason=reason,
-        )
-        return self.entries[name]
+        with self.mutex:
+            if known := self.find(candidate):
+                return known
+            self.require_open()
+            name = f"c{len(self.entries)}"
+            commit = self._lineage.commit(name, candidate, parent.commit if parent else None, author, reason)
+            self.record(
+                "candidate", id=name, commit=commit, content=candidate.content, parent=parent and parent.id,
+                author=author, reason=reason, attempt=attempt,
+            )  # fmt: skip
+            return self.entries[name]
 
-    def add_verdict(self, entry: Entry, verdict: Verdict, promote: bool = False) -> None:
-        """One record for both, so that no kill can come between a win and its promotion."""
-        self.record("verdict", id=entry.id, verdict=verdict.model_dump(mode="json"), promoted=promote)
-        if promote:
-            self._export_best()
+    def add_verdict(self, entry: Entry, verdict: Verdict, promote: bool = False, **traits: Any) -> None:
+        """One record for all, so that no kill can come between a win and its promotion."""
+        with self.mutex:
+            self.record("verdict", id=entry.id, verdict=verdict.model_dump(mode="json"), promoted=promote, **traits)
+            if promote:
+                self._export_best()
 
     def passed(self) -> list[Entry]:
         """Those that have failed nothing, fastest first by the quick tier, which all of them have been through."""
-        entries = [entry for entry in self.entries.values() if entry.outcome == "pass"]
+        entries = [entry for entry in self.listed() if entry.outcome == "pass"]
         return sorted(entries, key=lambda entry: entry.verdicts["quick"].us)
 
     def promote(self, entry: Entry) -> None:
@@ -232,7 +266,9 @@ class Run:
         self._export_best()
 
     def record(self, event: str, **fields: Any) -> None:
-        self._apply(self.ledger.append(event=event, **fields))
+        with self.mutex:
+            self.require_open()
+            self._apply(self.ledger.append(event=event, **fields))
 
     def _load(self) -> None:
         try:
@@ -264,13 +300,23 @@ class Run:
     def _apply(self, record: dict[str, Any]) -> None:
         match record["event"]:
             case "candidate":
-                self.entries[record["id"]] = Entry(**{key: value for key, value in record.items() if key != "event"})
+                entry = Entry(**{key: value for key, value in record.items() if key != "event"})
+                self.entries[entry.id] = self._by_content[entry.content] = entry
             case "verdict":
-                verdict = Verdict.model_validate(record["verdict"])
-                self.entries[record["id"]].verdicts[verdict.tier] = verdict
-                self.best = self.entries[record["id"]] if record["promoted"] else self.best
+                entry, verdict = self.entries[record["id"]], Verdict.model_validate(record["verdict"])
+                entry.approach, entry.length = (
+                    record.get("approach", entry.approach),
+                    record.get("length", entry.length),
+                )
+                entry.verdicts[verdict.tier] = verdict
+                entry.risks = [Risk(**each) for each in record["risks"]] if "risks" in record else None
+                if record["promoted"]:
+                    self.best, self.record_us = entry, min(self.record_us, verdict.us)
+            case "spent":
+                self._spent.update({what: record.get(what) or 0 for what in ("steps", "seconds", "tokens", "dollars")})
             case "tuned":
-                self.entries[record["id"]].tuned = self.entries[record["result"]].tuned = record["result"]
+                if not record.get("quick"):
+                    self.entries[record["id"]].tuned = self.entries[record["result"]].tuned = record["result"]
                 self.entries[record["result"]].trials = list(map(StoredTrial.model_validate, record["trials"]))
             case "measured":
                 for standing in record["ranking"]:

@@ -1,19 +1,26 @@
 """Finds the best configuration of a kernel for each row bucket, in stored Optuna studies."""
 
+import contextlib
+import datetime
+import functools
 import json
 import math
 import random
+import re
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.storages import RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from sqlalchemy.exc import SQLAlchemyError
 
 from warpsmith.contracts.spec import Case
-from warpsmith.errors import ToolFault
+from warpsmith.errors import InputError, ToolFault
 from warpsmith.evaluators.evaluator import Evaluator
 from warpsmith.evaluators.verdict import CaseResult, Source, beats, mean_us
 from warpsmith.files import digest, drop_torn_line
@@ -21,6 +28,7 @@ from warpsmith.kernels.space import BUCKETS, Config, bucket_of
 from warpsmith.kernels.target import Candidate
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
+_ABANDONED = datetime.timedelta(minutes=30)
 _REPEATS = 8  # suggestions that are tried already or break a constraint, before an untried one is drawn
 
 
@@ -50,16 +58,41 @@ class Tuning:
     gpu: str
 
 
-def open_journal(path: Path) -> JournalStorage:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    drop_torn_line(path)
-    return JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path), grace_period=3)))
+def open_storage(place: Path | str) -> JournalStorage | RDBStorage:
+    """A journal file, or the URL of a database."""
+    if isinstance(place, str):
+        return _database(place)
+    place.parent.mkdir(parents=True, exist_ok=True)
+    lock = JournalFileOpenLock(str(place), grace_period=3)
+    lock.acquire()  # another thread's line is not torn, only unfinished
+    try:
+        drop_torn_line(place)
+    finally:
+        lock.release()
+    return JournalStorage(JournalFileBackend(str(place), lock))
+
+
+@functools.cache
+def _database(url: str) -> RDBStorage:
+    def connect() -> RDBStorage:
+        return RDBStorage(url, {"pool_pre_ping": True})  # a run idles for longer than servers keep a connection
+
+    try:
+        with contextlib.suppress(SQLAlchemyError):  # two that find it empty both make its tables
+            return connect()
+        time.sleep(1)
+        return connect()
+    except (SQLAlchemyError, ImportError, RuntimeError, ValueError) as error:
+        reason = str(error.__cause__ or error).splitlines()[0]
+        raise InputError(
+            re.sub(r"(://[^:/@]*):[^@]*@", r"\1:***@", f"cannot open the database {url}: {reason}")
+        ) from None
 
 
 def tune(
     evaluator: Evaluator,
     candidate: Candidate,
-    storage: Path,
+    storage: Path | str,
     trials: int,
     *,
     deadline: float = math.inf,
@@ -70,7 +103,7 @@ def tune(
 
     With `only`, those cases take the place of the contract's.
     """
-    journal, seed = open_journal(storage), evaluator.seed_for(candidate)
+    journal, seed = open_storage(storage), evaluator.seed_for(candidate)
     results: list[BucketResult] = []
     for bucket in BUCKETS:
         cases = [case for case in only or evaluator.cases(True, seed) if bucket_of(case.dims["rows"]) == bucket]
@@ -100,10 +133,20 @@ class _Study:
             load_if_exists=True,
         )
         self.tried: dict[str, Trial] = {}
-        for stored in self.study.get_trials(states=[optuna.trial.TrialState.COMPLETE]):
-            if "problem" in stored.user_attrs:
+        self.shared = isinstance(storage, RDBStorage)
+        # One trial's cases do not fill a cluster.
+        self.width = max(1, evaluator.options.workers // len(self.timed)) if evaluator.options.ray else 1
+
+    def _refresh(self) -> set[str]:
+        """Takes in what is stored, by others too. Returns the configurations that they are working on."""
+        since, taken = datetime.datetime.now() - _ABANDONED, set()
+        for stored in self.study.get_trials(deepcopy=False):
+            if stored.state == optuna.trial.TrialState.COMPLETE and "problem" in stored.user_attrs:
                 us = None if stored.user_attrs["problem"] else stored.value
-                self.tried[_key(stored.params)] = Trial(bucket, stored.params, us, stored.user_attrs["problem"])
+                self.tried[_key(stored.params)] = Trial(self.bucket, stored.params, us, stored.user_attrs["problem"])
+            elif stored.state == optuna.trial.TrialState.RUNNING and (stored.datetime_start or since) > since:
+                taken.add(_key(stored.params))
+        return taken if self.shared else set()
 
     def run(
         self, trials: int, deadline: float, on_trial: Callable[[Trial], None], neighbour: Trial | None
@@ -112,10 +155,15 @@ class _Study:
         allowed = [config for config in self.space.configs() if self._allowed(config)]
         random.Random(0).shuffle(allowed)
         first = [config for config in (current, neighbour and neighbour.config) if config in allowed]
-        while len(self.tried) < min(trials, len(allowed)) and time.monotonic() < deadline:
-            if queued := next((config for config in first if _key(config) not in self.tried), None):
-                self.study.enqueue_trial(queued)
-            on_trial(self._try_next(allowed))
+        taken = self._refresh()
+        while (wanted := min(trials, len(allowed)) - len(self.tried)) > 0 and time.monotonic() < deadline:
+            untried = [config for config in allowed if _key(config) not in self.tried]
+            # What another has begun is left to it while there is anything else: it may have been killed.
+            free = [config for config in untried if _key(config) not in taken] or untried
+            asked = [self._next(free, first) for _ in range(min(wanted, self.width, len(free)))]
+            for (trial, config), results in zip(asked, self._check([config for _, config in asked]), strict=True):
+                on_trial(self._record(trial, config, results))
+            taken = self._refresh()
         best = self._confirm(current, on_trial)
         return BucketResult(self.bucket, self.tried.get(_key(current)), best, list(self.tried.values()))
 
@@ -127,16 +175,31 @@ class _Study:
         parameters = self.space.parameters.items()
         return trial, {name: trial.suggest_categorical(name, p.values) for name, p in parameters}  # type: ignore[misc]
 
-    def _try_next(self, allowed: list[Config]) -> Trial:
-        repeats = 0
+    def _next(self, free: list[Config], first: Sequence[Config | None]) -> tuple[optuna.Trial, Config]:
+        """Takes its configuration out of `free`."""
+        queued, repeats = next((config for config in first if config in free), None), 0
         while True:
+            if queued is not None or repeats >= _REPEATS:
+                self.study.enqueue_trial(free[0] if queued is None else queued)
             trial, config = self._ask()
-            if (known := self.tried.get(_key(config))) is None and self._allowed(config):
-                return self._record(trial, config, self.evaluator.check(self._with(config), self.timed, self.seed))
+            if config in free:
+                free.remove(config)
+                return trial, config
+            known, repeats = self.tried.get(_key(config)), repeats + 1
+            if not known and self._allowed(config):  # it is under way, and nothing is known of it yet
+                self.study.tell(trial, state=optuna.trial.TrialState.FAIL)
+                continue
             trial.set_constraint("gates", 0.0 if known and known.us else 1.0)
             self.study.tell(trial, known.us if known and known.us else math.inf)
-            if (repeats := repeats + 1) >= _REPEATS:
-                self.study.enqueue_trial(next(config for config in allowed if _key(config) not in self.tried))
+
+    def _check(self, configs: Sequence[Config]) -> list[list[CaseResult]]:
+        def check(config: Config) -> list[CaseResult]:
+            return self.evaluator.check(self._with(config), self.timed, self.seed)
+
+        if len(configs) == 1:
+            return [check(configs[0])]
+        with ThreadPoolExecutor(len(configs)) as pool:
+            return list(pool.map(check, configs))
 
     def _record(self, trial: optuna.Trial, config: Config, results: list[CaseResult]) -> Trial:
         last = results[-1]

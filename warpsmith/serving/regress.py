@@ -76,7 +76,7 @@ def compare(
         if after is None:
             result.cases.append(Row(target=name, case="all", status="dropped", detail=f"{new.name} has no {name}"))
             continue
-        if before and before.target.contract.source != after.target.contract.source:
+        if before and before.target.contract.content != after.target.contract.content:
             result.notes.append(f"The contract of {name} changed. Both sides ran under the new one; read its diff.")
         with Evaluator(after.target, options) as evaluator:
             evaluator.on_progress = progress

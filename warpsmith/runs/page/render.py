@@ -16,7 +16,7 @@ from pygments.lexers import get_lexer_for_filename
 
 from warpsmith.evaluators import feedback
 from warpsmith.runs.page.chart import figure
-from warpsmith.runs.patch import patch_between, risks_between, visible
+from warpsmith.runs.patch import own_risks, patch_between, visible
 from warpsmith.runs.reviews import Reviews
 from warpsmith.runs.store import Entry, Run
 
@@ -66,7 +66,7 @@ class Page:
 
     def whole(self) -> str:
         run = self._run
-        risks = {e.id: risks_between(run, run.parent(e), e) for e in run.entries.values()}
+        risks = {e.id: own_risks(run, e) for e in run.entries.values()}
         candidates = {} if self._shared["live"] else {e.id: Markup(self.candidate(e)) for e in run.entries.values()}
         return self._render(
             "page.html",

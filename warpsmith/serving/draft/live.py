@@ -11,7 +11,7 @@ import optuna
 from warpsmith.errors import InputError
 from warpsmith.files import digest
 from warpsmith.search_spaces.drafts import FAST_ROWS, Choice, Goal, Point, Shape, judged, point_at
-from warpsmith.search_spaces.tuner import open_journal
+from warpsmith.search_spaces.tuner import open_storage
 from warpsmith.serving.ab.endpoint import ServerFault
 from warpsmith.serving.ab.facts import COMPILATION, SPECULATIVE
 from warpsmith.serving.ab.launcher import Launch, OutOfTime, deadline_in
@@ -48,7 +48,7 @@ class LiveSearch:
         name = digest(self.side.origin, loads, self.base, self.synthetic_length, repr(self.goal))[:16]
         sampler = optuna.samplers.TPESampler(n_startup_trials=4, seed=0)
         study = optuna.create_study(
-            storage=open_journal(self.folder / "studies.log"), study_name=f"live {name}", sampler=sampler,
+            storage=open_storage(self.folder / "studies.log"), study_name=f"live {name}", sampler=sampler,
             direction="maximize", load_if_exists=True,
         )  # fmt: skip
         done = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])

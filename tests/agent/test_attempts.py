@@ -7,27 +7,8 @@ import pytest
 from support import BARRIER, FASTER, WAIT
 from support.fake_llm import Raw, ScriptedServer, call, error
 
-from warpsmith.agent import loop
-from warpsmith.agent.budget import Budget, Limits
-from warpsmith.agent.models import MODELS, Endpoint
-from warpsmith.agent.workshop import Workshop
-from warpsmith.billing import Prices
-from warpsmith.cli.terminal import Terminal
-from warpsmith.runs.store import Run
-
 both_apis = pytest.mark.parametrize("api", ["chat", "responses"])
 IMPROVE = [call("edit", old=FASTER[0], new=FASTER[1]), call("evaluate", reason="Trigger early")]
-
-
-@pytest.fixture
-def optimize(evaluator, tmp_path):
-    def go(server, api="chat", trials=0, **limits):
-        with server, Run.open_or_create(tmp_path / "run", evaluator.target, "gb300", "estimated") as run:
-            budget = Budget(run, Limits(**limits), Prices(input=1000, cache_read=100, cache_write=2000, output=5000))
-            model = MODELS[api](Endpoint("scripted", server.url))
-            return run, loop.optimize(Workshop(run, evaluator, Terminal(False), trials), budget, model, None), budget
-
-    return go
 
 
 @both_apis
@@ -62,7 +43,8 @@ def test_a_whole_session(optimize, api, tmp_path):
     assert "-" + BARRIER.rstrip() in repo.git.show("c1") and repo.commit("c1").author.name == "scripted"
     assert FASTER[1] in (tmp_path / "run" / "best" / "kernel.py").read_text()
 
-    assert budget.total("tokens") == 5 * 1100 and budget.total("dollars") == pytest.approx(5 * 1.26)
+    assert ending.cause == "done"  # after two more attempts that finish at once
+    assert budget.total("tokens") == 7 * 1100 and budget.total("dollars") == pytest.approx(7 * 1.26)
     assert "thought 4" in json.dumps(server.history) and "temperature" not in server.requests[0]
     assert "hidden_case" not in json.dumps(server.requests)
 
@@ -99,7 +81,7 @@ def test_bad_replies_are_answered_and_survived(optimize, api):
 
 def test_a_model_that_only_talks_is_stopped(optimize):
     _, ending, budget = optimize(ScriptedServer(*["hello"] * 9))
-    assert "no usable tool call" in ending.reason and budget.total("steps") == 3
+    assert "no idea left" in ending.reason and budget.total("steps") == 2 * 3
 
 
 @both_apis
@@ -125,11 +107,8 @@ def test_each_budget_stops_the_run_and_counts_across_a_resume(optimize, limit, s
 def test_a_full_context_starts_afresh_from_the_run(optimize):
     server = ScriptedServer(IMPROVE, error(400, "This model's maximum context length is 8192 tokens"))
     _, ending, _ = optimize(server)
-    assert ending.status == 0 and len(server.history) == 2
-    assert (
-        "c1: Trigger early -> pass" in server.history[1]["content"]
-        and "launch_dependents" in server.history[1]["content"]
-    )
+    fresh = server.briefings[1][2]["content"]
+    assert ending.status == 0 and "c1: Trigger early -> pass" in fresh and "launch_dependents" in fresh
 
 
 def test_a_fast_kernel_that_fails_a_hidden_case_is_not_promoted(optimize):

@@ -1,0 +1,44 @@
+import os
+import signal
+import subprocess
+import threading
+import time
+
+import optuna
+import psutil
+import pytest
+from support import ROW_NORM, command, row_norm
+
+from warpsmith.errors import ToolFault
+from warpsmith.evaluators.processes import Pool
+
+
+def test_a_killed_worker_or_compile_server_costs_a_retry(evaluator):
+    def kill_all():
+        while not any(each.children() for each in psutil.Process().children()):  # a server has forked
+            time.sleep(0.02)
+        for each in psutil.Process().children():
+            if any("warpsmith" in word for word in each.cmdline()):
+                each.kill()
+
+    (killer := threading.Thread(target=kill_all, daemon=True)).start()
+    verdict = evaluator.evaluate(row_norm(("import cutlass\n", "import cutlass, time; time.sleep(1)\n")))
+    assert verdict.verdict == "pass" and not killer.is_alive()
+
+
+def test_a_job_that_always_kills_its_worker_is_our_fault_and_poisons_nothing():
+    pool = Pool()
+    with pytest.raises(ToolFault, match="died 3 times"):
+        pool.call(signal.raise_signal, signal.SIGKILL)
+    assert pool.call(os.getppid) == os.getpid()
+
+
+def test_two_tuners_share_the_work_through_a_database(tmp_path):
+    url = f"sqlite:///{tmp_path}/studies.db"
+    tuners = [
+        subprocess.Popen(command("tune", ROW_NORM, "--study-url", url, "--estimate", "--gpu", "gb300")) for _ in "ab"
+    ]
+    assert [each.wait(300) for each in tuners] == [0, 0]
+    [name] = optuna.get_all_study_names(url)
+    trials = optuna.load_study(study_name=name, storage=url).trials
+    assert {trial.params["warps"] for trial in trials if "problem" in trial.user_attrs} == {2, 4, 8}

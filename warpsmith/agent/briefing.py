@@ -1,0 +1,97 @@
+"""What an attempt is told. The first two parts are the same for a whole run, so that a provider can cache them."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from warpsmith.agent.tools import Desk, Refused, numbered
+from warpsmith.errors import InputError
+from warpsmith.evaluators import feedback
+from warpsmith.files import read_text
+from warpsmith.kernels.target import HELPERS
+from warpsmith.runs import hints
+from warpsmith.runs.store import HEADER, Entry, Header, Run
+
+TRIED, HINTS, EXAMPLES, EXAMPLE_BYTES = 12, 5, 2, 32 << 10
+_PROMPTS = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "prompts"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
+
+
+@dataclass(frozen=True)
+class Example:
+    target: str
+    result: str
+    kernel: str
+
+
+def examples(run: Run, named: Sequence[Path] | None) -> list[Example]:
+    """The best kernels of the `named` runs or, with None, of this target's latest runs beside this one."""
+    found: dict[str, Example] = {}
+
+    def take(folder: Path) -> None:
+        with Run(folder, writable=False) as other:
+            if not other.best:
+                raise InputError(f"the run in {folder} has no kernel that passed")
+            if len(kernel := other.candidate(other.best).kernel) > EXAMPLE_BYTES:
+                raise InputError(
+                    f"the best kernel of {folder} is over {EXAMPLE_BYTES >> 10} KB, too long for an example"
+                )
+            if kernel != run.candidate(run.start).kernel:
+                found[kernel] = Example(other.header.target, feedback.headline(other.best.verdicts["full"]), kernel)
+
+    for folder in named or ():
+        take(folder)
+    beside = []
+    for file in run.folder.resolve().parent.glob(f"*/{HEADER}") if named is None else ():
+        with contextlib.suppress(ValueError, OSError):
+            header = Header.model_validate_json(read_text(file))
+            beside += [(header.id, file.parent)] * (header.target == run.header.target and header.id < run.header.id)
+    for _, folder in sorted(beside, reverse=True)[: 4 * EXAMPLES]:
+        with contextlib.suppress(InputError, OSError):
+            if len(found) < EXAMPLES:
+                take(folder)
+    return list(found.values())
+
+
+def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[str]:
+    """The system prompt, the task, and where this attempt stands."""
+    run, evaluator = desk.shop.run, desk.shop.evaluator
+    assert run.best and run.best.verdict
+    try:
+        profile = feedback.describe_profile(desk.timed_case(None), desk.draft.kernel)
+    except Refused:
+        profile = ""
+    values = {
+        "gpu": evaluator.gpu, "source": evaluator.source, "helpers": read_text(HELPERS), "examples": shown,
+        "target": evaluator.target.name, "contract": evaluator.contract.description, "replies": replies,
+        "kernel": numbered(desk.draft.kernel), "space": desk.draft.space, "base": desk.base.id, "shape": desk.shape,
+        "standing": desk.standing(desk.base) if desk.base.verdict else "", "profile": profile,
+        "tried": [_lesson(run, entry) for entry in _tried(run, desk.base)], "hints": hints.read(run.folder)[-HINTS:],
+    }  # fmt: skip
+    return [_PROMPTS.get_template(f"{name}.md").render(values) for name in ("system", "task", "attempt")]
+
+
+def _tried(run: Run, base: Entry) -> list[Entry]:
+    """Edits of this kernel and of its nearest ancestors first, then the latest of the whole run."""
+    near = {entry.id for entry in run.ancestry(base)[:3]}
+    edits = [entry for entry in run.listed() if entry.parent and entry.verdict and entry.author != "tuner"]
+    own = [entry for entry in edits if entry.parent in near][-(2 * TRIED // 3) :]
+    chosen = {entry.id for entry in own}
+    return [*[entry for entry in edits if entry.id not in chosen][len(own) - TRIED :], *own]
+
+
+def _lesson(run: Run, entry: Entry) -> str:
+    parent, failure = run.parent(entry), entry.verdict and entry.verdict.failure
+    if failure:
+        result = f"{failure.outcome} at the {failure.gate} gate: {' '.join(failure.problem.split())[:160]}"
+    elif parent and parent.quick_us and entry.quick_us:
+        result = f"pass, {parent.quick_us / entry.quick_us:.3f}x as fast as {parent.id}"
+    else:
+        result = "pass"
+    return f"{entry.id}: {' '.join(entry.reason.split())[:200]} -> {result}"

@@ -1,0 +1,139 @@
+"""The model's tools over MCP, so that another agent can do the editing under the same gates, ledger and review."""
+
+import contextlib
+import json
+import math
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import pydantic
+
+from warpsmith import __version__
+from warpsmith.agent import briefing, loop
+from warpsmith.agent.budget import Budget, Limits
+from warpsmith.agent.tools import Desk, call_tool, schemas
+from warpsmith.agent.workshop import Workshop
+from warpsmith.bundle.compiler import plain
+from warpsmith.errors import InputError, ToolFault, unknown
+from warpsmith.evaluators import feedback
+from warpsmith.kernels.target import Target, built_in_targets
+from warpsmith.runs import hints
+
+try:
+    import anyio
+    from mcp import types
+    from mcp.server import Server
+    from mcp.server.stdio import stdio_server
+except ImportError:
+    raise InputError("this command needs the MCP library: pip install 'warpsmith[mcp]'") from None
+
+Opener = Callable[[Target], contextlib.AbstractContextManager[Workshop]]
+_INSTRUCTIONS = (
+    "Optimize a CuTe DSL GPU kernel. Call `start` first: it gives the rules, the contract and the kernel. "
+    "Edit only through these tools. Each evaluation is checked for races and numerics, and kept for a person to review."
+)
+_FINISH = "End the work. The fastest candidate is tuned and evaluated in full, which can take minutes."
+
+
+class Start(pydantic.BaseModel, extra="forbid"):
+    """Open the run, and show the rules, the contract, the working copy, its profile and what was tried."""
+
+    target: str | None = pydantic.Field(None, description="Only if the server was started without one.")
+
+
+class Service:
+    """One run, and one call at a time."""
+
+    def __init__(self, target: Target | None, opener: Opener, stack: contextlib.ExitStack) -> None:
+        self._target, self._opener, self._stack = target, opener, stack
+        self._shop: Workshop | None = None
+        self._desk: Desk | None = None
+        self._hints, self._turn = 0, threading.Lock()
+
+    def call(self, name: str, arguments: dict[str, Any], client: str) -> str:
+        with self._turn:
+            try:
+                wanted = Start.model_validate(arguments).target if name == "start" else None
+                desk = self._open(wanted, client)
+                if name == "start":
+                    self._hints = len(hints.read(desk.shop.run.folder))
+                    return "\n\n".join(briefing.briefing(desk, briefing.examples(desk.shop.run, None), None))
+                text = call_tool(desk, name, json.dumps(arguments))
+                text = self._finish(desk) if desk.finished else text
+                news = hints.read(desk.shop.run.folder)[self._hints :]
+            except (InputError, ToolFault, OSError, pydantic.ValidationError) as error:
+                return f"error: {error}"
+            self._hints += len(news)
+            return "\n\n".join([text, *(f"A hint from the user: {each}" for each in news)])
+
+    def leave(self) -> None:
+        """The client may kill us in a moment, so its last edits are committed and not evaluated."""
+        if desk := self._desk:
+            desk.shop.run.add(desk.draft, desk.base, desk.author, "Edits that the agent had not yet evaluated")
+            desk.budget.spend()
+
+    def _open(self, wanted: str | None, client: str) -> Desk:
+        # Never a folder: its contract.py would run outside the sandbox on the client's word.
+        known = {each.name: each for each in ([self._target] if self._target else built_in_targets())}
+        if wanted is not None and wanted.lower() not in map(str.lower, known):
+            raise InputError(unknown("target", wanted, known))
+        if not (target := self._target or known.get((wanted or "").lower())):
+            raise InputError(f"call start with a target: {', '.join(known)}")
+        self._target = target
+        shop = self._shop = self._shop or self._stack.enter_context(self._opener(target))
+        if not self._desk:
+            run = shop.run
+            if not run.entries:
+                loop.add_start(run, target.candidate())
+            if not loop.catch_up(shop):
+                assert run.start.verdict
+                raise InputError(f"the start does not pass the gates: {feedback.describe(run.start.verdict)}")
+            assert run.best
+            unlimited = Budget(run, Limits(minutes=math.inf))
+            self._desk = Desk(shop, unlimited, f"{plain(client)[:80]} over MCP", run.best, run.candidate(run.best))
+        return self._desk
+
+    def _finish(self, desk: Desk) -> str:
+        desk.finished = False
+        desk.keep_edits()
+        desk.shop.settle(math.inf)
+        run = desk.shop.run
+        assert run.best
+        return f"{desk.standing(run.best)}\nA person can now run: warpsmith review {run.folder}"
+
+
+def serve(target: Target | None, opener: Opener) -> None:
+    """On standard input and output, until the client leaves."""
+    start = {"name": "start", "description": Start.__doc__, "parameters": Start.model_json_schema()}
+    tools = [
+        types.Tool(
+            name=each["name"], input_schema=each["parameters"],
+            description=_FINISH if each["name"] == "finish" else each["description"],
+        )
+        for each in (start, *schemas())
+    ]  # fmt: skip
+
+    async def list_tools(*_: Any) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=tools)
+
+    async def call(context: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
+        client = getattr(getattr(context.session.client_params, "client_info", None), "name", "an agent")
+        text = await anyio.to_thread.run_sync(service.call, request.name, request.arguments or {}, client)
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=text.startswith("error: "))
+
+    async def main() -> None:
+        server = Server(
+            "warpsmith", version=__version__, instructions=_INSTRUCTIONS, on_list_tools=list_tools, on_call_tool=call
+        )
+        async with stdio_server() as (incoming, outgoing):
+            with contextlib.redirect_stdout(sys.stderr):  # a contract may print
+                await server.run(incoming, outgoing, server.create_initialization_options())
+
+    with contextlib.ExitStack() as stack:
+        service = Service(target, opener, stack)
+        try:
+            anyio.run(main)
+        finally:
+            service.leave()

@@ -1,0 +1,32 @@
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warpsmith.cli import common
+from warpsmith.errors import InputError
+from warpsmith.files import read_text, write_atomically
+from warpsmith.kernels.target import CONTRACT, KERNEL, SPACE
+
+_SCAFFOLD = Path(__file__).parent / "scaffold"
+
+
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It may exist, but no file in it is replaced.")],
+    as_json: common.JsonOption = False,
+) -> None:
+    """Start a target of your own, with a small kernel that passes."""
+    names = KERNEL, CONTRACT, SPACE
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a target is a folder")
+    if present := [name for name in names if (folder / name).exists()]:
+        raise InputError(f"{folder} has {', '.join(present)} already; choose another folder")
+    for name in names:
+        write_atomically(folder / name, read_text(_SCAFFOLD / name))
+    if as_json:
+        common.emit(json.dumps({"target": str(folder.resolve()), "files": names}))
+    else:
+        path = shlex.quote(str(folder) if "/" in str(folder) else f"./{folder}")  # it may be a built-in's name
+        print(f"Wrote {', '.join(names)} to {folder}. Put your own kernel in, then: warpsmith evaluate {path}")
