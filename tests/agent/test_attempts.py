@@ -80,7 +80,7 @@ def test_bad_replies_are_answered_and_survived(optimize, api):
 
 
 def test_a_model_that_only_talks_is_stopped(optimize):
-    _, ending, budget = optimize(ScriptedServer(*["hello"] * 9))
+    _, ending, budget = optimize(ScriptedServer(*["hello"] * 9), dollars=100)
     assert "no idea left" in ending.reason and budget.total("steps") == 2 * 3
 
 

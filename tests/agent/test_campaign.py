@@ -6,7 +6,7 @@ import threading
 import time
 
 import kills
-from support import BARRIER, FASTER, ROW_NORM, WAIT, cli, row_norm
+from support import BARRIER, FASTER, ROW_NORM, cli, row_norm
 from support.fake_llm import ScriptedServer, call, edits, error
 from support.runs import make_run
 
@@ -84,12 +84,9 @@ def test_a_new_structure_is_tuned_before_it_is_judged(optimize):
 
 
 def test_of_two_equally_fast_kernels_the_shorter_wins(evaluator, tmp_path):
-    padded = row_norm(("import cutlass\n", "import cutlass\n_ = 1 + 1\n"))
-    uncommented = row_norm(
-        ("import cutlass\n", "import cutlass\n_ = 1 + 1\n"), ("  # the warp waits for its weights here", "")
-    )
-    slow_and_short = row_norm(("use_pdl=True", ""), (WAIT, ""))
-    children = [(uncommented, "No comment"), (row_norm(), "Shorter"), (slow_and_short, "Shortest")]
+    padding, comment = ("import cutlass\n", "import cutlass\n_ = 1 + 1\n"), "  # the warp waits for its weights here"
+    padded, uncommented = row_norm(FASTER, padding), row_norm(FASTER, padding, (comment, ""))
+    children = [(uncommented, "No comment"), (row_norm(FASTER), "Shorter"), (row_norm(), "Shortest, and slower")]
     with Run(make_run(tmp_path, evaluator, padded, children, full=True)) as run:
         assert [record["id"] for record in run.ledger.events("verdict") if record["promoted"]] == ["c0", "c2"]
         assert run.entries["c3"].outcome == "pass" and run.entries["c3"].length < run.best.length

@@ -23,7 +23,7 @@ def test_a_killed_worker_or_compile_server_costs_a_retry(evaluator):
 
     (killer := threading.Thread(target=kill_all, daemon=True)).start()
     verdict = evaluator.evaluate(row_norm(("import cutlass\n", "import cutlass, time; time.sleep(1)\n")))
-    assert verdict.verdict == "pass" and not killer.is_alive()
+    assert verdict.failure is None and not killer.is_alive()
 
 
 def test_a_job_that_always_kills_its_worker_is_our_fault_and_poisons_nothing():

@@ -22,8 +22,6 @@ HERE = Path(__file__).parent
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     home = tmp_path_factory.mktemp("ray")
-    # Without this file Ray asks the clouds' metadata addresses where it is, even with its usage reports off.
-    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     (fault := home / "fault").touch()
     variables = {
         "HOME": home, "RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "GLOO_SOCKET_IFNAME": "lo",

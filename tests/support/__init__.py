@@ -67,5 +67,5 @@ def cli(*arguments, status=0):
         pytest.raises(SystemExit) as ending,
     ):
         main()
-    assert ending.value.code == status, shown.getvalue()
+    assert ending.value.code == status, shown.getvalue() + out.getvalue()[-2000:]
     return json.loads(out.getvalue()), shown.getvalue()

@@ -128,7 +128,7 @@ class Compiler:
         self._servers.append(server := _Server(self._python, self._helper_modules))
         return server
 
-    def _ask(self, request: dict[str, Any], retries: int = 1) -> dict[str, Any]:
+    def _ask(self, request: dict[str, Any], retries: int = 2) -> dict[str, Any]:
         try:
             server = self._idle.get_nowait()
         except queue.Empty:

@@ -9,6 +9,7 @@ import sys
 import typer
 
 from warpsmith.cli import (
+    common,
     compare,
     cost,
     draft,

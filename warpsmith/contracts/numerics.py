@@ -29,7 +29,7 @@ def compare(actual: torch.Tensor, exact: Write, faithful: Write) -> Comparison:
         ratio = (got.double() - expected).abs_().div_(bound).nan_to_num_(nan=torch.inf, posinf=torch.inf)
     if exact.mask is not None:
         ratio[~exact.mask] = 0
-    worst = float(ratio.max())
+    worst = float(ratio.max()) if ratio.numel() else 0
     if worst <= 1:
         return Comparison(worst)
     at = tuple(int(i) for i in torch.unravel_index(ratio.argmax(), ratio.shape))

@@ -61,7 +61,9 @@ class Workload:
         faithful = self.contract.reference(self.case, tensors, torch.float32)
         results = [compare(after[write.buffer], write, other) for write, other in zip(exact, faithful, strict=True)]
         problems = [result.problem for result in results] + [self._other_problem(name, exact) for name in self.buffers]
-        return Comparison(max(result.worst for result in results), "\n".join(filter(None, problems)) or None)
+        return Comparison(
+            max((result.worst for result in results), default=0), "\n".join(filter(None, problems)) or None
+        )
 
     def _blank(self, buffer: Buffer) -> torch.Tensor:
         shared = buffer.role in ("constant", "input") and not buffer.sharded
