@@ -43,7 +43,7 @@ def captured(target_folder):
 def test_captured_rows_find_what_random_ones_miss(target_folder, captured, tmp_path):
     """The kernel clamps its inputs to a range that real activations leave."""
     x = torch.randn(50, 1024)
-    x[:, 7] = 3e4
+    x[:, 7], x[:, 8] = 3e4, 1e4
     captured(x=x.bfloat16())
     contract = find_target(str(target_folder)).contract
     drawn = [contract.generate(contract.cases[0], torch.Generator().manual_seed(seed))["x"] for seed in (0, 1)]
