@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard warpsmith/emulator/core/*)
+SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests
+MINUTES ?= 60
 
-.PHONY: setup demo test test-targets test-fleet test-model test-sanitized test-upstream test-vllm lint benchmarks
+.PHONY: setup demo test test-install fuzz test-targets test-fleet test-model test-sanitized test-upstream test-vllm lint benchmarks
 
 setup: .venv/installed
 
@@ -33,8 +36,10 @@ build/sanitized/installed: .venv/installed
 	touch $@
 
 test-sanitized: build/sanitized/installed
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests $(BIN)/pytest -p sanitized_core --capture=sys tests/emulator
+	$(SANITIZED) $(BIN)/pytest -p sanitized_core --capture=sys tests/emulator
+
+fuzz: build/sanitized/installed
+	$(SANITIZED) $(BIN)/python tests/emulator/fuzz.py $(MINUTES) $(FUZZERS)
 
 .venv-vllm/installed: tests/vllm/requirements.txt
 	test -x .venv-vllm/bin/pip || $(PYTHON) -m venv .venv-vllm
@@ -51,6 +56,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 benchmarks: setup .venv-vllm/installed
 	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation timing_model kernels verdict_time \

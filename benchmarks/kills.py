@@ -31,7 +31,7 @@ def asked_for(folder: Path) -> set[str]:
 def candidates(folder: Path) -> list[tuple[str, str]]:
     with Run(folder, writable=False) as run:
         found = [(entry.id, run.candidate(entry).content) for entry in run.listed()]
-        judged = [(each["id"], each["verdict"]["tier"]) for each in run.ledger.events("verdict")]
+        judged = [(each["id"], each["summary"]["tier"]) for each in run.ledger.events("verdict")]
         ended = [each["id"] for each in run.ledger.events("attempt_ended")]
         assert len(run.ledger.events("candidate")) == len({content for _, content in found}), "a candidate is doubled"
         assert len(judged) == len(set(judged)) and len(ended) == len(set(ended)), "a verdict or an attempt is doubled"

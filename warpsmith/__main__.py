@@ -1,3 +1,19 @@
-from warpsmith.cli.app import main
+import sys
 
-main()
+from warpsmith.errors import NEEDS_LINUX
+
+
+def main() -> None:
+    if sys.platform == "win32":  # the commands cannot even be imported: every one of them locks files with fcntl
+        print(f"error: {NEEDS_LINUX}", file=sys.stderr)
+        sys.exit(2)
+    try:
+        from warpsmith.cli import app
+
+        app.main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+NEEDS_LINUX = "The CuTe compiler needs Linux. Use a Linux machine, a container or WSL 2."
+
 
 class InputError(ValueError):
     """Bad usage, or a bad file of the user's. Exit status 2."""

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from support import BARRIER, cli, row_norm
 
@@ -101,3 +103,10 @@ def test_damage_is_named(run_folder, file, damage, cause):
     damage(run_folder / file)
     message = cli("review", run_folder, status=2)[0]["error"]
     assert file in message and cause in message
+
+
+@pytest.mark.parametrize(("damage", "cause"), [(swap("race", "none"), "was edited"), (Path.unlink, "is missing")])
+def test_a_damaged_verdict_is_named(run_folder, damage, cause):
+    [file] = run_folder.glob("verdicts/c1-*")
+    damage(file)
+    assert f"{file} {cause}" in cli("review", run_folder, status=2)[0]["error"]

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 
 from warpsmith.bundle.format import Bundle
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN
-from warpsmith.runs.store import Entry, Run
+from warpsmith.runs.entries import Entry
+from warpsmith.runs.store import Run
 
 _MECHANISMS = {
     "tcgen05": r"tcgen05\.mma",

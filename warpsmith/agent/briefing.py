@@ -13,7 +13,8 @@ from warpsmith.evaluators import feedback
 from warpsmith.files import read_text
 from warpsmith.kernels.target import HELPERS
 from warpsmith.runs import hints
-from warpsmith.runs.store import HEADER, Entry, Header, Run
+from warpsmith.runs.entries import Entry
+from warpsmith.runs.store import HEADER, Header, Run
 
 TRIED, HINTS, EXAMPLES, EXAMPLE_BYTES = 12, 5, 2, 32 << 10
 _PROMPTS = jinja2.Environment(
@@ -80,7 +81,7 @@ def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[
 def _tried(run: Run, base: Entry) -> list[Entry]:
     """Edits of this kernel and of its nearest ancestors first, then the latest of the whole run."""
     near = {entry.id for entry in run.ancestry(base)[:3]}
-    edits = [entry for entry in run.listed() if entry.parent and entry.verdict and entry.author != "tuner"]
+    edits = [entry for entry in run.listed() if entry.parent and entry.summary and entry.author != "tuner"]
     own = [entry for entry in edits if entry.parent in near][-(2 * TRIED // 3) :]
     chosen = {entry.id for entry in own}
     return [*[entry for entry in edits if entry.id not in chosen][len(own) - TRIED :], *own]

@@ -16,7 +16,7 @@ from warpsmith.agent.models import EndpointError, Item, Model, Reply
 from warpsmith.agent.tools import Desk, schemas
 from warpsmith.agent.workshop import Workshop
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN
-from warpsmith.runs.store import Entry
+from warpsmith.runs.entries import Entry
 
 _IDLE_ATTEMPTS = 2  # in a row, for each lineage that runs
 _LONGEST_PAUSE = 120

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warpsmith.agent import archive
-from warpsmith.runs.store import Entry, Run
+from warpsmith.runs.entries import Entry
+from warpsmith.runs.store import Run
 
 NARROW_ATTEMPTS, STALLS = 3, 3
 """The most attempts on one shape, and how many without a gain end a lineage."""

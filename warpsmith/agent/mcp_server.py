@@ -27,7 +27,7 @@ try:
     from mcp.server import Server
     from mcp.server.stdio import stdio_server
 except ImportError:
-    raise InputError("this command needs the MCP library: pip install 'warpsmith[mcp]'") from None
+    raise InputError("this command needs the MCP library: pip install 'mcp>=2'") from None
 
 Opener = Callable[[Target], contextlib.AbstractContextManager[Workshop]]
 _INSTRUCTIONS = (

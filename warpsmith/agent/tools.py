@@ -18,7 +18,7 @@ from warpsmith.errors import CandidateError, ToolFault, unknown
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.kernels.target import KERNEL, Candidate
-from warpsmith.runs.store import Entry
+from warpsmith.runs.entries import Entry
 
 File = Literal["kernel.py", "space.toml"]
 SASS_LINES = 150

@@ -11,8 +11,9 @@ from warpsmith.agent.archive import approach_of, by_quick_tier, length_of
 from warpsmith.evaluators.evaluator import Evaluator
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, Verdict, beats
 from warpsmith.kernels.target import Candidate
+from warpsmith.runs.entries import Entry
 from warpsmith.runs.patch import risks_between
-from warpsmith.runs.store import Entry, Run
+from warpsmith.runs.store import Run
 from warpsmith.search_spaces.tuner import Trial, Tuning, tune
 
 BEST = "best"
@@ -50,15 +51,15 @@ class Workshop:
         """Gives it the verdicts that it lacks. One of `error` was our fault, and is tried again."""
         with self._judging.setdefault(entry.id, threading.Lock()):  # two lineages can arrive at one kernel
             for tier in ("quick", "full")[: 1 + full]:
-                if tier not in entry.verdicts or entry.verdicts[tier].verdict == "error":
+                if tier not in entry.verdicts or entry.verdicts.summaries[tier].outcome == "error":
                     self.observer.status(f"{entry.id}: {tier} evaluation")
                     verdict, promoted = self._judge_in_full(entry) if tier == "full" else self._judge_quickly(entry)
                     self.observer.judged(entry, verdict, promoted)
-                if entry.verdicts[tier].verdict != "pass":
+                if entry.verdicts.summaries[tier].outcome != "pass":
                     return
 
     def keep(self, entry: Entry, verdict: Verdict, promote: bool = False, **traits: Any) -> None:
-        judged = replace(entry, verdicts=entry.verdicts | {verdict.tier: verdict})
+        judged = replace(entry, verdicts=entry.verdicts.including(verdict))
         risks = risks_between(self.run, self.run.parent(entry), judged)
         self.run.add_verdict(entry, verdict, promote, risks=list(map(asdict, risks)), **traits)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from warpsmith.bundle.format import Bundle, Launch, Resources
+from warpsmith.bundle.format import MAX_PTX_BYTES, Bundle, Launch, Resources
 from warpsmith.errors import CandidateError, ToolFault
 
 TIME_LIMIT_S = 120
@@ -23,6 +23,8 @@ def _tool(package: str, name: str) -> str:
 
 
 def assemble(ptx: str, launches: Sequence[Launch], arch: str, warnings: Sequence[str] = ()) -> Bundle:
+    if (size := len(ptx.encode())) > MAX_PTX_BYTES:
+        raise CandidateError(f"the PTX has {size / 2**20:.1f} MB, over the limit of {MAX_PTX_BYTES >> 20}; unroll less")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "code.ptx").write_text(ptx, encoding="utf-8")
         command = [

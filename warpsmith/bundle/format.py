@@ -17,6 +17,7 @@ from warpsmith.files import digest
 
 FORMAT_VERSION = 1
 MAX_MEMBER_BYTES = 32 << 20
+MAX_PTX_BYTES = 8 << 20
 MAX_LAUNCHES = 256
 MAX_PARAMETER_BYTES = 32764
 MAX_BLOCKS = 1 << 21
@@ -151,7 +152,12 @@ def launches_from_json(items: Any) -> tuple[Launch, ...]:
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    _integer(archive.getinfo(name).file_size, f"the size of {name}", 0, MAX_MEMBER_BYTES)
+    _integer(
+        archive.getinfo(name).file_size,
+        f"the size of {name}",
+        0,
+        MAX_PTX_BYTES if name == "code.ptx" else MAX_MEMBER_BYTES,
+    )
     return archive.read(name)
 
 

@@ -12,6 +12,7 @@ from warpsmith.cli import (
     common,
     compare,
     cost,
+    doctor,
     draft,
     evaluate,
     export,
@@ -49,6 +50,7 @@ for command in (
     kit.kit,
     targets.targets,
     new.new,
+    doctor.doctor,
     mcp.mcp,
 ):
     app.command()(command)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from warpsmith.errors import InputError
+from warpsmith.errors import NEEDS_LINUX, InputError
 from warpsmith.hardware import GPUS, gpu_named
 
 if TYPE_CHECKING:
@@ -102,6 +102,8 @@ def evaluator_options(
     ray: str | None = None,
 ) -> "Options":
     chosen = gpu_named(gpu) if gpu is not None else None
+    if sys.platform != "linux":
+        raise InputError(NEEDS_LINUX)
 
     from warpsmith.bundle.compiler import Limits
     from warpsmith.device.jobs import find_sanitizer

@@ -10,7 +10,7 @@ from warpsmith.errors import InputError
 from warpsmith.files import read_text, write_atomically
 from warpsmith.kernels.target import CONTRACT, KERNEL, SPACE
 
-_SCAFFOLD = Path(__file__).parent / "scaffold"
+SCAFFOLD = Path(__file__).parent / "scaffold"
 
 
 def new(
@@ -24,7 +24,7 @@ def new(
     if present := [name for name in names if (folder / name).exists()]:
         raise InputError(f"{folder} has {', '.join(present)} already; choose another folder")
     for name in names:
-        write_atomically(folder / name, read_text(_SCAFFOLD / name))
+        write_atomically(folder / name, read_text(SCAFFOLD / name))
     if as_json:
         common.emit(json.dumps({"target": str(folder.resolve()), "files": names}))
     else:

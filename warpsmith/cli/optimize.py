@@ -199,7 +199,7 @@ def _as_json(run: "Run", budget: "Budget", ending: "Ending") -> dict[str, Any]:
             {
                 "id": e.id,
                 "verdict": e.outcome,
-                "tier": e.verdict and e.verdict.tier,
+                "tier": e.summary and e.summary.tier,
                 "parent": e.parent,
                 "attempt": e.attempt,
                 "approach": e.approach,

@@ -6,10 +6,11 @@ from typing import Any
 
 from warpsmith.cli.terminal import Terminal
 from warpsmith.evaluators import feedback
+from warpsmith.runs.entries import Entry
 from warpsmith.runs.patch import own_risks, patch_between, risks_between, visible
 from warpsmith.runs.reviews import Reviews
 from warpsmith.runs.risks import Risk
-from warpsmith.runs.store import Entry, Run
+from warpsmith.runs.store import Run
 
 _STYLES = {"+": "green", "-": "red", "error": "bold red"}
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from warpsmith.cli.screen import Screen
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.verdict import Verdict
-from warpsmith.runs.store import Entry
+from warpsmith.runs.entries import Entry
 
 if TYPE_CHECKING:
     from warpsmith.search_spaces.tuner import Trial, Tuning

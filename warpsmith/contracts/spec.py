@@ -22,6 +22,7 @@ Tensors = Mapping[str, torch.Tensor]
 Values = Mapping[str, torch.Tensor | Callable[[], torch.Tensor]]
 """What `generate` gives. A function is called only if its value is needed."""
 SENTINEL = -0x80000000
+MAX_CASE_BYTES = 32 << 30
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ class Buffer:
         return (
             1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
         ) * self.dtype.itemsize
+
+    def copies(self, ranks: int) -> int:
+        if self.role in ("constant", "input") and not self.sharded:
+            return 1
+        return 2 * ranks if self.role == "mailbox" else ranks
 
     def view(self, storage: torch.Tensor) -> torch.Tensor:
         """The tensor that this buffer's bytes hold."""
@@ -144,7 +150,15 @@ class Contract:
         return self._call(self._module.parts, case) if hasattr(self._module, "parts") else {}
 
     def buffers(self, case: Case) -> list[Buffer]:
-        return list(self._call(self._module.buffers, case))
+        buffers = list(self._call(self._module.buffers, case))
+        if not all(isinstance(buffer, Buffer) for buffer in buffers):
+            raise InputError(f"{self.path}: buffers() must give Buffer objects")
+        if (size := sum(each.size_bytes * each.copies(case.ranks) for each in buffers)) > MAX_CASE_BYTES:
+            raise InputError(
+                f"{self.path}: the buffers of case {case.name} take {size / 2**30:.0f} GB, "
+                f"and the limit is {MAX_CASE_BYTES >> 30} GB"
+            )
+        return buffers
 
     def signature(self, case: Case) -> tuple[dict[str, str], list[str]]:
         """What a launcher may ask for: pointers with their element types, and scalars."""

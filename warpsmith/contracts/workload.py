@@ -66,10 +66,9 @@ class Workload:
         )
 
     def _blank(self, buffer: Buffer) -> torch.Tensor:
-        shared = buffer.role in ("constant", "input") and not buffer.sharded
-        size = buffer.size_bytes * (1 if shared else self.case.ranks)
+        size = buffer.size_bytes * buffer.copies(self.case.ranks)
         if buffer.role == "mailbox":
-            return torch.full((2 * size // 4,), SENTINEL, dtype=torch.int32).view(torch.uint8)
+            return torch.full((size // 4,), SENTINEL, dtype=torch.int32).view(torch.uint8)
         return (torch.zeros if buffer.role == "scratch" else torch.empty)(size, dtype=torch.uint8)
 
     def _fill(self, buffer: Buffer, given: object) -> None:

@@ -201,6 +201,8 @@ MEANINGS = {
     "instruction_budget": _Meaning(
         "budget", "the instruction budget is spent: an endless loop, or far more work than expected",
         "check the loop's exit condition", "incomplete"),
+    "memory_budget": _Meaning(
+        "budget", "checking this kernel takes more than {at} MB of memory", "check a smaller case", "incomplete"),
     "history_budget": _Meaning(
         "budget", "too many memory accesses to keep their history", "check a smaller case", "incomplete"),
 }  # fmt: skip

@@ -15,6 +15,7 @@ from warpsmith.emulator.program import Program, Step
 from warpsmith.hardware import Gpu, blocks_per_sm
 
 DEFAULT_BUDGET = 2_000_000_000
+MEMORY_BUDGET = 16 << 30
 MAX_FINDINGS = 50
 _NARROW_RACES = {"race_block": 1, "race_warp": 2}
 _SPACES = {-1: "shared memory", -2: "local memory", -3: "the parameters", -4: "constant memory", -5: "tensor memory"}
@@ -71,11 +72,12 @@ class Machine:
         schedule_seed: int = 0,
         value_seed: int = 0,
         budget: int = DEFAULT_BUDGET,
+        memory_budget: int = MEMORY_BUDGET,
         trace: bool = False,
         sources: Mapping[str, str] | None = None,
     ) -> None:
         self.launches: list[QueuedLaunch] = []
-        self._core = _core.Machine(ranks, gpu.sms, schedule_seed, value_seed & 0xFFFFFFFF, budget, trace)
+        self._core = _core.Machine(ranks, gpu.sms, schedule_seed, value_seed & 0xFFFFFFFF, budget, trace, memory_budget)
         self._ranks, self._sources = ranks, sources
         self._buffers: list[str] = []
         self._unsupported: list[Finding] = []

@@ -49,5 +49,5 @@ class Cache:
                     return stored[32:]
             value = make()
             with contextlib.suppress(OSError):
-                write_atomically(path, hashlib.sha256(value).digest() + value)
+                write_atomically(path, hashlib.sha256(value).digest() + value, durable=False)
             return value

@@ -31,7 +31,7 @@ try:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 except ImportError:
-    raise InputError("--ray needs Ray: pip install 'warpsmith[ray]'") from None
+    raise InputError("--ray needs Ray: pip install 'ray>=2.50'") from None
 
 Reply = dict[str, Any]
 

@@ -21,7 +21,7 @@ from warpsmith.hardware import Gpu, gpu_for_arch
 CANDIDATE = "candidate"
 
 
-def _present_card() -> dict[str, Any] | None:
+def present_card() -> dict[str, Any] | None:
     try:
         done = subprocess.run(python_module("warpsmith.device.probe"), capture_output=True, text=True, timeout=60)
         return json.loads(done.stdout)
@@ -32,7 +32,7 @@ def _present_card() -> dict[str, Any] | None:
 def present_gpu() -> Gpu | None:
     """The GPU of this machine, if it has one that we compile for."""
     with contextlib.suppress(InputError):
-        return gpu_for_arch(card["arch"], card["name"]) if (card := _present_card()) else None
+        return gpu_for_arch(card["arch"], card["name"]) if (card := present_card()) else None
     return None
 
 
@@ -46,7 +46,7 @@ class _OwnCards:
     sanitized = staticmethod(run_sanitized)
 
     def run(self, folder: Path, jobs: Sequence[Job]) -> Generator[dict[str, Any], None, None]:
-        card = _present_card() if any(ranks_of(job) > 1 for job in jobs) else None
+        card = present_card() if any(ranks_of(job) > 1 for job in jobs) else None
         return run_jobs(folder, jobs, gpus=card["count"] if card else 1)
 
 

@@ -5,9 +5,7 @@ import functools
 import itertools
 import keyword
 import math
-import re
 import threading
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +13,7 @@ import pydantic
 import simpleeval
 
 from warpsmith.errors import InputError, unknown
+from warpsmith.schema import line_of, parse_toml
 
 Value = bool | int | float | str
 Config = dict[str, Value]
@@ -90,23 +89,9 @@ def parse_space(text: str, where: str, shapes: Iterable[Mapping[str, int]]) -> S
     """The defaults must hold for each of `shapes`. Errors start with `where` and a line."""
 
     def fail(message: str, *words: object) -> InputError:
-        at = 0
-        for word in words:
-            found = re.search(rf"(?m)^[^#\n]*?({re.escape(str(word))})", text[at:])
-            at += found.start(1) if found else 0
-        return InputError(f"{where}:{text.count(chr(10), 0, at) + 1}: {message}")
+        return InputError(f"{where}:{line_of(text, words)}: {message}")
 
-    try:
-        space = Space.model_validate(tomllib.loads(text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{where}: {error}") from None
-    except pydantic.ValidationError as error:
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        path = [part for part in first["loc"][:3] if isinstance(part, str)]
-        keys = (Parameter if len(path) == 3 else Space).model_fields
-        extra = first["type"] == "extra_forbidden"
-        raise fail(unknown("key", path[-1], keys) if extra else f"{'.'.join(path)}: {first['msg']}", *path) from None
-
+    space = parse_toml(text, where, Space)
     if math.prod(len(parameter.values) for parameter in space.parameters.values()) > MAX_CONFIGS:
         raise fail(f"the space has more than {MAX_CONFIGS} configurations")
     for dims in shapes:

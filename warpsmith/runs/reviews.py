@@ -6,8 +6,9 @@ import getpass
 import pydantic
 
 from warpsmith.errors import InputError
+from warpsmith.runs.entries import Entry
 from warpsmith.runs.log import Log, append_shared
-from warpsmith.runs.store import Entry, Run
+from warpsmith.runs.store import Run
 
 
 class Decision(pydantic.BaseModel):

@@ -5,7 +5,7 @@ import fcntl
 import math
 import threading
 from collections import Counter
-from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,12 +15,13 @@ from warpsmith.errors import InputError, ToolFault
 from warpsmith.evaluators.verdict import Source, Timing, Verdict, mean_us
 from warpsmith.files import digest, read_text, write_atomically
 from warpsmith.kernels.target import CONTRACT, Candidate, Target
+from warpsmith.runs.entries import Entry, Measurement, StoredTrial, Summary
 from warpsmith.runs.lineage import Lineage
 from warpsmith.runs.log import Log
 from warpsmith.runs.risks import Risk
 
-FORMAT_VERSION = 1
-HEADER, LINEAGE = "run.json", "candidates.git"
+FORMAT_VERSION = 2
+HEADER, LINEAGE, VERDICTS = "run.json", "candidates.git", "verdicts"
 
 
 class Header(pydantic.BaseModel):
@@ -29,61 +30,6 @@ class Header(pydantic.BaseModel):
     target: str
     gpu: str
     source: Source
-
-
-class StoredTrial(pydantic.BaseModel):
-    bucket: str
-    config: dict[str, Any]
-    us: float | None
-    problem: str
-    chosen: bool
-
-
-class Measurement(pydantic.BaseModel):
-    """What a kit found of one candidate. `us` is None unless it passed every case."""
-
-    us: float | None
-    problems: list[str]
-    timings: list[Timing]
-
-
-@dataclass
-class Entry:
-    """A candidate in the ledger."""
-
-    id: str
-    commit: str
-    content: str
-    parent: str | None
-    author: str
-    reason: str
-    attempt: str | None = None
-    approach: str = ""
-    """Of one that passed: the mechanisms that its code uses."""
-    length: int = 0
-    risks: list[Risk] | None = None
-    """Against its parent, as of its last verdict."""
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
-    """The latest of each tier."""
-    tuned: str | None = None
-    """The candidate that tuning this one gave, which may be itself."""
-    trials: list[StoredTrial] = field(default_factory=list)
-    """Of the tuning that gave this one."""
-    measurement: Measurement | None = None
-
-    @property
-    def verdict(self) -> Verdict | None:
-        return self.verdicts.get("full") or self.verdicts.get("quick")
-
-    @property
-    def outcome(self) -> str:
-        return self.verdict.verdict if self.verdict else "incomplete"
-
-    @property
-    def quick_us(self) -> float | None:
-        """By the quick tier, which every candidate goes through."""
-        quick = self.verdicts.get("quick")
-        return quick.us if quick and quick.verdict == "pass" else None
 
 
 class Run:
@@ -206,9 +152,9 @@ class Run:
         """What it has failed, or not passed yet, here or in a kit."""
         if entry.measurement and entry.measurement.problems:
             return f"it failed on the GPU: {entry.measurement.problems[0]}"
-        if entry.verdict and (failed := entry.verdict.failure):
-            return f"its verdict is {failed.outcome}, at the {failed.gate} gate"
-        return None if entry.verdict else "it has no verdict yet"
+        if entry.summary and entry.outcome != "pass":
+            return f"its verdict is {entry.outcome}, at the {entry.summary.gate} gate"
+        return None if entry.summary else "it has no verdict yet"
 
     def measured_timings(self, entry: Entry) -> list[Timing]:
         """Empty if it has never been timed on this run's kind of GPU."""
@@ -251,15 +197,18 @@ class Run:
 
     def add_verdict(self, entry: Entry, verdict: Verdict, promote: bool = False, **traits: Any) -> None:
         """One record for all, so that no kill can come between a win and its promotion."""
+        body, summary = verdict.model_dump_json().encode(), Summary.of(verdict).model_dump()
         with self.mutex:
-            self.record("verdict", id=entry.id, verdict=verdict.model_dump(mode="json"), promoted=promote, **traits)
+            self.require_open()
+            write_atomically(self._verdict_path(entry, digest(body)), body)
+            self.record("verdict", id=entry.id, summary=summary, body=digest(body), promoted=promote, **traits)
             if promote:
                 self._export_best()
 
     def passed(self) -> list[Entry]:
         """Those that have failed nothing, fastest first by the quick tier, which all of them have been through."""
         entries = [entry for entry in self.listed() if entry.outcome == "pass"]
-        return sorted(entries, key=lambda entry: entry.verdicts["quick"].us)
+        return sorted(entries, key=lambda entry: entry.quick_us or math.inf)
 
     def promote(self, entry: Entry) -> None:
         self.record("promoted", id=entry.id)
@@ -280,7 +229,7 @@ class Run:
             self.header = Header.model_validate_json(read_text(self.folder / HEADER))
         except pydantic.ValidationError as error:
             raise InputError(f"{self.folder / HEADER} is damaged: {error.errors()[0]['msg']}") from None
-        if self.header.format != FORMAT_VERSION:
+        if not 1 <= self.header.format <= FORMAT_VERSION:
             raise InputError(f"{self.folder / HEADER} has format {self.header.format}, which needs a newer warpsmith")
         self.ledger = Log(self.folder / "ledger.jsonl", writable=bool(self._lock))
         for name, expected in self.ledger.records[0].get("files", {}).items() if self.ledger.records else ():
@@ -303,15 +252,7 @@ class Run:
                 entry = Entry(**{key: value for key, value in record.items() if key != "event"})
                 self.entries[entry.id] = self._by_content[entry.content] = entry
             case "verdict":
-                entry, verdict = self.entries[record["id"]], Verdict.model_validate(record["verdict"])
-                entry.approach, entry.length = (
-                    record.get("approach", entry.approach),
-                    record.get("length", entry.length),
-                )
-                entry.verdicts[verdict.tier] = verdict
-                entry.risks = [Risk(**each) for each in record["risks"]] if "risks" in record else None
-                if record["promoted"]:
-                    self.best, self.record_us = entry, min(self.record_us, verdict.us)
+                self._apply_verdict(self.entries[record["id"]], record)
             case "spent":
                 self._spent.update({what: record.get(what) or 0 for what in ("steps", "seconds", "tokens", "dollars")})
             case "tuned":
@@ -323,6 +264,31 @@ class Run:
                     self.entries[standing["id"]].measurement = Measurement.model_validate(standing)
             case "promoted":
                 self.best = self.entries[record["id"]]
+
+    def _apply_verdict(self, entry: Entry, record: dict[str, Any]) -> None:
+        if "verdict" in record:  # format 1 has it whole in the ledger
+            verdict = Verdict.model_validate(record["verdict"])
+            summary, load = Summary.of(verdict), cache(lambda: verdict)
+        else:
+            read = partial(self._read_verdict, entry, record["body"])
+            read()
+            summary, load = Summary(**record["summary"]), cache(lambda: Verdict.model_validate_json(read()))
+        entry.verdicts.put(summary, load)
+        entry.approach, entry.length = record.get("approach", entry.approach), record.get("length", entry.length)
+        entry.risks = [Risk(**each) for each in record["risks"]] if "risks" in record else None
+        if record["promoted"]:
+            self.best, self.record_us = entry, min(self.record_us, summary.us or math.inf)
+
+    def _verdict_path(self, entry: Entry, content: str) -> Path:
+        return self.folder / VERDICTS / f"{entry.id}-{content[:12]}.json"
+
+    def _read_verdict(self, entry: Entry, content: str) -> bytes:
+        path = self._verdict_path(entry, content)
+        if not path.exists():
+            raise InputError(f"{path} is missing")
+        if digest(body := path.read_bytes()) != content:
+            raise InputError(f"{path} was edited or cut short: it does not match its hash in the ledger")
+        return body
 
     def _export_best(self) -> None:
         if self.best:

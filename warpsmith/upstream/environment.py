@@ -6,11 +6,13 @@ import re
 import subprocess
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from warpsmith.bundle.compiler import Compiler, Limits
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
+
+if TYPE_CHECKING:
+    from warpsmith.bundle.compiler import Compiler
 
 VARIABLE = "WARPSMITH_VLLM_PYTHON"
 ADAPTERS = Path(__file__).parent / "adapters"
@@ -48,6 +50,8 @@ def declared(source: str, name: str, default: Any) -> Any:
     return ast.literal_eval(match[1]) if match else default
 
 
-def compiler(python: Path) -> Compiler:
+def compiler(python: Path) -> "Compiler":
     """With no sandbox: it runs only our adapters and the user's own vLLM."""
+    from warpsmith.bundle.compiler import Compiler, Limits  # `--help` imports this module
+
     return Compiler(("warpsmith.upstream.support",), Limits(seconds=300, memory_bytes=16 << 30), trusted_python=python)

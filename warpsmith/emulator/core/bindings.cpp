@@ -127,8 +127,8 @@ NB_MODULE(_core, m) {
   using Dims = std::array<u32, 3>;
   using Bytes = nb::ndarray<u8, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   nb::class_<Machine>(m, "Machine")
-      .def("__init__", [](Machine* self, u32 ranks, u32 sms, u64 schedule_seed, u32 value_seed, u64 budget, bool trace) {
-        new (self) Machine({ranks, sms, schedule_seed, value_seed, budget, trace});
+      .def("__init__", [](Machine* self, u32 ranks, u32 sms, u64 schedule_seed, u32 value_seed, u64 budget, bool trace, u64 memory_budget) {
+        new (self) Machine({ranks, sms, schedule_seed, value_seed, budget, trace, memory_budget});
       })
       .def("add_buffer", [](Machine& self, Bytes data, u32 flags, i32 home) { return self.add_buffer(data.data(), data.size(), flags, home); },
            "data"_a.noconvert(), "flags"_a, "home"_a = -1, nb::keep_alive<1, 2>())

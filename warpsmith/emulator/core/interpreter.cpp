@@ -7,7 +7,7 @@ namespace ws {
 namespace {
 
 constexpr u64 kSlice = 1 << 14;        // instructions before a warp gives way
-constexpr u64 kPollInterval = 1 << 22;  // instructions between calls of the caller's poll
+constexpr u64 kPollInterval = 1 << 18;  // instructions between calls of the caller's poll
 
 u64 hash_state(const Warp& warp, const Group& group) {
   u64 sum[4] = {group.pc, group.lanes, warp.collectives, 0};
@@ -64,6 +64,7 @@ bool Machine::run_warp(Warp& warp) {
   if (instructions_ >= next_poll_) {
     next_poll_ = instructions_ + kPollInterval;
     (*poll_)();
+    check_memory();
   }
   return woke || instructions_ != before;
 }

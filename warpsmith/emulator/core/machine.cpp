@@ -1,14 +1,28 @@
 #include "machine.h"
 
+#include <unistd.h>
+
+#include <fstream>
 #include <stdexcept>
 
 namespace ws {
+namespace {
+
+// 0 on a system without /proc.
+u64 resident_bytes() {
+  u64 mapped = 0, resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * u64(sysconf(_SC_PAGESIZE));
+}
+
+}  // namespace
 
 Machine::Machine(const Options& options) : options_(options), random_state_(mix(options.schedule_seed)) {
   if (options.ranks < 1 || options.ranks > 64 || options.sms < 1) throw std::invalid_argument("bad rank or SM count");
   queues_.resize(options.ranks);
   completed_.resize(options.ranks);
   free_sms_.assign(options.ranks, options.sms);
+  resident_at_start_ = resident_bytes();
 }
 
 u64 Machine::add_buffer(u8* data, u64 size, u32 flags, i32 home) {
@@ -32,6 +46,10 @@ void Machine::add_launch(LaunchConfig config) {
          config.grid[i] % config.cluster[i] == 0;
   if (!ok || volume(config.block) > 1024 || volume(config.cluster) > 16 || volume(config.grid) > (1u << 21))
     throw std::invalid_argument("the launch's rank, grid, block, cluster or shared size is out of range");
+  const u64 resident_blocks = std::min<u64>(volume(config.grid), u64(config.blocks_per_sm) * options_.sms);
+  if (resident_blocks * block_bytes(config) > options_.memory_budget / 4)
+    throw std::invalid_argument("the registers and local memory of a launch's resident threads take the emulator more than " +
+                                std::to_string(options_.memory_budget >> 22) + " MB; use smaller arrays in each thread");
 
   auto launch = std::make_unique<Launch>();
   static_cast<LaunchConfig&>(*launch) = std::move(config);
@@ -63,6 +81,17 @@ void Machine::report(const char* code, std::vector<Site> sites, i32 region, i64 
   const auto [entry, fresh] = finding_index_.try_emplace({code, a, b}, findings_.size());
   if (fresh) findings_.push_back({code, std::move(sites), region, offset});
   else ++findings_[entry->second].count;
+}
+
+u64 Machine::block_bytes(const LaunchConfig& launch) {
+  const Kernel& kernel = *launch.kernel;
+  const u64 warp = kernel.slots * (sizeof(Lanes) + sizeof(Taint)) + 2 * u64(kernel.local_bytes) * kLanes;
+  return (volume(launch.block) + kLanes - 1) / kLanes * warp + kernel.static_shared + launch.dynamic_shared;
+}
+
+void Machine::check_memory() {
+  unchecked_bytes_ = 0;
+  if (resident_bytes() > resident_at_start_ + options_.memory_budget) halt("memory_budget", {}, Region::kNone, i64(options_.memory_budget >> 20));
 }
 
 void Machine::halt(const char* code, std::vector<Site> sites, i32 region, i64 offset) {

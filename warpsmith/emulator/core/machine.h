@@ -17,6 +17,7 @@ struct Options {
   u32 value_seed;     // for the .approx instructions
   u64 budget;         // warp instructions
   bool trace;
+  u64 memory_budget;  // bytes by which the process may grow
 };
 
 class Machine {
@@ -270,6 +271,8 @@ class Machine {
   Site site(const Step& step, Mask lanes, const char* action) const;
   Site site(const Record& record, Mask lanes, const char* action) const;
   void report(const char* code, std::vector<Site> sites, i32 region = Region::kNone, i64 offset = 0);
+  static u64 block_bytes(const LaunchConfig& launch);
+  void check_memory();
   [[noreturn]] void halt(const char* code, std::vector<Site> sites, i32 region = Region::kNone, i64 offset = 0);
 
   Options options_;
@@ -296,6 +299,7 @@ class Machine {
   std::array<KnownLanes, 256> known_lanes_;  // lanes of records that clocks were lately found to cover
   const std::function<void()>* poll_ = nullptr;
   u64 instructions_ = 0, next_poll_ = 0, random_state_;
+  u64 resident_at_start_ = 0, unchecked_bytes_ = 0;
   u64 version_ = 1;  // advances whenever memory that another warp can see changes
 };
 

@@ -125,6 +125,7 @@ void Machine::instantiate(Block& block) {
   const Launch& launch = *block.launch;
   const Kernel& kernel = *launch.kernel;
   const u32 threads = u32(volume(launch.block));
+  if ((unchecked_bytes_ += block_bytes(launch)) > options_.memory_budget / 64) check_memory();
   // Unwritten memory holds NaNs, so that a use which escapes the checks still spoils the numbers.
   block.shared_data.assign(kernel.static_shared + launch.dynamic_shared, 0xFF);
   block.shared = Region(Region::kShared, block.shared_data.data(), block.shared_data.size(), kUnwritten | kScratch);

@@ -15,10 +15,11 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_for_filename
 
 from warpsmith.evaluators import feedback
+from warpsmith.runs.entries import Entry
 from warpsmith.runs.page.chart import figure
 from warpsmith.runs.patch import own_risks, patch_between, visible
 from warpsmith.runs.reviews import Reviews
-from warpsmith.runs.store import Entry, Run
+from warpsmith.runs.store import Run
 
 _HERE = Path(__file__).parent
 

@@ -1,0 +1,205 @@
+"""Each fuzzer makes one bad input from a random generator, and says what became of it. An exception is a fault."""
+
+import contextlib
+import io
+import json
+import re
+import zipfile
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from support import RANK_SUM, ROW_NORM
+from support.ptx import bundle, wrap
+from test_known_faults import ALLOCATE, COMMIT, FREE, INIT, MMA, ONE_LAUNCH, build
+
+from warpsmith.bundle.format import Bundle, BundleError
+from warpsmith.emulator import _core, ptx, tensor_map
+from warpsmith.emulator.findings import verdict_of
+from warpsmith.emulator.machine import MEMORY_BUDGET, Access, Machine, load_program
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.gates import check_resources, run_gates
+from warpsmith.evaluators.timing.estimate import estimate
+from warpsmith.evaluators.timing.launch import Untimeable
+from warpsmith.hardware import GPUS
+from warpsmith.kernels.target import find_target
+
+GPU = GPUS["gb300"]
+TOKEN = re.compile(r"%?\w[\w:]*|.|\n")
+PIECES = [*'{}[]();,.|@!%+-<>"=: \n\0é', "/*", "*/", "//", "0f", "0d", "0x", "9" * 30, ".reg", ".align", ".v4", ".b8", ".entry", ".func", ".const", ".local"]  # fmt: skip
+JSON_VALUES = [None, True, -1, 0, 1, 1.5, 1 << 70, float("nan"), float("inf"), "", "a", "\ud800", [], {}, [[]], [1, 1, 1], {"a": 1}]  # fmt: skip
+SIZE, GUARD = 8192, 4096
+NUMBERS = [0, 1, 2, 3, 7, 8, 16, 31, 32, 33, 64, 255, 256, 512, 1024, 1040, 4096, 5104, 0xFFFF, 1 << 16, 1 << 21, 1 << 24, 2 << 24 | 1024, 1 << 31, 0xFFFFFFFF]  # fmt: skip
+# %b + 4096 holds a tensor map of %a.
+EXOTIC = [
+    f"""{INIT.format(1)} bar.sync 0; add.u64 %d0, %b, 4096; @%first mbarrier.arrive.expect_tx.shared.b64 _, [%s], 1024;
+@%first cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%s+1024], [%d0, {{0, 1}}], [%s], 1;
+@%first cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%d0, {{8, 3}}], [%s+1024]; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;""",
+    f"""{INIT.format(1)} {ALLOCATE} {MMA} @%first tcgen05.cp.cta_group::1.32x128b.warpx4 [%r9+16], %d7;
+@%first tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [%r9], %d7, %d7, 0x8821400, [%r9+16], [%r9+20], 1;
+@%first tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale.block16 [%r9], %d7, %d7, 0x8020480, [%r9+16], [%r9+20], 1;
+mov.u32 %r0, 0; @%first tcgen05.mma.cta_group::1.kind::tf32 [%r9], [%r9+24], %d7, 0x8030910, {{%r0, %r0, %r0, %r0}}, %first, 2; {COMMIT}
+tcgen05.st.sync.aligned.16x32bx2.x2.b32 [%r9], 4, {{%t, %t}}; tcgen05.ld.sync.aligned.16x128b.x1.b32 {{%r0, %r1}}, [%r9]; {FREE}""",
+    """mad.lo.u32 %r5, %t, 16, %s; stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%r5], {%t, %t}; ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%r0, %r1, %r2, %r3}, [%r5];
+mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e5m2.f32 {%r4, %r5, %r6, %r7}, {%r0, %r1, %r2, %r3}, {%r0, %r1}, {%t, %t, %t, %t};
+L: atom.add.u32 %r4, [%a], 1; shfl.sync.up.b32 %r5|%p0, %r4, 1, 0, -1; redux.sync.min.s32 %r6, %r5, -1; setp.lt.u32 %p0, %r6, 64; @%p0 bra L;""",
+    f"""{INIT.format(1)} bar.sync 0; st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%s+64], {{%t, 2}}, [%s];
+red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.u32 [%s+64], %t, [%s]; cp.async.cg.shared.global [%s+128], [%a], 16, 4;
+mov.u64 %d1, 0x30000000000; multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v2.bf16x2 {{%r0, %r1}}, [%d1+8]; multimem.st.global.f32 [%d1], %r0;""",
+]
+CORPUS = [(build(body, False), shape) for body, shape, _ in ONE_LAUNCH.values() if shape.get("blocks", 1) < 5]
+CORPUS += [(body, {}) for body in EXOTIC] * 6
+
+
+@contextlib.contextmanager
+def guarded_buffers(rng):
+    memory = np.full(2 * SIZE + 3 * GUARD, 0x5A, np.uint8)
+    a, b = memory[GUARD : GUARD + SIZE], memory[2 * GUARD + SIZE : -GUARD]
+    a[:] = b[:] = 0
+    b[4096:4224] = list(tensor_map.encode(1 << 40, "float32", (64, 32), (256,), (32, 8), 128))
+    for _ in range(rng.choice([0, 0, 1, 3])):
+        b[4096 + rng.randrange(64)] ^= 1 << rng.randrange(8)
+    yield a, b
+    a[:] = b[:] = 0x5A
+    assert (memory == 0x5A).all()
+
+
+def damaged(body, rng):
+    tokens = TOKEN.findall(body)
+    numbers, registers = ([i for i, token in enumerate(tokens) if test(token[0])] for test in (str.isdigit, "%".__eq__))
+    for _ in range(rng.randint(1, 3)):
+        choice = rng.random()
+        if choice < 0.6 and numbers:
+            at = rng.choice(numbers)
+            flipped = int(tokens[at], 0) ^ 1 << rng.randrange(32) if re.fullmatch(r"[1-9]\d*|0x\w+", tokens[at]) else 0
+            tokens[at] = str(rng.choice([flipped, rng.choice(NUMBERS)]))
+        elif choice < 0.85 and registers:
+            tokens[rng.choice(registers)] = tokens[rng.choice(registers)]
+        else:
+            tokens[rng.randrange(len(tokens))] = rng.choice([*tokens, ""])
+    return "".join(tokens)
+
+
+def parser(rng):
+    """The parser and the lowering. A long run of one piece shows a pattern that backtracks."""
+    tokens = TOKEN.findall(wrap(rng.choice(CORPUS)[0]))
+    for _ in range(rng.randint(1, 4)):
+        at, choice = rng.randrange(len(tokens) + 1), rng.random()
+        source = tokens if choice < 0.3 else TOKEN.findall(rng.choice(CORPUS)[0]) if choice < 0.6 else PIECES
+        start = rng.randrange(len(source) + 1)
+        piece = "".join(source[start : start + rng.randint(0, 4)])
+        tokens[at : at + rng.randint(0, 3)] = [piece * (30_000 // (len(piece) + 1) if rng.random() < 0.02 else 1)]
+    try:
+        assert load_program.__wrapped__("".join(tokens), "kernel0").steps[-1].op == _core.Op.Exit
+    except ptx.PtxError:
+        return "refused"
+    return "lowered"
+
+
+def bundle_reader(rng):
+    """Damage to the zip, or a whole zip around damaged JSON. What is accepted must be safe to use."""
+    data = bundle("st.global.u32 [%mine], %t;").to_bytes()
+    if rng.random() < 0.5:
+        for _ in range(rng.randint(1, 4)):
+            at = rng.choice([rng.randrange(len(data)), rng.randrange(40), len(data) - rng.randrange(1, 200)])
+            data = data[:at] + rng.choice([rng.randbytes(1), b"\xff" * 4, b"\0"]) + data[at + rng.choice([0, 1, 1, 1, 4]) :]  # fmt: skip
+    else:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        members["bundle.json"] = json.dumps(damaged_json(json.loads(members["bundle.json"]), rng))
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w", rng.choice([0, 8, 12, 14])) as archive:
+            for name, content in members.items():
+                archive.writestr(name, content)
+        data = bytearray(buffer.getvalue())
+        data[rng.randrange(len(data))] ^= rng.random() < 0.3
+    try:
+        read = Bundle.from_bytes(bytes(data))
+        assert Bundle.from_bytes(read.to_bytes()).fingerprint() == read.fingerprint()
+        check_resources(GPU, read)
+        machine = Machine(GPU, budget=20_000, sources={})
+        machine.enqueue(read, {name: machine.add_buffer(name, np.zeros(SIZE, np.uint8)) for name in "ab"})
+        return verdict_of(machine.run())
+    except BundleError:
+        return "refused"
+
+
+def damaged_json(value, rng):
+    if not (isinstance(value, list | dict) and value) or rng.random() < 0.1:
+        return rng.choice(rng.choice([JSON_VALUES, NUMBERS]))
+    key = rng.choice([*value, "launches"] if isinstance(value, dict) else range(len(value)))
+    if rng.random() < 0.1 and (isinstance(value, list) or key in value):
+        del value[key]
+    else:
+        value[key] = damaged_json(value.get(key) if isinstance(value, dict) else value[key], rng)
+    return value
+
+
+def executor(rng):
+    """Damaged kernels in sequence and on several ranks, then the timing model on the trace of those that are clean."""
+    ranks = rng.choice([1, 1, 1, 2])
+    machine = Machine(GPU, ranks, budget=20_000, trace=True, schedule_seed=rng.randrange(3), sources={})
+    with guarded_buffers(rng) as (a, b):
+        symbols = {"a": machine.add_buffer("a", a, rng.choice([Access.READ_WRITE, Access.UNWRITTEN])), "b": machine.add_buffer("b", b)}  # fmt: skip
+        machine.add_multicast("both", list(symbols.values()), SIZE)
+        for number in range(rng.choice([1, 1, 2, 3])):
+            body, shape = rng.choice(CORPUS)
+            whole = bundle(body, **shape)
+            other = rng.choice([{}, {}, {"pdl": True}, {"block": (rng.randint(1, 130), 1, 1)}, {"grid": (2, 2, 1), "cluster": (2, 1, 1)}])  # fmt: skip
+            launches = (replace(whole.launches[0], **other),)
+            try:
+                machine.enqueue(
+                    replace(whole, ptx=wrap(damaged(body, rng)), launches=launches), symbols, number % ranks
+                )
+            except BundleError:
+                return "refused"
+        verdict = verdict_of(machine.run())
+    if verdict == "clean":
+        with contextlib.suppress(Untimeable):
+            assert estimate(GPU, machine).us > 0
+    return verdict
+
+
+def core(rng):
+    """Below the lowering, so that the core's own validation is all that stands in the way."""
+    body, shape = rng.choice(CORPUS)
+    steps = load_program(wrap(body), "kernel0").steps
+    kernel, victim = _core.Kernel(NUMBERS, [], b"", 256, 0, 16), rng.choice(steps)
+    changes = {
+        "op": rng.choice(list(_core.Op)), "form": rng.randrange(40), "flags": rng.getrandbits(16), "width": rng.randrange(9),
+        "space": rng.choice(list(_core.Space)), "scope": rng.choice(list(_core.Scope)), "count": rng.randrange(9),
+        "offset": rng.choice([*NUMBERS, -1, 2**63 - 1, -(2**63)]), "target": rng.choice(NUMBERS),
+    }  # fmt: skip
+    for position, step in enumerate(steps):
+        step = replace(step, **dict(rng.sample(list(changes.items()), 2))) if step is victim else step
+        results, sources, guard = ([w % 256 if w >= 0 else ~(~w % len(NUMBERS)) for w in words] for words in (step.results, step.sources, step.guard))  # fmt: skip
+        kernel.append(step.op, results, sources, guard, step.form, step.flags, step.space, step.scope, step.width, step.count, step.offset, step.target, position)  # fmt: skip
+    core = _core.Machine(1, 4, 0, 0, 20_000, True, MEMORY_BUDGET)
+    with guarded_buffers(rng) as buffers, contextlib.suppress(ValueError):
+        parameters = b"".join(core.add_buffer(each, 0).to_bytes(8, "little") for each in buffers)
+        core.add_launch(
+            0, kernel, (1, 1, 1), (shape.get("threads", 32), 1, 1), (1, 1, 1), 4096, False, True, 1, parameters
+        )
+        core.run()
+        return "ran"
+    return "refused"
+
+
+@cache
+def compiled(name):
+    with Evaluator(target := find_target(name), Options(GPU, workers=1)) as evaluator:
+        case = min(
+            (case for case in target.contract.cases if case.quick and case.timed), key=target.contract.moved_bytes
+        )
+        return target.contract, case, evaluator.bundle(target.candidate(), case), target.candidate()
+
+
+def real_kernel(rng, names=(ROW_NORM, RANK_SUM, "attn_res", "kda_decode", "projection", "mla_decode", "moe_experts")):
+    """The compiler's own PTX with a few lines damaged, through all the gates."""
+    contract, case, whole, candidate = compiled(str(rng.choice(names)))
+    lines = whole.ptx.split("\n")
+    for at in rng.sample([at for at, line in enumerate(lines) if re.match(r"\s+[@a-z].*;", line)], rng.randint(1, 2)):
+        lines[at] = damaged(lines[at], rng)
+    return run_gates(contract, case, GPU, replace(whole, ptx="\n".join(lines)), candidate, 0).outcome
+
+
+FUZZERS = {each.__name__: each for each in (parser, bundle_reader, executor, core, real_kernel)}
