@@ -20,6 +20,9 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2
 
+test-install: setup
+	$(BIN)/pytest tests/install
+
 test-targets: setup
 	$(BIN)/pytest --numprocesses 2 tests/targets
 

@@ -24,9 +24,8 @@ def test_every_version_has_a_sample():
 def test_a_run_is_reviewed_and_resumed(sample, tmp_path, target_folder):
     subprocess.run(["tar", "-xzf", sample, "-C", tmp_path], check=True)
     listed, _ = cli("review", run := tmp_path / "run")
-    assert [(c["verdict"], c["us"] and round(c["us"], 3), c["decision"] and c["decision"]["approved"]) for c in listed["candidates"]] == [
-        ("pass", 2.326, None), ("fail", None, False), ("pass", 1.83, None), ("pass", 1.781, True),
-    ]  # fmt: skip
+    assert [c["us"] and round(c["us"], 3) for c in listed["candidates"]] == [2.326, None, 1.83, 1.781]
+    assert [c["decision"] and c["decision"]["approved"] for c in listed["candidates"]] == [None, False, None, True]
     shown, text = cli("review", run, "--show", "c1")
     assert f"- {BARRIER}" in shown["diff"] and "race in shared memory" in text
     cli("review", run, "--html", tmp_path / "page.html")

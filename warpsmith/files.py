@@ -28,25 +28,44 @@ def read_text(path: Path) -> str:
 def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
     """A `durable` file is on the disk before it has its name, so that a power cut leaves no empty one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    with naming(path):
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                if durable:
+                    os.fsync(descriptor)
+            os.chmod(temporary, 0o644)
+            os.replace(temporary, path)
+        except BaseException:
+            Path(temporary).unlink(missing_ok=True)
+            raise
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write names no file, or only a temporary one."""
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            if durable:
-                os.fsync(descriptor)
-        os.chmod(temporary, 0o644)
-        os.replace(temporary, path)
-    except BaseException:
-        os.unlink(temporary)
+        yield
+    except OSError as error:
+        error.filename = str(path)
         raise
+
+
+def require_writable(path: Path) -> None:
+    """Of a folder, or of the place for it. Hours of work must not end in that error."""
+    nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file, and a folder is needed")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write to {nearest}: it is read-only")
 
 
 @contextlib.contextmanager
 def held(folder: Path) -> Iterator[None]:
     """Makes the folder, and keeps other commands out of it."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, and a folder is needed")
+    require_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -107,7 +107,7 @@ def bundle_reader(rng):
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}
         members["bundle.json"] = json.dumps(damaged_json(json.loads(members["bundle.json"]), rng))
-        with zipfile.ZipFile(buffer := io.BytesIO(), "w", rng.choice([0, 8, 12, 14])) as archive:
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w", rng.choice([0, 8] * 20 + [12, 14])) as archive:
             for name, content in members.items():
                 archive.writestr(name, content)
         data = bytearray(buffer.getvalue())

@@ -4,9 +4,11 @@ import contextlib
 import json
 import queue
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from warpsmith.bundle.format import Bundle, BundleError, launches_from_json
 from warpsmith.errors import CandidateError, InputError, ToolFault
 
 MAX_SOURCE_BYTES = 256 << 10
+_WORKING_ROOM = 32 << 20
 _START = (
     "import sys; sys.path.append(sys.argv[1]); from warpsmith.bundle.server import serve; "
     "sys.path.pop(); serve(sys.argv[2:])"
@@ -96,6 +99,7 @@ class Compiler:
         self._helper_modules = helper_modules
         self._idle: queue.SimpleQueue[_Server] = queue.SimpleQueue()
         self._servers: list[_Server] = []
+        self._closed, self._changing = False, threading.Lock()
 
     def warm_up(self, servers: int) -> None:
         """Starts servers ahead of need, without waiting for them."""
@@ -105,6 +109,14 @@ class Compiler:
     def compile(self, request: Request) -> Bundle:
         if len(request.source.encode(errors="replace")) > MAX_SOURCE_BYTES:
             raise CandidateError(f"kernel.py is larger than {MAX_SOURCE_BYTES >> 10} KB")
+        try:
+            return self._compile(request)
+        except CandidateError:  # the compilers report a failed write as they report a bad kernel
+            if shutil.disk_usage(folder := tempfile.gettempdir()).free < _WORKING_ROOM:
+                raise ToolFault(f"the disk of {folder} is full; free some space, or set TMPDIR") from None
+            raise
+
+    def _compile(self, request: Request) -> Bundle:
         reply = self._ask(asdict(request) | self._options)
         if "fault" in reply:
             raise ToolFault(reply["fault"])
@@ -121,12 +133,17 @@ class Compiler:
         return assemble(ptx, launches, request.arch, [output] if re.search("(?i)warning", output) else [])
 
     def close(self) -> None:
-        while self._servers:
-            self._servers.pop().close()
+        with self._changing:
+            self._closed = True
+            while self._servers:
+                self._servers.pop().close()
 
     def _start(self) -> _Server:
-        self._servers.append(server := _Server(self._python, self._helper_modules))
-        return server
+        with self._changing:
+            if self._closed:  # by Ctrl-C, under a thread that would otherwise compile on and hold up the exit
+                raise ToolFault("the compiler is closed")
+            self._servers.append(server := _Server(self._python, self._helper_modules))
+            return server
 
     def _ask(self, request: dict[str, Any], retries: int = 2) -> dict[str, Any]:
         try:
@@ -138,7 +155,7 @@ class Compiler:
         try:
             reply = server.ask(request)
         except ToolFault:
-            if retries and server in self._servers:  # else it was we who closed it
+            if retries:
                 return self._ask(request, retries - 1)
             raise
         self._idle.put(server)

@@ -26,7 +26,7 @@ from warpsmith.cli import (
     targets,
     tune,
 )
-from warpsmith.errors import GateFailure, InputError, ToolFault
+from warpsmith.errors import describe, exit_status
 
 app = typer.Typer(
     help="Optimize CuTe DSL decode kernels with a language model, and check them on a CPU.",
@@ -65,11 +65,8 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("WARPSMITH_DEBUG"):
             raise
-        expected = isinstance(error, InputError | GateFailure | ToolFault | OSError)
-        message = (
-            str(error) if expected else f"warpsmith failed with {error!r}; set WARPSMITH_DEBUG=1 for the traceback"
-        )
+        message = describe(error)
         print(f"error: {message}", file=sys.stderr)
         if "--json" in sys.argv:
             print(json.dumps({"error": message}))
-        sys.exit(2 if isinstance(error, InputError) else 1 if isinstance(error, GateFailure) else 3)
+        sys.exit(exit_status(error))

@@ -6,6 +6,7 @@ import typer
 
 from warpsmith.cli import common
 from warpsmith.errors import InputError, unknown
+from warpsmith.files import require_writable
 
 
 def export(
@@ -51,8 +52,7 @@ def export(
     tp, drafts = tp or 8, drafts or 0
     counts = tuple(plan.rows) if plan else default_rows(drafts)
     counts = counts if rows is None else common.whole_numbers("--rows", rows, MAX_ROWS)
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file; --out takes a folder")
+    require_writable(out)
     targets = list(dict.fromkeys(name.lower() for name in target or TARGETS))
     if strangers := [name for name in targets if name not in TARGETS]:
         raise InputError(unknown("target", strangers[0], TARGETS))

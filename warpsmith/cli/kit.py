@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from warpsmith.cli import common
-from warpsmith.files import read_text, write_atomically
+from warpsmith.files import read_text, require_writable, write_atomically
 from warpsmith.hardware import gpu_for_arch
 from warpsmith.kernels.target import find_target
 
@@ -36,6 +36,7 @@ def kit(
 
     if results:
         raise typer.Exit(_import(results, run_dir, Terminal(as_json), as_json))
+    require_writable(out)
     with Run(run_dir) if run_dir else contextlib.nullcontext() as run, Terminal(as_json) as terminal:
         options = common.evaluator_options(
             gpu or (run.header.gpu if run else None), True, compile_seconds, allow_unsandboxed

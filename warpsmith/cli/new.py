@@ -7,7 +7,7 @@ import typer
 
 from warpsmith.cli import common
 from warpsmith.errors import InputError
-from warpsmith.files import read_text, write_atomically
+from warpsmith.files import read_text, require_writable, write_atomically
 from warpsmith.kernels.target import CONTRACT, KERNEL, SPACE
 
 SCAFFOLD = Path(__file__).parent / "scaffold"
@@ -19,8 +19,7 @@ def new(
 ) -> None:
     """Start a target of your own, with a small kernel that passes."""
     names = KERNEL, CONTRACT, SPACE
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, and a target is a folder")
+    require_writable(folder)
     if present := [name for name in names if (folder / name).exists()]:
         raise InputError(f"{folder} has {', '.join(present)} already; choose another folder")
     for name in names:

@@ -7,7 +7,7 @@ import typer
 
 from warpsmith.cli import common
 from warpsmith.errors import InputError
-from warpsmith.files import write_atomically
+from warpsmith.files import require_writable, write_atomically
 from warpsmith.kernels.target import TUNED, find_target
 
 
@@ -32,6 +32,8 @@ def tune(
     target = find_target(name)
     if save and kernel:
         raise InputError("--save stores parameters for the target's own kernel.py, so it cannot go with --kernel")
+    if save:
+        require_writable(target.folder)
     options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
 
     from warpsmith.cli.terminal import Terminal

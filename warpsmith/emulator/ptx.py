@@ -83,7 +83,7 @@ class Module:
     files: dict[int, str] = field(default_factory=dict)
 
 
-_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/|(/\*).*', re.DOTALL)  # one that never ends is refused
 _TOP = re.compile(
     r"""\s*(?:
         \.(?:version\s+[\d.]+|target\s+\w+(?:\s*,\s*\w+)*|address_size\s+64|pragma\s+"[^"\n]*"\s*;)
@@ -127,7 +127,7 @@ def type_bits(name: str) -> int | None:
 
 
 def parse(text: str) -> Module:
-    text = _COMMENT.sub(lambda match: match[1] or " ", text).rstrip()
+    text = _COMMENT.sub(lambda match: match[1] or match[2] or " ", text).rstrip()
     module, at = Module(), 0
     while at < len(text):
         match = _expect(_TOP, text, at)

@@ -5,6 +5,7 @@ import random
 import secrets
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
@@ -15,7 +16,7 @@ from typing import Self
 from warpsmith.bundle.compiler import Limits, Request
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.contracts.spec import Case, Contract
-from warpsmith.errors import CandidateError, InputError, ToolFault
+from warpsmith.errors import CandidateError, InputError, describe
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
 from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, vet
 from warpsmith.evaluators.measure import CANDIDATE
@@ -273,7 +274,9 @@ class Evaluator:
         except InputError:
             raise
         except Exception as error:
-            problem = str(error) if isinstance(error, ToolFault) else f"warpsmith failed: {error!r}"
+            if os.environ.get("WARPSMITH_DEBUG"):
+                traceback.print_exc()
+            problem = describe(error)
             result = CaseResult(case=case.name).stopped("sync" if compiled else "compile", "error", problem)
         result = excuse_unknown(result) if self._accept_unknown else result
         if result.outcome != "pass":

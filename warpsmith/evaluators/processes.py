@@ -11,11 +11,12 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from warpsmith.device.jobs import python_module
-from warpsmith.errors import CandidateError, InputError, ToolFault
+from warpsmith.errors import CandidateError, InputError, ToolFault, describe
 
 RETRIES = 2
 Outcome = tuple[Any, Exception | None]
@@ -28,7 +29,7 @@ def guarded(function: Callable[..., Any], *arguments: Any) -> Outcome:
     except (CandidateError, InputError, ToolFault) as error:
         return None, error
     except Exception as error:
-        return None, ToolFault(f"warpsmith failed: {error!r}")
+        return None, ToolFault(traceback.format_exc() if os.environ.get("WARPSMITH_DEBUG") else describe(error))
 
 
 def unwrapped(outcome: Outcome) -> Any:

@@ -52,8 +52,10 @@ class Counts(BaseModel):
     """From rank to rank, likewise."""
 
     def __str__(self) -> str:
-        hops = f", {self.hops} hops with {self.nvlink_bytes / 1e6:.2f} MB" * bool(self.hops)
-        return f"{self.launches} launches, {self.hbm_bytes / 1e6:.2f} MB of HBM, {self.round_trips} round trips{hops}"
+        launches = f"{self.launches} launch{'es' * (self.launches != 1)}"
+        trips = f"{self.round_trips} round trip{'s' * (self.round_trips != 1)}"
+        hops = f", {self.hops} hop{'s' * (self.hops != 1)} with {self.nvlink_bytes / 1e6:.2f} MB" * bool(self.hops)
+        return f"{launches}, {self.hbm_bytes / 1e6:.2f} MB of HBM, {trips}{hops}"
 
 
 class Profile(BaseModel):

@@ -1,6 +1,8 @@
 """The run's own git repository: a commit and a branch for each candidate."""
 
+import contextlib
 import io
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -22,7 +24,8 @@ class Lineage:
         if writable:
             for lock in path.rglob("*.lock"):
                 lock.unlink()
-            git.Repo.init(path, bare=True, initial_branch="best", expand_vars=False).close()
+            with self._writing():
+                git.Repo.init(path, bare=True, initial_branch="best", expand_vars=False).close()
 
     @cached_property
     def _repo(self) -> git.Repo:
@@ -46,7 +49,8 @@ class Lineage:
         return commit.hexsha
 
     def point(self, branch: str, commit: str) -> None:
-        self._repo.git.update_ref(f"refs/heads/{branch}", commit)
+        with self._writing():
+            self._repo.git.update_ref(f"refs/heads/{branch}", commit)
 
     def read(self, commit: str) -> Candidate:
         try:
@@ -58,6 +62,14 @@ class Lineage:
     def close(self) -> None:
         if "_repo" in vars(self):
             self._repo.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except git.GitCommandError as error:
+            reason = error.stderr.strip().removeprefix("stderr: ")
+            raise ToolFault(f"git cannot write to {self._path}: {reason}") from None
 
     def _store(self, kind: str, data: bytes) -> bytes:
         return bytes(self._repo.odb.store(IStream(kind.encode(), len(data), io.BytesIO(data))).binsha)

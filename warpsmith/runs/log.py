@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from warpsmith.errors import InputError
-from warpsmith.files import digest, drop_torn_line, write_atomically
+from warpsmith.files import digest, drop_torn_line, naming, write_atomically
 
 
 class Log:
@@ -40,7 +40,7 @@ class Log:
     def append(self, **fields: Any) -> dict[str, Any]:
         record = dict(json.loads(json.dumps(fields)))
         try:
-            with self.path.open("ab") as file:
+            with naming(self.path), self.path.open("ab") as file:
                 file.write(json.dumps(record | {"sum": self._next_sum(record)}).encode() + b"\n")
                 file.flush()
                 os.fsync(file.fileno())

@@ -1,5 +1,6 @@
 """A run folder. The ledger is the truth: everything here is rebuilt from it, so a killed run resumes."""
 
+import contextlib
 import datetime
 import fcntl
 import math
@@ -60,9 +61,6 @@ class Run:
 
     @classmethod
     def open_or_create(cls, folder: Path, target: Target, gpu: str, source: Source) -> "Run":
-        from warpsmith.contracts import captures  # it loads torch, which a review does without
-
-        given = target.contract.source, target.contract.capture_hashes
         if not (folder / HEADER).exists():
             if folder.exists() and (
                 not folder.is_dir() or any(not p.name.startswith(f".{HEADER}") for p in folder.iterdir())
@@ -72,23 +70,11 @@ class Run:
             write_atomically(
                 folder / HEADER, Header(id=run_id, target=target.name, gpu=gpu, source=source).model_dump_json(indent=1)
             )
-        run = cls(folder)
-        header, contract = run.header, folder / CONTRACT
-        if (header.target, header.gpu, header.source) != (target.name, gpu, source):
-            problem = (
-                f"is for {header.target} with {header.source} times on {header.gpu}, "
-                f"not {target.name} with {source} times on {gpu}"
-            )
-        elif contract.exists() and (read_text(contract), captures.hashes(captures.files_in(folder))) != given:
-            problem = f"was made with another version of {target.contract.path}"
-        else:
-            if not run.ledger.records:
-                captures.copy_to(folder, target.contract.captures)
-                write_atomically(contract, target.contract.source)
-                run.record("opened", files={name: digest(read_text(folder / name)) for name in (HEADER, CONTRACT)})
-            return run
-        run.close()
-        raise InputError(f"the run in {folder} {problem}; start a new one")
+        with contextlib.ExitStack() as on_error:
+            run = on_error.enter_context(cls(folder))
+            run._adopt(target, gpu, source)
+            on_error.pop_all()
+        return run
 
     def __enter__(self) -> Self:
         return self
@@ -218,6 +204,24 @@ class Run:
         with self.mutex:
             self.require_open()
             self._apply(self.ledger.append(event=event, **fields))
+
+    def _adopt(self, target: Target, gpu: str, source: Source) -> None:
+        """A new run takes the target's contract, and one that has begun must have it."""
+        from warpsmith.contracts import captures  # it loads torch, which a review does without
+
+        folder, header, contract = self.folder, self.header, target.contract
+        if (header.target, header.gpu, header.source) != (target.name, gpu, source):
+            raise InputError(
+                f"the run in {folder} is for {header.target} with {header.source} times on {header.gpu}, "
+                f"not {target.name} with {source} times on {gpu}; start a new one"
+            )
+        if not self.ledger.records:
+            captures.copy_to(folder, contract.captures)
+            write_atomically(folder / CONTRACT, contract.source)
+            self.record("opened", files={name: digest(read_text(folder / name)) for name in (HEADER, CONTRACT)})
+        kept = read_text(folder / CONTRACT), captures.hashes(captures.files_in(folder))
+        if kept != (contract.source, contract.capture_hashes):
+            raise InputError(f"the run in {folder} was made with another version of {contract.path}; start a new one")
 
     def _load(self) -> None:
         try:

@@ -46,7 +46,9 @@ class TracedLaunch:
     def __init__(self, machine: Machine, index: int, file: str | None) -> None:
         queued, trace = machine.launches[index], machine.trace(index)
         if trace.truncated:
-            raise Untimeable("a warp runs too long for the timing model's trace; spread its work over more warps")
+            raise Untimeable(
+                "a warp's trace for the timing model is over 131,072 entries; spread its work over more warps"
+            )
         launch, resources = queued.launch, queued.resources
         self.pdl, self.instructions, self._stages = launch.pdl, int(trace.instructions), Stages(queued.program, file)
         self.shape = LaunchProfile(
