@@ -43,6 +43,7 @@ def exit_status(error: Exception) -> int:
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """Says that `name` is no valid `what`, and what would be."""
     names = list(known)
-    nearest = difflib.get_close_matches(str(name), names, n=1)
-    advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names) or 'nothing'}"
+    by_lower = {each.lower(): each for each in names}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
+    advice = f"did you mean {by_lower[nearest[0]]!r}?" if nearest else f"choose from {', '.join(names) or 'nothing'}"
     return f"unknown {what} {name!r}; {advice}"

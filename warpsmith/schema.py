@@ -29,7 +29,9 @@ def parse_toml(text: str, where: str, model: type[Model]) -> Model:
     try:
         return model.model_validate(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{where}: {error}") from None
+        at = re.search(r"at line (\d+)", str(error))
+        shown = ": " + ascii(text.split("\n")[int(at[1]) - 1][:80]) if at else ""  # it may hold what cannot be seen
+        raise InputError(f"{where}: {error}{shown}") from None
     except pydantic.ValidationError as error:
         message, path = explain(error, model)
         raise InputError(f"{where}:{line_of(text, path)}: {message}") from None
@@ -80,6 +82,8 @@ def explain(error: pydantic.ValidationError, model: type[pydantic.BaseModel]) ->
             break  # the rest names a member of a union
         path += [part] * isinstance(part, str)  # type: ignore[list-item]
     message = first["msg"].removeprefix("Value error, ")
+    if message.startswith("Input should") and not isinstance(first["input"], dict | list):
+        message += f", and is {first['input']!r:.60}"
     return f"{'.'.join(path)}: {message}" if path else message, path
 
 

@@ -11,10 +11,8 @@ from warpsmith.errors import GateFailure, InputError
 from warpsmith.files import held, write_atomically
 
 if TYPE_CHECKING:
-    from warpsmith.cli.screen import Screen
     from warpsmith.kernels.target import Candidate
     from warpsmith.search_spaces.drafts import Choice
-    from warpsmith.serving.draft.plan import Plan
 
 Milliseconds = Annotated[float | None, typer.Option(min=1e-6, help="A latency bound, at every batch size.")]
 
@@ -71,6 +69,7 @@ def draft(
     """Tune speculative decoding, together with the tile parameters of the rows that it gives."""
     common.require_finite(**locals())
 
+    from warpsmith.cli.draft_text import show
     from warpsmith.cli.screen import Screen
     from warpsmith.search_spaces.drafts import MAX_DRAFTS, Goal, best_of, search
     from warpsmith.serving.ab import facts
@@ -154,7 +153,7 @@ def draft(
     plan = make_plan(goal, base, choices, best, inputs=inputs, **fields)
     write_atomically(folder / FILE, plan.model_dump_json(indent=1))
     write_atomically(folder / "draft.html", plot.page(plan))
-    _show(screen, plan, folder)
+    show(screen, plan, folder)
     if as_json:
         common.emit(json.dumps({**plan.model_dump(mode="json"), "folder": str(folder.resolve())}))
     raise typer.Exit(1 if stopped == "interrupted" else 0)
@@ -210,26 +209,3 @@ def _approved(folders: list[Path], gpu: str) -> dict[str, "Candidate"]:
             candidates, best = [each.candidate for each in selection.approved(run, gpu)], run.best
             found[run.header.target] = own if best and (own := run.candidate(best)) in candidates else candidates[-1]
     return found
-
-
-def _show(screen: "Screen", plan: "Plan", folder: Path) -> None:
-    label = plan.source + ", SYNTHETIC acceptance" * plan.synthetic_acceptance
-    rows = [
-        [
-            str(trial.block), " ".join(trial.options.values()),
-            ", ".join(str(point.batch) for point in trial.points if point.drafts),
-            f"{trial.tps:.1f}" if trial.tps else trial.problem.split("\n")[0],
-        ]
-        for trial in sorted(plan.trials, key=lambda trial: trial.block)
-    ]  # fmt: skip
-    screen.table(f"Trials: tok/s {plan.objective}, {label}", ["drafts", "sampling", "on at batch", "tok/s"], rows)
-    rows = [
-        [str(p.batch), str(p.drafts), str(p.rows), f"{p.tokens_a_step:.2f}", f"{p.step_ms:.2f}", f"{p.user_tps:.1f}"]
-        for p in plan.best.points
-    ]
-    screen.table(f"The best, {label}", ["batch", "drafts", "rows", "tokens a step", "ms a step", "tok/s a user"], rows)
-    screen.table("Inputs", ["", "from"], [list(pair) for pair in plan.inputs.items()])
-    screen.say(f"\n{plan.summary}", "bold")
-    for note in plan.notes:
-        screen.say(note, "yellow")
-    screen.say(f"\nGive vLLM: {plan.arguments}\nThe plot is {folder / 'draft.html'}. To export: --draft-plan {folder}")

@@ -32,7 +32,8 @@ def optimize(
         str | None, typer.Option(envvar="OPENAI_BASE_URL", help="Of an OpenAI-compatible endpoint.")
     ] = None,
     api: Annotated[
-        Literal["chat", "responses"] | None, typer.Option(help="Default: chat with a base URL, else responses.")
+        Literal["chat", "responses"] | None,
+        typer.Option(case_sensitive=False, help="Default: chat with a base URL, else responses."),
     ] = None,
     api_key_env: Annotated[
         str, typer.Option(metavar="NAME", help="The variable that holds the key.")

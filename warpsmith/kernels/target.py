@@ -59,13 +59,9 @@ class Candidate:
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], where: str = TUNED) -> "Candidate":
-        try:
-            tuned = json.loads(files.get(TUNED, "{}"))
-            if not all(isinstance(entry["config"], dict) for buckets in tuned.values() for entry in buckets.values()):
-                raise TypeError("a config is not an object")
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{where} is not a file that `warpsmith tune` wrote: {error!r}") from None
-        return cls(files[KERNEL], files[SPACE], tuned)
+        from warpsmith.kernels.space import parse_tuned
+
+        return cls(files[KERNEL], files[SPACE], parse_tuned(files.get(TUNED, "{}"), where))
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Candidate":

@@ -11,7 +11,7 @@ from warpsmith.errors import InputError
 from warpsmith.files import read_text
 
 
-class ModelShape(pydantic.BaseModel, frozen=True, extra="forbid"):
+class ModelShape(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """The fields of a model's config.json that our kernels are compiled for. The defaults are Kimi K3's."""
 
     hidden_size: pydantic.PositiveInt = 7168

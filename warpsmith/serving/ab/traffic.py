@@ -8,13 +8,16 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from warpsmith.errors import InputError
+from warpsmith.errors import InputError, unknown
 from warpsmith.files import read_text
 from warpsmith.schema import json_lines
 
 MAX_TASKS, MAX_TOKENS = 100_000, 2_000_000
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 Message = dict[str, Any]
-Tokens = Annotated[int, pydantic.Field(ge=1, le=MAX_TOKENS)]
+# pandas writes the whole numbers of a column with gaps as 300.0.
+Whole = Annotated[int, pydantic.BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)]
+Tokens = Annotated[Whole, pydantic.Field(ge=1, le=MAX_TOKENS)]
 # Common enough to be one token each, after a space, in the usual vocabularies.
 _WORDS = """
     file line test code class value type name list index call return error case run build read write path data key
@@ -59,7 +62,7 @@ class TraceTurn(SubRequest):
 
 
 class TraceTask(pydantic.BaseModel, extra="forbid", strict=True):
-    shared_tokens: int = pydantic.Field(0, ge=0, le=MAX_TOKENS)
+    shared_tokens: Whole = pydantic.Field(0, ge=0, le=MAX_TOKENS)
     """A system prompt that all tasks begin with."""
     turns: list[TraceTurn] = pydantic.Field(min_length=1)
 
@@ -84,6 +87,10 @@ class Prompt(pydantic.BaseModel, extra="allow", strict=True):
                 raise ValueError(f"unknown key {key!r}; did you mean {meant[0]!r}?")
         if bool(self.prompt) == bool(self.messages):
             raise ValueError('give either "prompt" or "messages"')
+        for message in self.messages or ():
+            if (role := str(message.get("role")).strip().lower()) not in _ROLES:
+                raise ValueError(unknown("role", message.get("role"), _ROLES))
+            message["role"] = role
         return self
 
 
