@@ -12,6 +12,7 @@ setup: .venv/installed
 .venv/installed: $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q warpsmith
 	touch $@
 
 demo: setup
