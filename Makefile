@@ -19,7 +19,7 @@ demo: setup
 	$(BIN)/warpsmith optimize kda_decode
 
 test: setup
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-install: setup
 	$(BIN)/pytest tests/install

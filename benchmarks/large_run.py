@@ -4,6 +4,7 @@ The candidates are different edits of kda_decode in four lineages. To save two h
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,9 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
 from warpsmith.kernels.target import find_target
 from warpsmith.runs.store import Run
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.fake_llm import ScriptedServer
 
 CANDIDATES, LINEAGES = 2000, 4
 WARPSMITH = [sys.executable, "-m", "warpsmith"]
@@ -53,7 +57,9 @@ def main(folder: Path) -> None:
     if not folder.exists():
         build(folder)
     resume = ["optimize", "kda_decode", "--run-dir", str(folder), "--gpu", "gb300", "--estimate", "--trials", "0"]
-    timed("resume, to its end", *resume, "--model", "none", "--base-url", "http://127.0.0.1:9/v1", "--max-steps", "0")
+    os.environ["OPENAI_API_KEY"] = "dummy"
+    with ScriptedServer() as model:
+        timed("resume, to its end", *resume, "--model", "scripted", "--base-url", model.url, "--max-steps", "0")
     timed("review, in the terminal", "review", str(folder))
     began = time.perf_counter()
     with subprocess.Popen([*WARPSMITH, "review", str(folder), "--web", "--json"], stdout=subprocess.PIPE) as server:

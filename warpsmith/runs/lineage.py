@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import subprocess
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -58,6 +59,13 @@ class Lineage:
             return Candidate.from_files({blob.name: blob.data_stream.read().decode() for blob in blobs})
         except (ValueError, LookupError, OSError, git.GitError) as error:
             raise InputError(f"{self._path} does not hold commit {commit[:10]} whole: {error}") from None
+
+    def require(self, commits: list[str]) -> None:
+        """One call of git finds a missing object. Reading each commit is slow, and serves only to name it."""
+        command = ["git", f"--git-dir={self._path}", "rev-list", "--objects", "--quiet", "--stdin"]
+        if commits and subprocess.run(command, input="\n".join(commits).encode(), capture_output=True).returncode:
+            for commit in commits:
+                self.read(commit)
 
     def close(self) -> None:
         if "_repo" in vars(self):

@@ -247,6 +247,7 @@ class Run:
         if self.entries and not (self.folder / LINEAGE).is_dir():
             raise InputError(f"{self.folder / LINEAGE} is missing")
         self._lineage = Lineage(self.folder / LINEAGE, writable=bool(self._lock))
+        self._lineage.require([entry.commit for entry in self.entries.values()])
         if self._lock:
             self._export_best()
 
