@@ -27,7 +27,7 @@ def reverse(x: cute.Tensor, y: cute.Tensor, factor: cutlass.Float32, barrier: cu
 
 @cute.kernel
 def ring_kernel(data, flags_address: cutlass.Int64, out, rank: cutlass.Int32, scope: cutlass.Constexpr):
-    flags = cute.make_ptr(cutlass.Int32, flags_address, cute.AddressSpace.gmem)
+    flags = cute.make_ptr(cutlass.Int32, flags_address, cutlass.AddressSpace.gmem)
     data[rank] = rank + 10
     cute.arch.store(flags + rank, cutlass.Int32(1), sem="release", scope=scope)
     seen = cutlass.Int32(0)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 from support import BARRIER, ENDLESS, FASTER, WAIT, line_of, row_norm
@@ -14,6 +15,8 @@ from warpsmith.kernels.target import find_target
 
 STORE = "    store(out + row * cfg.width + thread * count, values * inverse * scales)\n"
 INVERSE = "    inverse = 0.5 * cute.math.rsqrt(total / cfg.width + 1e-5)\n"
+# From 4.9 the DSL refuses such a kernel before we can.
+TOO_LARGE = "240000 bytes of shared memory" if version("nvidia-cutlass-dsl") < "4.9" else "smem size in bytes 240000"
 CACHED_NORM = """    old = load(memo + row, 1)[0]
     cute.arch.sync_threads()
     if old != 0:
@@ -36,7 +39,7 @@ def test_a_good_kernel_passes_with_a_labelled_time(evaluator):
     ("edit", "gate", "outcome", "message"),
     [
         (("count = cfg", "count = = cfg"), "compile", "fail", "SyntaxError"),
-        (("Float32, cfg.warps, byte", "Float32, 60000, byte"), "compile", "fail", "shared memory"),
+        (("Float32, cfg.warps, byte", "Float32, 60000, byte"), "compile", "fail", TOO_LARGE),
         ((BARRIER, ""), "sync", "fail", "add cute.arch.sync_threads()"),
         ((WAIT, ""), "sync", "fail", "before the PDL wait"),
         (("row * stride", "(row + 1) * stride"), "sync", "fail", "out-of-bounds"),

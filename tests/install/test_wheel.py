@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from support import ROW_NORM, row_norm
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,7 +36,7 @@ def test_the_four_workflows(wheel, tmp_path):
     install = [home / "env/bin/python", "-m", "pip", "install", "--quiet", "--no-compile"]
     subprocess.run([*install, wheel, torch, "nvidia-cutlass-dsl>=4.9"], check=True)
 
-    def warpsmith(*arguments):
+    def warpsmith(*arguments, status=0):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
         done = subprocess.run(
             [home / "env/bin/warpsmith", *arguments, "--json"],
@@ -44,12 +45,16 @@ def test_the_four_workflows(wheel, tmp_path):
             capture_output=True,
             text=True,
         )
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == status, done.stderr
         return json.loads(done.stdout)
 
     found = {check["name"]: check["found"] for check in warpsmith("doctor")["checks"]}
     assert found["CuTe DSL"].startswith("4.9") and found["ray"] == found["mcp"] == "not installed"
     assert all(Path(each["kernel"]).is_relative_to(home) for each in warpsmith("targets"))
+    assert not any(case["warnings"] for case in warpsmith("evaluate", "kda_decode", "--estimate")["cases"])
+    (home / "large.py").write_text(row_norm(("Float32, cfg.warps, byte", "Float32, 60000, byte")).kernel)
+    assert "240000" in warpsmith("evaluate", ROW_NORM, "--kernel", "large.py", status=1)["failure"]["message"]
+
     run = warpsmith("optimize", "kda_decode", "--run-dir", "my run", "--trials", "0", "--estimate", "--gpu", "gb300")
     assert run["start_us"] > 1.3 * run["best_us"]
     warpsmith("review", "my run", "--html", "page.html")

@@ -6,6 +6,7 @@ into the CUDA runtime are answered here. tests/bundle/test_recorder.py pins them
 
 import contextlib
 import ctypes
+import functools
 import inspect
 import re
 import struct
@@ -34,6 +35,7 @@ _TYPES = {
     "float8_e8m0fnu": "Float8E8M0FNU",
 }  # fmt: skip
 _COOPERATIVE, _CLUSTER, _PDL = 2, 4, 6  # cudaLaunchAttributeID
+_NO_REASON = "Failure while executing pass pipeline"
 _compiling = threading.Lock()
 
 
@@ -90,8 +92,13 @@ class Recorder:
         dsl = _dialect_of(launcher)
         with _compiling, _targeting(dsl, arch), tempfile.TemporaryDirectory() as folder:
             options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --dump-dir '{folder}'"
-            options += " warnings{nvvm}" * lint
-            self._compiled = cute.compile(launcher, *arguments, CUstream(0), options=options)
+            compile_with = functools.partial(cute.compile, launcher, *arguments, CUstream(0))
+            try:
+                self._compiled = compile_with(options=options + " warnings{nvvm}" * lint)
+            except Exception as error:
+                if lint and str(error).rstrip().endswith(_NO_REASON):
+                    compile_with(options=options)  # raises the reason, which DSL 4.9 drops while it lints
+                raise
             ptx = self._compiled.__ptx__
         if not ptx or ".entry" not in ptx:
             raise CandidateError("the launcher launches no kernel")
@@ -229,8 +236,10 @@ def _device_attributes(arch: str) -> dict[int, int]:
 def _targeting(dsl: Any, arch: str) -> Iterator[None]:
     """While it traces, the DSL asks for the present GPU's architecture and limits. Answer for the target."""
     attributes = _device_attributes(arch)
+    capability = attributes[75], attributes[76]
     with (
         mock.patch.object(dsl.envar, "_arch", arch),
         mock.patch.object(cuda_helpers, "get_device_attribute", lambda key, *_, **__: attributes[int(key)]),
+        mock.patch.object(cuda_helpers, "get_compute_capability_major_minor", lambda *_, **__: capability),
     ):
         yield

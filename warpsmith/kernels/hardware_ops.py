@@ -73,7 +73,7 @@ def copy_tile(
 ) -> None:
     """A whole warp calls it. `to` is 1024-byte aligned; chunk c of row r lands at chunk c ^ (r % 8) of that row."""
     layout = _swizzled(rows, 1024 // to.dtype.width)
-    aligned = cute.make_ptr(to.dtype, to.toint(), cute.AddressSpace.smem, assumed_align=1024)
+    aligned = cute.make_ptr(to.dtype, to.toint(), cutlass.AddressSpace.smem, assumed_align=1024)
     staged = cute.make_tensor(cute.recast_ptr(aligned, layout.inner), layout.outer)
     grouped = [
         cute.group_modes(each, 0, 2) for each in (staged, cute.local_tile(box.coordinates, layout.outer.shape, tile))

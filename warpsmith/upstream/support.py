@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import cutlass
 import cutlass.cute as cute
 
 _DECODE = "vllm.models.kimi_k3.nvidia.specialized_decode.cutedsl"
@@ -26,5 +27,5 @@ def with_sms(count: int) -> Any:
 def view(pointer: cute.Pointer, shape: Sequence[int], strides: Sequence[int] = (), align: int = 16) -> cute.Tensor:
     """Row-major, unless `strides` says otherwise."""
     strides = strides or [math.prod(shape[i + 1 :]) for i in range(len(shape))]
-    aligned = cute.make_ptr(pointer.dtype, pointer.toint(), cute.AddressSpace.gmem, assumed_align=align)
+    aligned = cute.make_ptr(pointer.dtype, pointer.toint(), cutlass.AddressSpace.gmem, assumed_align=align)
     return cute.make_tensor(aligned, cute.make_layout(tuple(shape), stride=tuple(strides)))

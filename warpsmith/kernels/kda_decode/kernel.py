@@ -249,7 +249,7 @@ def load_old_taps(gOld: Any, gRows: Any, row_stride: Any, head: Any, cfg: Any) -
         if cfg.tokens > 1:
             gNew = token_row(gRows, row_stride, index - 3, cfg)
             address = Int64(cutlass.select_(index < 3, gRow.toint(), gNew.toint()))
-            gRow = cute.make_ptr(BFloat16, address, cute.AddressSpace.gmem, assumed_align=16)
+            gRow = cute.make_ptr(BFloat16, address, cutlass.AddressSpace.gmem, assumed_align=16)
         return load(gRow + conv_column(kind, head, cfg), 4)
 
     return [[vector(t + tap, kind) for tap in range(old_taps(i, cfg))] for i, (t, kind) in enumerate(conv_jobs(cfg))]

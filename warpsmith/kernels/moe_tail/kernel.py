@@ -161,7 +161,8 @@ def grid_run(width: int, plan: Plan) -> tuple[int, Any, Any]:
 
 def owners_slot(box: Mailbox, row: Any, column: Any, owned: int, plan: Plan) -> Pointer:
     """In the mailbox of the rank that owns the column, which is [ranks, rows, owned]."""
-    theirs = cute.make_ptr(BFloat16, load(box.peers + column // owned, 1)[0], cute.AddressSpace.gmem, assumed_align=16)
+    address = load(box.peers + column // owned, 1)[0]
+    theirs = cute.make_ptr(BFloat16, address, cutlass.AddressSpace.gmem, assumed_align=16)
     return theirs + ((Int32(box.rank) * plan.rows + row) * owned + column % owned)
 
 

@@ -107,7 +107,8 @@ def publish(box: Mailbox, row: Any, column: Any, values: cute.TensorSSA, how: Re
 
 def send_to_owner(box: Mailbox, row: Any, column: Any, values: cute.TensorSSA, owned: int) -> None:
     """Its mailbox is [ranks, MAX_ROWS, owned]."""
-    theirs = cute.make_ptr(BFloat16, load(box.peers + column // owned, 1)[0], cute.AddressSpace.gmem, assumed_align=16)
+    address = load(box.peers + column // owned, 1)[0]
+    theirs = cute.make_ptr(BFloat16, address, cutlass.AddressSpace.gmem, assumed_align=16)
     send(theirs + (box.rank * MAX_ROWS + row) * owned + column % owned, values.to(BFloat16))
 
 
