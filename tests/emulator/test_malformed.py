@@ -47,3 +47,16 @@ def test_spacing_and_comments_change_nothing(entry, gaps):
 @pytest.mark.parametrize("literal", ["0x1F", "037", "0b11111", "31U", "-4294967265"])
 def test_integer_literals(literal):
     assert run(f"st.global.u32 [%mine], {literal};").a[0] == 31
+
+
+@pytest.mark.parametrize(
+    ("before", "piece", "after"),
+    [
+        ("", "a", '"'), (".reg .b32", " ", ""), (".shared .", "a", "!;"), (".shared .b8 a", "[999999999]", ";"),
+        ("ld.u32 %t, [a", " ", "!]; !"), ("", "{", ""), ("} .entry ", "a", ";"), ("} .entry a", " ", ";"), ("", "/*", ""),
+    ],
+)  # fmt: skip
+def test_a_long_run_of_one_piece_is_refused(before, piece, after):
+    """In quadratic time, each of these would take hours."""
+    with pytest.raises(ptx.PtxError):
+        ptx.parse(".entry kernel0 { " + before + piece * 1_000_000 + after)

@@ -51,9 +51,10 @@ def test_the_four_workflows(wheel, tmp_path):
     found = {check["name"]: check["found"] for check in warpsmith("doctor")["checks"]}
     assert found["CuTe DSL"].startswith("4.9") and found["ray"] == found["mcp"] == "not installed"
     assert all(Path(each["kernel"]).is_relative_to(home) for each in warpsmith("targets"))
-    assert not any(case["warnings"] for case in warpsmith("evaluate", "kda_decode", "--estimate")["cases"])
+    for target in ("kda_decode", "projection"):
+        assert not any(case["warnings"] for case in warpsmith("evaluate", target, "--estimate")["cases"])
     (home / "large.py").write_text(row_norm(("Float32, cfg.warps, byte", "Float32, 60000, byte")).kernel)
-    assert "240000" in warpsmith("evaluate", ROW_NORM, "--kernel", "large.py", status=1)["failure"]["message"]
+    assert "240000" in warpsmith("evaluate", ROW_NORM, "--kernel", "large.py", status=1)["cases"][0]["problem"]
 
     run = warpsmith("optimize", "kda_decode", "--run-dir", "my run", "--trials", "0", "--estimate", "--gpu", "gb300")
     assert run["start_us"] > 1.3 * run["best_us"]

@@ -23,6 +23,7 @@ from cutlass._mlir.execution_engine import ExecutionEngine
 from cutlass.base_dsl.runtime import cuda as cuda_helpers
 from cutlass.cute.runtime import make_fake_tensor, make_ptr
 from cutlass.cutlass_dsl import CuTeDSL
+from packaging.version import Version
 
 from warpsmith.bundle.format import Launch
 from warpsmith.errors import CandidateError
@@ -35,6 +36,8 @@ _TYPES = {
     "float8_e8m0fnu": "Float8E8M0FNU",
 }  # fmt: skip
 _COOPERATIVE, _CLUSTER, _PDL = 2, 4, 6  # cudaLaunchAttributeID
+# DSL 4.9 announces a new meaning for the % of negative integers. A kernel must mean the same under each version.
+_SAME_MEANING = " --divmod-semantics=legacy" if Version(cutlass.__version__) >= Version("4.9") else ""
 _NO_REASON = "Failure while executing pass pipeline"
 _compiling = threading.Lock()
 
@@ -91,7 +94,7 @@ class Recorder:
         # Each of the DSL's dialects has a compiler of its own, which the launcher's decorator chose.
         dsl = _dialect_of(launcher)
         with _compiling, _targeting(dsl, arch), tempfile.TemporaryDirectory() as folder:
-            options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --dump-dir '{folder}'"
+            options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --dump-dir '{folder}'{_SAME_MEANING}"
             compile_with = functools.partial(cute.compile, launcher, *arguments, CUstream(0))
             try:
                 self._compiled = compile_with(options=options + " warnings{nvvm}" * lint)

@@ -83,13 +83,15 @@ class Module:
     files: dict[int, str] = field(default_factory=dict)
 
 
+_MAX_DEPTH = 256
+# Where two parts of a pattern take the same characters, the first is possessive, or a refusal takes quadratic time.
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/|(/\*).*', re.DOTALL)  # one that never ends is refused
 _TOP = re.compile(
     r"""\s*(?:
         \.(?:version\s+[\d.]+|target\s+\w+(?:\s*,\s*\w+)*|address_size\s+64|pragma\s+"[^"\n]*"\s*;)
       | \.file\s+(?P<file>\d{1,9})\s+"(?P<path>[^"\n]*)"(?:\s*,\s*\d+\s*,\s*\d+)?
       | \.section\s+[.\w]+\s*\{[^{}]*\}
-      | (?:\.(?:visible|weak)\s+)?\.entry\s+(?P<entry>[\w$]+)\s*(?:\((?P<parameters>[^()]*)\))?[^{};]*\{
+      | (?:\.(?:visible|weak)\s+)?\.entry\s+(?P<entry>[\w$]++)\s*+(?:\((?P<parameters>[^()]*)\))?[^{};]*\{
       | (?:\.(?:visible|weak|extern)\s+)?\.func\b[^{};]*(?P<function>[{;])
       | (?P<variable>(?:\.(?:visible|weak|extern)\s+)?\.(?:shared|global|const)\s[^;]*);
     )""",
@@ -101,15 +103,15 @@ _STATEMENT = re.compile(
       | (?P<brace>[{}])
       | \.pragma\s+"[^"\n]*"\s*;
       | (?P<label>[\w$%]+)\s*:(?!:)
-      | \.reg\s*\.(?P<type>\w+)\s+(?P<names>[^;]*);
+      | \.reg\s*\.(?P<type>\w+)\s++(?P<names>[^;]*);
       | (?P<variable>\.(?:shared|local|param)\s[^;]*);
-      | (?:@(?P<guard>!?[\w$%]+)\s+)?(?P<opcode>[a-z][\w.:]*)(?P<operands>[^;"]*);
+      | (?:@(?P<guard>!?[\w$%]+)\s+)?(?P<opcode>[a-z][\w.:]*+)(?P<operands>[^;"]*);
     )""",
     re.VERBOSE,
 )
-_VARIABLE = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([\w$%]+)((?:\s*\[\d*\])*)\s*(?:=(.*))?", re.DOTALL)
+_VARIABLE = re.compile(r"((?:\.[\w:]++\s*+(?:\d++\s++)?)++)([\w$%]++)((?:\s*\[\d*\])*+)\s*(?:=(.*))?", re.DOTALL)
 _OPERAND = re.compile(r"\{[^{}]*\}|\[[^\[\]]*\]|\([^()]*\)|[^,\s][^,]*")
-_OFFSET = re.compile(r"(.+?)\s*(?:\+\s*(-?\s*\w+)|(-\s*\w+))?", re.DOTALL)
+_OFFSET = re.compile(r"(.*?\S)\s*+(?:\+\s*+(-?\s*+\w++)|(-\s*+\w++))?", re.DOTALL)
 
 
 def integer(text: str) -> int | None:
@@ -165,7 +167,7 @@ def _variable(text: str) -> Variable:
         raise PtxError(f"cannot parse the declaration {text.strip()[:80]!r}")
     size = widths[0]
     for extent in re.findall(r"\[(\d*)\]", match[3]):
-        size *= int(extent[:12] or 0)
+        size = min(size * int(extent[:12] or 0), 1 << 32)
     # After .ptr, an alignment is that of the data pointed to.
     align = re.search(r"\.align\s+([1-9]\d{0,5})\s", match[1].split(".ptr")[0] + " ")
     values = [literal_bits(item, widths[0] * 8) for item in re.findall(r"[^\s,{}]+", match[4] or "")]
@@ -212,6 +214,8 @@ class _Body:
                 self.declare(match["type"], match["names"])
             elif match["brace"]:
                 self.scopes = (*self.scopes, len(self.declared)) if match["brace"] == "{" else self.scopes[:-1]
+                if len(self.scopes) > _MAX_DEPTH:
+                    raise PtxError(f"the PTX nests its braces more than {_MAX_DEPTH} deep")
                 self.declared.append({})
                 self.resolved.clear()
         return at
