@@ -73,7 +73,10 @@ def _runs_a_kernel(process):
         return False
 
 
-@pytest.mark.parametrize(("fault", "status", "words"), [("illegal", 1, "ILLEGAL_ADDRESS"), ("crash", 3, "worker died")])
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [("illegal", 1, "ILLEGAL_ADDRESS"), ("crash", 3, "worker died"), ("hang", 1, "no answer from the GPU")],
+)
 def test_a_fault_on_a_gpu_poisons_nothing(fleet, fault, status, words):
     fleet.fault.write_text(fault)
     assert words in warpsmith("evaluate", ROW_NORM, *fleet.flags, status=status)[0]["cases"][-1]["problem"]
