@@ -19,16 +19,19 @@ from warpsmith.hardware import GPUS
 from warpsmith.kernels.target import Target, find_target
 
 REPEATS = 3
-peak = 0
+peak = peak_once = 0
 
 
 def watch_memory() -> None:
-    """Resident memory, summed over this process, its compile servers and their children."""
-    global peak
+    """Resident memory, summed over this process and all below it. `peak_once` counts a page that they share once."""
+    global peak, peak_once
     while True:
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         try:
-            peak = max(peak, sum(process.memory_info().rss for process in processes))
+            resident = sum(process.memory_info().rss for process in processes)
+            peak = max(peak, resident)
+            if resident > peak_once:  # this one is slow to read
+                peak_once = max(peak_once, sum(process.memory_full_info().pss for process in processes))
         except psutil.Error:
             continue
         time.sleep(0.1)
@@ -44,12 +47,13 @@ def fresh_evaluator(target: Target) -> Iterator[Evaluator]:
 
 
 def cold(name: str) -> None:
-    global peak
-    target, start, peak = find_target(name), time.perf_counter(), 0
+    global peak, peak_once
+    target, start, peak, peak_once = find_target(name), time.perf_counter(), 0, 0
     with fresh_evaluator(target) as evaluator:
         verdict = evaluator.evaluate(target.candidate(), full=True)
     seconds = time.perf_counter() - start
-    print(f"{name:16} {len(verdict.cases)} cases {seconds:5.0f} s, peak memory {peak / 2**30:.1f} GB", flush=True)
+    memory = f"peak memory {peak / 2**30:.1f} GB, or {peak_once / 2**30:.1f} GB with shared pages counted once"
+    print(f"{name:16} {len(verdict.cases)} cases {seconds:5.0f} s, {memory}", flush=True)
     assert verdict.verdict == "pass", (verdict.seed, verdict.failure)
 
 
