@@ -13,7 +13,10 @@ from hypothesis import strategies as st
 from support import RANK_SUM, ROW_NORM
 from support.ptx import run, wrap
 
-from warpsmith.emulator import ptx
+from warpsmith.emulator import _core, ptx
+from warpsmith.emulator.machine import load_program
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
 
 @pytest.mark.parametrize(
@@ -21,8 +24,8 @@ from warpsmith.emulator import ptx
     [
         (fuzzers.parser, 1000, {"refused": 100, "lowered": 100}),
         (fuzzers.bundle_reader, 2000, {"refused": 1000, "clean": 100}),
-        (fuzzers.executor, 2500, {"clean": 100, "unsafe": 100, "incomplete": 100}),
-        (fuzzers.core, 2500, {"ran": 1000}),
+        (fuzzers.executor, 2500, {"clean": 101, "unsafe": 101, "incomplete": 101}),
+        (fuzzers.core, 2500, {"ran": 1001}),
         (partial(fuzzers.real_kernel, names=(ROW_NORM, RANK_SUM)), 40, {"fail": 10}),
     ],
     ids=fuzzers.FUZZERS,
@@ -31,7 +34,20 @@ def test_seeded_fuzzing(fuzzer, tries, at_least):
     assert Counter(fuzzer(random.Random(seed)) for seed in range(tries)) >= Counter(at_least)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@SEEDED
+@given(st.sampled_from(CORPUS), st.data())
+def test_any_edit_of_the_text_is_refused_or_lowered(entry, data):
+    """Unlike the parser's fuzzer, with any Unicode and inside tokens."""
+    text = wrap(entry[0])
+    at, length = data.draw(st.integers(0, len(text))), data.draw(st.integers(0, 8))
+    piece = data.draw(st.text(max_size=8) | st.text('{}[]();,.|@!%+-<>"/*: \n09xf', max_size=8))
+    try:
+        assert load_program(text[:at] + piece + text[at + length :], "kernel0").steps[-1].op == _core.Op.Exit
+    except ValueError as error:
+        assert str(error)
+
+
+@SEEDED
 @given(
     st.sampled_from(CORPUS),
     st.lists(st.sampled_from([" ", "\t", "\n", "\r\n", " /* ret; */ ", " // trap;\n"]), min_size=1),
