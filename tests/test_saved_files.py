@@ -75,7 +75,7 @@ def test_other_spellings(read, change):
         (("prompts.jsonl", '"user"', '"usr"'), "prompts.jsonl:2: unknown role 'usr'; did you mean 'user'"),
         (("prompts.txt", "", "", "latin-1"), "prompts.txt:1: not UTF-8"),
         (("trace.jsonl", "300", "300.5"), "trace.jsonl:1: turns.output_tokens: Input should be a valid integer"),
-        (("config.json", "-5.0", "NaN"), "config.json: gate_lower_bound is nan"),
+        (("config.json", "-5.0", "NaN"), "config.json: gate_lower_bound is nan (line 10)"),
     ],
 )  # fmt: skip
 def test_a_mistake_is_named(read, change, message):

@@ -9,6 +9,7 @@ import pydantic
 
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
+from warpsmith.schema import line_of
 
 
 class ModelShape(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -40,8 +41,8 @@ class ModelShape(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=
     routed_expert_hidden_size: int | None = 3584
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "ModelShape":
-        """Raises ValueError if it is not the configuration of a model like K3."""
+    def from_config(cls, config: Mapping[str, Any], source: str = "") -> "ModelShape":
+        """Raises ValueError if it is not the configuration of a model like K3, with the lines in `source`."""
         text = config.get("text_config") or config
         if not isinstance(text, Mapping) or not isinstance(text.get("linear_attn_config"), Mapping):
             raise ValueError("it has no linear_attn_config, so it is not a Kimi K3 model")
@@ -50,16 +51,19 @@ class ModelShape(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=
         try:
             return cls.model_validate({name: fields.get(name) for name in cls.model_fields})
         except pydantic.ValidationError as error:
-            raise ValueError(
-                "; ".join(f"{e['loc'][0]} is {e['input']!r}: {e['msg']}" for e in error.errors())
-            ) from None
+            problems = []
+            for each in error.errors():
+                key = json.dumps(name := each["loc"][0])
+                where = f" (line {line_of(source, [key])})" if key in source else ""
+                problems.append(f"{name} is {each['input']!r}{where}: {each['msg']}")
+            raise ValueError("; ".join(problems)) from None
 
     @classmethod
     def from_file(cls, path: Path) -> "ModelShape":
         path = path / "config.json" if path.is_dir() else path
         text = read_text(path)
         try:
-            return cls.from_config(dict(json.loads(text)))
+            return cls.from_config(dict(json.loads(text)), text)
         except (ValueError, TypeError) as error:
             raise InputError(f"{path}: {error}") from None
 

@@ -18,7 +18,7 @@ _ROOT = Path(__file__).parents[1]
 _CARRIED = (
     "errors.py", "files.py", "bundle/__init__.py", "bundle/format.py", "device/__init__.py", "device/driver.py",
     "device/rounds.py", "serving/__init__.py", "serving/deployment.py", "serving/manifest.py",
-    "serving/model_shape.py", "serving/plugin/*.py",
+    "schema.py", "serving/model_shape.py", "serving/plugin/*.py",
 )  # fmt: skip
 
 
