@@ -152,16 +152,12 @@ def launches_from_json(items: Any) -> tuple[Launch, ...]:
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    if archive.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+    info, limit = archive.getinfo(name), MAX_PTX_BYTES if name == "code.ptx" else MAX_MEMBER_BYTES
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise BundleError(f"not a whole bundle: {name} is not deflated")  # the others unpack without a bound
-    _integer(
-        archive.getinfo(name).file_size,
-        f"the size of {name}",
-        0,
-        MAX_PTX_BYTES if name == "code.ptx" else MAX_MEMBER_BYTES,
-    )
+    _integer(info.file_size, f"the size of {name}", 0, limit)
     with archive.open(name) as member:
-        return member.read(MAX_MEMBER_BYTES + 1)
+        return member.read(limit + 1)
 
 
 def _integer(value: Any, what: str, low: int, high: int) -> int:

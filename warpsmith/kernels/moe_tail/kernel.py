@@ -35,7 +35,7 @@ from warpsmith.kernels.helpers import (
     tree_sum,
 )
 from warpsmith.kernels.oproj_allreduce import kernel as oproj
-from warpsmith.kernels.oproj_allreduce.kernel import HIDDEN, MAX_ROWS, Mailbox
+from warpsmith.kernels.oproj_allreduce.kernel import HIDDEN, MAX_ROWS, Mailbox, mailbox_of
 from warpsmith.kernels.projection import kernel as gemm
 
 LATENT, TOP, EPS = 3584, 16, 1e-5
@@ -161,9 +161,7 @@ def grid_run(width: int, plan: Plan) -> tuple[int, Any, Any]:
 
 def owners_slot(box: Mailbox, row: Any, column: Any, owned: int, plan: Plan) -> Pointer:
     """In the mailbox of the rank that owns the column, which is [ranks, rows, owned]."""
-    address = load(box.peers + column // owned, 1)[0]
-    theirs = cute.make_ptr(BFloat16, address, cutlass.AddressSpace.gmem, assumed_align=16)
-    return theirs + ((Int32(box.rank) * plan.rows + row) * owned + column % owned)
+    return mailbox_of(box, column // owned) + ((Int32(box.rank) * plan.rows + row) * owned + column % owned)
 
 
 @cute.jit

@@ -105,10 +105,13 @@ def publish(box: Mailbox, row: Any, column: Any, values: cute.TensorSSA, how: Re
         send(box.everyones + (box.rank * MAX_ROWS + row) * how.width + column, values.to(BFloat16), multicast=True)
 
 
+def mailbox_of(box: Mailbox, rank: Any) -> Pointer:
+    return cute.make_ptr(BFloat16, load(box.peers + rank, 1)[0], cutlass.AddressSpace.gmem, assumed_align=16)
+
+
 def send_to_owner(box: Mailbox, row: Any, column: Any, values: cute.TensorSSA, owned: int) -> None:
     """Its mailbox is [ranks, MAX_ROWS, owned]."""
-    address = load(box.peers + column // owned, 1)[0]
-    theirs = cute.make_ptr(BFloat16, address, cutlass.AddressSpace.gmem, assumed_align=16)
+    theirs = mailbox_of(box, column // owned)
     send(theirs + (box.rank * MAX_ROWS + row) * owned + column % owned, values.to(BFloat16))
 
 
