@@ -37,7 +37,7 @@ def examine() -> Iterator[Check]:
     if ready:
         yield _check("A small kernel", _small_kernel, "Run `warpsmith evaluate attn_res` with WARPSMITH_DEBUG=1.")
     optional = partial(_check, failed="optional")
-    yield optional("Memory", _memory, f"A full verdict of a multi-rank target takes up to {_MEMORY_GB} GB.")
+    yield optional("Memory", _memory, f"A full verdict of a multi-rank target takes up to about {_MEMORY_GB} GB.")
     yield optional("Cache", _cache, "Set WARPSMITH_CACHE to a folder that you can write, or nothing is remembered.")
     yield optional("GPU", _gpu, "Times are estimated. `warpsmith kit` measures them on another machine.")
     yield optional("compute-sanitizer", _sanitizer, "--accept-unknown needs it. It comes with the CUDA toolkit.")
