@@ -101,19 +101,31 @@ MOMENTS = {
 }
 
 
-@pytest.mark.parametrize("reached", MOMENTS.values(), ids=MOMENTS)
-def test_ctrl_c(tmp_path, reached):
-    """As a terminal sends it: to the whole process group. The kernel's Python would take a minute."""
+def as_a_terminal(pid, sign):
+    os.killpg(pid, sign)
+
+
+def to_another_thread(pid, sign):
+    """Linux may choose any thread for a signal to the process."""
+    newest = max(int(task.name) for task in Path(f"/proc/{pid}/task").iterdir() if int(task.name) != pid)
+    assert ctypes.CDLL(None).tgkill(pid, newest, sign) == 0
+
+
+@pytest.mark.parametrize(
+    ("moment", "send"), [*((moment, as_a_terminal) for moment in MOMENTS), ("compiling", to_another_thread)]
+)
+def test_ctrl_c(tmp_path, moment, send):
+    """The kernel's Python would take a minute."""
     (tmp_path / "slow.py").write_text("import time\nopen('asleep', 'w')\ntime.sleep(50)\n")
     (scratch := tmp_path / "tmp").mkdir()
     with subprocess.Popen(
         command(*OPTIMIZE, tmp_path / "run", "--kernel", tmp_path / "slow.py"), stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT, text=True, start_new_session=True, env=os.environ | {"TMPDIR": str(scratch)},
     ) as process:  # fmt: skip
-        while not reached(process, tmp_path):
+        while not MOMENTS[moment](process, tmp_path):
             assert process.poll() is None
             time.sleep(0.005)
-        os.killpg(process.pid, signal.SIGINT)
+        send(process.pid, signal.SIGINT)
         shown = process.communicate(timeout=30)[0]
     assert process.returncode == 130 and "Traceback" not in shown, shown
     assert not list(scratch.glob("warpsmith-*"))

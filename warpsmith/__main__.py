@@ -8,8 +8,9 @@ def main() -> None:
         print(f"error: {NEEDS_LINUX}", file=sys.stderr)
         sys.exit(2)
     try:
-        from warpsmith.cli import app
+        from warpsmith.cli import app, signals
 
+        signals.relay_to_main_thread()
         app.main()
     except KeyboardInterrupt:
         sys.exit(130)
