@@ -1,5 +1,7 @@
+import contextlib
 import os
 import signal
+import sqlite3
 import subprocess
 import threading
 import time
@@ -9,8 +11,10 @@ import psutil
 import pytest
 from support import ROW_NORM, command, row_norm
 
-from warpsmith.errors import ToolFault
+from warpsmith.errors import InputError, ToolFault
 from warpsmith.evaluators.processes import Pool
+from warpsmith.search_spaces.storage import open_storage
+from warpsmith.search_spaces.tuner import tune
 
 
 def test_a_killed_worker_or_compile_server_costs_a_retry(evaluator):
@@ -42,3 +46,23 @@ def test_two_tuners_share_the_work_through_a_database(tmp_path):
     [name] = optuna.get_all_study_names(url)
     trials = optuna.load_study(study_name=name, storage=url).trials
     assert {trial.params["warps"] for trial in trials if "problem" in trial.user_attrs} == {2, 4, 8}
+
+
+def test_a_database_that_goes_away_is_named_and_loses_no_trial(evaluator, tmp_path):
+    url, seen = f"sqlite:///{tmp_path}/studies.db", []
+
+    def rename(old, new):
+        with contextlib.closing(sqlite3.connect(tmp_path / "studies.db")) as database:
+            database.execute(f"ALTER TABLE {old} RENAME TO {new}")
+
+    with pytest.raises(ToolFault, match=r"lost the database .*studies\.db: no such table: trials\. "):
+        tune(evaluator, row_norm(), url, 3, on_trial=lambda trial: rename("trials", "away"))
+    rename("away", "trials")
+    [bucket] = tune(evaluator, row_norm(), url, 3, on_trial=seen.append).buckets
+    assert (len(seen), len(bucket.trials)) == (2, 3)
+
+
+def test_a_databases_password_is_not_shown():
+    with pytest.raises(InputError, match=r"cannot open the database nosuch://me:\*\*\*@127.0.0.1/studies") as refused:
+        open_storage("nosuch://me:secret@127.0.0.1/studies")
+    assert "secret" not in str(refused.value)

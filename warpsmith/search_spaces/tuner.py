@@ -1,12 +1,9 @@
 """Finds the best configuration of a kernel for each row bucket, in stored Optuna studies."""
 
-import contextlib
 import datetime
-import functools
 import json
 import math
 import random
-import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,16 +13,15 @@ from typing import Any
 
 import optuna
 from optuna.storages import RDBStorage
-from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
-from sqlalchemy.exc import SQLAlchemyError
 
 from warpsmith.contracts.spec import Case
-from warpsmith.errors import InputError, ToolFault
+from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator
 from warpsmith.evaluators.verdict import CaseResult, Source, beats, mean_us
-from warpsmith.files import digest, drop_torn_line
+from warpsmith.files import digest
 from warpsmith.kernels.space import BUCKETS, Config, bucket_of
 from warpsmith.kernels.target import Candidate
+from warpsmith.search_spaces.storage import using
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 _ABANDONED = datetime.timedelta(minutes=30)
@@ -58,37 +54,6 @@ class Tuning:
     gpu: str
 
 
-def open_storage(place: Path | str) -> JournalStorage | RDBStorage:
-    """A journal file, or the URL of a database."""
-    if isinstance(place, str):
-        return _database(place)
-    place.parent.mkdir(parents=True, exist_ok=True)
-    lock = JournalFileOpenLock(str(place), grace_period=3)
-    lock.acquire()  # another thread's line is not torn, only unfinished
-    try:
-        drop_torn_line(place)
-    finally:
-        lock.release()
-    return JournalStorage(JournalFileBackend(str(place), lock))
-
-
-@functools.cache
-def _database(url: str) -> RDBStorage:
-    def connect() -> RDBStorage:
-        return RDBStorage(url, {"pool_pre_ping": True})  # a run idles for longer than servers keep a connection
-
-    try:
-        with contextlib.suppress(SQLAlchemyError):  # two that find it empty both make its tables
-            return connect()
-        time.sleep(1)
-        return connect()
-    except (SQLAlchemyError, ImportError, RuntimeError, ValueError) as error:
-        reason = str(error.__cause__ or error).splitlines()[0]
-        raise InputError(
-            re.sub(r"(://[^:/@]*):[^@]*@", r"\1:***@", f"cannot open the database {url}: {reason}")
-        ) from None
-
-
 def tune(
     evaluator: Evaluator,
     candidate: Candidate,
@@ -103,17 +68,19 @@ def tune(
 
     With `only`, those cases take the place of the contract's.
     """
-    journal, seed = open_storage(storage), evaluator.seed_for(candidate)
+    seed = evaluator.seed_for(candidate)
     results: list[BucketResult] = []
-    for bucket in BUCKETS:
-        cases = [case for case in only or evaluator.cases(True, seed) if bucket_of(case.dims["rows"]) == bucket]
-        if not any(case.timed for case in cases):
-            continue
-        neighbour = results[-1].best if results else None
-        result = _Study(evaluator, candidate, bucket, cases, seed, journal).run(trials, deadline, on_trial, neighbour)
-        if result.best and result.best.config:
-            candidate = candidate.with_config(evaluator.gpu.name, bucket, result.best.config, evaluator.source)
-        results.append(result)
+    with using(storage) as studies:
+        for bucket in BUCKETS:
+            cases = [case for case in only or evaluator.cases(True, seed) if bucket_of(case.dims["rows"]) == bucket]
+            if not any(case.timed for case in cases):
+                continue
+            neighbour = results[-1].best if results else None
+            study = _Study(evaluator, candidate, bucket, cases, seed, studies)
+            result = study.run(trials, deadline, on_trial, neighbour)
+            if result.best and result.best.config:
+                candidate = candidate.with_config(evaluator.gpu.name, bucket, result.best.config, evaluator.source)
+            results.append(result)
     return Tuning(candidate, results, evaluator.source, evaluator.gpu.name)
 
 

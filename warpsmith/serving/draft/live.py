@@ -11,7 +11,7 @@ import optuna
 from warpsmith.errors import InputError
 from warpsmith.files import digest
 from warpsmith.search_spaces.drafts import FAST_ROWS, Choice, Goal, Point, Shape, judged, point_at
-from warpsmith.search_spaces.tuner import open_storage
+from warpsmith.search_spaces.storage import open_storage
 from warpsmith.serving.ab.endpoint import ServerFault
 from warpsmith.serving.ab.facts import COMPILATION, SPECULATIVE
 from warpsmith.serving.ab.launcher import Launch, OutOfTime, deadline_in
