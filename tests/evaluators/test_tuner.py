@@ -1,3 +1,5 @@
+from unittest import mock
+
 import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
@@ -52,3 +54,13 @@ def test_a_stored_study_goes_on_where_it_was_killed(evaluator, tmp_path):
 def test_nothing_wins_when_nothing_passes(evaluator, tmp_path):
     tuning = tune(evaluator, row_norm((BARRIER, "")), tmp_path / "studies.log", trials=2)
     assert tuning.buckets[0].best is None and tuning.candidate.tuned == {}
+
+
+def test_the_current_configuration_competes_though_a_killed_tuner_had_begun_it(evaluator, tmp_path, monkeypatch):
+    url = f"sqlite:///{tmp_path}/studies.db"
+    fastest = tune(evaluator, row_norm(), tmp_path / "journal", 3).candidate
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(evaluator, "check", mock.Mock(side_effect=KeyboardInterrupt))
+        tune(evaluator, fastest, url, 2)
+    [bucket] = tune(evaluator, fastest, url, 2).buckets
+    assert bucket.before and bucket.before.us and bucket.best == bucket.before

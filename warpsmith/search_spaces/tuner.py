@@ -131,6 +131,8 @@ class _Study:
             for (trial, config), results in zip(asked, self._check([config for _, config in asked]), strict=True):
                 on_trial(self._record(trial, config, results))
             taken = self._refresh()
+        if self.tried and current in allowed and _key(current) not in self.tried:  # or a slower one could replace it
+            on_trial(self._record(*self._next([current], [current]), *self._check([current])))
         best = self._confirm(current, on_trial)
         return BucketResult(self.bucket, self.tried.get(_key(current)), best, list(self.tried.values()))
 
