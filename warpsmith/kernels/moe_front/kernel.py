@@ -227,7 +227,8 @@ def route(g: Routing, row: Any, smem: Pointer) -> None:
         store(sCount, Int32(0))
     rBias = load(g.bias + 4 * thread, 4)
     [rLogits] = receive(g.logits + row * EXPERTS + 4 * thread, dtype=Float32)
-    rScores = 1.0 / (1.0 + cute.math.exp(-rLogits))  # approximations would put the shares out of bounds
+    # Approximations would put the shares out of bounds.
+    rScores = pack([1.0 / each for each in scalars(1.0 + cute.math.exp(-rLogits))])
     rKeys = rScores + rBias
     keys = [bits ^ (bits >> 31 & 0x7FFFFFFF) for bits in scalars(rKeys.bitcast(Int32))]  # these order as the floats do
     store(sMaxima + thread, reduce(cutlass.max, keys))
