@@ -9,6 +9,8 @@ import time
 import optuna
 import psutil
 import pytest
+from optuna.storages._rdb.models import BaseModel
+from sqlalchemy.exc import OperationalError
 from support import ROW_NORM, command, row_norm
 
 from warpsmith.errors import InputError, ToolFault
@@ -22,8 +24,9 @@ def test_a_killed_worker_or_compile_server_costs_a_retry(evaluator):
         while not any(each.children() for each in psutil.Process().children()):  # a server has forked
             time.sleep(0.02)
         for each in psutil.Process().children():
-            if any("warpsmith" in word for word in each.cmdline()):
-                each.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # it has ended by itself
+                if any("warpsmith" in word for word in each.cmdline()):
+                    each.kill()
 
     (killer := threading.Thread(target=kill_all, daemon=True)).start()
     verdict = evaluator.evaluate(row_norm(("import cutlass\n", "import cutlass, time; time.sleep(1)\n")))
@@ -46,6 +49,18 @@ def test_two_tuners_share_the_work_through_a_database(tmp_path):
     [name] = optuna.get_all_study_names(url)
     trials = optuna.load_study(study_name=name, storage=url).trials
     assert {trial.params["warps"] for trial in trials if "problem" in trial.user_attrs} == {2, 4, 8}
+
+
+def test_losing_the_race_for_an_empty_databases_tables_twice_costs_only_time(tmp_path, monkeypatch):
+    make, losses = BaseModel.metadata.create_all, [OperationalError("", None, Exception("table exists"))] * 2
+
+    def race(engine):
+        if losses:
+            raise losses.pop()
+        make(engine)
+
+    monkeypatch.setattr(BaseModel.metadata, "create_all", race)
+    assert open_storage(f"sqlite:///{tmp_path}/studies.db").get_all_studies() == [] and not losses
 
 
 def test_a_database_that_goes_away_is_named_and_loses_no_trial(evaluator, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 import re
 import time
 from collections.abc import Iterator
@@ -36,9 +37,10 @@ def _database(url: str) -> RDBStorage:
         return RDBStorage(url, {"pool_pre_ping": True})  # a run idles for longer than servers keep a connection
 
     try:
-        with contextlib.suppress(SQLAlchemyError):  # two that find it empty both make its tables
-            return connect()
-        time.sleep(1)
+        for _ in range(4):  # all that find it empty make its tables, and those that lose must not come back together
+            with contextlib.suppress(SQLAlchemyError):
+                return connect()
+            time.sleep(random.uniform(0.1, 0.7))
         return connect()
     except (SQLAlchemyError, ImportError, RuntimeError, ValueError) as error:
         raise InputError(f"cannot open the database {_fault(url, error)}") from None
