@@ -6,6 +6,7 @@ SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-
 MINUTES ?= 60
 
 .PHONY: setup demo test test-install fuzz test-targets test-fleet test-model test-sanitized test-upstream test-vllm lint benchmarks
+.PHONY: test-vllm-stock test-vllm-rest
 
 setup: .venv/installed
 
@@ -53,8 +54,13 @@ fuzz: build/sanitized/installed
 test-upstream: setup .venv-vllm/installed
 	$(BIN)/pytest --numprocesses 2 tests/upstream
 
-test-vllm: setup .venv-vllm/installed
-	.venv-vllm/bin/pytest -c tests/vllm/pytest.ini tests/vllm
+test-vllm: test-vllm-rest test-vllm-stock  # in two parts, which --jobs 2 runs side by side
+
+test-vllm-stock: setup .venv-vllm/installed
+	.venv-vllm/bin/pytest -c tests/vllm/pytest.ini tests/vllm/test_stock_path.py
+
+test-vllm-rest: setup .venv-vllm/installed
+	.venv-vllm/bin/pytest -c tests/vllm/pytest.ini tests/vllm --ignore tests/vllm/test_stock_path.py
 
 lint: setup
 	$(BIN)/ruff check .
