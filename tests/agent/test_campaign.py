@@ -10,10 +10,11 @@ from support import BARRIER, FASTER, ROW_NORM, cli, row_norm
 from support.fake_llm import ScriptedServer, call, edits, error
 from support.runs import make_run
 
-from warpsmith.agent import archive
+from warpsmith.agent import archive, attempt
 from warpsmith.agent.briefing import TRIED
 from warpsmith.agent.campaign import Search
 from warpsmith.agent.lineages import STALLS, Lineages
+from warpsmith.errors import ToolFault
 from warpsmith.runs import hints
 from warpsmith.runs.store import Run
 
@@ -56,6 +57,23 @@ def test_lineages_run_side_by_side_and_keep_to_the_budget(optimize):
     assert len({entry.attempt for entry in run.entries.values()}) == len(run.entries) > 4
     assert all(entry.outcome == "pass" for entry in run.entries.values())
     assert len({record["lineage"] for record in run.ledger.events("attempt")}) == 3
+
+
+def test_every_paid_for_call_is_made_on_resuming_though_the_budget_is_spent(optimize, monkeypatch):
+    together = threading.Barrier(2, timeout=100)
+
+    def die(*_):
+        together.wait()
+        raise ToolFault("killed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(attempt, "call_tool", die)
+        run, ending, _ = optimize(ScriptedServer(afterwards=edits(*LONGER)), search=Search(lineages=2), dollars=1000)
+    assert (ending.reason, list(run.entries)) == ("killed", ["c0"])
+    server = ScriptedServer()
+    run, ending, _ = optimize(server, search=Search(lineages=1), steps=2, dollars=1000)
+    assert sorted(entry.reason for entry in run.listed()[1:]) == ["Edit 1", "Edit 2"]
+    assert (ending.cause, server.requests) == ("budget", [])
 
 
 def test_new_lineages_start_from_each_approach(evaluator, tmp_path):

@@ -85,8 +85,8 @@ class Campaign:
     def _take(self) -> Lineage | None:
         with self._run.mutex:
             free = [each for each in self._lineages.living() if each.id not in self._taken]
-            # A killed attempt may still have tool calls that are paid for.
-            unfinished = [each for each in free if each.open and not (self._stop or self._halt.is_set())]
+            # A killed attempt may still have tool calls that are paid for, so it is taken even with no budget left.
+            unfinished = [each for each in free if each.open and not self._halt.is_set()]
             if not unfinished and self._stopping():
                 return None
             lineage = min(unfinished or free, key=lambda each: len(each.attempts), default=None)
