@@ -5,6 +5,7 @@ stale_graph or crash.
 """
 
 import ctypes
+import mmap
 import os
 import random
 import time
@@ -59,7 +60,10 @@ class FakeDriver:
         return next(value for name, value in answers.items() if attribute.name.endswith(name))
 
     def cuMemAlloc(self, size):
-        self.memory.append(np.full(size, 0xAB, np.uint8))
+        if size < 1 << 30:
+            self.memory.append(np.full(size, 0xAB, np.uint8))
+        else:  # a cache that is mostly gaps
+            self.memory.append(np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | 0x4000), np.uint8))
         return driver.CUdeviceptr(buffer_address(len(self.memory) - 1))
 
     def cuMemFree(self, address):
@@ -130,7 +134,7 @@ class FakeDriver:
 
 
 _CONSTANT = {
-    "cuDeviceGetCount": GPUS_IN_NODE, "cuInit": None, "cuDeviceGet": 0,
+    "cuDeviceGetCount": GPUS_IN_NODE, "cuInit": None, "cuDeviceTotalMem": 280 << 30, "cuDeviceGet": 0,
     "cuDeviceGetName": b"Emulated GB300\0", "cuDriverGetVersion": 13000,
     "cuDevicePrimaryCtxRetain": 1, "cuCtxSetCurrent": None, "cuStreamCreate": driver.CUstream(7),
     "cuStreamSynchronize": None, "cuEventSynchronize": None, "cuGraphDestroy": None, "cuGraphExecDestroy": None,

@@ -23,6 +23,12 @@ class Terminal(Screen):
         self.say(indent + feedback.headline(verdict), _COLOURS[verdict.verdict])
         for text in [feedback.describe_failure(verdict.failure)] if verdict.failure else feedback.notes(verdict):
             self.say(textwrap.indent(text, indent))
+        for text in feedback.unreached(verdict) if not verdict.failure else ():
+            self.say(indent + text, "dim")
+        if verdict.undeclared and verdict.contract not in self._introduced:
+            self._introduced.add(verdict.contract)
+            lines = ["The contract leaves some of its domain undeclared:", *(f"  {n}" for n in verdict.undeclared)]
+            self.say(textwrap.indent("\n".join(lines), indent), "yellow")
 
     def judged(self, entry: Entry, verdict: Verdict, promoted: bool) -> None:
         if entry.id not in self._introduced:

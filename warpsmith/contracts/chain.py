@@ -3,14 +3,19 @@
 A step's buffer `name` is `step_name` in the chain, unless it is linked to another. Each step is judged on what the
 steps before it really wrote, so a bound does not grow along the chain. A step for one GPU gets the same data on
 every rank.
+
+Only the first step's buffers stay settled. A later step's count as written by the kernel before the chain, so the
+emulator passes an early read of one only if the steps between really hold it back until that kernel has ended.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from types import ModuleType
 
 import torch
 
+from warpsmith.contracts.domain import Domain, Pool
 from warpsmith.contracts.spec import Buffer, Case, Tensors, Values, Write
 
 
@@ -28,9 +33,54 @@ class Step:
     def own_buffers(self) -> list[Buffer]:
         return [buffer for buffer in self.contract.buffers(self.case) if buffer.name not in self.links]
 
+    def within(self, chain: Case) -> "Step":
+        """With its part of what was drawn for a call of the chain."""
+        prefix = f"{self.name}_"
+        scalars = {name: chain.scalars.get(prefix + name, value) for name, value in self.case.scalars.items()}
+        drawn = {name.removeprefix(prefix): each for name, each in chain.drawn.items() if name.startswith(prefix)}
+        return replace(self, case=replace(self.case, scalars=scalars, drawn=drawn))
+
+    def inner(self, tensors: Tensors) -> Tensors:
+        return {each.name: tensors[self.outer(each.name)] for each in self.own_buffers() if self.outer(each.name) in tensors}
+
 
 def buffers(steps: Sequence[Step]) -> list[Buffer]:
-    return [replace(buffer, name=step.outer(buffer.name)) for step in steps for buffer in step.own_buffers()]
+    for before, step in pairwise(steps):
+        written = {before.outer(b.name) for b in before.contract.buffers(before.case) if b.kind in ("output", "state")}
+        for buffer in step.contract.buffers(step.case):
+            if buffer.role != buffer.kind and step.outer(buffer.name) in written:
+                raise ValueError(f"{step.name} takes {buffer.name} as settled, but {before.name} has just written it")
+    return [
+        replace(buffer, name=step.outer(buffer.name), role=buffer.role if step is steps[0] else buffer.kind)  # type: ignore[arg-type]
+        for step in steps
+        for buffer in step.own_buffers()
+    ]
+
+
+def domain(steps: Sequence[Step]) -> Domain:
+    """The steps' domains together. What one step writes for another is that step's to decide."""
+    parts = [(step, step.contract.domain(step.case)) for step in steps]
+
+    def names(step: Step, own: Iterable[str]) -> list[str]:
+        return [step.outer(name) for name in own if name not in step.links]
+
+    def undefined(tensors: Tensors) -> Tensors:
+        found = [(step, part.undefined(step.inner(tensors))) for step, part in parts if part.undefined]
+        return {step.outer(name): masks[name] for step, masks in found for name in masks if name not in step.links}
+
+    marks = [lambda t, s=step, p=part: p.padding(s.inner(t)) for step, part in parts if part.padding]
+    return Domain(
+        ranges={step.outer(n): each for step, part in parts for n, each in part.ranges.items() if n not in step.links},
+        pools=[
+            Pool(names(step, pool.buffers), pool.slots, {step.outer(n): k for n, k in pool.indices.items()}, pool.reserved)
+            for step, part in parts
+            for pool in part.pools
+        ],
+        undefined=undefined,
+        padded=[name for step, part in parts for name in names(step, part.padded)],
+        padding=marks[0] if marks else None,
+        kept=[name for step, part in parts for name in names(step, part.kept)],
+    )
 
 
 def scalars(steps: Sequence[Step]) -> dict[str, int]:
@@ -51,11 +101,11 @@ def reference(steps: Sequence[Step], tensors: Tensors, dtype: torch.dtype) -> li
         own, passed_on = {}, set()
         for buffer in step.contract.buffers(step.case):
             name = step.outer(buffer.name)
-            if buffer.role == "input" and buffer.name in step.links:
+            if buffer.kind == "input" and buffer.name in step.links:
                 own[buffer.name] = _as_input(tensors[f"{name} after"], buffer, step.case.ranks)
             elif name in current:
                 own[buffer.name] = current[name]
-                if buffer.role == "state" and name in shared_later:  # the kernel's value of it does not last
+                if buffer.kind == "state" and name in shared_later:  # the kernel's value of it does not last
                     passed_on.add(name)
                 elif f"{name} after" in tensors:
                     own[f"{buffer.name} after"] = tensors[f"{name} after"]

@@ -48,6 +48,17 @@ def residual_buffers(rows: int) -> list[Buffer]:
     ]
 
 
+def undefined_residual(dims: Mapping[str, int]) -> Tensors:
+    """The blocks that are not saved yet, and a prefix that starts afresh."""
+    unused = (torch.arange(SAVED_BLOCKS) >= dims["num_blocks"]).expand(dims["rows"], -1)
+    return {"blocks": unused, "prefix": torch.tensor(not dims.get("has_prefix", 1))}
+
+
+def far_stride(rows: int) -> int:
+    """It puts the last row more than 2^32 elements from the first."""
+    return ((1 << 32) + (1 << 20)) // max(1, rows - 1)
+
+
 def residual_values(rows: int, family: str, rng: torch.Generator) -> Tensors:
     sources = activations((rows, 1 + SAVED_BLOCKS, HIDDEN), family, rng, row_dim=0)
     weights = {"norm_weight": norm_weight(HIDDEN, rng), "output_weight": norm_weight(HIDDEN, rng)}

@@ -129,6 +129,9 @@ class Device(Launcher):
         self._events = [call("cuEventCreate", 0) for _ in range(2)]
         self._owned: list[tuple[str, Any]] = []
 
+    def memory_bytes(self) -> int:
+        return int(call("cuDeviceTotalMem", call("cuDeviceGet", own_gpu())))
+
     def allocate(self, size: int) -> int:
         self._owned.append(("cuMemFree", pointer := call("cuMemAlloc", size)))
         return int(pointer)

@@ -16,6 +16,8 @@ from warpsmith.device.team import Alone
 L2_MULTIPLE = 3
 """The copies that one replay touches hold this many times the L2, so each call finds it cold."""
 MAX_COPIES = 16384
+MEMORY_SHARE = 0.8
+"""Of the card, that one call's buffers may span. The emulator has checked the larger ones."""
 
 
 def copies_for_cold_l2(device: Device, moved_bytes: int) -> int:
@@ -24,10 +26,18 @@ def copies_for_cold_l2(device: Device, moved_bytes: int) -> int:
 
 
 def check_numerics(device: Device, workload: Workload, bundle: Bundle, team: Alone) -> str | None:
-    rotation = Rotation(device, workload, 1, team)
+    rotation = None
     device.load(bundle)
     for _ in range(workload.case.epochs):
-        rotation.begin_epoch()
+        workload.begin_epoch()
+        if workload.call.move:
+            device.release()
+            team.release()
+            if workload.call.span > MEMORY_SHARE * device.memory_bytes():  # no deployment on this card brings it
+                continue
+        if workload.call.move or not rotation:
+            rotation = Rotation(device, workload, 1, team)
+        rotation.upload()
         rotation.launch_all(bundle)
         if problem := rotation.problem_in(0):
             return problem

@@ -9,16 +9,21 @@ from warpsmith.device.team import Alone
 
 
 class Rotation:
-    """Every rank makes the whole workload from the same seed, and uploads its own part."""
+    """Every rank makes the whole workload from the same seed, and uploads its own part.
+
+    A drawn call has a layout of its own, so it begins first, and then gets a rotation to `upload` to.
+    """
 
     def __init__(self, device: Device, workload: Workload, count: int, team: Alone | None = None) -> None:
         self.device, self.workload, self.count, self._team = device, workload, count, team or Alone()
         self._mailboxes = [name for name, buffer in workload.buffers.items() if buffer.role == "mailbox"]
         self._offsets, self._size = {}, 0
+        self._spreads = workload.call.spreads if workload.number >= 0 else {}
         for name, buffer in workload.buffers.items():
             if name not in self._mailboxes:
                 self._offsets[name] = self._size
-                self._size += buffer.size_bytes + -buffer.size_bytes % 256
+                size = self._spreads[name].span if name in self._spreads else buffer.size_bytes
+                self._size += size + -size % 256
         self._base = device.allocate(self._size * count)
         self._turns, self._turn = [self._armed_mailboxes() for _ in range(2)], 0
 
@@ -28,8 +33,12 @@ class Rotation:
 
     def begin_epoch(self) -> None:
         self.workload.begin_epoch()
+        self.upload()
+
+    def upload(self) -> None:
         for name in self._offsets:
-            self.device.upload(self.symbols(0)[name], self._own(self.workload.copies(name)))
+            for offset, run in self._runs(name, self._own(self.workload.copies(name))):
+                self.device.upload(self.symbols(0)[name] + offset, run)
         filled = 1
         while filled < self.count:
             more = min(filled, self.count - filled)
@@ -48,17 +57,21 @@ class Rotation:
         self.device.synchronize()
         self._team.everyones(None)
         for name in (name for name in self._offsets if name not in self.workload.adopted):
-            self._fetch(self.workload.copies(name), self.symbols(copy)[name])
+            self._fetch(name, self.workload.copies(name), self.symbols(copy)[name])
         for name in self._mailboxes:
             for rows, turn in zip(self.workload.copies(name).chunk(2), self._turns, strict=True):
-                self._fetch(rows, turn[name])
+                self._fetch(name, rows, turn[name])
         return self._team.everyones(None if self._team.rank else self.workload.judge().problem)[0]
 
     def _own(self, rows: torch.Tensor) -> torch.Tensor:
         return rows[self._team.rank % len(rows)]
 
-    def _fetch(self, rows: torch.Tensor, address: int) -> None:
-        self.device.download(self._own(rows), address)
+    def _runs(self, name: str, data: torch.Tensor) -> list[tuple[int, torch.Tensor]]:
+        return self._spreads[name].runs(data) if name in self._spreads else [(0, data)]
+
+    def _fetch(self, name: str, rows: torch.Tensor, address: int) -> None:
+        for offset, run in self._runs(name, self._own(rows)):
+            self.device.download(run, address + offset)
         if len(rows) > 1:
             self._team.gather(rows)
 

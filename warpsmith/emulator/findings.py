@@ -146,12 +146,15 @@ MEANINGS = {
         "race", "unordered writes of identical bytes to {where}", "let one thread write", "advisory"),
     "before_wait": _Meaning(
         "pdl_race", "{where} is used before the PDL wait, while the kernel before may still be using it",
-        "only constants may be touched before cute.arch.griddepcontrol_wait(), and every thread must wait"),
+        "before cute.arch.griddepcontrol_wait(), only read constants and settled buffers; every thread must wait"),
     "non_coherent": _Meaning(
         "pdl_race", "non-coherent load of {where}, which is written while this launch may be running",
         "the compiler may move ld.global.nc above any wait or barrier; use an ordinary load"),
     "out_of_bounds": _Meaning(
         "out_of_bounds", "out-of-bounds access at byte {at} of {where}", "check the index and its guard"),
+    "stray_write": _Meaning(
+        "out_of_bounds", "write at byte {at} of {where}, which belongs to no row or slot of this call",
+        "compute the offset in 64 bits, from the run-time stride"),
     "wild_address": _Meaning(
         "out_of_bounds", "access to address {at:#x}, which is in no buffer", "check the pointer arithmetic"),
     "misaligned": _Meaning(

@@ -28,6 +28,8 @@ class Access(enum.IntFlag):
     PRODUCED = _core.PRODUCED
     """The kernel before the first launch may still be using it, so a PDL launch must wait."""
     SCRATCH = _core.SCRATCH
+    SETTLED = _core.SETTLED
+    """With PRODUCED: that kernel does not write it, so only a write must wait."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,19 @@ class Machine:
         self._buffers: list[str] = []
         self._unsupported: list[Finding] = []
 
-    def add_buffer(self, name: str, data: np.ndarray, access: Access = Access.READ_WRITE, home: int = -1) -> int:
+    def add_buffer(
+        self, name: str, data: np.ndarray, access: Access = Access.READ_WRITE, home: int = -1, lead: int = 0
+    ) -> int:
         """`data` is flat uint8, and is read and written in place. Returns its device address.
 
-        `home` is the rank whose memory it is. Only the timing model asks.
+        `home` is the rank whose memory it is. Only the timing model asks. `lead` is the low bits of the address.
         """
         self._buffers.append(f"global memory ({name}, {data.size} bytes)")
-        return int(self._core.add_buffer(data, int(access), home))
+        return int(self._core.add_buffer(data, int(access), home, lead))
+
+    def set_runs(self, address: int, runs: Sequence[int], size: int) -> None:
+        """Makes it a finding to write to that buffer outside the `size` bytes at each of these offsets."""
+        self._core.set_runs(address, list(runs), size)
 
     def add_multicast(self, name: str, members: Sequence[int], size: int) -> int:
         """An address whose multimem accesses go to `size` bytes at each of `members`."""
@@ -129,6 +137,10 @@ class Machine:
     def triggers_early(self) -> bool:
         """Whether a launch can let the next one start while the one before it still runs."""
         return any(each.launch.pdl and not self._core.waited_first(i) for i, each in enumerate(self.launches))
+
+    def reached(self, launch: int) -> np.ndarray:
+        """For each step of its program, whether any thread executed it."""
+        return np.frombuffer(self._core.reached(launch), bool)
 
     def trace(self, launch: int) -> "_core.LaunchTrace":
         return self._core.trace(launch)

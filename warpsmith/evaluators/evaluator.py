@@ -1,7 +1,9 @@
 """Takes a candidate through the gates, case by case and in parallel, to a verdict."""
 
+import ast
+import contextlib
+import json
 import os
-import random
 import secrets
 import sys
 import threading
@@ -11,24 +13,26 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Self
+from typing import Any, Self
 
 from warpsmith.bundle.compiler import Limits, Request
 from warpsmith.bundle.format import Bundle, BundleError
+from warpsmith.contracts import search
 from warpsmith.contracts.spec import Case, Contract
+from warpsmith.emulator.findings import source_line
 from warpsmith.errors import CandidateError, InputError, describe
+from warpsmith.evaluators import coverage
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
-from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, vet
+from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, undeclared, vet, with_counterexample
 from warpsmith.evaluators.measure import CANDIDATE
-from warpsmith.evaluators.verdict import CaseResult, Source, Verdict
+from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Store, Verdict
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE, LocalWorkers, Workers
 from warpsmith.files import digest, read_text
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.kernels.target import BUILT_IN, CONTRACT, SPACE, Candidate, Target, dims_key
+from warpsmith.kernels.target import BUILT_IN, CONTRACT, KERNEL, SPACE, Candidate, Target, dims_key
 from warpsmith.upstream import environment
 
-HIDDEN_CASES_PER_BUCKET = 2
 OWN = "own"  # a chain's parameter with this value keeps the one that its step is tuned to
 _NONE: Mapping[str, Candidate] = MappingProxyType({})
 
@@ -111,17 +115,59 @@ class Evaluator:
         full: bool = False,
         seed: int | None = None,
         rivals: Mapping[str, Candidate] = _NONE,
+        counterexamples: Sequence[Mapping[str, Any]] = (),
+        base: Candidate | None = None,
     ) -> Verdict:
-        """`rivals` become the baselines of each timing. With a GPU they are timed interleaved with the candidate."""
-        seed = self.seed_for(candidate) if seed is None else seed
-        results = self.check(candidate, self.cases(full, seed), seed, rivals)
+        """`rivals` become the baselines of each timing. With a GPU they are timed interleaved with the candidate.
+
+        It may have no unreached store that `base` lacks, which is the target's own kernel unless given.
+        """
+        seed, results = self.seed_for(candidate) if seed is None else seed, list[CaseResult]()
+        kept = [replace(Case(**each), name=f"{each['name']}-again{i}") for i, each in enumerate(counterexamples)]
+        # The kept ones go first and alone. A failure is then new only if none of them shows it, so they stay few.
+        for cases in filter(None, (kept, self.cases(full, seed))):
+            if not results or results[-1].outcome == "pass":
+                results += self.check(candidate, cases, seed, rivals)
+        reached = coverage.merged(results)
+        if passed := results[-1].outcome == "pass":
+            results += self.check_stores(candidate, results, seed, base, full=full)
         return Verdict(
-            target=self.target.name, gpu=self.gpu.name, tier="full" if full else "quick", seed=seed, cases=results
-        )
+            target=self.target.name, gpu=self.gpu.name, tier="full" if full else "quick", seed=seed,
+            cases=[result.model_copy(update={"coverage": None}) for result in results], gates_version=GATES_VERSION,
+            contract=digest(self.contract.source), counterexamples=len(kept), undeclared=self._undeclared(),
+            unreached=coverage.unreached_lines(reached) if passed and not candidate.upstream else [],
+        )  # fmt: skip
+
+    def check_stores(
+        self, candidate: Candidate, results: Sequence[CaseResult], seed: int, base: Candidate | None, *, full: bool = True
+    ) -> list[CaseResult]:
+        """The result that stops it, if it adds a store that `results` never reached. Otherwise none."""
+        idle = coverage.merged(results).unreached_stores
+        if not idle or candidate.upstream or any(result.unchecked for result in results):
+            return []
+        if candidate.kernel == (base := base or self.target.candidate()).kernel:
+            return []
+        inherited = coverage.counterparts(idle, candidate.kernel, base.kernel)
+        added = [store for store in idle if store not in inherited]
+        if full and inherited:  # the edit may have cut off a store that the base does reach
+            theirs = coverage.merged(self.check_each(base, self.cases(True, seed), seed))
+            added += [store for store, old in inherited.items() if old in theirs.stores_run]
+        # Before a quick verdict holds it against the kernel, the full tier's calls get their chance, cheapest first.
+        others = [case for case in self.cases(True, seed) if not (full or case.quick)] if added else []
+        tours = [case for case in others if case.moves and not case.hidden]
+        for cases in filter(None, (tours, [case for case in others if case not in tours])):
+            more = self.check_on_cpu(candidate, cases, seed) if added else []
+            if more and more[-1].outcome != "pass":
+                return more[-1:]
+            added = [store for store in added if store not in coverage.merged(more).stores_run]
+        return [CaseResult(case="all").stopped("coverage", "incomplete", _unreached(added, candidate))] * bool(added)
 
     def seed_for(self, candidate: Candidate) -> int:
-        """Drawn afresh for each new kernel, then kept: a failure cannot be rolled again."""
-        key = digest("seed", self.contract.source, candidate.kernel)
+        """Drawn afresh for each new kernel, then kept. Other comments or another layout make no new kernel."""
+        code = candidate.kernel
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+            code = ast.dump(ast.parse(code))
+        key = digest("seed", self.contract.source, code)
         if fixed := os.environ.get("WARPSMITH_SEED"):
             return int(digest(key, fixed)[:8], 16)
         return int(self._cache.get(key, lambda: str(secrets.randbits(32)).encode()))
@@ -129,16 +175,9 @@ class Evaluator:
     def cases(self, full: bool, seed: int) -> list[Case]:
         if not full:
             return [case for case in self.contract.cases if case.quick]
-        rng = random.Random(seed)
         used = {bucket_of(case.dims["rows"]) for case in self.contract.cases}
-        drawn = [
-            self.contract.hidden_case(rng, rows)
-            for bucket, rows in BUCKETS.items() if bucket in used for _ in range(HIDDEN_CASES_PER_BUCKET)
-        ]  # fmt: skip
-        hidden = [
-            replace(case, name=f"{case.name}-hidden{i}", hidden=True, timed=False) for i, case in enumerate(drawn)
-        ]
-        return [*self.contract.cases, *hidden]
+        hidden = search.hidden_cases(self.contract, seed, [rows for name, rows in BUCKETS.items() if name in used])
+        return [*self.contract.cases, *hidden, *search.tours(self.contract)]
 
     def check(
         self, candidate: Candidate, cases: Sequence[Case], seed: int, rivals: Mapping[str, Candidate] = _NONE
@@ -176,7 +215,9 @@ class Evaluator:
             {name: self.bundle(each, case) for name, each in group.items()}
             for case, group in zip(cases, contenders, strict=True)
         ]
-        return self._workers.on_device(self.gpu, self.contract, cases, bundles, results, seed)
+        measured = self._workers.on_device(self.gpu, self.contract, cases, bundles, results, seed)
+        named = {case.name: case for case in cases}
+        return [with_counterexample(result, named[result.case], seed) for result in measured]
 
     def check_on_cpu(self, candidate: Candidate, cases: Sequence[Case], seed: int) -> list[CaseResult]:
         try:
@@ -245,6 +286,13 @@ class Evaluator:
             raise CandidateError(str(error)) from None
         return bundle
 
+    def _undeclared(self) -> list[str]:
+        if self._vetted:
+            return []
+        case = next(case for case in self.contract.cases if case.quick)
+        key = digest("undeclared", self.version())
+        return list(json.loads(self._cache.get(key, lambda: undeclared(self.contract, case))))
+
     def _tools(self, candidate: Candidate) -> object:
         return candidate.upstream and (environment.versions(self._vllm_python), code_version("upstream/support.py"))
 
@@ -267,7 +315,7 @@ class Evaluator:
             compiled = True
             # By the code and not by the configuration: many configurations compile to the same.
             code = bundle.fingerprint(), bundle.warnings, candidate.kernel, candidate.modules, self._tools(candidate)
-            key = digest("case", self.version(), asdict(case), *code, seed)
+            key = digest("case", self.version(), asdict(case), *code, case.seed_from(seed))
             result = CaseResult.model_validate_json(self._cache.get(key, run))
         except CandidateError as error:
             result = CaseResult(case=case.name).stopped("compile", "fail", str(error))
@@ -281,4 +329,13 @@ class Evaluator:
         result = excuse_unknown(result) if self._accept_unknown else result
         if result.outcome != "pass":
             abandoned.set()
-        return result.model_copy(update={"hidden": case.hidden, "config": config})
+        return with_counterexample(result, case, seed).model_copy(update={"hidden": case.hidden, "config": config})
+
+
+def _unreached(stores: Sequence[Store], candidate: Candidate) -> str:
+    def at(file: str, line: int) -> str:
+        return f"{file}:{line}  {source_line(file, line, {KERNEL: candidate.kernel})}".strip()
+
+    rows = [f"  {at(s.file, s.line)}" + f"\n    behind {at(KERNEL, s.branch)}" * bool(s.branch) for s in stores[:5]]
+    advice = "Remove it or, if a deployment can get there, have the contract's domain say so."
+    return "\n".join(["it adds a store that no call reaches, so nothing has checked it:", *rows, advice])

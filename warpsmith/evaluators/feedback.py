@@ -10,7 +10,9 @@ from warpsmith.kernels.target import KERNEL
 
 SHOWN_FINDINGS = 3
 UNCHECKED = "not checked for races, only on the GPU's numerics and compute-sanitizer"
-_HIDDEN = "a hidden case (other row counts, strides and slots, mixed input families)"
+OUTDATED = "outdated: weaker gates or another contract gave this verdict. It is given again before a promotion or export"
+SHOWN_LINES = 12
+_HIDDEN = "a hidden case (other row counts, with calls drawn from the contract's domain)"
 
 
 def headline(verdict: Verdict) -> str:
@@ -25,12 +27,21 @@ def headline(verdict: Verdict) -> str:
 
 def describe_failure(failure: CaseResult, *, hide: bool = False) -> str:
     """With `hide`, the shape of a hidden case stays unsaid."""
+    if failure.gate == "coverage":
+        return failure.problem
     where = _HIDDEN if hide and failure.hidden else f"case {failure.case}"
     errors = [finding for finding in failure.findings if finding.severity != "advisory" and not failure.unchecked]
     more = [f"and {len(errors) - SHOWN_FINDINGS} more findings"] * (len(errors) > SHOWN_FINDINGS)
     detail = [*map(str, errors[:SHOWN_FINDINGS]), *more] or [failure.problem]
     ours = ["This is a fault of the evaluator or the machine, not of the kernel."] * (failure.outcome == "error")
-    return "\n".join([f"in {where}{format_config(failure.config, ' with ')}:", *detail, *ours])
+    call = f", {failure.call}" * bool(failure.call)
+    return "\n".join([f"in {where}{format_config(failure.config, ' with ')}{call}:", *detail, *ours])
+
+
+def unreached(verdict: Verdict) -> list[str]:
+    lines = ", ".join(map(str, verdict.unreached[:SHOWN_LINES]))
+    more = f" and {len(verdict.unreached) - SHOWN_LINES} more" * (len(verdict.unreached) > SHOWN_LINES)
+    return [f"lines of {KERNEL} that no call of the {verdict.tier} tier reached: {lines}{more}"] * bool(lines)
 
 
 def notes(verdict: Verdict) -> list[str]:
@@ -49,7 +60,7 @@ def describe(verdict: Verdict) -> str:
         return f"{headline(verdict)}\n{describe_failure(verdict.failure, hide=True)}"
     rows = [_timing_row(case.timing, case.profile) for case in verdict.cases if case.timing]
     worst = max(case.worst_error or 0 for case in verdict.cases)
-    return "\n".join([headline(verdict), *rows, f"largest error: {worst:.0%} of its bound", *notes(verdict)])
+    return "\n".join([headline(verdict), *rows, f"largest error: {worst:.0%} of its bound", *unreached(verdict), *notes(verdict)])
 
 
 def causes(profile: Profile, count: int = 3) -> str:

@@ -1,22 +1,29 @@
 """The gates that need no GPU, for one bundle on one case: synchronization, numerics, estimated time."""
 
+import json
 import math
 import random
+from dataclasses import asdict, replace
 
 from warpsmith.bundle.format import Bundle, BundleError
+from warpsmith.contracts.draws import MOVES
+from warpsmith.contracts.inference import infer
 from warpsmith.contracts.spec import Case, Contract
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.findings import verdict_of
 from warpsmith.emulator.machine import Machine, occupancy
 from warpsmith.errors import InputError
 from warpsmith.evaluators.census import census
+from warpsmith.evaluators.coverage import coverage_of
 from warpsmith.evaluators.memory import trim
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.evaluators.timing.launch import Untimeable
-from warpsmith.evaluators.verdict import CaseResult, Timing
+from warpsmith.evaluators.verdict import CaseResult, Coverage, Timing
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.target import KERNEL, Candidate
+
+_DRAWN_TOGETHER = 3  # calls of several ranks: enough to reuse a mailbox, and each has weights of its own
 
 
 def check_resources(gpu: Gpu, bundle: Bundle) -> None:
@@ -48,6 +55,19 @@ def vet(contract: Contract, case: Case) -> bytes:
     return b""
 
 
+def undeclared(contract: Contract, case: Case) -> bytes:
+    return json.dumps(infer(contract, case).notes).encode()
+
+
+def with_counterexample(result: CaseResult, case: Case, seed: int) -> CaseResult:
+    """A listed case meets every candidate, so it need not be kept for a failure that its values play no part in."""
+    any_values = result.gate == "compile" or any(each.kind == "unsupported" for each in result.findings)
+    if result.outcome in ("pass", "error") or case.seed is not None or (any_values and not case.hidden):
+        return result
+    again = replace(case, seed=case.seed_from(seed), timed=False)
+    return result.model_copy(update={"counterexample": json.loads(json.dumps(asdict(again)))})
+
+
 def run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
     try:
         return _run_gates(contract, case, gpu, bundle, candidate, seed)
@@ -57,23 +77,21 @@ def run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidat
 
 def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
-    rng = random.Random(f"{seed} {case.name}")
-    workload = Workload(contract, case, rng.getrandbits(63))
-    moved_bytes = contract.moved_bytes(case)
+    rng = random.Random(seed := case.seed_from(seed))
+    workload, result.coverage = Workload(contract, case, seed), Coverage()
     # Ranks drift apart, so their calls all go into one run. One GPU's calls each get a run, at the same addresses.
-    together = case.epochs if case.ranks > 1 else 1
+    together = 1 if case.ranks == 1 else _DRAWN_TOGETHER if case.moves else case.epochs
     for epoch in range(0, case.epochs, together):
-        traced = case.timed and epoch == 0
+        traced, calls = case.timed and epoch == 0, workload.begin_calls(min(together, case.epochs - epoch))
         machine = Machine(
             gpu,
             case.ranks,
-            schedule_seed=0 if traced else rng.getrandbits(63),
+            schedule_seed=0 if seed % 2 and epoch == 0 else rng.getrandbits(63),
             value_seed=rng.getrandbits(32),
-            budget=instruction_budget(moved_bytes) * case.ranks * together,
+            budget=sum(instruction_budget(contract.moved_bytes(call.case)) for call in calls) * case.ranks,
             trace=traced,
             sources=None if candidate.upstream else {KERNEL: candidate.kernel},
         )
-        calls = workload.begin_calls(together)
         try:
             findings = emulate(machine, bundle, calls, candidate.complete_at_launch)
         except BundleError as error:
@@ -85,7 +103,9 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
             )  # fmt: skip
         result.findings = findings or result.findings
         if (verdict := verdict_of(findings)) != "clean":
+            result.call = _which(case, range(epoch, epoch + len(calls)))
             return result.stopped("sync", "fail" if verdict == "unsafe" else "incomplete", findings[0].message)
+        result.coverage |= coverage_of(machine)
         result.triggers_early |= machine.triggers_early
         profile, untimeable = None, ""
         try:
@@ -95,17 +115,27 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
         del machine  # the reference needs its memory
         trim(case)
 
-        for number, judged in enumerate((call.judge() for call in calls), epoch + 1):
+        for number, judged in enumerate((call.judge() for call in calls), epoch):
             result.worst_error = max(result.worst_error or 0, judged.worst) if math.isfinite(judged.worst) else None
             if judged.problem:
-                return result.stopped("numerics", "fail", f"in call {number}: " * (number > 1) + judged.problem)
+                result.call = _which(case, range(number, number + 1))
+                return result.stopped("numerics", "fail", judged.problem)
 
         if untimeable:
             return result.stopped("time", "incomplete", untimeable)
         if profile:
-            result.profile, floor = profile, gpu.floor_us(moved_bytes)
+            result.profile, floor = profile, gpu.floor_us(contract.moved_bytes(case))
             result.timing = Timing(case=case.name, us=profile.us, floor_us=floor, source="estimated", hardware=gpu.name)
     return check_floor(result)
+
+
+def _which(case: Case, numbers: range) -> str:
+    """In words that give no shape away."""
+    if len(numbers) > 1 or not case.moves:
+        return f"in call {numbers[0] + 1}" if len(numbers) == 1 and numbers[0] else ""
+    [number] = numbers
+    before = f"; the call before had {MOVES[case.moves[number - 1]]}" if number else ""
+    return f"in call {number + 1}, which has {MOVES[case.moves[number]]}{before}"
 
 
 def excuse_unknown(result: CaseResult) -> CaseResult:

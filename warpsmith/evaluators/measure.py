@@ -68,8 +68,8 @@ def on_device(
             ):
                 return [stopped]
         jobs = [
-            case_job(Path(name), contract, case, each, seed + 2 * index)
-            for index, (case, each) in enumerate(zip(cases, bundles, strict=True))
+            case_job(Path(name), contract, case, each, case.seed_from(seed))
+            for case, each in zip(cases, bundles, strict=True)
         ]
         with contextlib.closing(cards.run(Path(name), jobs)) as replies:
             for case, result, reply in zip(cases, passed, replies, strict=True):

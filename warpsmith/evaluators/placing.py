@@ -1,6 +1,7 @@
 """Puts calls of a bundle, with their buffers, into an emulated machine: on every rank, and one after another."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,9 +17,13 @@ _ACCESS = {
     "input": Access.READ_ONLY | Access.PRODUCED,
     "output": Access.UNWRITTEN | Access.PRODUCED,
     "state": Access.PRODUCED,
+    "settled_input": Access.READ_ONLY | Access.PRODUCED | Access.SETTLED,
+    "settled_state": Access.PRODUCED | Access.SETTLED,
     "scratch": Access.SCRATCH | Access.PRODUCED,
     "mailbox": Access.READ_WRITE,
 }
+_UNEVEN = (1 << 32) - 16
+"""The low bits of a drawn call's addresses: aligned to 16 bytes and no more, and about to carry into the high word."""
 
 
 def access_of(buffer: Buffer, complete_at_launch: Collection[str] = ()) -> Access:
@@ -28,29 +33,38 @@ def access_of(buffer: Buffer, complete_at_launch: Collection[str] = ()) -> Acces
 def emulate(
     machine: Machine, bundle: Bundle, calls: Sequence[Workload], complete_at_launch: Collection[str] = ()
 ) -> list[Finding]:
-    enqueue(machine, bundle, calls, complete_at_launch)
-    return machine.run()
+    fetches = enqueue(machine, bundle, calls, complete_at_launch)
+    findings = machine.run()
+    for fetch in fetches:
+        fetch()
+    return findings
 
 
 def enqueue(
     machine: Machine, bundle: Bundle, calls: Sequence[Workload], complete_at_launch: Collection[str] = ()
-) -> None:
-    """Only the first call is traced."""
-    ranks, placed = calls[0].case.ranks, dict[int, int]()
+) -> list[Callable[[], None]]:
+    """Only the first call is traced. After the run, each of the results brings a spread buffer back to the host."""
+    ranks, placed, fetches = calls[0].case.ranks, dict[int, int](), list[Callable[[], None]]()
 
-    def place(buffer: Buffer, data: torch.Tensor, home: int) -> int:
+    def place(call: Workload, buffer: Buffer, data: torch.Tensor, home: int) -> int:
         if data.data_ptr() not in placed:
-            name = f"{buffer.name} of rank {home}" if home >= 0 else buffer.name
-            placed[data.data_ptr()] = machine.add_buffer(
-                name, data.numpy(), access_of(buffer, complete_at_launch), home
-            )
+            name, spread = buffer.name + f" of rank {home}" * (home >= 0), call.call.spreads.get(buffer.name)
+            space, access = spread.scatter(data) if spread else data.numpy(), access_of(buffer, complete_at_launch)
+            if spread:  # a flag for each of its bytes would not fit, and its runs start as NaN
+                access &= ~Access.UNWRITTEN
+            lead = _UNEVEN if call.call.move and buffer.role != "mailbox" else 0
+            placed[data.data_ptr()] = address = machine.add_buffer(name, space, access, home, lead)
+            if spread and Access.READ_ONLY not in access:
+                machine.set_runs(address, spread.offsets.tolist(), spread.run)
+                fetches.append(partial(spread.gather, space, data))
         return placed[data.data_ptr()]
 
     for number, call in enumerate(calls):
         symbols = [{**call.case.scalars, "rank": rank} for rank in range(ranks)]
         for name, buffer in call.buffers.items():
-            copies = call.copies(name)[number % 2 * ranks :][:ranks] if buffer.role == "mailbox" else call.copies(name)
-            addresses = [place(buffer, data, rank if len(copies) > 1 else -1) for rank, data in enumerate(copies)]
+            copies = call.copies(name)
+            copies = copies[call.number % 2 * ranks :][:ranks] if buffer.role == "mailbox" else copies
+            addresses = [place(call, buffer, data, rank if len(copies) > 1 else -1) for rank, data in enumerate(copies)]
             shared = {}
             if buffer.role == "mailbox":
                 table = np.array(addresses, np.int64).view(np.uint8)
@@ -60,3 +74,4 @@ def enqueue(
                 own |= {name: addresses[rank % len(addresses)], **shared}
         for rank, own in enumerate(symbols):
             machine.enqueue(bundle, own, rank, traced=not number)
+    return fetches

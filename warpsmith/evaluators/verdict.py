@@ -2,17 +2,19 @@
 
 import statistics
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, computed_field
 
 from warpsmith.emulator.findings import Finding
 
 Outcome = Literal["pass", "fail", "incomplete", "error"]
-Gate = Literal["compile", "sync", "numerics", "time"]
+Gate = Literal["compile", "sync", "numerics", "coverage", "time"]
 Source = Literal["estimated", "measured"]
 GATES: tuple[Gate, ...] = ("compile", "sync", "numerics")
 MIN_ESTIMATED_GAIN = 1.005
+GATES_VERSION = 2
+"""It rises whenever the gates begin to refuse a kernel that they passed. Older passes are then outdated."""
 
 
 class TimeShare(BaseModel):
@@ -82,6 +84,31 @@ class Timing(BaseModel):
     """Of the measured speed-up over each baseline, from their interleaved rounds."""
 
 
+class Store(NamedTuple):
+    """The instructions of one line that write to memory, behind one branch."""
+
+    file: str
+    line: int
+    branch: int
+    """Its line in kernel.py, or 0. It tells the calls of one helper apart."""
+
+
+class Coverage(BaseModel):
+    """Lines of kernel.py, and stores: those with an instruction that ran, and those with one that did not."""
+
+    lines_run: set[int] = set()
+    lines: set[int] = set()
+    stores_run: set[Store] = set()
+    stores: set[Store] = set()
+
+    def __or__(self, other: "Coverage") -> "Coverage":
+        return Coverage.model_construct(**{name: value | getattr(other, name) for name, value in self})
+
+    @property
+    def unreached_stores(self) -> list[Store]:
+        return sorted(self.stores - self.stores_run)
+
+
 class CaseResult(BaseModel):
     case: str
     hidden: bool = False
@@ -90,6 +117,8 @@ class CaseResult(BaseModel):
     gate: Gate | None = None
     """The gate that it did not pass."""
     problem: str = ""
+    call: str = ""
+    """Which of its calls that was, in words."""
     findings: list[Finding] = []
     warnings: list[str] = []
     worst_error: float | None = None
@@ -103,6 +132,10 @@ class CaseResult(BaseModel):
     """Of a quick, timed case: see census.py."""
     timing: Timing | None = None
     profile: Profile | None = None
+    coverage: Coverage | None = None
+    """Only until the verdict has merged it."""
+    counterexample: dict[str, Any] | None = None
+    """If it did not pass, and another seed might have: the fields of a Case that repeats its calls."""
 
     def stopped(self, gate: Gate, outcome: Outcome, problem: str) -> "CaseResult":
         return self.model_copy(update={"gate": gate, "outcome": outcome, "problem": problem, "timing": None})
@@ -115,6 +148,15 @@ class Verdict(BaseModel):
     seed: int
     cases: list[CaseResult]
     """Those that ran. The first one that does not pass ends the evaluation."""
+    gates_version: int = 1
+    contract: str = ""
+    """The hash of the source that it was given under."""
+    counterexamples: int = 0
+    """How many of its run's it had to pass."""
+    unreached: list[int] = []
+    """The lines of kernel.py whose instructions no call reached."""
+    undeclared: list[str] = []
+    """What the contract leaves out of its domain."""
 
     @property
     def failure(self) -> CaseResult | None:

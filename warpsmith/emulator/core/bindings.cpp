@@ -63,7 +63,7 @@ void bind_program(nb::module_& m) {
       {"LEADER", kLeader}, {"MULTIMEM", kMultimem}, {"TRANSPOSED", kTransposed}, {"BLOCKS", kBlocks},
       {"REDUCES", kReduces}, {"MANY_BLOCKS", kManyBlocks}, {"WIDE_SUM", kWideSum}, {"TENSOR_A", kTensorA},
       {"READ_ONLY", kReadOnly}, {"UNWRITTEN", kUnwritten}, {"PRODUCED", kProduced},
-      {"SCRATCH", kScratch}, {"WINDOW_SHIFT", kWindowShift}, {"SHARED_WINDOW", kSharedWindow},
+      {"SCRATCH", kScratch}, {"SETTLED", kSettled}, {"WINDOW_SHIFT", kWindowShift}, {"SHARED_WINDOW", kSharedWindow},
       {"LOCAL_WINDOW", kLocalWindow}, {"PARAM_WINDOW", kParamWindow}, {"CONST_WINDOW", kConstWindow},
       {"SHARED_BASE", kSharedBase}, {"LAUNCH_SHIFT", TraceEntry::kLaunchShift}};
   for (const auto& [name, value] : constants) m.attr(name) = value;
@@ -130,8 +130,9 @@ NB_MODULE(_core, m) {
       .def("__init__", [](Machine* self, u32 ranks, u32 sms, u64 schedule_seed, u32 value_seed, u64 budget, bool trace, u64 memory_budget) {
         new (self) Machine({ranks, sms, schedule_seed, value_seed, budget, trace, memory_budget});
       })
-      .def("add_buffer", [](Machine& self, Bytes data, u32 flags, i32 home) { return self.add_buffer(data.data(), data.size(), flags, home); },
-           "data"_a.noconvert(), "flags"_a, "home"_a = -1, nb::keep_alive<1, 2>())
+      .def("add_buffer", [](Machine& self, Bytes data, u32 flags, i32 home, u64 lead) { return self.add_buffer(data.data(), data.size(), flags, home, lead); },
+           "data"_a.noconvert(), "flags"_a, "home"_a = -1, "lead"_a = 0, nb::keep_alive<1, 2>())
+      .def("set_runs", &Machine::set_runs)
       .def("add_multicast", &Machine::add_multicast)
       .def("add_launch", [](Machine& self, u32 rank, std::shared_ptr<Kernel> kernel, Dims grid, Dims block, Dims cluster,
                             u32 shared, bool pdl, bool traced, u32 blocks_per_sm, const nb::bytes& parameters) {
@@ -146,6 +147,7 @@ NB_MODULE(_core, m) {
       })
       .def("trace", &Machine::trace_of, nb::rv_policy::reference_internal)
       .def_prop_ro("findings", &Machine::findings)
+      .def("reached", [](const Machine& self, u32 launch) { return to_bytes(self.reached(launch)); })
       .def("waited_first", &Machine::waited_first)
       .def_prop_ro("instructions", &Machine::instructions);
 }

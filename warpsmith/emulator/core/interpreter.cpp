@@ -73,6 +73,7 @@ bool Machine::run_warp(Warp& warp) {
 void Machine::run_group(Warp& warp, Group group, u64 until) {
   Block& block = *warp.block;
   const Instr* const code = block.launch->kernel->code.data();
+  u8* const reached = block.launch->reached.data();
   u32 overtakes = ~0u;
   for (const Group& other : warp.groups)
     if (other.state == Group::Ready) overtakes = std::min(overtakes, code[other.pc].position);
@@ -91,6 +92,7 @@ void Machine::run_group(Warp& warp, Group group, u64 until) {
     }
     ++group.pc;
     if (!step.lanes) continue;
+    reached[step.pc] = 1;
 
     switch (in.op) {
       case Op::Alu: alu(step); break;

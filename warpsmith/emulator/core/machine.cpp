@@ -25,10 +25,20 @@ Machine::Machine(const Options& options) : options_(options), random_state_(mix(
   resident_at_start_ = resident_bytes();
 }
 
-u64 Machine::add_buffer(u8* data, u64 size, u32 flags, i32 home) {
+u64 Machine::add_buffer(u8* data, u64 size, u32 flags, i32 home, u64 lead) {
   if (buffers_.size() + 1 >= kSharedWindow) throw std::invalid_argument("too many buffers");
-  buffers_.emplace_back(i32(buffers_.size()), data, size, flags).home = home;
-  return u64(buffers_.size()) << kWindowShift;
+  if (lead % 16 || (lead | size | (lead + size)) >> (kWindowShift - 1)) throw std::invalid_argument("a buffer does not fit its window");
+  Region& buffer = buffers_.emplace_back(i32(buffers_.size()), data, size, flags);
+  buffer.home = home;
+  buffer.lead = lead;
+  return (u64(buffers_.size()) << kWindowShift) + lead;
+}
+
+void Machine::set_runs(u64 address, std::vector<u64> runs, u64 bytes) {
+  Region& buffer = buffers_.at((address >> kWindowShift) - 1);
+  std::ranges::sort(runs);
+  buffer.runs = std::move(runs);
+  buffer.run_bytes = bytes;
 }
 
 u64 Machine::add_multicast(std::vector<u64> members, u64 size) {
@@ -60,6 +70,7 @@ void Machine::add_launch(LaunchConfig config) {
   launch->param_region = Region(Region::kParam, launch->parameters.data(), launch->parameters.size(), kReadOnly);
   launch->const_region = Region(Region::kConst, const_cast<u8*>(module_data.data()), module_data.size(), kReadOnly);
   launch->place = u32(queue.size());
+  launch->reached.resize(launch->kernel->code.size());
   launch->traced &= options_.trace;
   if (launch->traced) launch->trace.counters.resize(launch->kernel->code.size());
   queue.push_back(launch.get());

@@ -25,8 +25,10 @@ class Machine {
   explicit Machine(const Options& options);
   Machine(const Machine&) = delete;
 
-  // The caller keeps `data` alive. Returns the buffer's device address.
-  u64 add_buffer(u8* data, u64 size, u32 flags, i32 home);
+  // The caller keeps `data` alive. Returns the buffer's device address, which is `lead` bytes into its window.
+  u64 add_buffer(u8* data, u64 size, u32 flags, i32 home, u64 lead = 0);
+  // Of the buffer at `address`, only the `bytes` from each of these offsets on may be written.
+  void set_runs(u64 address, std::vector<u64> runs, u64 bytes);
   // An address whose multimem accesses go to `size` bytes at each of `members`.
   u64 add_multicast(std::vector<u64> members, u64 size);
   void add_launch(LaunchConfig config);
@@ -36,6 +38,8 @@ class Machine {
   const std::vector<Finding>& findings() const { return findings_; }
   const LaunchTrace& trace_of(u32 launch) const { return launches_.at(launch)->trace; }
   bool waited_first(u32 launch) const { return launches_.at(launch)->waited_first; }
+  // For each instruction, whether any lane executed it.
+  const std::vector<u8>& reached(u32 launch) const { return launches_.at(launch)->reached; }
   u64 instructions() const { return instructions_; }
 
  private:
@@ -145,6 +149,7 @@ class Machine {
   Region& find_region(const Step& step, Space space, u64 address, Block*& owner, const char* action);
   Place locate(const Step& step, Space space, u64 address, u64 bytes, u32 alignment, const char* action);
   void check_access(const Access& access, bool writes);
+  void check_gaps(const Region& region);
   void load(const Step& step);
   void store(const Step& step, i64 displacement);
   void store_taint(const Access& access);

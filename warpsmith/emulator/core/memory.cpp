@@ -43,11 +43,11 @@ Machine::Place Machine::locate(const Step& step, Space space, u64 address, u64 b
   address = generic_address(space, address);
   Block* owner = nullptr;
   Region& region = find_region(step, space, address, owner, action);
-  const u64 offset = address - region_base(address, owner);
+  const u64 offset = address - region_base(address, owner) - region.lead;
   if (region.id == Region::kLocal) halt("wild_address", {site(step, step.lanes, action)}, Region::kNone, i64(address));
   if (offset > region.size || region.size - offset < bytes)
     halt("out_of_bounds", {site(step, step.lanes, action)}, region.id, i64(offset > region.size ? offset : region.size));
-  if (offset % alignment) halt("misaligned", {site(step, step.lanes, action)}, region.id, i64(offset));
+  if ((offset + region.lead) % alignment) halt("misaligned", {site(step, step.lanes, action)}, region.id, i64(offset));
   return {&region, owner, offset};
 }
 
@@ -58,7 +58,7 @@ void Machine::check_access(const Access& access, bool writes) {
   auto offset = [&](Mask lanes) { return i64(access.offsets[first_lane(lanes)]); };
   if (writes && region.has(kReadOnly)) halt("read_only", {site(access, access.lanes, action)}, region.id, offset(access.lanes));
 
-  if (region.has(kProduced) && !access.launch().start.time_of(actor::earlier_work)) {
+  if (region.has(kProduced) && (writes || !region.has(kSettled)) && !access.launch().start.time_of(actor::earlier_work)) {
     const Mask lanes = lanes_lacking(access, [](const Knowledge& mine) { return mine.follows(actor::earlier_work); });
     if (lanes) report("before_wait", {site(access, lanes, action)}, region.id, offset(lanes));
     else if (access.in.has(kNonCoherent)) report("non_coherent", {site(access, access.lanes, action)}, region.id, offset(access.lanes));
@@ -73,6 +73,21 @@ void Machine::check_access(const Access& access, bool writes) {
     if (!owner->live_warps) halt("peer_exited", {site(access, access.lanes, action)}, region.id, offset(access.lanes));
     owner->visit({make_record(access, 0, access.lanes), 0, offset(access.lanes)});
   }
+}
+
+// The caller reads back only the runs of a sparse buffer, so it would not see a write between them.
+void Machine::check_gaps(const Region& region) {
+  region.pages.each([&](u64 start, const Page& page) {
+    for (size_t i = 0; i < page.cells.size(); ++i) {
+      const History write = page.cells[i].write || page.strong.empty() ? page.cells[i].write : page.strong[i].writes;
+      if (!write) continue;
+      const u64 bytes = u64{1} << page.cell_shift, offset = start + i * bytes - region.skew();
+      const auto after = std::ranges::upper_bound(region.runs, offset);
+      if (after != region.runs.begin() && offset + bytes <= after[-1] + region.run_bytes) continue;
+      const Record& record = records_[write.head()];
+      report("stray_write", {site(record, std::rotl(record.lanes, write.anchor()), "write")}, region.id, i64(offset));
+    }
+  });
 }
 
 void Machine::load(const Step& step) {

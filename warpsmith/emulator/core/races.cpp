@@ -144,7 +144,8 @@ History Machine::push_record(const Access& access, History history) { return pus
 
 template <class F>
 void Machine::each_cell(const Access& access, u64 offset, F&& visit) {
-  Page& page = access.region.pages[offset >> Page::kShift];
+  offset += access.region.skew();
+  Page& page = access.region.pages.at(offset);
   const int shift = std::min(page.cell_shift, std::countr_zero(access.bytes));
   if (shift < page.cell_shift || page.cells.empty()) page.refine(shift);
   if (access.in.scope != Scope::Weak) page.strong.resize(page.cells.size());

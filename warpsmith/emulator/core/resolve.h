@@ -47,22 +47,22 @@ void Machine::resolve(const Step& step, Space space, int operand, i64 displaceme
     const u64 first = addresses[first_lane(rest)], key = region_key(first);
     Block* owner = nullptr;
     Region* region = &find_region({step.warp, step.in, step.pc, rest}, space, first, owner, action);
-    const u64 base = region_base(first, owner);
+    const u64 lead = region->lead, base = region_base(first, owner) + lead;
     const u64 last = region->size - bytes, low_bits = step.in.bytes() - 1, size = region->size;
     u64 suspect = last;  // the top bit marks an offset below 0 or beyond `last`
     u64 all_bits = 0;
     for (int lane = 0; lane < kLanes; ++lane) {
       offsets[lane] = addresses[lane] - base;
-      suspect |= last - offsets[lane];
-      all_bits |= offsets[lane];
+      suspect |= (last - offsets[lane]) | offsets[lane];
+      all_bits |= offsets[lane] + lead;
     }
     Mask lanes = rest;
-    if ((suspect | all_bits) >> 63 || all_bits & low_bits) {  // but perhaps only in lanes that are idle, or elsewhere
+    if (suspect >> 63 || all_bits & low_bits) {  // but perhaps only in lanes that are idle, or elsewhere
       each_lane(rest, [&](int lane) {
         if (region_key(addresses[lane]) != key) lanes &= ~bit(lane);
         else if (offsets[lane] > size || size - offsets[lane] < bytes)
           halt("out_of_bounds", {site(step, bit(lane), action)}, region->id, i64(offsets[lane]));
-        else if (offsets[lane] & low_bits) halt("misaligned", {site(step, bit(lane), action)}, region->id, i64(offsets[lane]));
+        else if ((offsets[lane] + lead) & low_bits) halt("misaligned", {site(step, bit(lane), action)}, region->id, i64(offsets[lane]));
       });
     }
     if (region->id == Region::kLocal)

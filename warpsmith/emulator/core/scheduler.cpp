@@ -29,6 +29,8 @@ void Machine::run(const std::function<void()>& poll) {
         for (int pass = 0; pass < kPasses && run_rank(rank); ++pass) progress = true;
     }
     if (std::ranges::any_of(queues_, [](const auto& queue) { return !queue.empty(); })) report_deadlock();
+    for (const Region& buffer : buffers_)
+      if (!buffer.runs.empty()) check_gaps(buffer);
   } catch (const Halt&) {
   }
 }

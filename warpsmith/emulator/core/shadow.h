@@ -114,11 +114,41 @@ struct Page {
   }
 };
 
+// Made in chunks as they are touched, since a cache of tens of gigabytes has only a few slots in use.
+class Pages {
+ public:
+  void cover(u64 bytes) {
+    chunk_pages_ = std::min<u64>((bytes >> Page::kShift) + 1, kChunkPages);
+    chunks_.resize((bytes >> Page::kShift) / kChunkPages + 1);
+  }
+  bool empty() const { return chunks_.empty(); }
+
+  Page& at(u64 offset) {
+    const u64 index = offset >> Page::kShift;
+    auto& chunk = chunks_[index / kChunkPages];
+    if (!chunk) [[unlikely]] chunk = std::make_unique<Page[]>(chunk_pages_);
+    return chunk[index % kChunkPages];
+  }
+
+  // Calls `visit` with the offset of each page that was made, and the page.
+  template <class F>
+  void each(F&& visit) const {
+    for (u64 chunk = 0; chunk < chunks_.size(); ++chunk)
+      for (u64 i = 0; chunks_[chunk] && i < chunk_pages_; ++i) visit((chunk * kChunkPages + i) << Page::kShift, chunks_[chunk][i]);
+  }
+
+ private:
+  static constexpr u64 kChunkPages = 256;
+  u64 chunk_pages_ = 0;
+  std::vector<std::unique_ptr<Page[]>> chunks_;
+};
+
 enum RegionFlag : u32 {
   kReadOnly = 1,   // needs no history
   kUnwritten = 2,  // starts with no defined contents
   kProduced = 4,   // the work before the first launch may still be using it
   kScratch = 8,    // may hold copies of unwritten values
+  kSettled = 16,   // with kProduced: that work only reads it
 };
 
 // The last block, time and warp that touched a 32-byte sector. Only the timing trace reads it.
@@ -146,18 +176,23 @@ class SectorUses {
 struct Region {
   Region() = default;
   Region(i32 id, u8* data, u64 size, u32 flags) : id(id), flags(flags), data(data), size(size) {
-    if (!has(kReadOnly)) pages.resize((size >> Page::kShift) + 1);
+    if (!has(kReadOnly)) pages.cover(size + 32);
     if (has(kUnwritten)) unwritten.assign(size, 1);
   }
 
   bool has(RegionFlag flag) const { return flags & flag; }
+  // Added to an offset, it gives the place in `pages`. So an aligned access never lies on two of them.
+  u64 skew() const { return lead % 32; }
 
   static constexpr i32 kShared = -1, kLocal = -2, kParam = -3, kConst = -4, kTensor = -5, kNone = -6;
   i32 id = kNone;  // a buffer's index, or one of the above
   u32 flags = 0;
   u8* data = nullptr;
   u64 size = 0;
-  std::vector<Page> pages;
+  u64 lead = 0;  // where in its window a buffer starts
+  std::vector<u64> runs;  // of a sparse buffer, in order: where each stretch that holds data starts
+  u64 run_bytes = 0;
+  Pages pages;
   std::vector<u8> unwritten;  // a flag a byte; empty if all are defined
   SectorUses sectors;
   i32 home = -1;  // the rank whose memory it is, if that is known

@@ -30,12 +30,13 @@ void Machine::Sweep::touch(u64 offset, u64 bytes) {
   Region& region = access_.region;
   if (machine_.options_.trace) machine_.trace_span(access_, region, offset, bytes, writes_);
   if (region.pages.empty()) return;
+  const u64 skew = region.skew();
   for (const u64 end = offset + bytes; offset < end;) {
-    Page& page = region.pages[offset >> Page::kShift];
-    const u64 stop = std::min(end, (offset | ((1 << Page::kShift) - 1)) + 1);
-    const int shift = std::min(page.cell_shift, std::countr_zero(offset | stop));
+    Page& page = region.pages.at(offset + skew);
+    const u64 stop = std::min(end, ((offset + skew) | ((1 << Page::kShift) - 1)) + 1 - skew);
+    const int shift = std::min(page.cell_shift, std::countr_zero((offset + skew) | (stop + skew)));
     if (shift < page.cell_shift || page.cells.empty()) page.refine(shift);
-    for (size_t i = offset % (1 << Page::kShift) >> shift; offset < stop; ++i, offset += u64{1} << shift) {
+    for (size_t i = (offset + skew) % (1 << Page::kShift) >> shift; offset < stop; ++i, offset += u64{1} << shift) {
       if (!page.strong.empty()) {
         StrongCell& strong = page.strong[i];
         const char* action = writes_ ? "write" : "read";

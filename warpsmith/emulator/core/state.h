@@ -159,6 +159,7 @@ struct Launch : LaunchConfig {
   Clock handoff;  // known to a dependent launch that starts early
   Clock end;      // known after it completes
   LaunchTrace trace;
+  std::vector<u8> reached;
 
   u32 clusters() const { return u32(volume(grid) / volume(cluster)); }
 };

@@ -35,7 +35,8 @@ void Machine::tensor_alloc(const Step& step) {
     memory = std::make_unique<TensorMemory>();
     memory->data.assign(TensorMemory::offset(0, TensorMemory::kColumns), 0xFF);
     memory->region = Region(Region::kTensor, memory->data.data(), memory->data.size(), kUnwritten | kScratch);
-    for (Page& page : memory->region.pages) page.cell_shift = 6;  // no access takes fewer than 16 rows
+    for (u64 offset = 0; offset < memory->data.size(); offset += 1 << Page::kShift)
+      memory->region.pages.at(offset).cell_shift = 6;  // no access takes fewer than 16 rows
   }
   if (step.in.op == Op::TensorSeal) return void(memory->sealed = true);
   const u32 columns = scalar(step, 1);

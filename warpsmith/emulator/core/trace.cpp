@@ -62,9 +62,10 @@ void Machine::forget_failed_poll(const Access& access) {
 u32 Machine::writer_seen(const Access& access) {
   u32 found = 0;
   each_lane(access.region.pages.empty() ? 0 : access.lanes, [&](int lane) {
-    const Page& page = access.region.pages[access.offsets[lane] >> Page::kShift];
+    const u64 offset = access.offsets[lane] + access.region.skew();
+    const Page& page = access.region.pages.at(offset);
     if (page.cells.empty()) return;
-    const size_t cell = access.offsets[lane] % (1 << Page::kShift) >> page.cell_shift;
+    const size_t cell = offset % (1 << Page::kShift) >> page.cell_shift;
     const History write = !page.strong.empty() && page.strong[cell].writes ? page.strong[cell].writes : page.cells[cell].write;
     if (const Record& record = records_[write.head()]; write && record.block != access.block().id)
       found = std::max(found, (launches_[blocks_[record.block].launch]->place + 1) << TraceEntry::kLaunchShift | record.pc);

@@ -4,13 +4,17 @@ The hidden vector is whole on every rank, so TP8 and TP16 have the same shapes.
 Compile time: cfg.hidden (7168 in K3; a multiple of 256), cfg.rows (1 to 64), cfg.num_blocks (0 to 8),
 cfg.write_index (-1, or num_blocks), cfg.has_delta and cfg.output_norm (0 or 1).
 Run time, in elements and each a multiple of 8:
-prefix_stride, delta_stride and blocks_stride between rows, and block_stride between a row's blocks.
+prefix_stride, delta_stride and blocks_stride between rows, and block_stride between a row's blocks. They can put
+a row beyond 2^32 elements.
 
   prefix         bf16 [rows, hidden], updated in place
   delta          bf16 [rows, hidden]; there is none to read unless has_delta
   blocks         bf16 [rows, 8, hidden]
   norm_weight, qk_weight, output_weight  bf16 [hidden]
   out            bf16 [rows, hidden], contiguous
+
+The blocks from num_blocks on may hold anything, NaN too. So may all of a padding row, which must not spoil the others.
+blocks is settled, and so is prefix if has_delta: they may be read before the PDL wait.
 
   if has_delta:         prefix = bf16(prefix + delta)
   if write_index >= 0:  blocks[:, write_index] = prefix
@@ -25,7 +29,7 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write
+from warpsmith.contracts import Buffer, Case, Domain, Range, Write, k3
 from warpsmith.contracts.spec import Tensors
 
 HIDDEN, BLOCKS, EPS = 7168, 8, 1e-5
@@ -88,14 +92,32 @@ def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
 def buffers(case: Case) -> list[Buffer]:
     rows, hidden, stride, bf16 = case.dims["rows"], case.dims["hidden"], case.scalars, torch.bfloat16
     return [
-        Buffer("prefix", "state", bf16, (rows, hidden), (stride["prefix_stride"], 1)),
+        # With no delta to add, the prefix is what the kernel before has just made.
+        Buffer(
+            "prefix", "settled_state" if case.dims["has_delta"] else "state", bf16, (rows, hidden), (stride["prefix_stride"], 1)
+        ),
         Buffer(
             "delta", "input", bf16, (rows, hidden) if case.dims["has_delta"] else (1, 1), (stride["delta_stride"], 1)
         ),
-        Buffer("blocks", "state", bf16, (rows, BLOCKS, hidden), (stride["blocks_stride"], stride["block_stride"], 1)),
+        Buffer("blocks", "settled_state", bf16, (rows, BLOCKS, hidden), (stride["blocks_stride"], stride["block_stride"], 1)),
         *(Buffer(name, "constant", bf16, (hidden,)) for name in ("norm_weight", "qk_weight", "output_weight")),
         Buffer("out", "output", bf16, (rows, hidden)),
     ]
+
+
+def domain(case: Case) -> Domain:
+    hidden, far, adds = case.dims["hidden"], k3.far_stride(case.dims["rows"]), case.dims["has_delta"]
+    row = BLOCKS * case.scalars["block_stride"]
+    return Domain(
+        ranges={
+            "prefix_stride": Range(hidden, far, step=8),
+            "delta_stride": Range(hidden, far, step=8),
+            "block_stride": Range(hidden, max(hidden, far // BLOCKS), step=8),
+            "blocks_stride": Range(row, max(row, far), step=8),
+        },
+        undefined=lambda _: {**k3.undefined_residual(case.dims), "delta": torch.tensor(not adds)},
+        padded=["prefix", "blocks", "out", *["delta"] * adds],
+    )
 
 
 def moved_bytes(case: Case) -> int:

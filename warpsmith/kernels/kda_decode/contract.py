@@ -3,7 +3,7 @@
 Compile time: cfg.heads (12 at TP8, 6 at TP16), cfg.requests, cfg.tokens (1, or up to 8 in a speculative
 verify) and cfg.rows = requests * tokens, at most 64. P = 128 * heads. Row r * tokens + t is token t of
 request r. Run time, in elements: row_stride, conv_stride and state_stride, each a multiple of 16 bytes,
-and slots_stride.
+and slots_stride. There are up to 70,000 slots, so offsets pass 2^32 elements.
 
   projected    bf16 [rows, 4P + 128 + heads], row_stride: q P | k P | v P | z P | f_a 128 | b heads
   slots        i32  [requests, tokens], slots_stride
@@ -27,6 +27,9 @@ three raw inputs at conv_state[slots[r, 0], accepted - 1:]. For each token, in e
 
 conv_state[slots[r, 0]] becomes the last two of those three raw inputs, then the new ones.
 Accumulate in FP32. Rounding w_fb f_a, the conv's result or o to bf16 is allowed.
+
+All else in the two states may hold anything, NaN too, and so may a padding row of projected. slots, accepted,
+conv_state and state are settled: they may be read before the PDL wait.
 """
 
 import random
@@ -34,12 +37,13 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write
+from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write, k3
 from warpsmith.contracts.spec import Tensors
 
 DIM = 128
 TP8, TP16 = 12, 6  # heads on a rank
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "saturated", "slow", "zeros", "padding")
+MOST_SLOTS, MOST_BYTES = 70_000, 1 << 36  # of the recurrent state
 SPARE_SLOTS = 2  # the reserved slot 0, and one that no request owns
 
 
@@ -90,17 +94,46 @@ def buffers(case: Case) -> list[Buffer]:
     bf16, f32, i32 = torch.bfloat16, torch.float32, torch.int32
     return [
         Buffer("projected", "input", bf16, (rows, 4 * width + DIM + heads), (stride["row_stride"], 1)),
-        Buffer("slots", "input", i32, (requests, tokens), (stride["slots_stride"], 1)),
-        Buffer("accepted", "input", i32, (requests,)),
+        Buffer("slots", "settled_input", i32, (requests, tokens), (stride["slots_stride"], 1)),
+        Buffer("accepted", "settled_input", i32, (requests,)),
         Buffer("w_fb", "constant", bf16, (width, DIM)),
         Buffer("conv_weight", "constant", f32, (3, 4, width)),
         Buffer("a_log", "constant", f32, (heads,)),
         Buffer("dt_bias", "constant", f32, (width,)),
         Buffer("norm_weight", "constant", f32, (DIM,)),
-        Buffer("conv_state", "state", bf16, (slots, tokens + 2, 3 * width), (stride["conv_stride"], 3 * width, 1)),
-        Buffer("state", "state", f32, (slots, heads, DIM, DIM), (stride["state_stride"], DIM * DIM, DIM, 1)),
+        Buffer("conv_state", "settled_state", bf16, (slots, tokens + 2, 3 * width), (stride["conv_stride"], 3 * width, 1)),
+        Buffer("state", "settled_state", f32, (slots, heads, DIM, DIM), (stride["state_stride"], DIM * DIM, DIM, 1)),
         Buffer("out", "output", bf16, (rows, heads, DIM)),
     ]
+
+
+def domain(case: Case) -> Domain:
+    heads, requests, tokens, rows = (case.dims[name] for name in ("heads", "requests", "tokens", "rows"))
+    dense = make_case(heads, requests, tokens).scalars
+    slots = min(MOST_SLOTS, MOST_BYTES // (4 * dense["state_stride"]))
+    page = k3.far_stride(slots - rows - SPARE_SLOTS)  # both states are views of vLLM's pages, which it pads
+
+    def undefined(tensors: Tensors) -> Tensors:
+        live = tensors["slots"][:, 0] > 0
+        own, last = tensors["slots"][live].long(), tensors["accepted"][live].long()[:, None] - 1
+        history, state = (torch.ones(rows + SPARE_SLOTS, *taps, dtype=torch.bool) for taps in ([tokens + 2], []))
+        history[own[:, :1], last + torch.arange(3)] = state[own.gather(1, last)] = False
+        return {"conv_state": history, "state": state}
+
+    return Domain(
+        ranges={
+            "row_stride": Range(dense["row_stride"], k3.far_stride(rows), step=8),
+            "slots_stride": Range(tokens, 1 << 14),
+            "conv_stride": Range(dense["conv_stride"], dense["conv_stride"] + page, step=8),
+            "state_stride": Range(dense["state_stride"], dense["state_stride"] + page, step=4),
+            "accepted": Range(1, tokens),
+            "live": Range(1, 1, empty=(0, -1), shape=(requests,)),  # or else the slot of a padding request
+        },
+        pools=[Pool(["conv_state", "state"], slots, {"slots": 1}, reserved=1)],
+        undefined=undefined,
+        padded=["projected"],
+        padding=lambda tensors: tensors["slots"].flatten() <= 0,
+    )
 
 
 def moved_bytes(case: Case) -> int:
@@ -115,7 +148,8 @@ def generate(case: Case, rng: torch.Generator) -> Tensors:
     heads, requests, tokens, rows = (case.dims[name] for name in ("heads", "requests", "tokens", "rows"))
     values = {b.name: torch.randn(b.shape, generator=rng) for b in buffers(case) if b.dtype.is_floating_point}
     values["w_fb"] *= DIM**-0.5
-    values["w_fb"][:, 0] = 1  # lets f_a[0] push a whole row's decay towards either end
+    # It lets f_a[0] push a whole row's decay towards either end.
+    values["w_fb"][:, 0] = 0.9 + 0.2 * torch.rand(heads * DIM, generator=rng)
     values["conv_weight"] *= 0.5
     values["a_log"] = torch.rand(heads, generator=rng).mul(15).add(1).log()
     values["dt_bias"] -= 1
@@ -127,10 +161,12 @@ def generate(case: Case, rng: torch.Generator) -> Tensors:
     # A mixed batch gives each request a family of its own, and pads the last of several.
     order = torch.randperm(len(FAMILIES) - 1, generator=rng).tolist()
     mixed = [FAMILIES[order[request % len(order)]] for request in range(requests)]
-    if requests > 1:
+    if requests > 1 and "live" not in case.drawn:
         mixed[-1] = mixed[requests // 2] = "padding"
     for request, family in enumerate(mixed if case.family == "mixed" else [case.family] * requests):
         _shape_request(family, values, request, heads * DIM, rng)
+    if "live" in case.drawn:
+        values["slots"] = torch.where(case.drawn["live"][:, None] > 0, values["slots"], case.drawn["live"][:, None])
     return values
 
 

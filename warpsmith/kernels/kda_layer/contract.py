@@ -13,6 +13,9 @@ It is the chain of six targets, whose contracts hold as they stand. A buffer `na
 Compile time: cfg.ranks, cfg.requests, cfg.tokens, cfg.rows, cfg.num_blocks, cfg.has_prefix (oproj's) and
 cfg.write_index (the tail's). Each step's dimensions and built-in parameters are there too, as cfg.step_name. A
 parameter of that name replaces the step's, unless it is "own". A launcher may take all buffers as one tuple, `buffers`.
+
+The rows that attention takes as padding may hold anything in every step. No buffer of the layer is settled: a step may
+read its settled buffers early only if the launches before it have waited for the kernel before the layer.
 """
 
 import random
@@ -21,7 +24,7 @@ from dataclasses import replace
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write, chain, k3
+from warpsmith.contracts import Buffer, Case, Domain, Write, chain, k3
 from warpsmith.contracts.chain import Step
 from warpsmith.contracts.spec import Tensors, Values
 from warpsmith.kernels.kda_decode import contract as kda
@@ -74,13 +77,16 @@ class Layer:
     def buffers(self, case: Case) -> list[Buffer]:
         return chain.buffers(self._steps(case))
 
+    def domain(self, case: Case) -> Domain:
+        return chain.domain(self._steps(case))
+
     def moved_bytes(self, case: Case) -> int:
         """With the 16 experts that any routing reads, and without the activations between the steps."""
         steps = [
             replace(s, case=experts.make_case(_tp(case), 1)) if s.contract is experts else s for s in self._steps(case)
         ]
         between = [
-            b for step in steps for b in step.contract.buffers(step.case) if b.name in step.links and b.role == "input"
+            b for step in steps for b in step.contract.buffers(step.case) if b.name in step.links and b.kind == "input"
         ]
         return sum(step.contract.moved_bytes(step.case) for step in steps) - 2 * sum(b.size_bytes for b in between)
 
@@ -109,7 +115,7 @@ class Layer:
         shape, attention = self._attention(tp, requests, tokens, family)
         blocks, has_prefix, writes = case.dims["num_blocks"], case.dims["has_prefix"], case.dims["write_index"] >= 0
         carried = {"prefix": "oproj_prefix", "blocks": "oproj_blocks"}
-        return [
+        steps = [
             Step("projection", projection, projection.make_case(shape, rows)),
             attention,
             Step("oproj", oproj, oproj.make_case(ranks, rows, "normal", blocks, has_prefix), {"x": "attention_out"}),
@@ -118,6 +124,7 @@ class Layer:
             Step("tail", tail, tail.make_case(ranks, rows, "normal", blocks, writes),
                  {"routed": "experts_routed", "shares": "front_shares", "shared": "front_shared", **carried}),
         ]  # fmt: skip
+        return [step.within(case) for step in steps]
 
 
 def _tp(case: Case) -> int:
@@ -127,4 +134,4 @@ def _tp(case: Case) -> int:
 _LAYER = Layer(kda_attention)
 make_case, cases, hidden_case, buffers = _LAYER.make_case, _LAYER.cases, _LAYER.hidden_case, _LAYER.buffers
 moved_bytes, generate, reference = _LAYER.moved_bytes, _LAYER.generate, _LAYER.reference
-cases_for, parts = _LAYER.cases_for, _LAYER.parts
+cases_for, parts, domain = _LAYER.cases_for, _LAYER.parts, _LAYER.domain

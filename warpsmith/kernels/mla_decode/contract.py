@@ -2,13 +2,14 @@
 
 Compile time: cfg.heads (12 at TP8, 6 at TP16), cfg.requests, cfg.tokens (1, or up to 8 in a speculative verify),
 cfg.rows = requests * tokens, and cfg.fp8. Run time: pages, the length of the table's rows. All buffers are contiguous.
+A request has up to 2^20 tokens, and the cache up to 2^18 pages, so offsets pass 2^32. cache_scale is from 0.02 to 8.
 
   projected  bf16 [rows, 2112 + 128 heads]: q_a 1536 | c 512 | k_pe 64 | z
   slots      i64 [rows]: where the row's entry goes in the cache; -1 for padding
   table      i32 [requests, pages];  lengths i32 [requests], with the new tokens; 0 for padding, whose out is zero
   q_norm bf16 [1536];  kv_norm bf16 [512];  w_qb bf16 [192 heads, 1536]
   w_uk       bf16 [heads, 512, 128];  w_uv bf16 [heads, 128, 512]
-  cache      e4m3 or bf16 [page, 64, 576], holding entries / cache_scale (f32 [1]). Beyond a length it may be anything
+  cache      e4m3 or bf16 [page, 64, 576], holding entries / cache_scale (f32 [1]); e4m3 saturates
   out        bf16 [rows, heads, 128]
   scratch    q_a, q, absorbed and merged in bf16, and partial in f32
 
@@ -17,6 +18,10 @@ cfg.rows = requests * tokens, and cfg.fp8. Run time: pages, the length of the ta
   out = w_uv (sum of p entry[:512]) sigmoid(z)
 
 Accumulate in FP32. Each product's input may be rounded to bf16.
+
+The cache beyond a length may hold anything, NaN too, and so may a padding row of projected. The table beyond a length
+names any page. Scratch holds what an earlier call of any layer left. slots, table, lengths and cache are settled:
+they may be read before the PDL wait.
 """
 
 import random
@@ -24,11 +29,12 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write, k3
 from warpsmith.contracts.spec import Tensors, Values
 
 Q_RANK, LATENT, ENTRY, NOPE, QUERY, VALUE, PAGE = 1536, 512, 576, 128, 192, 128, 64
-CACHE_SCALE, MOST_SPLITS = 0.37, 160
+MOST_SPLITS, MOST_TOKENS, CACHE_PAGES, E4M3_MAX = 160, 1 << 20, 1 << 18, 448
+SPARE_PAGES = 3  # the reserved page 0, and some that no request owns
 
 
 def make_case(
@@ -68,6 +74,7 @@ def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
 def buffers(case: Case) -> list[Buffer]:
     heads, requests, tokens, rows = (case.dims[name] for name in ("heads", "requests", "tokens", "rows"))
     pages, bf16, i32 = case.scalars["pages"], torch.bfloat16, torch.int32
+    entry = torch.float8_e4m3fn if case.dims["fp8"] else bf16
     scratch = {"q_a": Q_RANK, "q": heads * QUERY, "absorbed": heads * LATENT, "merged": heads * LATENT}
     return [
         Buffer("w_qb", "constant", bf16, (heads * QUERY, Q_RANK)),
@@ -75,54 +82,83 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("w_uv", "constant", bf16, (heads, VALUE, LATENT)),
         Buffer("projected", "input", bf16, (rows, Q_RANK + ENTRY + heads * VALUE)),
         Buffer("out", "output", bf16, (rows, heads, VALUE)),
-        Buffer("slots", "input", torch.int64, (rows,)),
-        Buffer("table", "input", i32, (requests, pages)),
-        Buffer("lengths", "input", i32, (requests,)),
+        Buffer("slots", "settled_input", torch.int64, (rows,)),
+        Buffer("table", "settled_input", i32, (requests, pages)),
+        Buffer("lengths", "settled_input", i32, (requests,)),
         Buffer("q_norm", "constant", bf16, (Q_RANK,)),
         Buffer("kv_norm", "constant", bf16, (LATENT,)),
         Buffer("cache_scale", "constant", torch.float32, (1,)),
-        Buffer(
-            "cache", "state", torch.float8_e4m3fn if case.dims["fp8"] else bf16, (requests * pages + 1, PAGE, ENTRY)
-        ),
+        Buffer("cache", "settled_state", entry, (_pages_in_use(case) + SPARE_PAGES, PAGE, ENTRY)),
         *(Buffer(name, "scratch", bf16, (rows, width)) for name, width in scratch.items()),
         Buffer("partial", "scratch", torch.float32, (max(requests, MOST_SPLITS), tokens * heads, LATENT + 4)),
     ]
 
 
+def _pages_in_use(case: Case) -> int:
+    """At most."""
+    if "lengths" in case.drawn:
+        return int(_pages_of(case.drawn["lengths"]).sum())
+    return case.dims["requests"] * case.scalars["pages"]
+
+
+def _pages_of(lengths: torch.Tensor) -> torch.Tensor:
+    return (lengths + PAGE - 1) // PAGE
+
+
+def domain(case: Case) -> Domain:
+    tokens = case.dims["tokens"]
+
+    def undefined(tensors: Tensors) -> Tensors:
+        unused = torch.ones(tensors["cache"].shape[:2], dtype=torch.bool)
+        for pages, length in zip(tensors["table"].long(), tensors["lengths"].tolist(), strict=True):
+            whole, rest = divmod(max(0, length - tokens), PAGE)
+            unused[pages[:whole]] = unused[pages[whole], :rest] = False
+        return {"cache": unused}
+
+    return Domain(
+        ranges={
+            "pages": Range(1, MOST_TOKENS // PAGE),
+            "lengths": Range(tokens, case.scalars["pages"] * PAGE, empty=(0,), budget=20_000),
+            "cache_scale": Range(0.02, 8.0),
+        },
+        pools=[Pool(["cache"], CACHE_PAGES, {"table": 1, "slots": PAGE}, reserved=1)],
+        undefined=undefined,
+        padded=["projected"],
+        padding=lambda tensors: tensors["slots"] < 0,
+    )
+
+
 def moved_bytes(case: Case) -> int:
-    entries = case.dims["requests"] * case.scalars["pages"] * PAGE
+    entries = _pages_in_use(case) * PAGE
     return sum(buffer.size_bytes for buffer in buffers(case)[:5]) + entries * ENTRY * (2 - case.dims["fp8"])
 
 
 def generate(case: Case, rng: torch.Generator) -> Values:
     requests, tokens, pages = case.dims["requests"], case.dims["tokens"], case.scalars["pages"]
-    named, steady = {buffer.name: buffer for buffer in buffers(case)}, torch.Generator().manual_seed(rng.initial_seed())
-    table, lengths = (
-        torch.randperm(requests * pages + 1, generator=steady)[1:].view(requests, pages),
-        torch.full((requests,), pages * PAGE),
-    )
+    named, lengths = {buffer.name: buffer for buffer in buffers(case)}, torch.full((requests,), pages * PAGE)
     if case.family not in ("normal", "long"):
-        lengths = torch.randint(tokens, pages * PAGE + 1, (requests,), generator=steady)
+        lengths = torch.randint(tokens, pages * PAGE + 1, (requests,), generator=rng)
         lengths[1:2], lengths[2:3] = 0, min(PAGE + 1, pages * PAGE)  # a verify's tokens then lie on two pages
+    lengths = case.drawn.get("lengths", lengths).long()
+    scale = case.drawn.get("cache_scale", 0.35 + 0.6 * torch.rand(1, generator=rng))
+    # Beyond a request's pages, the table is empty or stale.
+    count, used = named["cache"].shape[0], torch.arange(pages) < _pages_of(lengths)[:, None]
+    table = torch.randint(-count, count, (requests, pages), generator=rng).clamp(min=0)
+    table[used] = 1 + torch.randperm(count - 1, generator=rng)[: int(used.sum())]
     positions = (lengths[:, None] - tokens + torch.arange(tokens)).clamp(min=0)
     slots = torch.where(lengths[:, None] > 0, table.gather(1, positions // PAGE) * PAGE + positions % PAGE, -1)
 
     def cache() -> torch.Tensor:
         kind = named["cache"].dtype
-        pool = (
-            (torch.randn(1 << 20, generator=rng) / CACHE_SCALE).to(kind).view(torch.uint8 if case.dims["fp8"] else kind)
-        )
-        entries = k3.windows(pool, named["cache"].shape, rng).view(kind)
-        unused = torch.arange(pages * PAGE) >= lengths[:, None] - tokens
-        entries.view(torch.uint8)[table.repeat_interleave(PAGE, 1)[unused], unused.nonzero()[:, 1] % PAGE] = 0xFF  # NaN
-        return entries
+        pool = (torch.randn(1 << 20, generator=rng) / scale).clamp(-E4M3_MAX, E4M3_MAX).to(kind)
+        return k3.windows(pool.view(torch.uint8 if case.dims["fp8"] else kind), named["cache"].shape, rng).view(kind)
 
     return {
         **{name: lambda name=name: k3.weights(named[name].shape, rng) for name in ("w_qb", "w_uk", "w_uv")},
-        "projected": k3.activations(named["projected"].shape, case.family, rng).clamp(-150, 150),  # within E4M3
+        "projected": k3.activations(named["projected"].shape, case.family, rng).clamp(-150, 150),
         "slots": slots.flatten(), "table": table, "lengths": lengths, "cache": cache,
         "q_norm": 2 * k3.norm_weight(Q_RANK, rng), "kv_norm": k3.norm_weight(LATENT, rng),
-        "cache_scale": torch.tensor([CACHE_SCALE]),
+        "cache_scale": scale,
     }  # fmt: skip
 
 
@@ -131,6 +167,7 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     heads, scale, slots = case.dims["heads"], tensors["cache_scale"].to(dtype), tensors["slots"]
     q_a, c, k_pe, z = tensors["projected"].to(dtype).split([Q_RANK, LATENT, ENTRY - LATENT, heads * VALUE], 1)
     entries, where = torch.cat([k3.rms_norm(c, tensors["kv_norm"]), k_pe], 1) / scale, slots.clamp(min=0)
+    entries, z = entries.clamp(-E4M3_MAX, E4M3_MAX) if case.dims["fp8"] else entries, z.masked_fill(slots[:, None] < 0, 0)
     stored = Write("cache", entries, (where // PAGE, where % PAGE), mask=slots >= 0)
 
     q = k3.rounded(k3.linear(k3.rounded(k3.rms_norm(q_a, tensors["q_norm"])), tensors["w_qb"])).view(-1, heads, QUERY)

@@ -108,6 +108,11 @@ def normalize(
         store(cute.recast_ptr(kv.entries + slot * ENTRY + (column - Q_RANK), dtype=cutlass.Uint8), entry)
 
 
+def masked_product(mask: cute.TensorSSA, values: cute.TensorSSA) -> cute.TensorSSA:
+    """Zero where `mask` is. A padding row's gate and its stale partial sums may be NaN, which a product would keep."""
+    return cute.where(mask == 0.0, mask, mask * values)
+
+
 def by_head(
     weight: Pointer, x: Pointer, out: Pointer, gate: Any, shape: tuple[int, int, int], cfg: Any, stream: Any
 ) -> None:
@@ -131,7 +136,8 @@ def project_heads(
         token, column = gemm.locate(item, tile)
         total = gemm.total(ring, token, column, tile)
         if const_expr(gate is not None):
-            total = total * sigmoid(load(gate + token * row_pitch(cfg) + index * tile.m + column, 8).to(Float32))
+            z = load(gate + token * row_pitch(cfg) + index * tile.m + column, 8).to(Float32)
+            total = masked_product(total, sigmoid(z))
         store(out + token * cfg.heads * n + index * tile.m + column, total)
 
 
@@ -325,7 +331,8 @@ def merge(kv: Cache, work: Work, cfg: Constexpr) -> None:
             [(load(sParts + w * 132 + 128, 2), load(sParts + w * 132 + 4 * lane, 4), w < used) for w in range(warps)]
         )
         scale = Float32(cutlass.select_(used > 0, scale / weight, 0.0))
-        store(work.merged + (row * cfg.heads + head) * LATENT + 128 * quarter + 4 * lane, sums * scale)
+        gMerged = work.merged + (row * cfg.heads + head) * LATENT
+        store(gMerged + 128 * quarter + 4 * lane, masked_product(pack([scale] * 4), sums))
 
 
 def combined(parts: list[tuple[Any, Any, Any]]) -> tuple[Any, Any, Any]:

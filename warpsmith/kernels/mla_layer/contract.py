@@ -1,6 +1,6 @@
 """One MLA layer of Kimi K3 on all the ranks, from its normed input to the next layer's.
 
-It is kda_layer's chain with mla_decode as the step `attention`, over an FP8 cache of 8,192 tokens a request.
+It is kda_layer's chain with mla_decode as the step `attention`, over an FP8 cache. It is timed at 8,192 tokens a request.
 """
 
 from warpsmith.contracts.chain import Step
@@ -16,4 +16,4 @@ def mla_attention(tp: int, requests: int, tokens: int, family: str) -> tuple[str
 _LAYER = Layer(mla_attention)
 make_case, cases, hidden_case, buffers = _LAYER.make_case, _LAYER.cases, _LAYER.hidden_case, _LAYER.buffers
 moved_bytes, generate, reference = _LAYER.moved_bytes, _LAYER.generate, _LAYER.reference
-cases_for, parts = _LAYER.cases_for, _LAYER.parts
+cases_for, parts, domain = _LAYER.cases_for, _LAYER.parts, _LAYER.domain

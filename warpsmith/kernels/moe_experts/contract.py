@@ -13,6 +13,7 @@ All buffers are contiguous. The weights are as vLLM leaves them after loading.
 A byte holds two E2M1 codes, the even column in its low half. Row i of each 32 is stored at 8 (i % 4) + i // 4.
 The E8M0 scale of stored row r and columns 32 b on is at [r // 128, b // 4, r % 32, r % 128 // 32, b % 4].
 Channels from width on are padding, with weights of zero.
+Any row of latent may be padding and hold anything, NaN too. It must not spoil the others. Its ids are valid.
 
   routed[row, j] = w2[e] mxfp8(situ(gate[e] mxfp8(latent[row]), up[e] mxfp8(latent[row]))), with e = ids[row, j]
   situ(g, u) = 4 tanh(g / 4) sigmoid(g) 25 tanh(u / 25), in FP32; tanh.approx is accurate enough
@@ -25,7 +26,7 @@ from functools import cache
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Range, Write, k3
 from warpsmith.contracts.k3 import EXPERTS, LATENT, TOP
 from warpsmith.contracts.spec import Tensors, Values
 
@@ -71,6 +72,14 @@ def buffers(case: Case) -> list[Buffer]:
     ]
 
 
+def domain(case: Case) -> Domain:
+    ranges = {
+        "ids": Range(0, case.dims["experts"] - 1, distinct=True),
+        "exponent": Range(-10, 3, shape=()),  # added to every scale of the weights
+    }
+    return Domain(ranges, padded=["latent", "routed"])
+
+
 @cache
 def _pattern(rows: int, experts: int) -> torch.Tensor:
     """Which routes share an expert. Only the experts' names are drawn afresh, so the bytes that move are known."""
@@ -79,6 +88,8 @@ def _pattern(rows: int, experts: int) -> torch.Tensor:
 
 
 def _routes(case: Case) -> torch.Tensor:
+    if "ids" in case.drawn:
+        return case.drawn["ids"].unique(return_inverse=True)[1]
     return _pattern(case.dims["rows"], case.dims["experts"] if case.family == "normal" else TOP + 3)
 
 
@@ -92,7 +103,7 @@ def expert_weights(case: Case, used: torch.Tensor, rng: torch.Generator) -> Valu
 
     def fill(buffer: Buffer) -> torch.Tensor:
         stored, width = torch.empty(buffer.shape, dtype=torch.uint8), case.dims["width"]
-        middle = 126 - (LATENT if "13" in buffer.name else width).bit_length() // 2
+        middle = 126 - (LATENT if "13" in buffer.name else width).bit_length() // 2 + int(case.drawn.get("exponent", 0))
         low, high = (middle - 1, middle + 2) if "scales" in buffer.name else (0, 256)
         pool, size = torch.randint(low, high, (1 << 22,), generator=rng, dtype=torch.uint8), stored[0].numel()
         for expert in used.tolist():
@@ -107,6 +118,7 @@ def expert_weights(case: Case, used: torch.Tensor, rng: torch.Generator) -> Valu
 def generate(case: Case, rng: torch.Generator) -> Values:
     routes, steady = _routes(case), torch.Generator().manual_seed(rng.initial_seed())
     used = torch.randperm(case.dims["experts"], generator=steady)[: int(routes.max()) + 1]
+    used = case.drawn["ids"].unique() if "ids" in case.drawn else used
     ids = used[torch.randperm(len(used), generator=rng)][routes]
     return {
         "latent": k3.activations((len(ids), LATENT), case.family, rng),

@@ -19,6 +19,8 @@ All buffers are contiguous.
 
 Where two experts tie within FP32's rounding, either is right. SiTU's inputs and result may be rounded to bf16.
 Every rank must end with the same bits in ids, shares and latent.
+Any row may be padding and hold anything, NaN too. It must not spoil the others, and its ids must still be 16 distinct
+experts, since the next kernel loads their weights.
 """
 
 import random
@@ -26,7 +28,7 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Range, Write, k3
 from warpsmith.contracts.k3 import EXPERTS, HIDDEN, LATENT, MAX_ROWS, TOP
 from warpsmith.contracts.spec import Tensors, Values
 
@@ -75,6 +77,10 @@ def buffers(case: Case) -> list[Buffer]:
     ]
 
 
+def domain(case: Case) -> Domain:
+    return Domain({"ids": Range(0, EXPERTS - 1, distinct=True)}, padded=["x", "ids", "shares", "latent", "shared"])
+
+
 def moved_bytes(case: Case) -> int:
     return sum(buffer.size_bytes for buffer in buffers(case) if buffer.role not in ("scratch", "mailbox"))
 
@@ -88,6 +94,7 @@ def generate(case: Case, rng: torch.Generator) -> Values:
         return weights
 
     bias = torch.randn(EXPERTS, generator=rng) * (0 if case.family == "ties" else 0.05)
+    bias -= 1.5 * torch.rand(1, generator=rng) * (case.family != "normal")  # so score + bias may have either sign
     lazy = {buffer.name: lambda buffer=buffer: matrix(buffer) for buffer in buffers(case)[1:5]}
     return {"x": k3.activations((case.dims["rows"], HIDDEN), case.family, rng), "bias": bias, **lazy}
 

@@ -18,6 +18,7 @@ num_blocks). Run time: rank. All buffers are contiguous.
   prefix, blocks and out follow from delta as in oproj_allreduce
 
 A rank's part of the latent, the latent and its norm may be rounded to bf16. Every rank must end with the same bits.
+Padding rows and unused blocks may hold anything, as in oproj_allreduce.
 """
 
 import random
@@ -25,7 +26,7 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Write, k3
 from warpsmith.contracts.k3 import HIDDEN, LATENT, MAX_ROWS, TOP
 from warpsmith.contracts.spec import Tensors, Values
 
@@ -74,6 +75,11 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("latents", "mailbox", bf16, (case.ranks, MAX_ROWS, LATENT)),
         Buffer("sums", "mailbox", bf16, (2, MAX_ROWS, HIDDEN)),
     ]
+
+
+def domain(case: Case) -> Domain:
+    padded = ["routed", "shares", "shared", "prefix", "blocks", "out"]
+    return Domain(undefined=lambda _: k3.undefined_residual(case.dims), padded=padded)
 
 
 def moved_bytes(case: Case) -> int:

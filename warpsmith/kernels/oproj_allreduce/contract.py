@@ -14,7 +14,8 @@ cfg.has_prefix (0 or 1) and cfg.write_index (-1, or num_blocks). Run time: rank.
   prefix = bf16(prefix + delta) if has_prefix, else delta
   out = attn_res's normed mix of blocks[:, :num_blocks] and prefix; blocks[:, write_index] = prefix
 
-Every rank must end with the same bits.
+Every rank must end with the same bits. Any row may be padding and hold anything, NaN too, and must not spoil the
+others. The blocks from num_blocks on may hold anything, and so may prefix unless has_prefix.
 """
 
 import random
@@ -22,7 +23,7 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Write, k3
 from warpsmith.contracts.spec import Tensors, Values
 
 
@@ -61,6 +62,10 @@ def buffers(case: Case) -> list[Buffer]:
         *k3.residual_buffers(rows),
         Buffer("mailbox", "mailbox", torch.bfloat16, (case.ranks, k3.MAX_ROWS, k3.HIDDEN)),
     ]
+
+
+def domain(case: Case) -> Domain:
+    return Domain(undefined=lambda _: k3.undefined_residual(case.dims), padded=["x", "prefix", "blocks", "out"])
 
 
 def moved_bytes(case: Case) -> int:

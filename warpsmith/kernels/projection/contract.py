@@ -5,6 +5,8 @@ Compile time: cfg.rows (1 to 64), cfg.n (a multiple of 8) and cfg.k (a multiple 
   x       bf16 [rows, k]
   weight  bf16 [n, k]
   out     bf16 [rows, n]
+
+Any row may be padding and hold anything, NaN too. It must not spoil the others.
 """
 
 import random
@@ -12,7 +14,7 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Write, k3
 from warpsmith.contracts.spec import Tensors, Values
 
 SHAPES = {
@@ -51,6 +53,10 @@ def buffers(case: Case) -> list[Buffer]:
     rows, n, k = (case.dims[name] for name in ("rows", "n", "k"))
     shapes = {"x": ("input", rows, k), "weight": ("constant", n, k), "out": ("output", rows, n)}
     return [Buffer(name, role, torch.bfloat16, tuple(shape)) for name, (role, *shape) in shapes.items()]  # type: ignore[arg-type]
+
+
+def domain(case: Case) -> Domain:
+    return Domain(padded=["x", "out"])
 
 
 def moved_bytes(case: Case) -> int:

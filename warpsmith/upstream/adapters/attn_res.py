@@ -7,9 +7,6 @@ from cutlass.cute import Pointer
 
 from warpsmith.upstream.support import upstream, view
 
-COMPLETE_AT_LAUNCH = ("prefix", "blocks")
-"""It reads these before its PDL wait, as its documentation says."""
-
 
 @cute.jit
 def launch(

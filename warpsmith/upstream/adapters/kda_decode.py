@@ -10,8 +10,6 @@ from cutlass.cute import Pointer
 
 from warpsmith.upstream.support import upstream, view, with_sms
 
-COMPLETE_AT_LAUNCH = ("slots", "accepted", "conv_state", "state")
-"""It reads these before its PDL wait: in a decode step, the kernel before writes none of them."""
 SLOTS = 1 << 10
 
 

@@ -1,0 +1,62 @@
+"""Which sequences of drawn calls a verdict has. They reuse the shapes of other cases, so they cost no compile."""
+
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from warpsmith.contracts.spec import Case, Contract
+
+HIDDEN_CASES_PER_BUCKET = 2
+_TOUR = ("high", "low", "mixed", "garbage", "empty", "lone", "mixed")
+"""What is long shrinks and grows again, and a call that leaves NaN in scratch comes before one that needs none."""
+_SHORT_TOUR = ("mixed", "garbage", "mixed")
+"""For a domain with no ends to visit."""
+_WALKS = (("high", "mixed", "low"), ("garbage", "mixed", "lone"))
+
+
+def hidden_cases(contract: Contract, seed: int, buckets: Iterable[range]) -> list[Case]:
+    rng = random.Random(seed)
+    drawn = [contract.hidden_case(rng, rows) for rows in buckets for _ in range(HIDDEN_CASES_PER_BUCKET)]
+    return [
+        replace(_walk(case, _WALKS[index % len(_WALKS)], f"hidden{index}"), hidden=True)
+        for index, case in enumerate(drawn)
+    ]
+
+
+def tours(contract: Contract) -> list[Case]:
+    """Each quick shape goes through the whole domain. Then the most rows meet its far end."""
+    by_shape: dict[str, list[Case]] = {}
+    for case in contract.cases:
+        by_shape.setdefault(str(case.dims), []).extend([case] * case.quick)
+    cases = [max(group, key=lambda case: case.epochs) for group in by_shape.values() if group]
+    found = [_drawn(case, _TOUR if _has_ends(contract, case) else _SHORT_TOUR, "tour") for case in cases]
+    largest = min(contract.cases, key=lambda case: (case.ranks, -case.dims["rows"]))
+    if (domain := contract.domain(largest)) and _has_ends(contract, largest):
+        costly = any(each.budget for each in domain.ranges.values())
+        found.append(_drawn(largest, ("far" if costly else "high", "low"), "extremes"))
+    return found
+
+
+def variant_cases(contract: Contract, dims: Mapping[str, int], seed: int) -> list[Case]:
+    """Of one exported variant, the timed one first. Its code is its own, so it gets drawn calls of its own."""
+    cases = contract.cases_for(dims, seed)
+    if cases[0].ranks == 1 or len(cases) == 1:
+        return [*cases, _walk(cases[0], _WALKS[0], "walk")]
+    longest = max(cases[1:], key=lambda case: case.epochs)  # several ranks' calls cost too much to add any
+    return [_walk(case, _WALKS[0], "walk") if case is longest else case for case in cases]
+
+
+def _has_ends(contract: Contract, case: Case) -> bool:
+    domain = contract.domain(case)
+    given = {*case.scalars, *(each.name for each in contract.buffers(case) if each.kind != "output")}
+    return not domain or bool(domain.pools) or any(n in given or r.shape is not None for n, r in domain.ranges.items())
+
+
+def _walk(case: Case, moves: Sequence[str], label: str) -> Case:
+    """The more ranks a call has, the more it costs, and the fewer are added."""
+    count = max(case.epochs, {1: 3, 2: 2}.get(case.ranks, 1))
+    return _drawn(case, (*moves, *["mixed"] * count)[:count] if count > 1 else ("mixed",), label)
+
+
+def _drawn(case: Case, moves: Sequence[str], label: str) -> Case:
+    return replace(case, name=f"{case.name}-{label}", moves=tuple(moves), epochs=len(moves), quick=False, timed=False)

@@ -1,0 +1,90 @@
+"""Which of a kernel's source lines and stores the calls of a verdict reach."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from warpsmith.emulator._core import Op, Space
+from warpsmith.emulator.machine import Machine
+from warpsmith.emulator.program import Program, Step
+from warpsmith.evaluators.verdict import CaseResult, Coverage, Store
+from warpsmith.kernels.target import KERNEL
+
+_STORES = {
+    Op.Store, Op.Atomic, Op.CopyAsync, Op.StoreAsync, Op.BulkCopy, Op.TensorCopy, Op.StoreMatrix, Op.TensorStore,
+    Op.TensorFill,
+}  # fmt: skip
+
+
+def coverage_of(machine: Machine) -> Coverage:
+    programs, reached = {}, {}
+    for index, launch in enumerate(machine.launches):
+        programs[key := id(launch.program)] = launch.program
+        reached[key] = reached.get(key, False) | machine.reached(index)
+    found = Coverage()
+    for key, program in programs.items():
+        ran = reached[key].tolist()
+        for step, has_run in zip(program.steps, ran, strict=True):
+            if step.file == KERNEL:
+                (found.lines_run if has_run else found.lines).add(step.line)
+        for pc, store in _stores_of(program):
+            (found.stores_run if ran[pc] else found.stores).add(store)
+    return found
+
+
+def merged(results: Iterable[CaseResult]) -> Coverage:
+    """What any of them has, less what any of them reached."""
+    total = Coverage()
+    for each in (result.coverage for result in results if result.coverage):
+        total |= each
+    return total
+
+
+def unreached_lines(coverage: Coverage) -> list[int]:
+    """A store's line counts too if all that ran of it is what the compiler moved out of the branch."""
+    stored = {store.line for store in coverage.stores_run if store.file == KERNEL}
+    idle = {store.line for store in coverage.unreached_stores if store.file == KERNEL} - stored
+    return sorted(coverage.lines - coverage.lines_run | idle)
+
+
+def counterparts(stores: Sequence[Store], kernel: str, base: str) -> dict[Store, Store]:
+    """For those whose lines the base has too, their places there."""
+    ours, theirs = ([line.strip() for line in each.split("\n")] for each in (kernel, base))
+    blocks = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+    moved = {0: 0} | {i + k + 1: j + k + 1 for i, j, size in blocks for k in range(size)}
+    lines = {store: moved.get(store.line) if store.file == KERNEL else store.line for store in stores}
+    return {
+        store: Store(store.file, line, moved[store.branch])
+        for store, line in lines.items()
+        if line is not None and store.branch in moved
+    }
+
+
+def _stores_of(program: Program) -> list[tuple[int, Store]]:
+    steps = program.steps
+
+    def own_line(step: Step) -> int:
+        return step.line * (step.file == KERNEL)
+
+    sources: dict[int, list[int]] = {}
+    for run in program.runs.values():
+        last = steps[run[-1]]
+        falls_through = last.op not in (Op.Branch, Op.Exit) or bool(last.guard)
+        for start in [run.stop] * falls_through + [last.target] * (last.op == Op.Branch):
+            sources.setdefault(start, []).append(run.start)
+
+    def branch_before(start: int) -> int:
+        """The line of the branch that is the only way into this run."""
+        for _ in program.runs:
+            if len(sources.get(start, ())) != 1:
+                break
+            [start] = sources[start]
+            if (last := steps[program.runs[start][-1]]).op == Op.Branch and last.guard:
+                return own_line(last)
+        return 0
+
+    return [
+        (pc, Store(steps[pc].file, steps[pc].line, branch_before(start)))
+        for start, run in program.runs.items()
+        for pc in run
+        if steps[pc].op in _STORES and steps[pc].space not in (Space.local, Space.param)
+    ]
