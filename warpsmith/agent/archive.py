@@ -58,9 +58,9 @@ def archive(run: Run) -> list[Entry]:
     groups: dict[str, list[Entry]] = {}
     for entry in run.passed():
         groups.setdefault(entry.approach, []).append(entry)
-    assert run.best
-    others = (by_quick_tier(group) for approach, group in groups.items() if approach != run.best.approach)
-    return [run.best, *filter(None, others)]
+    best = run.require_best()
+    others = (by_quick_tier(group) for approach, group in groups.items() if approach != best.approach)
+    return [best, *filter(None, others)]
 
 
 def next_founder(run: Run, founders: Iterable[Entry]) -> Entry:

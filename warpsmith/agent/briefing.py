@@ -8,6 +8,8 @@ from pathlib import Path
 import jinja2
 
 from warpsmith.agent.tools import Desk, Refused, numbered
+from warpsmith.contracts.domain import Domain
+from warpsmith.contracts.spec import Contract
 from warpsmith.errors import InputError
 from warpsmith.evaluators import feedback
 from warpsmith.files import read_text
@@ -63,7 +65,6 @@ def examples(run: Run, named: Sequence[Path] | None) -> list[Example]:
 def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[str]:
     """The system prompt, the task, and where this attempt stands."""
     run, evaluator = desk.shop.run, desk.shop.evaluator
-    assert run.best and run.best.verdict
     try:
         profile = feedback.describe_profile(desk.timed_case(None), desk.draft.kernel)
     except Refused:
@@ -71,11 +72,28 @@ def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[
     values = {
         "gpu": evaluator.gpu, "source": evaluator.source, "helpers": read_text(HELPERS), "examples": shown,
         "target": evaluator.target.name, "contract": evaluator.contract.description, "replies": replies,
+        "domain": _domain(evaluator.contract),
         "kernel": numbered(desk.draft.kernel), "space": desk.draft.space, "base": desk.base.id, "shape": desk.shape,
         "standing": desk.standing(desk.base) if desk.base.verdict else "", "profile": profile,
         "tried": [_lesson(run, entry) for entry in _tried(run, desk.base)], "hints": hints.read(run.folder)[-HINTS:],
     }  # fmt: skip
     return [_PROMPTS.get_template(f"{name}.md").render(values) for name in ("system", "task", "attempt")]
+
+
+def _domain(contract: Contract) -> list[str]:
+    """Of the first case, in words. What is undefined is for the contract's docstring to say."""
+    case = contract.cases[0]
+    domain, buffers = contract.domain(case) or Domain(), contract.buffers(case)
+    ranges = {name: within for name, within in domain.ranges.items() if within.shape is None}
+    names = {
+        "padding rows may hold anything in": domain.padded,
+        "settled, and readable before the PDL wait": [each.name for each in buffers if each.role != each.kind],
+    }
+    return [
+        *(f"{name}: {within}, in case {case.name}" for name, within in ranges.items()),
+        *(f"{', '.join(pool.buffers)}: up to {pool.slots} slots" for pool in domain.pools),
+        *(f"{what}: {', '.join(which)}" for what, which in names.items() if which),
+    ]
 
 
 def _tried(run: Run, base: Entry) -> list[Entry]:

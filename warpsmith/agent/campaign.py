@@ -67,8 +67,7 @@ class Campaign:
 
     def _stopping(self) -> bool:
         """The caller holds the mutex."""
-        assert self._run.best
-        best, near = self._run.best.verdicts["full"], self._search.near_floor
+        best, near = self._run.require_best().verdicts["full"], self._search.near_floor
         if not self._stop:
             if best.us <= near * best.floor_us:
                 self._stop = Stop(
@@ -120,8 +119,8 @@ class Campaign:
         shop, head = self._shop, lineage.head
         passed = [entry for entry in made if entry.outcome == "pass"]
         passed += self._tune_new_structures(lineage, passed)
-        hopeful, best = archive.by_quick_tier(passed), self._run.best
-        assert best and best.quick_us
+        hopeful, best = archive.by_quick_tier(passed), self._run.require_best()
+        assert best.quick_us
         if hopeful and (not lineage.shape or (hopeful.quick_us or math.inf) <= best.quick_us * MIN_ESTIMATED_GAIN):
             shop.judge(hopeful, full=True)
         winner = archive.leader((entry, lineage.score(entry)) for entry in (head, *passed)) or head

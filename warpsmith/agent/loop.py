@@ -8,7 +8,7 @@ from warpsmith.agent.campaign import Campaign, Search
 from warpsmith.agent.models import EndpointError, Model
 from warpsmith.agent.replay import Series, load_series, replay
 from warpsmith.agent.workshop import Workshop
-from warpsmith.errors import ToolFault
+from warpsmith.errors import GateFailure, ToolFault
 from warpsmith.kernels.target import Candidate
 from warpsmith.runs.store import Run
 
@@ -55,6 +55,8 @@ def optimize(
         return Ending(proposer, *_work(shop, budget, model, series, search(run)))
     except ToolFault as error:
         return Ending(proposer, "error", str(error), 3)
+    except GateFailure as error:
+        return Ending(proposer, "error", str(error), 1)
     except KeyboardInterrupt:
         return Ending(proposer, "interrupt", "interrupted", 130)
     finally:
@@ -67,8 +69,12 @@ def add_start(run: Run, candidate: Candidate) -> None:
 
 def catch_up(shop: Workshop) -> bool:
     """Gives the verdicts that a new or killed run lacks. Returns whether it has a kernel to go on from."""
-    for entry in shop.run.listed():
-        shop.judge(entry, full=entry is shop.run.start)
+    run = shop.run
+    shop.renew_best()
+    for entry in run.listed():
+        shop.judge(entry, full=entry is run.start, renew=entry is run.start)
+    if run.promoted and not run.best:  # today's gates refuse all that the run had, but its target may be mended
+        shop.submit(shop.evaluator.target.candidate(), run.start, "start", "The target's kernel of today", full=True)
     if shop.run.best:
         shop.time_baselines()
     return shop.run.best is not None

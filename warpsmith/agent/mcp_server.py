@@ -16,7 +16,7 @@ from warpsmith.agent.budget import Budget, Limits
 from warpsmith.agent.tools import Desk, call_tool, schemas
 from warpsmith.agent.workshop import Workshop
 from warpsmith.bundle.compiler import plain
-from warpsmith.errors import InputError, ToolFault, unknown
+from warpsmith.errors import GateFailure, InputError, ToolFault, unknown
 from warpsmith.evaluators import feedback
 from warpsmith.kernels.target import Target, built_in_targets
 from warpsmith.runs import hints
@@ -63,7 +63,7 @@ class Service:
                 text = call_tool(desk, name, json.dumps(arguments))
                 text = self._finish(desk) if desk.finished else text
                 news = hints.read(desk.shop.run.folder)[self._hints :]
-            except (InputError, ToolFault, OSError, pydantic.ValidationError) as error:
+            except (GateFailure, InputError, ToolFault, OSError, pydantic.ValidationError) as error:
                 return f"error: {error}"
             self._hints += len(news)
             return "\n\n".join([text, *(f"A hint from the user: {each}" for each in news)])
@@ -100,8 +100,7 @@ class Service:
         desk.keep_edits()
         desk.shop.settle(math.inf)
         run = desk.shop.run
-        assert run.best
-        return f"{desk.standing(run.best)}\nA person can now run: warpsmith review {run.folder}"
+        return f"{desk.standing(run.require_best())}\nA person can now run: warpsmith review {run.folder}"
 
 
 def serve(target: Target | None, opener: Opener) -> None:

@@ -84,11 +84,11 @@ class Desk:
 
     def standing(self, entry: Entry) -> str:
         run = self.shop.run
-        assert entry.verdict and run.best
-        lines = [f"{entry.id}: {feedback.describe(entry.verdict)}"]
+        assert entry.verdict
+        lines = [f"{entry.id}: {feedback.describe(entry.verdict)}", *[feedback.OUTDATED] * run.outdated(entry)]
         if entry is run.best:
             lines.append(f"{entry.id} is the best so far.")
-        elif entry.outcome == "pass":
+        elif entry.outcome == "pass" and run.best:
             theirs = run.best.verdicts[entry.verdict.tier].us
             lines.append(
                 f"The best, {run.best.id}, takes {theirs:.2f} us: this is {theirs / entry.verdict.us:.3f}x as fast."

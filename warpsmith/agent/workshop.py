@@ -8,10 +8,11 @@ from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 from warpsmith.agent.archive import approach_of, by_quick_tier, length_of
-from warpsmith.evaluators.evaluator import Evaluator
+from warpsmith.evaluators.evaluator import Evaluator, kept_cases
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, Verdict, beats
 from warpsmith.kernels.target import Candidate
-from warpsmith.runs.entries import Entry
+from warpsmith.runs import counterexamples
+from warpsmith.runs.entries import Entry, StoredTrial
 from warpsmith.runs.patch import risks_between
 from warpsmith.runs.store import Run
 from warpsmith.search_spaces.tuner import Trial, Tuning, tune
@@ -47,25 +48,43 @@ class Workshop:
         self.judge(entry, full=full)
         return entry
 
-    def judge(self, entry: Entry, *, full: bool = False) -> None:
-        """Gives it the verdicts that it lacks. One of `error` was our fault, and is tried again."""
+    def judge(self, entry: Entry, *, full: bool = False, renew: bool = True) -> None:
+        """Gives it the verdicts that it lacks. One of `error` was our fault, and is tried again.
+
+        With `renew`, so is a pass that is outdated, or older than a counterexample.
+        """
+        if full and entry is not self.run.best:
+            self.renew_best()
         with self._judging.setdefault(entry.id, threading.Lock()):  # two lineages can arrive at one kernel
-            for tier in ("quick", "full")[: 1 + full]:
-                if tier not in entry.verdicts or entry.verdicts.summaries[tier].outcome == "error":
+            for tier in (tiers := ("quick", "full")[: 1 + full]):
+                known = entry.verdicts.summaries.get(tier)
+                stale = renew and tier == tiers[-1] and known is entry.summary and self.run.needs_new_verdict(entry)
+                if not known or known.outcome == "error" or stale:
                     self.observer.status(f"{entry.id}: {tier} evaluation")
                     verdict, promoted = self._judge_in_full(entry) if tier == "full" else self._judge_quickly(entry)
                     self.observer.judged(entry, verdict, promoted)
                 if entry.verdicts.summaries[tier].outcome != "pass":
                     return
 
+    def renew_best(self) -> None:
+        """If it fails now, the one promoted before it takes its place, and is judged in turn."""
+        while (best := self.run.best) and self.run.needs_new_verdict(best):
+            self.judge(best, full=True)
+
     def keep(self, entry: Entry, verdict: Verdict, promote: bool = False, **traits: Any) -> None:
         judged = replace(entry, verdicts=entry.verdicts.including(verdict))
         risks = risks_between(self.run, self.run.parent(entry), judged)
         self.run.add_verdict(entry, verdict, promote, risks=list(map(asdict, risks)), **traits)
 
+    def _evaluate(self, entry: Entry, **options: Any) -> Verdict:
+        run = self.run
+        base = None if entry is run.start else run.candidate(run.start)
+        kept = counterexamples.read(run.folder)
+        return self.evaluator.evaluate(run.candidate(entry), counterexamples=kept, base=base, **options)
+
     def _judge_quickly(self, entry: Entry) -> tuple[Verdict, bool]:
         evaluator, candidate = self.evaluator, self.run.candidate(entry)
-        verdict, traits = evaluator.evaluate(candidate), dict[str, Any]()
+        verdict, traits = self._evaluate(entry), dict[str, Any]()
         if verdict.verdict == "pass":
             case = next(case for case in evaluator.contract.cases if case.quick and case.timed)
             traits = {"approach": approach_of(evaluator.bundle(candidate, case)), "length": length_of(candidate.kernel)}
@@ -75,11 +94,16 @@ class Workshop:
     def _judge_in_full(self, entry: Entry) -> tuple[Verdict, bool]:
         while True:
             best = self.run.best
-            rivals = {BEST: self.run.candidate(best)} if best else {}
-            verdict = self.evaluator.evaluate(self.run.candidate(entry), full=True, rivals=rivals)
-            promote = verdict.verdict == "pass" and (not best or self._wins(entry, verdict, best))
+            rivals = {BEST: self.run.candidate(best)} if best and best is not entry else {}
+            verdict = self._evaluate(entry, full=True, rivals=rivals)
             with self.run.mutex:
-                if self.run.best is best or not promote:  # else it has beaten one that is no longer the best
+                passed = verdict.verdict == "pass" and best is not entry
+                promote = passed and (not best or best.outcome != "pass" or self._wins(entry, verdict, best))
+                # Meanwhile another lineage may have promoted a kernel, or found a counterexample.
+                current = self.run.best is best and verdict.counterexamples == len(
+                    counterexamples.read(self.run.folder)
+                )
+                if current or not promote:
                     self.keep(entry, verdict, promote)
                     return verdict, promote
 
@@ -94,14 +118,24 @@ class Workshop:
     ) -> tuple[Entry, Tuning]:
         """The tuned candidate gets a full verdict. With `quick`, both keep to the quick cases."""
         self.observer.status(f"{entry.id}: tuning")
+
+        def tried(trial: Trial) -> None:
+            counterexamples.keep(self.run.folder, [trial.counterexample])
+            self.observer.tried(trial)
+
         tuning = tune(
-            self.evaluator, self.run.candidate(entry), self._storage, trials, deadline=deadline,
-            on_trial=self.observer.tried, only=self.evaluator.cases(False, 0) if quick else (),
+            self.evaluator, self.run.candidate(entry), self._storage, trials, deadline=deadline, on_trial=tried,
+            only=self.evaluator.cases(False, 0) if quick else (),
+            also=kept_cases(counterexamples.read(self.run.folder)),
         )  # fmt: skip
         self.observer.tuned(tuning)
         result = self.submit(tuning.candidate, entry, "tuner", f"Tune {entry.id}", full=not quick)
-        tried = [asdict(trial) | {"chosen": trial == each.best} for each in tuning.buckets for trial in each.trials]
-        self.run.record("tuned", id=entry.id, result=result.id, trials=tried, quick=quick)
+        stored = [
+            StoredTrial(**asdict(trial), chosen=trial == each.best).model_dump()
+            for each in tuning.buckets
+            for trial in each.trials
+        ]
+        self.run.record("tuned", id=entry.id, result=result.id, trials=stored, quick=quick)
         return result, tuning
 
     def time_baselines(self) -> None:
@@ -114,14 +148,17 @@ class Workshop:
 
     def settle(self, deadline: float) -> None:
         """Ends a run: the fastest candidate by the quick tier is tuned, and gets its chance of promotion."""
+        self.renew_best()
         left = self.run.passed()
         for _ in range(FINALISTS):
             if not (entry := by_quick_tier(left)):
-                return
+                break
             left = [each for each in left if each is not entry]
             if self.trials and not entry.tuned and time.monotonic() < deadline:
                 self.tune(entry, self.trials, deadline)
             final = self.run.entries[entry.tuned or entry.id]
             self.judge(final, full=True)
             if final.outcome == "pass":
-                return
+                break
+        self.renew_best()
+        self.run.require_best()

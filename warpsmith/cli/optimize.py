@@ -162,8 +162,8 @@ def _prices(model: str | None, text: str | None, file: Path | None, max_dollars:
 
 def _summarize(terminal: "Terminal", run: "Run", budget: "Budget", ending: "Ending") -> None:
     terminal.say(f"\nStopped: {ending.reason}.", "red" if ending.status else "")
-    if run.best:
-        start, best = run.start.verdicts["full"], run.best.verdicts["full"]
+    if run.best and run.first:
+        start, best = run.first.verdicts["full"], run.best.verdicts["full"]
         pairs = [(a.case, a.us, b.us, b.floor_us) for a, b in zip(start.timings, best.timings, strict=True)]
         rows = [
             [case, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}x", f"{floor:.2f}"]
@@ -188,7 +188,7 @@ def _as_json(run: "Run", budget: "Budget", ending: "Ending") -> dict[str, Any]:
         "proposer": ending.proposer,
         "source": run.header.source,
         "hardware": run.header.gpu,
-        "start_us": run.start.verdicts["full"].us if best else None,
+        "start_us": run.first and run.first.verdicts["full"].us,
         "best_us": best and best.us,
         "floor_us": best and best.floor_us,
         "best": run.best and run.best.id,

@@ -28,7 +28,7 @@ def overview(terminal: Terminal, run: Run, reviews: Reviews) -> dict[str, Any]:
         [
             entry.id + " (best)" * (entry is run.best),
             entry.parent or "",
-            entry.outcome,
+            entry.outcome + " (outdated)" * run.outdated(entry),
             f"{entry.quick_us:.2f}" if entry.quick_us else "",
             decision.word if (decision := reviews.decision(entry)) else "",
             visible(" ".join(entry.reason.split("\n"))),
@@ -37,6 +37,8 @@ def overview(terminal: Terminal, run: Run, reviews: Reviews) -> dict[str, Any]:
     ]
     title = f"Candidates for {run.header.target}, in us {run.header.source} on {run.header.gpu} by the quick tier"
     terminal.table(title, ["id", "from", "verdict", "time", "decision", "reason"], rows)
+    if outdated := [entry.id for entry in run.entries.values() if run.outdated(entry)]:
+        terminal.say(feedback.OUTDATED, "yellow")
     spent = {"tokens": run.spent("tokens"), "dollars": run.spent("dollars") if run.priced else None}
     if spent["tokens"]:
         terminal.say(f"\nSpent: {spent['tokens']:,} tokens" + (f", ${spent['dollars']:.2f}" if run.priced else ""))
@@ -46,6 +48,7 @@ def overview(terminal: Terminal, run: Run, reviews: Reviews) -> dict[str, Any]:
         "source": run.header.source,
         "hardware": run.header.gpu,
         "spent": spent,
+        "outdated": outdated,
         "candidates": [_facts(reviews, entry, risks[entry.id]) for entry in run.entries.values()],
     }
 
@@ -57,6 +60,8 @@ def show(terminal: Terminal, run: Run, reviews: Reviews, base: Entry | None, ent
     terminal.say(f"by {visible(entry.author)}, hash {entry.content[:12]}", "dim")
     if entry.verdict:
         terminal.verdict(entry.verdict)
+    if run.outdated(entry):
+        terminal.say(feedback.OUTDATED, "yellow")
     if entry.outcome == "pass" and entry.verdict:
         worst = max(case.worst_error or 0 for case in entry.verdict.cases)
         terminal.say(run.failure(entry) or f"largest error: {worst:.0%} of its bound")
@@ -77,7 +82,11 @@ def show(terminal: Terminal, run: Run, reviews: Reviews, base: Entry | None, ent
             for t in entry.trials
         ]
         terminal.table(f"Tuner's trials, in us {run.header.source}", ["rows", "configuration", "time", ""], rows)
-    return _facts(reviews, entry, patch.risks) | {"diff": "\n".join(text for text, _ in lines).lstrip("\n")}
+    return _facts(reviews, entry, patch.risks) | {
+        "diff": "\n".join(text for text, _ in lines).lstrip("\n"),
+        "outdated": run.outdated(entry),
+        "unreached": entry.verdict.unreached if entry.verdict else [],
+    }
 
 
 def decide(

@@ -15,7 +15,7 @@ from types import ModuleType
 
 import torch
 
-from warpsmith.contracts.domain import Domain, Pool
+from warpsmith.contracts.domain import Domain, Pool, Range
 from warpsmith.contracts.spec import Buffer, Case, Tensors, Values, Write
 
 
@@ -40,8 +40,16 @@ class Step:
         drawn = {name.removeprefix(prefix): each for name, each in chain.drawn.items() if name.startswith(prefix)}
         return replace(self, case=replace(self.case, scalars=scalars, drawn=drawn))
 
+    def lays_out_a_link(self, scalar: str) -> bool:
+        """Then the step that writes the buffer decides it."""
+        other = replace(self.case, scalars={**self.case.scalars, scalar: self.case.scalars[scalar] + 1})
+        pairs = zip(self.contract.buffers(self.case), self.contract.buffers(other), strict=True)
+        return any(one != two for one, two in pairs if one.name in self.links)
+
     def inner(self, tensors: Tensors) -> Tensors:
-        return {each.name: tensors[self.outer(each.name)] for each in self.own_buffers() if self.outer(each.name) in tensors}
+        return {
+            each.name: tensors[self.outer(each.name)] for each in self.own_buffers() if self.outer(each.name) in tensors
+        }
 
 
 def buffers(steps: Sequence[Step]) -> list[Buffer]:
@@ -68,11 +76,20 @@ def domain(steps: Sequence[Step]) -> Domain:
         found = [(step, part.undefined(step.inner(tensors))) for step, part in parts if part.undefined]
         return {step.outer(name): masks[name] for step, masks in found for name in masks if name not in step.links}
 
+    def ranges(step: Step, part: Domain) -> dict[str, Range]:
+        fixed = {name: Range(value, value) for name, value in step.case.scalars.items() if step.lays_out_a_link(name)}
+        return {step.outer(name): each for name, each in {**part.ranges, **fixed}.items() if name not in step.links}
+
     marks = [lambda t, s=step, p=part: p.padding(s.inner(t)) for step, part in parts if part.padding]
     return Domain(
-        ranges={step.outer(n): each for step, part in parts for n, each in part.ranges.items() if n not in step.links},
+        ranges={name: each for step, part in parts for name, each in ranges(step, part).items()},
         pools=[
-            Pool(names(step, pool.buffers), pool.slots, {step.outer(n): k for n, k in pool.indices.items()}, pool.reserved)
+            Pool(
+                names(step, pool.buffers),
+                pool.slots,
+                {step.outer(n): k for n, k in pool.indices.items()},
+                pool.reserved,
+            )
             for step, part in parts
             for pool in part.pools
         ],

@@ -63,6 +63,9 @@ def residual_values(rows: int, family: str, rng: torch.Generator) -> Tensors:
     sources = activations((rows, 1 + SAVED_BLOCKS, HIDDEN), family, rng, row_dim=0)
     weights = {"norm_weight": norm_weight(HIDDEN, rng), "output_weight": norm_weight(HIDDEN, rng)}
     direction = torch.randn(HIDDEN, generator=rng) * 2 * HIDDEN**-0.5
+    if family == "cancelling":  # two large sources are opposed, and the logits are nearly equal
+        sources[:, 0] *= 2e3
+        sources[:, 1], direction = -sources[:, 0], direction * 1e-6
     return {"prefix": sources[:, 0], "blocks": sources[:, 1:], "qk_weight": direction, **weights}
 
 

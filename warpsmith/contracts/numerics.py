@@ -104,7 +104,12 @@ class _Errors:
         counts, most = self._counts.clamp(min=1), self._most_inner.clamp(min=torch.finfo().tiny)
         inner_rms = most * (self._inner / most).norm(dim=1, keepdim=True) / counts.sqrt()[:, None]
         unit = (inner_rms + self._noise).add(self._ulp, alpha=max(1, self._own_ulps))
-        kernel, faithful, inner, away = self._error / unit, self._faithful / unit, self._inner / unit, self._exact.sign()
+        kernel, faithful, inner, away = (
+            self._error / unit,
+            self._faithful / unit,
+            self._inner / unit,
+            self._exact.sign(),
+        )
         by_row = torch.stack(
             [
                 *(x.norm(dim=1).square() for x in (kernel, faithful, inner)),

@@ -11,6 +11,8 @@ _TOUR = ("high", "low", "mixed", "garbage", "empty", "lone", "mixed")
 """What is long shrinks and grows again, and a call that leaves NaN in scratch comes before one that needs none."""
 _SHORT_TOUR = ("mixed", "garbage", "mixed")
 """For a domain with no ends to visit."""
+_RANKS_TOUR = ("high", "low", "garbage", "lone")
+"""For one that has, on several ranks, where a call costs ten times as much."""
 _WALKS = (("high", "mixed", "low"), ("garbage", "mixed", "lone"))
 
 
@@ -29,11 +31,17 @@ def tours(contract: Contract) -> list[Case]:
     for case in contract.cases:
         by_shape.setdefault(str(case.dims), []).extend([case] * case.quick)
     cases = [max(group, key=lambda case: case.epochs) for group in by_shape.values() if group]
-    found = [_drawn(case, _TOUR if _has_ends(contract, case) else _SHORT_TOUR, "tour") for case in cases]
+    if (most := max(cases, key=lambda case: case.dims["rows"])).ranks > 1 and _has_ends(contract, most):
+        found = [_drawn(most, _RANKS_TOUR, "tour")]
+    else:
+        found = [_drawn(case, _TOUR if _has_ends(contract, case) else _SHORT_TOUR, "tour") for case in cases]
     largest = min(contract.cases, key=lambda case: (case.ranks, -case.dims["rows"]))
     if (domain := contract.domain(largest)) and _has_ends(contract, largest):
         costly = any(each.budget for each in domain.ranges.values())
-        found.append(_drawn(largest, ("far" if costly else "high", "low"), "extremes"))
+        if largest.ranks == 1:
+            found.append(_drawn(largest, ("far" if costly else "high", "low"), "extremes"))
+        elif costly:
+            found.append(_drawn(largest, ("far",), "extremes"))
     return found
 
 

@@ -139,7 +139,9 @@ class Workload:
             self.memory[name] = value.view(-1).view(torch.uint8)
             self.adopted.add(name)
         else:
-            if (elements := self._all_ranks(buffer, self.memory[name].view(buffer.dtype))).nbytes < len(self.memory[name]):
+            if (elements := self._all_ranks(buffer, self.memory[name].view(buffer.dtype))).nbytes < len(
+                self.memory[name]
+            ):
                 self.memory[name].fill_(gap)
             elements.copy_(value)
 

@@ -74,11 +74,8 @@ def _lower_body(code: Builder, module: Module, entry: Entry) -> list[tuple[Step,
             code.steps[start:] = [Step(Op.Unknown)]
             unsupported.append((code.steps[-1], f"{instruction.opcode} {error}".strip()))
         for step in code.steps[start:]:
-            step.opcode, step.file, step.line = (
-                instruction.opcode,
-                module.files.get(instruction.file, ""),
-                instruction.line,
-            )
+            step.opcode, step.file = instruction.opcode, module.files.get(instruction.file, "")
+            step.line, step.lineless = instruction.line, instruction.lineless
     starts.append(len(code.steps))
     code.steps.append(Step(Op.Exit, opcode="ret"))
     for step in code.steps:

@@ -42,9 +42,12 @@ class QueuedLaunch:
     traced: bool
 
 
+_parse = lru_cache(maxsize=1)(ptx.parse)  # the kernels of one module are loaded one after another
+
+
 @lru_cache(maxsize=16)
 def load_program(text: str, kernel: str) -> Program:
-    module = ptx.parse(text)
+    module = _parse(text)
     if kernel not in module.entries:
         raise ptx.PtxError(f"the PTX has no kernel {kernel}")
     return lowering.lower(module, module.entries[kernel])

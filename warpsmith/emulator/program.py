@@ -32,6 +32,7 @@ class Step:
     opcode: str = ""
     file: str = ""
     line: int = 0
+    lineless: bool = False
 
 
 @dataclass

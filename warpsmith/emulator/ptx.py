@@ -55,6 +55,8 @@ class Instruction:
     file: int
     line: int
     scopes: tuple[int, ...]
+    lineless: bool = False
+    """The compiler made it up or merged it from several lines, and `line` is that of the code before."""
 
 
 @dataclass(frozen=True)
@@ -195,16 +197,17 @@ class _Body:
         self.resolved: dict[str, Operand] = {}
 
     def parse(self, text: str, at: int) -> int:
-        file = line = 0
+        file, line, lineless = 0, 0, False
         while self.scopes:
             match = _expect(_STATEMENT, text, at)
             at = match.end()
             if match["opcode"]:
                 operands = [self.operand(item.strip()) for item in _OPERAND.findall(match["operands"])]
                 guard = self.operand(match["guard"]) if match["guard"] else None
-                self.entry.instructions.append(Instruction(match["opcode"], operands, guard, file, line, self.scopes))
+                instruction = Instruction(match["opcode"], operands, guard, file, line, self.scopes, lineless)
+                self.entry.instructions.append(instruction)
             elif match["file"]:
-                if int(match["line"]):  # line 0 marks code that the compiler merged from several lines
+                if not (lineless := not int(match["line"])):
                     file, line = int(match["file"]), int(match["line"])
             elif match["label"]:
                 self.entry.labels[self.scopes[-1], match["label"]] = len(self.entry.instructions)

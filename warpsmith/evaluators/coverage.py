@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from warpsmith.emulator import flow
 from warpsmith.emulator._core import Op, Space
 from warpsmith.emulator.machine import Machine
 from warpsmith.emulator.program import Program, Step
@@ -24,7 +25,7 @@ def coverage_of(machine: Machine) -> Coverage:
     for key, program in programs.items():
         ran = reached[key].tolist()
         for step, has_run in zip(program.steps, ran, strict=True):
-            if step.file == KERNEL:
+            if step.file == KERNEL and (has_run or not step.lineless):
                 (found.lines_run if has_run else found.lines).add(step.line)
         for pc, store in _stores_of(program):
             (found.stores_run if ran[pc] else found.stores).add(store)
@@ -32,7 +33,6 @@ def coverage_of(machine: Machine) -> Coverage:
 
 
 def merged(results: Iterable[CaseResult]) -> Coverage:
-    """What any of them has, less what any of them reached."""
     total = Coverage()
     for each in (result.coverage for result in results if result.coverage):
         total |= each
@@ -66,11 +66,9 @@ def _stores_of(program: Program) -> list[tuple[int, Store]]:
         return step.line * (step.file == KERNEL)
 
     sources: dict[int, list[int]] = {}
-    for run in program.runs.values():
-        last = steps[run[-1]]
-        falls_through = last.op not in (Op.Branch, Op.Exit) or bool(last.guard)
-        for start in [run.stop] * falls_through + [last.target] * (last.op == Op.Branch):
-            sources.setdefault(start, []).append(run.start)
+    for start, following in flow.successors(steps, program.runs).items():
+        for each in following:
+            sources.setdefault(each, []).append(start)
 
     def branch_before(start: int) -> int:
         """The line of the branch that is the only way into this run."""

@@ -27,10 +27,10 @@ from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gate
 from warpsmith.evaluators.measure import CANDIDATE
 from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Store, Verdict
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE, LocalWorkers, Workers
-from warpsmith.files import digest, read_text
+from warpsmith.files import digest
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.kernels.target import BUILT_IN, CONTRACT, KERNEL, SPACE, Candidate, Target, dims_key
+from warpsmith.kernels.target import BUILT_IN, KERNEL, SPACE, Candidate, Target, dims_key
 from warpsmith.upstream import environment
 
 OWN = "own"  # a chain's parameter with this value keeps the one that its step is tuned to
@@ -71,6 +71,10 @@ def _step_constants(gpu: Gpu, contract: Contract, case: Case, candidate: Candida
     return constants
 
 
+def kept_cases(counterexamples: Sequence[Mapping[str, Any]]) -> list[Case]:
+    return [replace(Case(**each), name=f"{each['name']}-again{i}") for i, each in enumerate(counterexamples)]
+
+
 def _workers(options: Options) -> Workers:
     if not options.ray:
         return LocalWorkers(options.workers, options.limits, options.allow_unsandboxed)
@@ -97,8 +101,7 @@ class Evaluator:
         self._cache = Cache(options.cache_folder)
         self._pool = ThreadPoolExecutor(options.workers)
         self._refusals: dict[str, CandidateError] = {}
-        own = BUILT_IN / target.name / CONTRACT
-        self._vetted = own.is_file() and read_text(own) == self.contract.source
+        self._vetted = target.has_built_in_contract
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +126,7 @@ class Evaluator:
         It may have no unreached store that `base` lacks, which is the target's own kernel unless given.
         """
         seed, results = self.seed_for(candidate) if seed is None else seed, list[CaseResult]()
-        kept = [replace(Case(**each), name=f"{each['name']}-again{i}") for i, each in enumerate(counterexamples)]
+        kept = kept_cases(counterexamples)
         # The kept ones go first and alone. A failure is then new only if none of them shows it, so they stay few.
         for cases in filter(None, (kept, self.cases(full, seed))):
             if not results or results[-1].outcome == "pass":
@@ -139,7 +142,13 @@ class Evaluator:
         )  # fmt: skip
 
     def check_stores(
-        self, candidate: Candidate, results: Sequence[CaseResult], seed: int, base: Candidate | None, *, full: bool = True
+        self,
+        candidate: Candidate,
+        results: Sequence[CaseResult],
+        seed: int,
+        base: Candidate | None,
+        *,
+        full: bool = True,
     ) -> list[CaseResult]:
         """The result that stops it, if it adds a store that `results` never reached. Otherwise none."""
         idle = coverage.merged(results).unreached_stores
@@ -152,8 +161,8 @@ class Evaluator:
         if full and inherited:  # the edit may have cut off a store that the base does reach
             theirs = coverage.merged(self.check_each(base, self.cases(True, seed), seed))
             added += [store for store, old in inherited.items() if old in theirs.stores_run]
-        # Before a quick verdict holds it against the kernel, the full tier's calls get their chance, cheapest first.
-        others = [case for case in self.cases(True, seed) if not (full or case.quick)] if added else []
+        # Before that is held against the kernel, all the full tier's calls get their chance, the cheapest first.
+        others = [case for case in self.cases(True, seed) if all(case.name != each.case for each in results)]
         tours = [case for case in others if case.moves and not case.hidden]
         for cases in filter(None, (tours, [case for case in others if case not in tours])):
             more = self.check_on_cpu(candidate, cases, seed) if added else []

@@ -10,7 +10,9 @@ from warpsmith.kernels.target import KERNEL
 
 SHOWN_FINDINGS = 3
 UNCHECKED = "not checked for races, only on the GPU's numerics and compute-sanitizer"
-OUTDATED = "outdated: weaker gates or another contract gave this verdict. It is given again before a promotion or export"
+OUTDATED = (
+    "outdated: weaker gates or another contract gave this verdict. It is given again before a promotion or export"
+)
 SHOWN_LINES = 12
 _HIDDEN = "a hidden case (other row counts, with calls drawn from the contract's domain)"
 
@@ -60,7 +62,9 @@ def describe(verdict: Verdict) -> str:
         return f"{headline(verdict)}\n{describe_failure(verdict.failure, hide=True)}"
     rows = [_timing_row(case.timing, case.profile) for case in verdict.cases if case.timing]
     worst = max(case.worst_error or 0 for case in verdict.cases)
-    return "\n".join([headline(verdict), *rows, f"largest error: {worst:.0%} of its bound", *unreached(verdict), *notes(verdict)])
+    return "\n".join(
+        [headline(verdict), *rows, f"largest error: {worst:.0%} of its bound", *unreached(verdict), *notes(verdict)]
+    )
 
 
 def causes(profile: Profile, count: int = 3) -> str:

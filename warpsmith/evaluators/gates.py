@@ -88,7 +88,7 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
             case.ranks,
             schedule_seed=0 if seed % 2 and epoch == 0 else rng.getrandbits(63),
             value_seed=rng.getrandbits(32),
-            budget=sum(instruction_budget(contract.moved_bytes(call.case)) for call in calls) * case.ranks,
+            budget=sum(instruction_budget(_moved_bytes(call)) for call in calls) * case.ranks,
             trace=traced,
             sources=None if candidate.upstream else {KERNEL: candidate.kernel},
         )
@@ -127,6 +127,12 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
             result.profile, floor = profile, gpu.floor_us(contract.moved_bytes(case))
             result.timing = Timing(case=case.name, us=profile.us, floor_us=floor, source="estimated", hardware=gpu.name)
     return check_floor(result)
+
+
+def _moved_bytes(call: Workload) -> int:
+    """A contract may count the gaps of a drawn call's strides, which are gigabytes."""
+    moved = call.contract.moved_bytes(call.case)
+    return min(moved, 2 * sum(each.size_bytes for each in call.buffers.values())) if call.call.move else moved
 
 
 def _which(case: Case, numbers: range) -> str:

@@ -4,6 +4,7 @@ Threads would share the interpreter's lock, and a crash or the system's memory k
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import subprocess
@@ -112,6 +113,7 @@ def _serve() -> None:
     os.dup2(2, 1)  # a contract may print
     import warpsmith.evaluators.gates  # noqa: F401  while the first kernel compiles
 
+    gc.freeze()  # or each collection would walk all of torch
     with contextlib.suppress(EOFError):
         while call := pickle.load(sys.stdin.buffer):
             replies.write(pickle.dumps(guarded(*call)))

@@ -100,6 +100,12 @@ class Target:
 
         return Contract(self.folder / CONTRACT)
 
+    @property
+    def has_built_in_contract(self) -> bool:
+        """Its folder may be a copy."""
+        own = BUILT_IN / self.name / CONTRACT
+        return own.is_file() and read_text(own) == self.contract.source
+
     def candidate(self, kernel: Path | None = None) -> Candidate:
         """The folder's own kernel, or another file in its place."""
         from warpsmith.kernels.space import parse_space
@@ -120,12 +126,7 @@ class Target:
 
     def upstream(self) -> Candidate | None:
         """Only for a built-in contract, or a run's copy of one. It serves the timed cases."""
-        own = BUILT_IN / self.name / CONTRACT
-        if not (
-            own.is_file()
-            and (environment.ADAPTERS / f"{self.name}.py").is_file()
-            and read_text(own) == self.contract.source
-        ):
+        if not ((environment.ADAPTERS / f"{self.name}.py").is_file() and self.has_built_in_contract):
             return None
         source = environment.adapter_source(self.name)
         early, condition = (

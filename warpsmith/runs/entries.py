@@ -33,11 +33,15 @@ class Summary(pydantic.BaseModel):
     outcome: Outcome
     gate: Gate | None
     us: float | None
+    gates_version: int = 1
+    contract: str = ""
+    counterexamples: int = 0
 
     @classmethod
     def of(cls, verdict: Verdict) -> "Summary":
         gate, us = verdict.failure.gate if verdict.failure else None, verdict.us if verdict.timings else None
-        return cls(tier=verdict.tier, outcome=verdict.verdict, gate=gate, us=us)
+        given = verdict.model_dump(include={"tier", "gates_version", "contract", "counterexamples"})
+        return cls(outcome=verdict.verdict, gate=gate, us=us, **given)
 
 
 class Verdicts(Mapping[str, Verdict]):

@@ -21,6 +21,7 @@ from warpsmith.evaluators.workers import HELPER_MODULES
 from warpsmith.files import read_text
 from warpsmith.kernels.space import BUCKETS
 from warpsmith.kernels.target import BUILT_IN, UPSTREAM, Candidate, Target
+from warpsmith.runs import counterexamples
 from warpsmith.runs.store import Run
 
 SHIPPED = "shipped"
@@ -67,17 +68,16 @@ def built_in_contenders(evaluator: Evaluator, spread: int) -> dict[str, Candidat
 
 
 def run_contenders(run: Run, evaluator: Evaluator, top: int) -> dict[str, Candidate]:
-    """The best, the fastest of the others, and the start. Each gets a full verdict first, if it has none."""
+    """The best, the fastest of the others, and the start. Each gets a full verdict first, if it needs one."""
     if not run.best:
         raise InputError(f"no candidate of the run in {run.folder} has passed the gates")
     chosen = {entry.id: entry for entry in (run.best, *run.passed()[:top])}
     chosen = dict(list(chosen.items())[:top]) | {run.start.id: run.start}
     for entry in chosen.values():
-        if "full" not in entry.verdicts and (evaluator.gpu.name, evaluator.source) == (
-            run.header.gpu,
-            run.header.source,
-        ):
-            run.add_verdict(entry, evaluator.evaluate(run.candidate(entry), full=True))
+        due = "full" not in entry.verdicts or run.needs_new_verdict(entry)
+        if due and (evaluator.gpu.name, evaluator.source) == (run.header.gpu, run.header.source):
+            kept, base = counterexamples.read(run.folder), run.candidate(run.start)
+            run.add_verdict(entry, evaluator.evaluate(run.candidate(entry), full=True, counterexamples=kept, base=base))
     return {entry.id: run.candidate(entry) for entry in chosen.values() if entry.outcome == "pass"}
 
 

@@ -13,6 +13,7 @@ from warpsmith.evaluators.verdict import Timing, beats, mean_us
 from warpsmith.files import read_text
 from warpsmith.hardware import gpu_for_arch
 from warpsmith.kernels.target import UPSTREAM
+from warpsmith.runs import counterexamples
 from warpsmith.runs.store import Run
 
 
@@ -24,6 +25,7 @@ class Standing:
     name: str
     timings: list[Timing] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    counterexamples: list[dict[str, Any]] = field(default_factory=list)
     complete: bool = True
 
     @property
@@ -76,6 +78,7 @@ def _results(report: dict[str, Any]) -> Results:
             own, case = contenders.get(name, {}), job["case"]["name"]
             if problem := own.get("problem") or result.get("sanitizer"):
                 standing.problems.append(f"{case}: {problem}")
+                standing.counterexamples.append(job["case"] | {"seed": job["seed"], "timed": False})
             standing.complete &= job["phase"] != "kernels" or name in contenders or "unreachable" in result
             if "samples_us" not in own:
                 continue
@@ -103,6 +106,9 @@ def import_into_run(run: Run, results: Results) -> None:
     standings = [standing for standing in results.standings if standing.name != UPSTREAM]
     if unknown := [standing.name for standing in standings if standing.name not in run.entries]:
         raise InputError(f"the run in {run.folder} has no candidate {unknown[0]}")
+    # Before this kit's own failures are added: those that it measured in full have just passed them on the GPU.
+    current = {each.name for each in standings if not run.needs_new_verdict(run.entries[each.name])}
+    counterexamples.keep(run.folder, (case for standing in standings for case in standing.counterexamples))
     if not any(
         (record["date"], record["card"]) == (results.date, results.card) for record in run.ledger.events("measured")
     ):
@@ -114,7 +120,7 @@ def import_into_run(run: Run, results: Results) -> None:
     best = next((standing for standing in standings if run.best and standing.name == run.best.id), None)
     for standing in standings if best else ():
         entry = run.entries[standing.name]
-        eligible = standing.us and "full" in entry.verdicts and entry.outcome == "pass"
+        eligible = standing.us and "full" in entry.verdicts and entry.outcome == "pass" and standing.name in current
         if (
             best
             and standing is not best

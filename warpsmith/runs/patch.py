@@ -84,8 +84,10 @@ def _finding_pins(verdict: Verdict | None) -> dict[tuple[str, int], list[tuple[s
             if site.file == KERNEL:
                 where = ", ".join([f"{site.action} here", *others])
                 pins["new", site.line].append((finding.severity, f"{finding.message} ({where})"))
+    for line in verdict.unreached if verdict else ():
+        pins["new", line].append(("incomplete", "no call reached this line"))
     for case in cases:
-        if case.gate == "compile":
+        if case.gate in ("compile", "coverage"):
             for line in dict.fromkeys(re.findall(r"kernel\.py:(\d{1,9})", case.problem)):
                 pins["new", int(line)].append(("error", case.problem.partition("\n")[0]))
     return pins

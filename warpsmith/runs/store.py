@@ -4,18 +4,20 @@ import contextlib
 import datetime
 import fcntl
 import math
+import shutil
 import threading
 from collections import Counter
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 import pydantic
 
-from warpsmith.errors import InputError, ToolFault
-from warpsmith.evaluators.verdict import Source, Timing, Verdict, mean_us
+from warpsmith.errors import GateFailure, InputError, ToolFault
+from warpsmith.evaluators.verdict import GATES_VERSION, Source, Timing, Verdict, mean_us
 from warpsmith.files import digest, read_text, write_atomically
-from warpsmith.kernels.target import CONTRACT, Candidate, Target
+from warpsmith.kernels.target import BUILT_IN, CONTRACT, Candidate, Target
+from warpsmith.runs import counterexamples
 from warpsmith.runs.entries import Entry, Measurement, StoredTrial, Summary
 from warpsmith.runs.lineage import Lineage
 from warpsmith.runs.log import Log
@@ -23,6 +25,19 @@ from warpsmith.runs.risks import Risk
 
 FORMAT_VERSION = 2
 HEADER, LINEAGE, VERDICTS = "run.json", "candidates.git", "verdicts"
+_BUILT_IN_CONTRACTS = (
+    "517c8cabd5a8",
+    "709ade25ccc2",
+    "f64e8a3cbe87",
+    "2214a15db75a",
+    "d796ba5e7090",
+    "f1e795bfad0b",
+    "a4d42f75f75d",
+    "673897ba2ebc",
+    "872b1551c58a",
+    "b327eddcedc1",
+)
+"""The hashes of those that runs were begun with before the ledger said whether theirs was built in."""
 
 
 class Header(pydantic.BaseModel):
@@ -45,6 +60,8 @@ class Run:
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         self.best: Entry | None = None
+        """The last one promoted that has failed nothing since."""
+        self.promoted: list[Entry] = []
         self.record_us = math.inf
         """Of the fastest that was ever the best."""
         self.mutex, self._closed = threading.RLock(), False
@@ -104,8 +121,39 @@ class Run:
 
     @property
     def target(self) -> Target:
-        """The run's own copy of the contract, so that it outlives the target's folder."""
-        return Target(self.header.target, self.folder)
+        """Today's version of a built-in contract. Of any other the run's own copy, which outlives its folder."""
+        opened = self.ledger.records[0] if self.ledger.records else {}
+        was_built_in = opened.get("built_in", opened.get("files", {}).get(CONTRACT, "")[:12] in _BUILT_IN_CONTRACTS)
+        folder = BUILT_IN / self.header.target
+        return Target(self.header.target, folder if was_built_in and (folder / CONTRACT).is_file() else self.folder)
+
+    @cached_property
+    def contract_hash(self) -> str:
+        """Of the one that verdicts are given under today."""
+        return digest(read_text(self.target.folder / CONTRACT))
+
+    @property
+    def first(self) -> Entry | None:
+        """What gains are counted from: the start, unless it has failed since."""
+        return next((entry for entry in self.promoted if entry.outcome == "pass"), None)
+
+    def require_best(self) -> Entry:
+        if not self.best:
+            raise GateFailure(f"no kernel that the run in {self.folder} promoted passes the gates any more")
+        return self.best
+
+    def outdated(self, entry: Entry) -> bool:
+        """Whether it passed weaker gates than today's, or under another contract. A failure stays one."""
+        given = entry.summary
+        if not given or given.outcome != "pass":
+            return False
+        return given.gates_version < GATES_VERSION or given.contract != self.contract_hash
+
+    def needs_new_verdict(self, entry: Entry) -> bool:
+        """It is outdated, or has not met the latest counterexamples."""
+        if not entry.summary or entry.outcome != "pass":
+            return False
+        return self.outdated(entry) or entry.summary.counterexamples < len(counterexamples.read(self.folder))
 
     def candidate(self, entry: Entry) -> Candidate:
         with self.mutex:
@@ -186,9 +234,11 @@ class Run:
         body, summary = verdict.model_dump_json().encode(), Summary.of(verdict).model_dump()
         with self.mutex:
             self.require_open()
+            best = self.best
+            counterexamples.keep(self.folder, (case.counterexample for case in verdict.cases))
             write_atomically(self._verdict_path(entry, digest(body)), body)
             self.record("verdict", id=entry.id, summary=summary, body=digest(body), promoted=promote, **traits)
-            if promote:
+            if self.best is not best:
                 self._export_best()
 
     def passed(self) -> list[Entry]:
@@ -218,9 +268,12 @@ class Run:
         if not self.ledger.records:
             captures.copy_to(folder, contract.captures)
             write_atomically(folder / CONTRACT, contract.source)
-            self.record("opened", files={name: digest(read_text(folder / name)) for name in (HEADER, CONTRACT)})
+            files = {name: digest(read_text(folder / name)) for name in (HEADER, CONTRACT)}
+            self.record("opened", files=files, built_in=target.has_built_in_contract)
         kept = read_text(folder / CONTRACT), captures.hashes(captures.files_in(folder))
-        if kept != (contract.source, contract.capture_hashes):
+        newer = target.has_built_in_contract and self.target.folder != folder
+        self.contract_hash = digest(contract.source)
+        if kept != (contract.source, contract.capture_hashes) and not newer:
             raise InputError(f"the run in {folder} was made with another version of {contract.path}; start a new one")
 
     def _load(self) -> None:
@@ -268,7 +321,8 @@ class Run:
                 for standing in record["ranking"]:
                     self.entries[standing["id"]].measurement = Measurement.model_validate(standing)
             case "promoted":
-                self.best = self.entries[record["id"]]
+                self.promoted.append(best := self.entries[record["id"]])
+                self.best = best
 
     def _apply_verdict(self, entry: Entry, record: dict[str, Any]) -> None:
         if "verdict" in record:  # format 1 has it whole in the ledger
@@ -282,7 +336,11 @@ class Run:
         entry.approach, entry.length = record.get("approach", entry.approach), record.get("length", entry.length)
         entry.risks = [Risk(**each) for each in record["risks"]] if "risks" in record else None
         if record["promoted"]:
-            self.best, self.record_us = entry, min(self.record_us, summary.us or math.inf)
+            self.promoted.append(entry)
+        if summary.tier == "full":
+            standing = [each for each in self.promoted if each.outcome == "pass"]
+            self.best = standing[-1] if standing else None
+            self.record_us = min((each.summary.us or math.inf for each in standing if each.summary), default=math.inf)
 
     def _verdict_path(self, entry: Entry, content: str) -> Path:
         return self.folder / VERDICTS / f"{entry.id}-{content[:12]}.json"
@@ -300,3 +358,5 @@ class Run:
             self._lineage.point("best", self.best.commit)
             for name, text in self.candidate(self.best).files().items():
                 write_atomically(self.folder / "best" / name, text)
+        elif self.promoted:  # it has failed since, and must not be taken for good
+            shutil.rmtree(self.folder / "best", ignore_errors=True)

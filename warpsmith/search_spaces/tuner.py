@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Trial:
     us: float | None
     """None if it is infeasible."""
     problem: str = ""
+    counterexample: dict[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -63,16 +64,18 @@ def tune(
     deadline: float = math.inf,
     on_trial: Callable[[Trial], None] = lambda trial: None,
     only: Sequence[Case] = (),
+    also: Sequence[Case] = (),
 ) -> Tuning:
     """Brings each bucket's study up to `trials` evaluated configurations. `deadline` is a time.monotonic().
 
-    With `only`, those cases take the place of the contract's.
+    With `only`, those cases take the place of the contract's. A winner must pass those of `also` too.
     """
     seed = evaluator.seed_for(candidate)
     results: list[BucketResult] = []
     with using(storage) as studies:
         for bucket in BUCKETS:
-            cases = [case for case in only or evaluator.cases(True, seed) if bucket_of(case.dims["rows"]) == bucket]
+            cases = [*also, *(only or evaluator.cases(True, seed))]
+            cases = [case for case in cases if bucket_of(case.dims["rows"]) == bucket]
             if not any(case.timed for case in cases):
                 continue
             neighbour = results[-1].best if results else None
@@ -180,7 +183,7 @@ class _Study:
         trial.set_user_attr("problem", problem)
         trial.set_constraint("gates", float(bool(problem)))
         self.study.tell(trial, math.inf if us is None else us)
-        self.tried[_key(config)] = Trial(self.bucket, config, us, problem)
+        self.tried[_key(config)] = Trial(self.bucket, config, us, problem, last.counterexample)
         return self.tried[_key(config)]
 
     def _confirm(self, current: Config, on_trial: Callable[[Trial], None]) -> Trial | None:

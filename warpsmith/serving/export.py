@@ -1,5 +1,6 @@
 """Builds an export: picks the kernels, takes every variant through the gates, and packs what passed."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 from collections.abc import Callable, Sequence
@@ -7,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from warpsmith import __version__
+from warpsmith.contracts.search import variant_cases
 from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import CaseResult, Verdict
 from warpsmith.kernels.space import bucket_of
 from warpsmith.kernels.target import find_target
+from warpsmith.runs import counterexamples
 from warpsmith.serving.deployment import VLLM_VERSION, Deployment, Dims
 from warpsmith.serving.manifest import Kernel, Manifest, Time, Variant
 from warpsmith.serving.selection import Contender, fastest
 from warpsmith.serving.wheel import plugin_code, write_wheel
+
+_KEPT_OF_A_VERDICT = {"verdict", "gates", "tier", "seed", "gates_version", "contract", "counterexamples", "unreached"}
 
 
 class Exporter:
@@ -62,7 +67,9 @@ class Exporter:
         return write_wheel(folder, manifest, self._files), manifest
 
     def _add_target(self, evaluator: Evaluator, contenders: list[Contender]) -> None:
-        verdicts = {contender.origin: self._evaluate(evaluator, contender) for contender in contenders}
+        runs = dict.fromkeys(contender.run for contender in contenders)
+        kept = [case for folder in runs if folder for case in counterexamples.read(folder)]
+        verdicts = {contender.origin: self._evaluate(evaluator, contender, kept) for contender in contenders}
         by_bucket: dict[str, list[Dims]] = {}
         for dims in self._deployment.variants(evaluator.target.name):
             by_bucket.setdefault(bucket_of(dims["rows"]), []).append(dims)
@@ -73,9 +80,9 @@ class Exporter:
             self._status(f"{winner.target}: checking {len(shapes)} variants for rows {bucket}")
             self._add_variants(evaluator, winner, shapes)
 
-    def _evaluate(self, evaluator: Evaluator, contender: Contender) -> Verdict:
+    def _evaluate(self, evaluator: Evaluator, contender: Contender, kept: list[dict[str, Any]]) -> Verdict:
         self._status(f"{contender.origin}: full evaluation")
-        verdict = evaluator.evaluate(contender.candidate, full=True)
+        verdict = evaluator.evaluate(contender.candidate, full=True, counterexamples=kept)
         _require_pass(contender, verdict.cases)
         if evaluator.source == "measured":
             contender.measured = verdict.timings
@@ -90,7 +97,7 @@ class Exporter:
         folder = f"source/{contender.target}-{content[:12]}"
         # With a suffix that nothing imports: no model-written Python runs in vLLM.
         self._files |= {f"{folder}/{name}.txt": text.encode() for name, text in contender.candidate.files().items()}
-        summary = verdict.model_dump(mode="json", include={"verdict", "gates", "tier", "seed"})
+        summary = verdict.model_dump(mode="json", include=_KEPT_OF_A_VERDICT)
         summary["timings"] = [timing.model_dump() for timing in contender.measured or contender.estimated]
         summary["notes"] = feedback.notes(verdict)
         self._kernels.append(
@@ -103,9 +110,10 @@ class Exporter:
 
     def _add_variants(self, evaluator: Evaluator, contender: Contender, shapes: list[Dims]) -> None:
         candidate, seed = contender.candidate, evaluator.seed_for(contender.candidate)
-        groups = [evaluator.contract.cases_for(dims, seed) for dims in shapes]
+        groups = [variant_cases(evaluator.contract, dims, seed) for dims in shapes]
         results = evaluator.check(candidate, [case for group in groups for case in group], seed)
         _require_pass(contender, results)
+        _require_pass(contender, [*results, *evaluator.check_stores(candidate, results, seed, None, full=False)])
         remaining = iter(results)
         for dims, cases in zip(shapes, groups, strict=True):
             own, bundle = [next(remaining) for _ in cases], evaluator.bundle(candidate, cases[0])
@@ -126,5 +134,8 @@ class Exporter:
 
 def _require_pass(contender: Contender, results: Sequence[CaseResult]) -> None:
     if (last := results[-1]).outcome != "pass":
+        with contextlib.suppress(OSError):  # a run that is read-only can be exported too
+            if contender.run:
+                counterexamples.keep(contender.run, [last.counterexample])
         message = f"{contender.origin} stops at the {last.gate} gate {feedback.describe_failure(last)}"
         raise ToolFault(message) if last.outcome == "error" else GateFailure(message)

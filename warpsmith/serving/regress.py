@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
+from warpsmith.contracts.search import variant_cases
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import InputError, ToolFault
 from warpsmith.evaluators import feedback
@@ -107,7 +108,7 @@ def _cases(evaluator: Evaluator, old: Member | None, new: Member, seed: int) -> 
             ):
                 dropped[case.name] = "the new contract's case of this name has another shape, or checks less"
     if shapes := new.shapes or (old and old.shapes):
-        cases = [case for dims in shapes for case in contract.cases_for(dims, seed)]
+        cases = [case for dims in shapes for case in variant_cases(contract, dims, seed)]
         if not new.shapes:
             cases += [case for case in evaluator.cases(True, seed) if case.name not in {each.name for each in cases}]
         return cases, dropped

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from warpsmith.errors import InputError
@@ -30,6 +31,8 @@ class Contender:
     measured: list[Timing] = field(default_factory=list)
     """Its times on a GPU, if it has run on one."""
     estimated: list[Timing] = field(default_factory=list)
+    run: Path | None = None
+    """The folder that has its counterexamples."""
 
 
 def built_in(targets: Sequence[str]) -> list[Contender]:
@@ -64,7 +67,9 @@ def approved(run: Run, gpu: str) -> list[Contender]:
             refusals.append(f"; {entry.id} is approved, but {failure}")
             continue
         origin, measured = f"{entry.id} of run {run.header.id}", run.measured_timings(entry)
-        contenders.append(Contender(run.header.target, run.candidate(entry), origin, decision.model_dump(), measured))
+        contenders.append(
+            Contender(run.header.target, run.candidate(entry), origin, decision.model_dump(), measured, run=run.folder)
+        )
     if not contenders:
         advice = "".join(refusals) or f"; approve one with `warpsmith review {run.folder} --approve ID`"
         raise InputError(f"{run.folder} has no approved candidate that passes{advice}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write
+from warpsmith.contracts import Buffer, Case, Domain, Write
 
 WIDTH = 4096
 
@@ -39,6 +39,11 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("up", "input", torch.bfloat16, shape),
         Buffer("out", "output", torch.bfloat16, shape),
     ]
+
+
+def domain(case: Case) -> Domain:
+    """What a deployment may bring. Give each scalar, index, length and scale a Range here, and each cache a Pool."""
+    return Domain(padded=["gate", "up", "out"])
 
 
 def generate(case: Case, rng: torch.Generator) -> dict[str, torch.Tensor]:

@@ -6,7 +6,12 @@
 // lets half a million threads know about each other.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <new>
 #include <unordered_map>
 #include <utility>
 
@@ -42,6 +47,43 @@ constexpr u64 mbarrier(u32 id) { return kMbarriers << kFamilyShift | id; }
 // Its time numbers the warp's last fence among all of the run's.
 constexpr u64 proxy_fences(u32 block, u32 index) { return kProxyFences << kFamilyShift | u64(block) << 5 | index; }
 }  // namespace actor
+
+// Memory for the nodes of one run's clocks, of which there are tens of millions. A slab's first cell names its pool.
+class NodePool {
+ public:
+  static constexpr size_t kCellBytes = 40, kSlabBytes = 1 << 21;
+
+  void* take() {
+    if (free_) return std::exchange(free_, *static_cast<void**>(free_));
+    if (next_ == end_) grow();
+    return std::exchange(next_, next_ + kCellBytes);
+  }
+
+  static void give_back(void* cell) {
+    NodePool* pool = *reinterpret_cast<NodePool**>(uintptr_t(cell) & -kSlabBytes);
+    *static_cast<void**>(cell) = std::exchange(pool->free_, cell);
+  }
+
+ private:
+  struct Free {
+    void operator()(u8* slab) const { std::free(slab); }
+  };
+
+  [[gnu::noinline]] void grow() {
+    u8* slab = slabs_.emplace_back(static_cast<u8*>(std::aligned_alloc(kSlabBytes, kSlabBytes))).get();
+    if (!slab) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    if (slabs_.size() > 1) madvise(slab, kSlabBytes, MADV_HUGEPAGE);  // a join hops all over them
+#endif
+    *reinterpret_cast<NodePool**>(slab) = this;
+    next_ = slab + kCellBytes;
+    end_ = slab + kSlabBytes / kCellBytes * kCellBytes;
+  }
+
+  std::vector<std::unique_ptr<u8, Free>> slabs_;
+  void* free_ = nullptr;
+  u8 *next_ = nullptr, *end_ = nullptr;
+};
 
 class Clock {
  public:
@@ -81,7 +123,10 @@ struct Clock::Node : Header {
 const Clock::Node& Clock::node() const { return *static_cast<const Node*>(node_); }
 
 void Clock::release(Header* node) {
-  if (--node->users == 0) delete static_cast<Node*>(node);
+  static_assert(sizeof(Node) == NodePool::kCellBytes);
+  if (--node->users) return;
+  static_cast<Node*>(node)->~Node();
+  NodePool::give_back(node);
 }
 
 u32 Clock::time_of(u64 actor) const {
@@ -153,7 +198,7 @@ class Clocks {
   }
 
   Clock make(u64 key, u32 time, Clock zero, Clock one) {
-    return Clock(new Clock::Node{{key, ++serial_, 1, time}, std::move(zero), std::move(one)});
+    return Clock(new (pool_.take()) Clock::Node{{key, ++serial_, 1, time}, std::move(zero), std::move(one)});
   }
 
   Clock rebuilt(const Clock& branch, Clock zero, Clock one) {
@@ -186,6 +231,7 @@ class Clocks {
   }
 
   static constexpr u64 kCostlySteps = 64, kCostlyJoins = 1 << 18;
+  NodePool pool_;  // first, so that it outlives every clock
   u64 serial_ = 0, steps_ = 0;
   std::vector<Memo> recent_{1 << 14};
   std::unordered_map<Pair, Clock, PairHash> costly_;

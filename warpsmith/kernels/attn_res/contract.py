@@ -94,12 +94,22 @@ def buffers(case: Case) -> list[Buffer]:
     return [
         # With no delta to add, the prefix is what the kernel before has just made.
         Buffer(
-            "prefix", "settled_state" if case.dims["has_delta"] else "state", bf16, (rows, hidden), (stride["prefix_stride"], 1)
+            "prefix",
+            "settled_state" if case.dims["has_delta"] else "state",
+            bf16,
+            (rows, hidden),
+            (stride["prefix_stride"], 1),
         ),
         Buffer(
             "delta", "input", bf16, (rows, hidden) if case.dims["has_delta"] else (1, 1), (stride["delta_stride"], 1)
         ),
-        Buffer("blocks", "settled_state", bf16, (rows, BLOCKS, hidden), (stride["blocks_stride"], stride["block_stride"], 1)),
+        Buffer(
+            "blocks",
+            "settled_state",
+            bf16,
+            (rows, BLOCKS, hidden),
+            (stride["blocks_stride"], stride["block_stride"], 1),
+        ),
         *(Buffer(name, "constant", bf16, (hidden,)) for name in ("norm_weight", "qk_weight", "output_weight")),
         Buffer("out", "output", bf16, (rows, hidden)),
     ]

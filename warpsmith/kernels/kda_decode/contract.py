@@ -101,7 +101,9 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("a_log", "constant", f32, (heads,)),
         Buffer("dt_bias", "constant", f32, (width,)),
         Buffer("norm_weight", "constant", f32, (DIM,)),
-        Buffer("conv_state", "settled_state", bf16, (slots, tokens + 2, 3 * width), (stride["conv_stride"], 3 * width, 1)),
+        Buffer(
+            "conv_state", "settled_state", bf16, (slots, tokens + 2, 3 * width), (stride["conv_stride"], 3 * width, 1)
+        ),
         Buffer("state", "settled_state", f32, (slots, heads, DIM, DIM), (stride["state_stride"], DIM * DIM, DIM, 1)),
         Buffer("out", "output", bf16, (rows, heads, DIM)),
     ]

@@ -167,7 +167,10 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     heads, scale, slots = case.dims["heads"], tensors["cache_scale"].to(dtype), tensors["slots"]
     q_a, c, k_pe, z = tensors["projected"].to(dtype).split([Q_RANK, LATENT, ENTRY - LATENT, heads * VALUE], 1)
     entries, where = torch.cat([k3.rms_norm(c, tensors["kv_norm"]), k_pe], 1) / scale, slots.clamp(min=0)
-    entries, z = entries.clamp(-E4M3_MAX, E4M3_MAX) if case.dims["fp8"] else entries, z.masked_fill(slots[:, None] < 0, 0)
+    entries, z = (
+        entries.clamp(-E4M3_MAX, E4M3_MAX) if case.dims["fp8"] else entries,
+        z.masked_fill(slots[:, None] < 0, 0),
+    )
     stored = Write("cache", entries, (where // PAGE, where % PAGE), mask=slots >= 0)
 
     q = k3.rounded(k3.linear(k3.rounded(k3.rms_norm(q_a, tensors["q_norm"])), tensors["w_qb"])).view(-1, heads, QUERY)

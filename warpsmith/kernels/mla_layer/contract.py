@@ -1,6 +1,7 @@
 """One MLA layer of Kimi K3 on all the ranks, from its normed input to the next layer's.
 
-It is kda_layer's chain with mla_decode as the step `attention`, over an FP8 cache. It is timed at 8,192 tokens a request.
+It is kda_layer's chain with mla_decode as the step `attention`, over an FP8 cache.
+It is timed at 8,192 tokens a request.
 """
 
 from warpsmith.contracts.chain import Step

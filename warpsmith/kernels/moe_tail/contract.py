@@ -49,6 +49,7 @@ def cases() -> list[Case]:
         make_case(8, 1, timed=True, quick=True),
         make_case(2, 6, "mixed", 2, writes=True, epochs=3, quick=True),
         *(make_case(*shape, timed=True) for shape in ((16, 1), (8, 8), (16, 8), (8, 32), (8, 64), (16, 64))),
+        make_case(2, 6, "cancelling", 2, writes=True),
         make_case(16, 8, "mixed", 8, epochs=3),
         make_case(8, 40, "mixed", 1, epochs=3),
     ]

@@ -121,7 +121,16 @@ class AttnResSeam:
     def trial(self, step: Step) -> Iterator[Trial]:
         like, rng = self._layers[0].input_layernorm.weight, torch.Generator().manual_seed(step.rows)
         row = (len(self._layers), step.rows, len(like))
-        shapes = {"prefix": row, "delta": row, "attended": row, "blocks": (*row[:2], self._blocks, len(like))}
+        saved = (*row[:2], self._blocks, len(like))
+        # No attention runs between a layer's two calls here, so the second would find the first's results unsettled.
+        shapes = {
+            "prefix": row,
+            "delta": row,
+            "blocks": saved,
+            "later prefix": row,
+            "attended": row,
+            "later blocks": saved,
+        }
         initial = {name: torch.randn(shape, generator=rng).to(like) for name, shape in shapes.items()}
         work = {name: tensor.clone() for name, tensor in initial.items()}
 
@@ -131,9 +140,9 @@ class AttnResSeam:
 
         def run() -> Results:
             results = dict(work)
-            for layer, prefix, delta, attended, blocks in zip(self._layers, *work.values(), strict=True):
+            for layer, prefix, delta, blocks, later, attended, kept in zip(self._layers, *work.values(), strict=True):
                 before = layer._pre_attn_norm(delta if layer.layer_idx else None, blocks, prefix)[0]
-                after = layer._post_attn_norm(attended, blocks, prefix)[0]
+                after = layer._post_attn_norm(attended, kept, later)[0]
                 results[f"output before attention {layer.layer_idx}"] = before
                 results[f"output after attention {layer.layer_idx}"] = after
             return results
