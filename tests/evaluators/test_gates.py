@@ -95,7 +95,7 @@ def test_results_are_cached_by_content_and_our_faults_are_not(evaluator, monkeyp
         assert evaluator.evaluate(row_norm(), full=True) == first
         broken = evaluator.evaluate(edited)
     assert broken.verdict == "error" and "not of the kernel" in feedback.describe(broken)
-    assert evaluator.evaluate(edited).verdict == "pass" and evaluator.seed_for(edited) != first.seed
+    assert evaluator.evaluate(edited).verdict == "pass" and evaluator.seed_for(edited) == first.seed
 
 
 def test_a_seed_is_drawn_once_unless_the_environment_fixes_it(evaluator, monkeypatch, tmp_path):

@@ -43,6 +43,10 @@ def drawn_call(contract: Contract, case: Case, inferred: Inferred, move: str, rn
     if move == "garbage" and not contract.domain(case):  # nothing says that its kernels can take NaN
         move = "mixed"
 
+    if siblings := inferred.siblings:
+        sibling = {"high": siblings[-1], "low": siblings[0]}.get(move) or rng.choice(siblings)
+        case = replace(case, scalars=sibling.scalars, family=sibling.family)
+
     def domain_of(case: Case) -> Domain:
         return inferred.added_to(contract.domain(case))
 

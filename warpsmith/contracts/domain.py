@@ -24,7 +24,9 @@ class Range:
     distinct: bool = False
     """No value stands twice along the last dimension."""
     budget: int | None = None
-    """If the work grows with the values: their sum in an ordinary call. One call of a full verdict reaches `high`."""
+    """If the work grows with the values: their sum in an ordinary call or, if `distinct`, how many differ in it.
+
+    One call of a full verdict goes to the far end regardless."""
     shape: Sequence[int] | None = None
     """Only of a value that is no scalar and no buffer, and that `generate` builds others from."""
 

@@ -16,7 +16,7 @@ MOVES = {
     "low": "every range at its low end",
     "mixed": "ragged values, some padding and scattered slots",
     "lone": "one long request among empty ones",
-    "far": "the longest request among empty ones",
+    "far": "the most work that the domain allows one request",
     "empty": "nothing but padding",
     "garbage": "NaN and infinities in all inputs, as in a warm-up",
 }
@@ -34,9 +34,9 @@ def tensor(within: Range, shape: Sequence[int], whole: bool, move: str, rng: ran
     if within.distinct:
         rows = _distinct_rows(within, math.prod(shape[:-1]), shape[-1], move, rng)
         return torch.tensor(rows).view(*shape)
-    values = _values(within, count := math.prod(shape), whole, move, rng)
-    values = torch.tensor(values, dtype=torch.int64 if whole else torch.float64)
-    return values.repeat(-(-count // len(values)))[:count].view(*shape, 1)[..., 0]
+    count, dtype = math.prod(shape), torch.int64 if whole else torch.float64
+    values = torch.tensor(_values(within, count, whole, move, rng), dtype=dtype)
+    return values.repeat(-(-count // len(values)))[:count].view(tuple(shape))
 
 
 def _values(within: Range, count: int, whole: bool, move: str, rng: random.Random) -> list[float]:
@@ -85,12 +85,15 @@ def _real(low: float, high: float, rng: random.Random) -> float:
 
 
 def _distinct_rows(within: Range, rows: int, width: int, move: str, rng: random.Random) -> list[list[int]]:
-    """The rows choose among a few values, so that they collide."""
+    """From rows that all have the same values to rows that share as few as they can."""
     values = range(int(within.low), int(within.high) + 1, within.step)
+    if move == "far":
+        order = rng.sample(values, min(len(values), rows * width))
+        return [[order[(row * width + i) % len(order)] for i in range(width)] for row in range(rows)]
     if move in ("low", "high"):
         chosen = list(values[:width] if move == "low" else values[-width:])
     else:
-        count = min(len(values), rng.randint(width, 3 * width))
+        count = min(len(values), rng.randint(width, max(width, within.budget or rows * width)))
         chosen = list({values[0], values[-1], *rng.sample(values, count)})
     return [rng.sample(chosen, width) for _ in range(rows)]
 
@@ -125,4 +128,4 @@ def noise(dtype: torch.dtype, shape: Sequence[int], filling: str, rng: random.Ra
         info = torch.iinfo(BITS[dtype.itemsize])
         values = torch.tensor([info.min, info.max, info.max // 3, 1], dtype=BITS[dtype.itemsize])
     pattern, count = values[torch.randint(len(values), (_NOISE,), generator=generator)], math.prod(shape)
-    return pattern.repeat(-(-count // _NOISE))[:count].view(*shape)
+    return pattern.repeat(-(-count // _NOISE))[:count].view(tuple(shape))

@@ -1,5 +1,8 @@
 """What a contract leaves out of its domain: as much as can be inferred is added, and its author is told the rest."""
 
+import contextlib
+import math
+import random
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +18,8 @@ _SMALL_BYTES = 1 << 16  # of a value that `generate` would rather not make
 class Inferred(NamedTuple):
     ranges: dict[str, Range]
     kept: list[str]
+    siblings: list[Case]
+    """Cases of the same shape with other values of the scalars that have no range, in rising order."""
     notes: list[str]
 
     def added_to(self, domain: Domain | None) -> Domain:
@@ -40,16 +45,27 @@ def infer(contract: Contract, case: Case) -> Inferred:
     given = [each for each in buffers if each.kind in ("constant", "input") and each.name not in covered]
     indices = [each.name for each in given if each.dtype in (torch.int16, torch.int32, torch.int64)]
     notes += [f"the integers of {name} have no range or pool: they are only what generate() gives" for name in indices]
-    for name, value in _steady_values(contract, case, given).items():
-        first = float(value.flatten()[0])
-        if value.is_floating_point() and first and bool((value.double() == first).all()):
-            ranges[name] = Range(*sorted((first / 2, first)))
+    for name, tensor in _steady_values(contract, case, given).items():
+        first = float(tensor.flatten()[0])
+        if tensor.is_floating_point() and 0 < abs(first) < math.inf and bool((tensor.double() == first).all()):
+            ranges[name] = Range(min(first / 2, first), max(first / 2, first))
             notes.append(f"{name} is {first:.6g} in every call and has no range: it is tried down to half of that")
         elif name not in indices:
             notes.append(f"{name} is the same in every call, so a kernel could have it built in")
     # A state that an index selects from belongs to requests, which come and go between calls.
     kept = [each.name for each in buffers if each.kind == "constant" or (each.kind == "state" and not indices)]
-    return Inferred(ranges, kept, notes)
+    loose = [name for name in case.scalars if name not in {**ranges, **domain.ranges}]
+    return Inferred(ranges, kept, [] if declared else _siblings(contract, case, loose), notes)
+
+
+def _siblings(contract: Contract, case: Case, scalars: list[str]) -> list[Case]:
+    """One kernel serves them all, so a deployment may call it for each in turn."""
+    rows, cases = case.dims["rows"], [case, *contract.cases]
+    with contextlib.suppress(InputError):  # it need not be able to draw one with just these rows
+        cases += [contract.hidden_case(random.Random(seed), range(rows, rows + 1)) for seed in range(8)]
+    alike = [each for each in reversed(cases) if (each.dims, each.capture) == (case.dims, case.capture)]
+    by_values = {tuple(each.scalars.get(name, 0) for name in scalars): each for each in alike}
+    return [by_values[values] for values in sorted(by_values)]
 
 
 def _is_outer_stride(contract: Contract, case: Case, name: str, step: int) -> bool:
@@ -77,4 +93,5 @@ def _steady_values(contract: Contract, case: Case, buffers: list[Buffer]) -> dic
         return {name: value for name, value in tensors.items() if isinstance(value, torch.Tensor) and value.numel()}
 
     one, other = made(1), made(2)
-    return {name: value for name, value in one.items() if name in other and torch.equal(value, other[name])}
+    both = [(name, value, other[name]) for name, value in one.items() if name in other]
+    return {name: value for name, value, again in both if torch.equal(value.double(), again.double())}

@@ -33,7 +33,7 @@ class _Patch:
     name: str
     index: tuple[slice | torch.Tensor, ...]
     bits: torch.Tensor
-    lasts: bool = False
+    padding: bool = False
     """What the kernel leaves there is no result, and must not reach the next call."""
 
 
@@ -161,15 +161,17 @@ class Workload:
             noisy, filling = noisy + [(name, torch.tensor(True), False) for name in spoiled], "mixture"
 
         for pool, slots in zip(domain.pools, call.slots, strict=True):
-            for name, per_slot in pool.indices.items() if slots is not None else ():
+            if slots is None:
+                continue
+            for name, per_slot in pool.indices.items():
                 own = self._bits(name, self.memory[name]).long()
                 moved = torch.where(own < 0, own, slots[own.clamp(min=0) // per_slot] * per_slot + own % per_slot)
                 self._patch(_Patch(name, (slice(None),), moved.to(self.buffers[name].dtype)))
-        for name, mask, lasts in noisy if filling != "stale" else ():
+        for name, mask, padding in noisy if filling != "stale" else ():
             if mask.any():
                 buffer, index = self.buffers[name], (slice(None), *(mask.nonzero().T if mask.ndim else ()))
                 shape = (int(mask.sum()), *buffer.shape[mask.ndim :]) if mask.ndim else buffer.shape
-                self._patch(_Patch(name, index, draws.noise(buffer.dtype, shape, filling, self._random), lasts))
+                self._patch(_Patch(name, index, draws.noise(buffer.dtype, shape, filling, self._random), padding))
 
     def _patch(self, patch: _Patch) -> None:
         self._swap(patch, self.memory[patch.name])
@@ -177,14 +179,14 @@ class Workload:
 
     def _swap(self, patch: _Patch, data: torch.Tensor) -> None:
         bits = self._bits(patch.name, data)
-        there = bits[patch.index]
-        there, bits[patch.index] = there.clone() if len(patch.index) == 1 else there, patch.bits
+        there = bits.clone() if len(patch.index) == 1 else bits[patch.index]  # a slice alone would be a view
+        bits[patch.index] = patch.bits
         patch.bits = there
 
     def _take_patches_out(self) -> None:
         """From what carries over, so that the next call may use any slot."""
-        call, patches, self._patches = self._before and self.call, self._patches, []
-        for name, buffer in self.buffers.items() if call else ():
+        patches, self._patches = self._patches, []
+        for name, buffer in self.buffers.items() if self._before else ():
             if buffer.kind not in ("constant", "state") or (self.call.move and name not in self.call.domain.kept):
                 continue
             if self.call.move == "garbage" and buffer.kind == "state":
@@ -192,7 +194,7 @@ class Workload:
             now, then = self._bits(name, self.memory[name]), self._bits(name, self._before[name])
             for patch in (patch for patch in reversed(patches) if patch.name == name):
                 left, put = now[patch.index], then[patch.index]
-                now[patch.index] = patch.bits if patch.lasts else torch.where(left == put, patch.bits, left)
+                now[patch.index] = patch.bits if patch.padding else torch.where(left == put, patch.bits, left)
                 then[patch.index] = patch.bits
 
     @contextlib.contextmanager

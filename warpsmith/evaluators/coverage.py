@@ -2,9 +2,11 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from warpsmith.emulator import flow
 from warpsmith.emulator._core import Op, Space
+from warpsmith.emulator.findings import source_line
 from warpsmith.emulator.machine import Machine
 from warpsmith.emulator.program import Program, Step
 from warpsmith.evaluators.verdict import CaseResult, Coverage, Store
@@ -17,7 +19,7 @@ _STORES = {
 
 
 def coverage_of(machine: Machine) -> Coverage:
-    programs, reached = {}, {}
+    programs, reached = dict[int, Program](), dict[int, Any]()
     for index, launch in enumerate(machine.launches):
         programs[key := id(launch.program)] = launch.program
         reached[key] = reached.get(key, False) | machine.reached(index)
@@ -57,6 +59,15 @@ def counterparts(stores: Sequence[Store], kernel: str, base: str) -> dict[Store,
         for store, line in lines.items()
         if line is not None and store.branch in moved
     }
+
+
+def describe(stores: Sequence[Store], kernel: str) -> str:
+    def at(file: str, line: int) -> str:
+        return f"{file}:{line}  {source_line(file, line, {KERNEL: kernel})}".strip()
+
+    rows = [f"  {at(s.file, s.line)}" + f"\n    behind {at(KERNEL, s.branch)}" * bool(s.branch) for s in stores[:5]]
+    advice = "Remove it or, if a deployment can get there, have the contract's domain say so."
+    return "\n".join(["it adds a store that no call reaches, so nothing has checked it:", *rows, advice])
 
 
 def _stores_of(program: Program) -> list[tuple[int, Store]]:

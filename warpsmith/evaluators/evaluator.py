@@ -19,18 +19,17 @@ from warpsmith.bundle.compiler import Limits, Request
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.contracts import search
 from warpsmith.contracts.spec import Case, Contract
-from warpsmith.emulator.findings import source_line
 from warpsmith.errors import CandidateError, InputError, describe
 from warpsmith.evaluators import coverage
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
 from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, undeclared, vet, with_counterexample
 from warpsmith.evaluators.measure import CANDIDATE
-from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Store, Verdict
+from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Verdict
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE, LocalWorkers, Workers
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
 from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.kernels.target import BUILT_IN, KERNEL, SPACE, Candidate, Target, dims_key
+from warpsmith.kernels.target import BUILT_IN, SPACE, Candidate, Target, dims_key
 from warpsmith.upstream import environment
 
 OWN = "own"  # a chain's parameter with this value keeps the one that its step is tuned to
@@ -169,7 +168,8 @@ class Evaluator:
             if more and more[-1].outcome != "pass":
                 return more[-1:]
             added = [store for store in added if store not in coverage.merged(more).stores_run]
-        return [CaseResult(case="all").stopped("coverage", "incomplete", _unreached(added, candidate))] * bool(added)
+        problem = coverage.describe(added, candidate.kernel)
+        return [CaseResult(case="all").stopped("coverage", "incomplete", problem)] * bool(added)
 
     def seed_for(self, candidate: Candidate) -> int:
         """Drawn afresh for each new kernel, then kept. Other comments or another layout make no new kernel."""
@@ -339,12 +339,3 @@ class Evaluator:
         if result.outcome != "pass":
             abandoned.set()
         return with_counterexample(result, case, seed).model_copy(update={"hidden": case.hidden, "config": config})
-
-
-def _unreached(stores: Sequence[Store], candidate: Candidate) -> str:
-    def at(file: str, line: int) -> str:
-        return f"{file}:{line}  {source_line(file, line, {KERNEL: candidate.kernel})}".strip()
-
-    rows = [f"  {at(s.file, s.line)}" + f"\n    behind {at(KERNEL, s.branch)}" * bool(s.branch) for s in stores[:5]]
-    advice = "Remove it or, if a deployment can get there, have the contract's domain say so."
-    return "\n".join(["it adds a store that no call reaches, so nothing has checked it:", *rows, advice])

@@ -5,7 +5,7 @@ Compile time: cfg.hidden (7168 in K3; a multiple of 256), cfg.rows (1 to 64), cf
 cfg.write_index (-1, or num_blocks), cfg.has_delta and cfg.output_norm (0 or 1).
 Run time, in elements and each a multiple of 8:
 prefix_stride, delta_stride and blocks_stride between rows, and block_stride between a row's blocks. They can put
-a row beyond 2^32 elements.
+a row beyond 2^32 elements, but block_stride is at most 2^27.
 
   prefix         bf16 [rows, hidden], updated in place
   delta          bf16 [rows, hidden]; there is none to read unless has_delta
@@ -122,7 +122,7 @@ def domain(case: Case) -> Domain:
         ranges={
             "prefix_stride": Range(hidden, far, step=8),
             "delta_stride": Range(hidden, far, step=8),
-            "block_stride": Range(hidden, max(hidden, far // BLOCKS), step=8),
+            "block_stride": Range(hidden, min(far // BLOCKS, 1 << 27), step=8),
             "blocks_stride": Range(row, max(row, far), step=8),
         },
         undefined=lambda _: {**k3.undefined_residual(case.dims), "delta": torch.tensor(not adds)},
@@ -165,7 +165,7 @@ def _shape_source(family: str, source: torch.Tensor, qk_weight: torch.Tensor, rn
     elif family == "saturated":  # along the weights, or against them: exp of logits near +-170 overflows FP32
         source += qk_weight * (1e4 if draw < 0.6 else -1e4)
     else:
-        source *= {"normal": 1, "tiny": 1e-3, "huge": 1e3, "uneven": 10 ** (6 * draw - 3), "zeros": -1e-39}[family]
+        source *= {"normal": 1, "tiny": 1e-3, "huge": 3e4, "uneven": 10 ** (6 * draw - 3), "zeros": -1e-39}[family]
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:

@@ -184,7 +184,7 @@ def _shape_request(
         return torch.rand(like.shape[-1], generator=rng) < 1 / 64
 
     if family in ("tiny", "huge", "zeros"):
-        scale = {"tiny": 1e-3, "huge": 1e3, "zeros": -1e-39}[family]  # the last gives subnormals and -0
+        scale = {"tiny": 1e-3, "huge": 3e4, "zeros": -1e-39}[family]  # beyond FP16; subnormals and -0
         qkv *= scale
         history *= scale
         values["state"][slots] *= scale if family != "zeros" else 0

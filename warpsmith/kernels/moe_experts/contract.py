@@ -74,7 +74,7 @@ def buffers(case: Case) -> list[Buffer]:
 
 def domain(case: Case) -> Domain:
     ranges = {
-        "ids": Range(0, case.dims["experts"] - 1, distinct=True),
+        "ids": Range(0, case.dims["experts"] - 1, distinct=True, budget=3 * TOP),
         "exponent": Range(-10, 3, shape=()),  # added to every scale of the weights
     }
     return Domain(ranges, padded=["latent", "routed"])
