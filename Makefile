@@ -69,6 +69,6 @@ lint: setup
 	$(BIN)/lint-imports --no-cache --no-logo
 
 benchmarks: setup .venv-vllm/installed
-	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation timing_model kernels verdict_time \
-		throughput large_run kills demo; do \
+	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation wrong_kernels false_failures \
+		timing_model kernels verdict_time throughput large_run kills demo; do \
 		$(BIN)/python benchmarks/$$script.py || exit; done

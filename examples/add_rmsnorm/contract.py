@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Write
+from warpsmith.contracts import Buffer, Case, Domain, Write
 
 HIDDEN = 4096
 
@@ -39,6 +39,10 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("weight", "constant", torch.bfloat16, (HIDDEN,)),
         Buffer("out", "output", torch.bfloat16, shape),
     ]
+
+
+def domain(case: Case) -> Domain:
+    return Domain(padded=["x", "residual", "out"])
 
 
 def generate(case: Case, rng: torch.Generator) -> dict[str, torch.Tensor]:

@@ -13,7 +13,7 @@ import pytest
 from warpsmith.cli.app import main
 from warpsmith.kernels.target import Candidate
 
-ROW_NORM, RANK_SUM = (Path(__file__).parent / name for name in ("row_norm", "rank_sum"))
+ROW_NORM, RANK_SUM, PAGED_SUM = (Path(__file__).parent / name for name in ("row_norm", "rank_sum", "paged_sum"))
 BARRIER = "    cute.arch.sync_threads()\n"
 WAIT = "    cute.arch.griddepcontrol_wait()\n"
 FASTER = (WAIT, "    cute.arch.griddepcontrol_launch_dependents()\n" + WAIT)
@@ -23,8 +23,12 @@ ENDLESS = ("    if thread % 32", "    while square > -1:\n        square = squar
 
 
 def row_norm(*edits, space=None):
-    """The small target's candidate, with each (old, new) replaced once."""
-    candidate = Candidate.from_folder(ROW_NORM)
+    return edited(ROW_NORM, *edits, space=space)
+
+
+def edited(folder, *edits, space=None):
+    """A small target's candidate, with each (old, new) replaced once."""
+    candidate = Candidate.from_folder(folder)
     for old, new in edits:
         assert candidate.kernel.count(old) == 1, old
         candidate = replace(candidate, kernel=candidate.kernel.replace(old, new))

@@ -13,6 +13,8 @@ from warpsmith.contracts.spec import Buffer, Case, Contract, Values
 from warpsmith.contracts.spread import Spread
 from warpsmith.errors import InputError, unknown
 
+MAX_SPAN_BYTES = 256 << 30
+
 
 @dataclass(frozen=True)
 class Call:
@@ -89,6 +91,11 @@ def _laid_out(contract: Contract, call: Call, slots: list[torch.Tensor | None]) 
         if call.move and buffer.kind in ("constant", "input", "output", "state")
         if (spread := Spread.of(buffer, *pools.get(name, (None, 0))))
     }
+    if vast := [name for name, spread in spreads.items() if spread.span > MAX_SPAN_BYTES]:
+        raise InputError(
+            f"{contract.path}: in case {call.case.name}, its domain lets {vast[0]} span "
+            f"{spreads[vast[0]].span >> 30} GB, and the limit is {MAX_SPAN_BYTES >> 30} GB"
+        )
     buffers = {name: replace(each, strides=()) if name in spreads else each for name, each in call.buffers.items()}
     contract.require_fit(call.case, buffers.values())
     return replace(call, buffers=buffers, spreads=spreads, slots=slots)

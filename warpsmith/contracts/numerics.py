@@ -7,6 +7,7 @@ so are the RMS and the bias, which show what no single element can: a rounding t
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,7 @@ SUM_NOISE = 2**-12
 ROUNDING_VARIANCE = 1.3
 """Of the faithful version's. A second rounding makes it 2, and a truncation 4."""
 _LONG_ROW = 1024  # elements, which make statistics of their own
+_MANY_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -100,51 +102,61 @@ class _Errors:
         self.ratio = self._error.abs().div_(self.bound).nan_to_num_(nan=torch.inf, posinf=torch.inf)
 
     def statistical_problem(self) -> tuple[float, str] | None:
-        """Errors count in units of an element's ulp and its row's inner error, so that every row has its say."""
+        """Errors count in steps of an element's ulp and its row's inner error, so that every row has its say."""
         counts, most = self._counts.clamp(min=1), self._most_inner.clamp(min=torch.finfo().tiny)
         inner_rms = most * (self._inner / most).norm(dim=1, keepdim=True) / counts.sqrt()[:, None]
-        unit = (inner_rms + self._noise).add(self._ulp, alpha=max(1, self._own_ulps))
-        kernel, faithful, inner, away = (
-            self._error / unit,
-            self._faithful / unit,
-            self._inner / unit,
-            self._exact.sign(),
+        step, away = (inner_rms + self._noise).add(self._ulp, alpha=max(1, self._own_ulps)), self._exact.sign()
+        kernel, faithful = self._error / step, self._faithful / step
+        squares = (each.norm(dim=1).square() for each in (kernel, faithful, self._inner / step))
+        sums = (torch.linalg.vecdot(each, away) for each in (kernel, faithful))
+        rows = _Sums(*(x.double() for x in (self._counts, *squares, *sums, (self._ulp / step * away.abs()).sum(1))))
+        whole = _Sums(*(each.sum(0, keepdim=True) for each in rows))
+        # How far the mean may be off by chance. At worst a row's inner errors all come from one rounding.
+        noisy = max(1, int((rows.inner > 0).sum()))
+        spread = (whole.inner / whole.count / noisy).sqrt()
+        if noisy >= _MANY_ROWS and not self._wide:  # then the rows themselves show it
+            spread = spread.clamp(max=1.5 * (rows.bias - rows.count * whole.bias / whole.count).norm() / whole.count)
+        long = _Sums(*(each[self._counts >= _LONG_ROW] for each in rows))
+        return self._beyond(whole, noisy, spread, "") or self._beyond(
+            long, 1, (long.inner / long.count).sqrt(), " in one row"
         )
-        by_row = torch.stack(
-            [
-                *(x.norm(dim=1).square() for x in (kernel, faithful, inner)),
-                *(torch.linalg.vecdot(x, away) for x in (kernel, faithful)),
-                counts,
-            ]
-        ).double()
-        problem = self._beyond(by_row.sum(1, keepdim=True), max(1, int((by_row[2] > 0).sum())), "")
-        return problem or self._beyond(by_row[:, counts >= _LONG_ROW], 1, " in one row")
 
-    def _beyond(self, sums: torch.Tensor, rows: int, where: str) -> tuple[float, str] | None:
-        """A row's inner errors may all come from one rounding, so only many `rows` pin their size down."""
-        if not sums.numel():
+    def _beyond(self, sums: "_Sums", rows: int, spread: torch.Tensor, where: str) -> tuple[float, str] | None:
+        if not sums.count.any():
             return None
-        (square, own_square, inner_square, bias, own_bias), count = sums[:5] / sums[5], sums[5]
+        mean = _Sums(*(each / sums.count for each in sums))
         # In FP32 nothing tells a rounding too many from another order of sums, and tensor cores truncate.
         multiple, slack = (2 * ERROR_MULTIPLE, 0.5) if self._wide else (1.5 + 2.5 / math.sqrt(rows), 0.02)
-        chance = 8 / count + 0.5 / count.sqrt()
-        allowed = ROUNDING_VARIANCE * own_square + (multiple**2 - ROUNDING_VARIANCE) * inner_square + slack + chance
-        shared = inner_square.sqrt() * (multiple if self._wide else ERROR_MULTIPLE / math.sqrt(rows))
-        most_bias = own_bias.abs() + shared + (1 if self._wide else 0.1) + 3 / count.sqrt()
-        if (excess := bias.abs() / most_bias).max() > 1:
-            at = int(excess.argmax())
+        most_square = ROUNDING_VARIANCE * mean.own_square + (multiple**2 - ROUNDING_VARIANCE) * mean.inner + slack
+        most_square += 8 / sums.count + 0.5 / sums.count.sqrt()
+        steady = 1 + multiple * mean.inner.sqrt() if self._wide else 0.1 * mean.ulps + ERROR_MULTIPLE * spread
+        most_bias = mean.own_bias.abs() + steady + 3 / sums.count.sqrt()
+        if (excess := mean.bias.abs() / most_bias).max() > 1:
+            bias = float(mean.bias[at := int(excess.argmax())])
             return float(excess[at]), (
-                f"is biased {'towards' if bias[at] < 0 else 'away from'} zero{where}, by {abs(float(bias[at])):.2f} of "
-                f"an element's rounding step where {float(most_bias[at]):.2f} is allowed; round to nearest"
+                f"is biased {'towards' if bias < 0 else 'away from'} zero{where}, by {abs(bias):.2f} rounding steps "
+                f"where {float(most_bias[at]):.2f} is allowed; round to nearest"
             )
-        if (excess := (square / allowed).sqrt()).max() > 1:
+        if (excess := (mean.square / most_square).sqrt()).max() > 1:
             at = int(excess.argmax())
+            rms, own, most = (float(each[at].sqrt()) for each in (mean.square, mean.own_square, most_square))
             return float(excess[at]), (
-                f"has an RMS error{where} of {float(square[at].sqrt()):.2f} rounding steps, where a faithful kernel "
-                f"has {float(own_square[at].sqrt()):.2f} and {float(allowed[at].sqrt()):.2f} is allowed; "
-                "it rounds or approximates where the contract does not"
+                f"has an RMS error{where} of {rms:.2f} rounding steps, where a faithful kernel has {own:.2f} and "
+                f"{most:.2f} is allowed; it rounds or approximates where the contract does not"
             )
         return None
+
+
+class _Sums(NamedTuple):
+    """Over each row, or over all. The `own` ones are the faithful version's."""
+
+    count: torch.Tensor
+    square: torch.Tensor
+    own_square: torch.Tensor
+    inner: torch.Tensor
+    bias: torch.Tensor
+    own_bias: torch.Tensor
+    ulps: torch.Tensor
 
 
 def _ulp(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

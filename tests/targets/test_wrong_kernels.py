@@ -1,0 +1,80 @@
+"""Kernels that are wrong only for some deployment, at K3's real shapes."""
+
+from dataclasses import replace
+
+import pytest
+from wrong_kernels import fate_of, mutants_of
+
+from warpsmith.contracts import search
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.hardware import GPUS
+from warpsmith.kernels.target import find_target
+
+ALONE = Options(GPUS["gb300"], workers=1)
+WAIT = "    cute.arch.griddepcontrol_wait()\n"
+
+
+def edited(name, *edits):
+    source = find_target(name).candidate().kernel
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
+
+
+@pytest.mark.parametrize(
+    ("edits", "outcome"),
+    [
+        ([], "pass"),
+        ([("kv.entries + slot * ENTRY", "kv.entries + Int32(slot) * ENTRY")], "fail"),
+        ([("1.0 / load(kv.scale, 1)[0]", "Float32(1 / 0.37)")], "fail"),
+        ([("masked_product(total, sigmoid(z))", "total * sigmoid(z)")], "fail"),
+        ([("masked_product(pack([scale] * 4), sums)", "sums * scale")], "fail"),
+        (
+            [
+                ("    gFirst = (\n", "    used = Int32(splits(cfg))\n    gFirst = (\n"),
+                ("4), split < used)", "4), (split < used) & (load(at + LATENT, 2)[1] > 0))"),
+                ("w < used) for", "load(sParts + w * 132 + 128, 2)[1] > 0) for"),
+                ("select_(used > 0,", "select_(weight > 0,"),
+            ],
+            "fail",
+        ),
+    ],
+    ids=["as shipped", "an offset in 32 bits", "a built-in scale", "a NaN gate", "stale NaN", "a stale split"],
+)
+def test_a_tour_of_mla(edits, outcome):
+    with Evaluator(target := find_target("mla_decode"), ALONE) as evaluator:
+        [tour] = [case for case in search.tours(target.contract) if case.name.startswith("tp8-1x1")]
+        [result] = evaluator.check(replace(target.candidate(), kernel=edited("mla_decode", *edits)), [tour], seed=1)
+    assert result.outcome == outcome and result.gate != "compile", result.problem
+
+
+@pytest.mark.parametrize("name", ["moe_front", "moe_tail", "moe_experts", "kda_layer"])
+def test_the_shipped_kernel_takes_garbage_and_padding(name):
+    with Evaluator(target := find_target(name), ALONE) as evaluator:
+        case = replace(target.contract.cases[1], moves=("garbage", "mixed"), epochs=2)
+        [result] = evaluator.check(target.candidate(), [case], seed=1)
+    assert result.outcome == "pass", result.problem
+
+
+@pytest.mark.parametrize("triggers_early", [False, True])
+def test_a_layer_checks_that_what_a_step_reads_early_has_settled(triggers_early):
+    slots, trigger = "    rSlots = load(gSlots, 1)[0]\n", "    cute.arch.griddepcontrol_launch_dependents()\n"
+    modules = {"kda_decode/kernel.py": edited("kda_decode", (slots, ""), (WAIT, slots + WAIT))}
+    if triggers_early:
+        first = "    fetch(ring, weight, cute.arch.block_idx()[1], tile, True)\n"
+        modules["projection/kernel.py"] = edited("projection", (first, trigger + first))
+    with Evaluator(target := find_target("kda_layer"), ALONE) as evaluator:
+        case = replace(target.contract.cases[0], timed=False)
+        [result] = evaluator.check(replace(target.candidate(), modules=modules), [case], seed=1)
+    assert result.outcome == ("fail" if triggers_early else "pass"), result.problem
+    assert not triggers_early or any("attention_slots" in finding.message for finding in result.findings)
+
+
+@pytest.mark.parametrize(("name", "count"), [("attn_res", 9), ("kda_decode", 9), ("mla_decode", 3), ("moe_tail", 3)])
+def test_a_sample_of_the_mutants_is_refused_or_has_a_reason(name, count):
+    with Evaluator(target := find_target(name), ALONE) as evaluator:
+        mutants = mutants_of(evaluator, count, cases=target.contract.cases[1:2])
+        fates = {each.mistake.name: fate_of(evaluator, each) for each in mutants}
+    assert len(fates) == count and {fate.kind for fate in fates.values()} <= {"refused", "harmless", "same code"}, fates
+    assert sum(fate.kind == "refused" for fate in fates.values()) > count / 2
