@@ -113,24 +113,26 @@ class _Errors:
         whole = _Sums(*(each.sum(0, keepdim=True) for each in rows))
         # How far the mean may be off by chance. At worst a row's inner errors all come from one rounding.
         noisy = max(1, int((rows.inner > 0).sum()))
-        spread = (whole.inner / whole.count / noisy).sqrt()
+        spread = (whole.inner / whole.elements / noisy).sqrt()
         if noisy >= _MANY_ROWS and not self._wide:  # then the rows themselves show it
-            spread = spread.clamp(max=1.5 * (rows.bias - rows.count * whole.bias / whole.count).norm() / whole.count)
+            spread = spread.clamp(
+                max=1.5 * (rows.bias - rows.elements * whole.bias / whole.elements).norm() / whole.elements
+            )
         long = _Sums(*(each[self._counts >= _LONG_ROW] for each in rows))
         return self._beyond(whole, noisy, spread, "") or self._beyond(
-            long, 1, (long.inner / long.count).sqrt(), " in one row"
+            long, 1, (long.inner / long.elements).sqrt(), " in one row"
         )
 
     def _beyond(self, sums: "_Sums", rows: int, spread: torch.Tensor, where: str) -> tuple[float, str] | None:
-        if not sums.count.any():
+        if not sums.elements.any():
             return None
-        mean = _Sums(*(each / sums.count for each in sums))
+        mean = _Sums(*(each / sums.elements for each in sums))
         # In FP32 nothing tells a rounding too many from another order of sums, and tensor cores truncate.
         multiple, slack = (2 * ERROR_MULTIPLE, 0.5) if self._wide else (1.5 + 2.5 / math.sqrt(rows), 0.02)
         most_square = ROUNDING_VARIANCE * mean.own_square + (multiple**2 - ROUNDING_VARIANCE) * mean.inner + slack
-        most_square += 8 / sums.count + 0.5 / sums.count.sqrt()
+        most_square += 8 / sums.elements + 0.5 / sums.elements.sqrt()
         steady = 1 + multiple * mean.inner.sqrt() if self._wide else 0.1 * mean.ulps + ERROR_MULTIPLE * spread
-        most_bias = mean.own_bias.abs() + steady + 3 / sums.count.sqrt()
+        most_bias = mean.own_bias.abs() + steady + 3 / sums.elements.sqrt()
         if (excess := mean.bias.abs() / most_bias).max() > 1:
             bias = float(mean.bias[at := int(excess.argmax())])
             return float(excess[at]), (
@@ -150,7 +152,7 @@ class _Errors:
 class _Sums(NamedTuple):
     """Over each row, or over all. The `own` ones are the faithful version's."""
 
-    count: torch.Tensor
+    elements: torch.Tensor
     square: torch.Tensor
     own_square: torch.Tensor
     inner: torch.Tensor

@@ -34,7 +34,7 @@ from warpsmith.contracts.spec import Tensors, Values
 
 Q_RANK, LATENT, ENTRY, NOPE, QUERY, VALUE, PAGE = 1536, 512, 576, 128, 192, 128, 64
 MOST_SPLITS, MOST_TOKENS, CACHE_PAGES, E4M3_MAX = 160, 1 << 20, 1 << 18, 448
-SPARE_PAGES = 3  # the reserved page 0, and some that no request owns
+SPARE_PAGES = 2  # that no request owns
 
 
 def make_case(
@@ -121,7 +121,7 @@ def domain(case: Case) -> Domain:
             "lengths": Range(tokens, case.scalars["pages"] * PAGE, empty=(0,), budget=20_000),
             "cache_scale": Range(0.02, 8.0),
         },
-        pools=[Pool(["cache"], CACHE_PAGES, {"table": 1, "slots": PAGE}, reserved=1)],
+        pools=[Pool(["cache"], CACHE_PAGES, {"table": 1, "slots": PAGE})],
         undefined=undefined,
         padded=["projected"],
         padding=lambda tensors: tensors["slots"] < 0,
@@ -141,10 +141,10 @@ def generate(case: Case, rng: torch.Generator) -> Values:
         lengths[1:2], lengths[2:3] = 0, min(PAGE + 1, pages * PAGE)  # a verify's tokens then lie on two pages
     lengths = case.drawn.get("lengths", lengths).long()
     scale = case.drawn.get("cache_scale", 0.35 + 0.6 * torch.rand(1, generator=rng))
-    # Beyond a request's pages, the table is empty or stale.
+    # Beyond a request's pages the table names a spare page, or another's. Page 0 is in use, so that slot 0 occurs.
     count, used = named["cache"].shape[0], torch.arange(pages) < _pages_of(lengths)[:, None]
-    table = torch.randint(-count, count, (requests, pages), generator=rng).clamp(min=0)
-    table[used] = 1 + torch.randperm(count - 1, generator=rng)[: int(used.sum())]
+    table = torch.randint(2 * count, (requests, pages), generator=rng).clamp(max=count - 1)
+    table[used] = torch.randperm(int(used.sum()), generator=rng)
     positions = (lengths[:, None] - tokens + torch.arange(tokens)).clamp(min=0)
     slots = torch.where(lengths[:, None] > 0, table.gather(1, positions // PAGE) * PAGE + positions % PAGE, -1)
 
