@@ -2,7 +2,7 @@
 
 python benchmarks/wrong_kernels.py [--cheap] [TARGET...]. A mutant meets the cases of a full verdict, cheapest first,
 until one refuses it. It counts as harmless only if wrong_kernels.toml says why it is, or if the quick and the largest
-shapes compile to the same code. The former meets only the first shapes, as all do with --cheap.
+shapes compile to the same code. One with a reason meets only the first shapes, as all do with --cheap.
 Results are cached by content.
 """
 
@@ -92,7 +92,7 @@ def _types(evaluator: Evaluator, own: Candidate, case: Case) -> dict[str, str]:
 
 def reason_for(target: str, mistake: Mistake) -> Fate | None:
     for entry in REASONS:
-        if any(re.match(pattern, f"{target} {mistake.name}") for pattern in entry["mutants"]):
+        if any(re.match(pattern, f"{ATTENTION.get(target, target)} {mistake.name}") for pattern in entry["mutants"]):
             return Fate("harmless" if entry["harmless"] else "missed", entry["reason"])
     return None
 
@@ -120,7 +120,7 @@ def fate_of(evaluator: Evaluator, mutant: Mutant, cheap: bool = False) -> Fate:
         )
 
     shapes = sorted((shape for shape in by_shape if shape in mutant.shapes or shape not in listed), key=promise)
-    changed, some = 0, cheap or bool(known and known.kind == "harmless")
+    changed, some = 0, cheap or bool(known)
     largest = sorted((shape for shape in shapes if shape in listed), key=lambda s: -by_shape[s][0].dims["rows"])[:2]
     for shape in dict.fromkeys(
         [*(each for each in shapes if each in toured), *largest[:1], *shapes] if not some else shapes

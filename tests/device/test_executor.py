@@ -1,8 +1,9 @@
 """The executor's logic, on the driver double. Its times are made up, so only their handling is tested."""
 
 import pytest
-from support import FASTER, fake_cuda, row_norm, warpsmith
+from support import FASTER, PAGED_SUM, edited, fake_cuda, row_norm, warpsmith
 
+from warpsmith.contracts import search
 from warpsmith.device import executor, rounds
 from warpsmith.device.driver import Device
 from warpsmith.device.jobs import case_job, run_jobs
@@ -35,6 +36,19 @@ def test_built_in_kernels_launch_with_their_clusters_and_strides(target, monkeyp
         bundle = evaluator.bundle(target.candidate(), case)
     assert bundle.launches[0].cluster[0] > 1
     assert executor.run_case(Device(), target.contract, case, {"it": bundle}, seed=0) == {"it": {}}
+
+
+def test_drawn_calls_reach_the_card_with_their_far_slots(monkeypatch):
+    fake_cuda.install(monkeypatch.setattr)
+    contract, page = (target := find_target(str(PAGED_SUM))).contract, "load(table + row * pages + page, 1)[0]"
+    kernels = {"right": target.candidate(), "wrong": edited(PAGED_SUM, (page, f"cutlass.Uint16({page})"))}
+    with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
+        bundles = {name: evaluator.bundle(each, contract.cases[0]) for name, each in kernels.items()}
+    tour = search.tours(contract)[0]
+    results = executor.run_case(Device(), contract, tour, bundles, seed=0)
+    assert results["right"] == {} and "out[" in results["wrong"]["problem"]
+    monkeypatch.setattr(Device, "memory_bytes", lambda _: 1 << 30)  # only the low call fits such a card
+    assert executor.run_case(Device(), contract, tour, bundles, seed=0) == {"right": {}, "wrong": {}}
 
 
 def test_the_interval_of_a_median():

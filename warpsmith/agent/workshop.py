@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from typing import Any, Protocol
 
 from warpsmith.agent.archive import approach_of, by_quick_tier, length_of
+from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, kept_cases
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, Verdict, beats
 from warpsmith.kernels.target import Candidate
@@ -96,6 +97,8 @@ class Workshop:
             best = self.run.best
             rivals = {BEST: self.run.candidate(best)} if best and best is not entry else {}
             verdict = self._evaluate(entry, full=True, rivals=rivals)
+            if verdict.failure and verdict.verdict == "error" and entry in self.run.promoted:
+                raise ToolFault(verdict.failure.problem)  # to store it would cost the run a kernel that had passed
             with self.run.mutex:
                 passed = verdict.verdict == "pass" and best is not entry
                 promote = passed and (not best or best.outcome != "pass" or self._wins(entry, verdict, best))

@@ -146,11 +146,14 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     routed = x.new_zeros(*ids.shape, LATENT)
     for expert in ids.unique().tolist():
         rows, places = (ids == expert).nonzero().T
-        both = _product(x[rows], tensors["w13"][expert, : 2 * case.dims["width"]], tensors["w13_scales"][expert])
+        # In float64 for both versions, so that the faithful one's flips are away from the truth's roundings.
+        both = _product(
+            x[rows].double(), tensors["w13"][expert, : 2 * case.dims["width"]], tensors["w13_scales"][expert]
+        )
         hidden = k3.situ(both[:, 1::2], both[:, ::2])
         quantized = mxfp8(hidden)
         if dtype != torch.float64:  # each rounding that two tanh.approx can flip, flips
             low, high = (mxfp8(hidden * (1 + sign * 2 * TANH_ERROR)) for sign in (-1, 1))
             quantized = torch.where(low != quantized, low, high)
-        routed[rows, places] = _product(quantized, tensors["w2"][expert], tensors["w2_scales"][expert])
+        routed[rows, places] = _product(quantized.to(dtype), tensors["w2"][expert], tensors["w2_scales"][expert])
     return [Write("routed", routed)]

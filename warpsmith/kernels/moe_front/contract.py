@@ -45,6 +45,7 @@ def cases() -> list[Case]:
         make_case(2, 6, "mixed", epochs=3, quick=True),
         make_case(2, 6, "ties", quick=True),
         *(make_case(*shape, timed=True) for shape in ((16, 1), (8, 8), (16, 8), (8, 32), (8, 64), (16, 64))),
+        make_case(2, 16, "mixed"),
         make_case(16, 8, "mixed", epochs=3),
     ]
 
