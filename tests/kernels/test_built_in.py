@@ -73,7 +73,7 @@ def test_the_torch_baseline_compiles_as_one_graph(target):
         ("kda_decode", "old * decay", "old * decay * 0.9999", "state["),
         ("kda_decode", "cute.math.rcp(1.0 + fast_exp(-x), approx=True, ftz=True)",
          "cute.math.exp(x) / (1.0 + cute.math.exp(x))", "is nan"),
-        ("kda_decode", "fast_rsqrt(lane_sum(fused_dot([y], [y])) + 1e-6)", "Float32(0.15)", "out["),
+        ("kda_decode", "fast_rsqrt(lane_sum(fused_dot([y], [y])) + 1e-6)", "Float32(0.15)", "state["),
         ("attn_res", "x - highest", "x * 1.0", "out["),
         ("attn_res", "square * (1 / cfg.hidden) + EPS)", "square * (1 / cfg.hidden))", "out["),
         ("attn_res", "if const_expr(cfg.write_index >= 0):", "if const_expr(False):", "blocks["),

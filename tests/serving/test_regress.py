@@ -40,7 +40,7 @@ def test_faster_and_slower(commit, target_folder, tmp_path):
     assert statuses("HEAD", "HEAD~1", *reports, status=1)["4-normal"] == "slower"
     assert "# REGRESSION" in (text := (tmp_path / "report.md").read_text()) and "estimated on gb300" in text
     [suite] = ElementTree.parse(tmp_path / "junit.xml").getroot()
-    assert (suite.get("tests"), suite.get("failures"), suite[0][0].get("type")) == ("4", "1", "slower")
+    assert (suite.get("tests"), suite.get("failures"), suite[0][0].get("type")) == ("5", "1", "slower")
     assert statuses("HEAD", "HEAD~1", "--tolerance", 100)["4-normal"] == "same"
     assert len({cli("regress", "HEAD", "HEAD", "--estimate")[0]["seed"] for _ in range(2)}) == 2
 

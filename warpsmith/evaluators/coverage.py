@@ -27,7 +27,8 @@ def coverage_of(machine: Machine) -> Coverage:
     for key, program in programs.items():
         ran = reached[key].tolist()
         for step, has_run in zip(program.steps, ran, strict=True):
-            if step.file == KERNEL and (has_run or not step.lineless):
+            made_up = step.lineless or (step.op == Op.Branch and not step.guard)  # by the compiler
+            if step.file == KERNEL and (has_run or not made_up):
                 (found.lines_run if has_run else found.lines).add(step.line)
         for pc, store in _stores_of(program):
             (found.stores_run if ran[pc] else found.stores).add(store)
