@@ -36,6 +36,8 @@ constexpr u64 all_threads(u32 block) { return thread(block, 2047); }
 // Known once every block of the cluster has started.
 constexpr u64 cluster_started(u32 first_block) { return thread(first_block, 2046); }
 
+constexpr u32 block_of(u64 actor) { return u32(actor >> 15); }
+
 constexpr int kFamilyShift = 48;
 enum Family : u64 { kThreads, kLaunches, kMbarriers, kProxyFences };
 // Known, at time 1, once the launch has completed.
@@ -172,6 +174,15 @@ class Clocks {
     Clock result = join(expand(clock.node().zero, table), expand(clock.node().one, table));
     recent_[PairHash{}(pair) % recent_.size()] = {pair, result};
     return result;
+  }
+
+  // Without the entries of the actors that `drops` is true of.
+  template <class F>
+  Clock without(const Clock& clock, F&& drops) {
+    if (!clock || clock.node().time) return clock && drops(clock.node().key) ? Clock() : clock;
+    Clock zero = without(clock.node().zero, drops), one = without(clock.node().one, drops);
+    if (!zero || !one) return zero ? zero : one;
+    return rebuilt(clock, std::move(zero), std::move(one));
   }
 
  private:

@@ -91,17 +91,20 @@ class Machine {
 
    private:
     Cell judge(const Cell& cell, u64 offset);
+    Cell judge_once(const Cell& cell, u64 offset);
     Machine& machine_;
     u64 offsets_[kLanes];
     Access access_;
-    bool writes_, remembers_ = false;
-    Cell before_, after_;
+    bool writes_;
+    u64 remembered_ = 0;  // a bit for each entry of the two tables
+    u64 before_[64], after_[64];  // cells
   };
 
   // scheduler.cpp
   bool run_rank(u32 rank);
   bool try_start(Launch& launch);
   bool run_launch(Launch& launch);
+  void finish(Launch& launch);
   bool run_cluster(Launch& launch, Cluster& cluster);
   void instantiate(Launch& launch, Cluster& cluster);
   void instantiate(Block& block);

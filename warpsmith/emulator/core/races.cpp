@@ -196,7 +196,7 @@ bool Machine::all_lanes_know(const Access& access, const Record& record) {
       }
       if (strong) each_lane(lanes, [&](int lane) { check_strong_writes(access, lane, offset, *strong, "read"); });
       if (!weak) return record_strong_read(access, lanes, *strong);
-      cell.reads = push(access, cell.reads, lanes);
+      cell.reads = push(access, cell.reads, access.stamp.agent == Agent::Together ? kAllLanes : lanes);
     });
   }
 }

@@ -77,12 +77,18 @@ bool Machine::run_launch(Launch& launch) {
     free_sms += sms_per_cluster(launch);
   }
   std::erase(resident, nullptr);
-  if (resident.empty() && launch.clusters_admitted == launch.clusters()) {
-    launch.finished = true;
-    launch.end = clocks_.with(launch.end, actor::launch(launch.id), 1);
-    completed_[launch.rank] = clocks_.join(completed_[launch.rank], launch.end);
-  }
+  if (resident.empty() && launch.clusters_admitted == launch.clusters()) finish(launch);
   return progress;
+}
+
+void Machine::finish(Launch& launch) {
+  launch.finished = true;
+  const Clock end = clocks_.with(launch.end, actor::launch(launch.id), 1);
+  // A launch's entry covers all its threads. Were theirs kept too, clocks would grow with every launch.
+  launch.end = clocks_.without(end, [&](u64 who) {
+    return who >> actor::kFamilyShift == actor::kThreads && end.time_of(actor::launch(blocks_[actor::block_of(who)].launch));
+  });
+  completed_[launch.rank] = clocks_.join(completed_[launch.rank], launch.end);
 }
 
 bool Machine::run_cluster(Launch& launch, Cluster& cluster) {

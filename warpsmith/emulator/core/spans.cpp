@@ -9,7 +9,7 @@ Machine::Sweep::Sweep(Machine& machine, const Step& step, const Place& place, St
   machine.check_access(access_, writes);
 }
 
-// What becomes of a cell. Neighbouring cells mostly have one history, which is then judged once.
+// What becomes of a cell.
 Cell Machine::Sweep::judge(const Cell& cell, u64 offset) {
   const int lane = first_lane(access_.lanes);
   const char* action = writes_ ? "write" : "read";
@@ -24,6 +24,17 @@ Cell Machine::Sweep::judge(const Cell& cell, u64 offset) {
   if (!writes_) return {cell.write, machine_.push_record(access_, cell.reads)};
   const bool joins = access_.in.has(kReduces) && cell.write && machine_.instr_of(machine_.records_[cell.write.head()]).has(kReduces);
   return {machine_.push_record(access_, joins ? cell.write : History()), {}};
+}
+
+// The cells of a tile have a few histories between them, which a swizzle interleaves.
+inline Cell Machine::Sweep::judge_once(const Cell& cell, u64 offset) {
+  const u64 key = std::bit_cast<u64>(cell), entry = key * 0x9E3779B97F4A7C15 >> 58;
+  if (!(remembered_ >> entry & 1) || before_[entry] != key) {
+    remembered_ |= u64{1} << entry;
+    before_[entry] = key;
+    after_[entry] = std::bit_cast<u64>(judge(cell, offset));
+  }
+  return std::bit_cast<Cell>(after_[entry]);
 }
 
 void Machine::Sweep::touch(u64 offset, u64 bytes) {
@@ -43,9 +54,7 @@ void Machine::Sweep::touch(u64 offset, u64 bytes) {
         machine_.check_strong_writes(access_, first_lane(access_.lanes), offset, strong, action);
         if (writes_) machine_.require_order(access_, first_lane(access_.lanes), offset, std::exchange(strong, {}).reads, "read", action);
       }
-      Cell& cell = page.cells[i];
-      if (!std::exchange(remembers_, true) || !(cell == before_)) after_ = judge(before_ = cell, offset);
-      cell = after_;
+      page.cells[i] = judge_once(page.cells[i], offset);
     }
   }
 }
