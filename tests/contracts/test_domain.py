@@ -137,3 +137,14 @@ def test_a_chain_refuses_a_settled_buffer_that_the_step_before_wrote():
         chain.buffers([first, mix])
     roles = {buffer.name: buffer.role for buffer in chain.buffers([first, replace(mix, links={"delta": "first_out"})])}
     assert roles["mix_blocks"] == "state"
+
+
+@pytest.mark.parametrize("moves", [("high", "mixed"), ("garbage", "mixed"), ("high", "low", "garbage", "lone")])
+def test_even_a_short_sequence_has_nan_in_a_padding_row(moves):
+    contract = find_target("attn_res").contract
+    for seed in range(5):
+        workload = Workload(contract, replace(attn_res.make_case(3, 1, width=256), moves=moves), seed)
+        for _ in moves:
+            workload.begin_epoch()
+        spoiled = workload.buffers["prefix"].view(workload.memory["prefix"]).isnan().any(1)
+        assert spoiled.any() and not spoiled.all()

@@ -8,7 +8,6 @@ from pathlib import Path
 import jinja2
 
 from warpsmith.agent.tools import Desk, Refused, numbered
-from warpsmith.contracts.domain import Domain
 from warpsmith.contracts.spec import Contract
 from warpsmith.errors import InputError
 from warpsmith.evaluators import feedback
@@ -83,7 +82,7 @@ def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[
 def _domain(contract: Contract) -> list[str]:
     """Of the first case, in words. What is undefined is for the contract's docstring to say."""
     case = contract.cases[0]
-    domain, buffers = contract.domain(case) or Domain(), contract.buffers(case)
+    domain, buffers = contract.domain(case), contract.buffers(case)
     ranges = {name: within for name, within in domain.ranges.items() if within.shape is None}
     names = {
         "padding rows may hold anything in": domain.padded,

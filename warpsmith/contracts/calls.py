@@ -36,13 +36,13 @@ class Call:
 
 
 def listed_call(contract: Contract, case: Case, rng: torch.Generator) -> Call:
-    domain = contract.domain(case) or Domain()
+    domain = contract.domain(case)
     buffers = {buffer.name: buffer for buffer in contract.buffers(case)}
     return _laid_out(contract, Call(case, domain, buffers, contract.generate(case, rng)), [None] * len(domain.pools))
 
 
 def drawn_call(contract: Contract, case: Case, inferred: Inferred, move: str, rng: random.Random) -> Call:
-    if move == "garbage" and not contract.domain(case):  # nothing says that its kernels can take NaN
+    if move == "garbage" and not contract.has_domain:  # nothing says that its kernels can take NaN
         move = "mixed"
 
     if siblings := inferred.siblings:
@@ -56,7 +56,7 @@ def drawn_call(contract: Contract, case: Case, inferred: Inferred, move: str, rn
         case = replace(case, scalars={**case.scalars, name: draws.scalar(domain_of(case).ranges[name], move, rng)})
     buffers, drawn = {buffer.name: buffer for buffer in contract.buffers(case)}, dict[str, Any]()
     for name, within in domain_of(case).ranges.items():
-        if (buffer := buffers.get(name)) and buffer.kind in ("constant", "input", "state"):
+        if (buffer := buffers.get(name)) and buffer.is_given:
             shape, whole = (case.ranks,) * buffer.sharded + buffer.shape, not buffer.dtype.is_floating_point
             drawn[name] = draws.tensor(within, shape, whole, move, rng).to(buffer.dtype)
         elif within.shape is not None:
@@ -88,7 +88,7 @@ def _laid_out(contract: Contract, call: Call, slots: list[torch.Tensor | None]) 
     spreads = {
         name: spread
         for name, buffer in call.buffers.items()
-        if call.move and buffer.kind in ("constant", "input", "output", "state")
+        if call.move and buffer.is_judged
         if (spread := Spread.of(buffer, *pools.get(name, (None, 0))))
     }
     if vast := [name for name, spread in spreads.items() if spread.span > MAX_SPAN_BYTES]:

@@ -39,7 +39,7 @@ def copy_to(target: Path, files: Mapping[str, Path]) -> None:
 def values(path: Path, buffers: Mapping[str, "Buffer"], rows: int, rng: torch.Generator) -> dict[str, torch.Tensor]:
     """An input or state that begins with the case's rows gets a random choice of the file's, the same for all."""
     found, chosen, stored = {}, None, 0
-    given = {name: buffer for name, buffer in buffers.items() if buffer.kind in ("constant", "input", "state")}
+    given = {name: buffer for name, buffer in buffers.items() if buffer.is_given}
     for name, tensor in _load(path, path.stat().st_mtime_ns).items():
         if not (buffer := given.get(name)):
             raise InputError(f"{path}: {unknown('constant, input or state', name, given)}")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from warpsmith.contracts.domain import Pool, Range
+from warpsmith.contracts.spec import BITS
 
 MOVES = {
     "high": "every range at its high end, with the cache's last slots",
@@ -22,7 +23,7 @@ MOVES = {
 }
 FILLINGS = ("mixture", "stale", "nan", "infinity")
 """Of undefined memory. With `stale` it keeps ordinary values, which a kernel cannot tell from the defined ones."""
-BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PADDED = {"mixed": 0.25, "lone": 1, "empty": 1}  # the share of the rows, but for one that is live
 _NOISE = 4093  # elements before it repeats: a prime, so that no two rows are alike
 
 
@@ -110,8 +111,17 @@ def slots(pool: Pool, used: int, move: str, rng: random.Random) -> torch.Tensor 
 def padding(rows: int, move: str, rng: random.Random) -> torch.Tensor:
     """Which rows are padding, where the call does not say so."""
     live = rng.randrange(rows)
-    chance = {"mixed": 0.25, "lone": 1, "empty": 1}.get(move, 0)
-    return torch.tensor([rng.random() < chance and row != live for row in range(rows)])
+    others, chance = [row for row in range(rows) if row != live], _PADDED.get(move, 0)
+    surely = rng.choice(others) if chance and others else None
+    return torch.tensor([row == surely or (rng.random() < chance and row != live) for row in range(rows)])
+
+
+def filling(moves: Sequence[str], number: int) -> str:
+    """They take turns. But however short a sequence is, its first call with padding rows has NaN in them."""
+    first_padded = next((index for index, move in enumerate(moves) if move in _PADDED), None)
+    if number == first_padded or (moves and moves[number % len(moves)] == "garbage"):
+        return "mixture"
+    return FILLINGS[number % len(FILLINGS)]
 
 
 def noise(dtype: torch.dtype, shape: Sequence[int], filling: str, rng: random.Random) -> torch.Tensor:

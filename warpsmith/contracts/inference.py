@@ -22,15 +22,13 @@ class Inferred(NamedTuple):
     """Cases of the same shape with other values of the scalars that have no range, in rising order."""
     notes: list[str]
 
-    def added_to(self, domain: Domain | None) -> Domain:
-        domain = domain or Domain(kept=self.kept)
-        return replace(domain, ranges={**self.ranges, **domain.ranges})
+    def added_to(self, domain: Domain) -> Domain:
+        return replace(domain, ranges={**self.ranges, **domain.ranges}, kept=[*self.kept, *domain.kept])
 
 
 def infer(contract: Contract, case: Case) -> Inferred:
-    declared, buffers = contract.domain(case), contract.buffers(case)
-    domain, ranges, notes = declared or Domain(), dict[str, Range](), list[str]()
-    if not declared:
+    domain, buffers, ranges, notes = contract.domain(case), contract.buffers(case), dict[str, Range](), list[str]()
+    if not contract.has_domain:
         notes.append("it has no domain(), so no row is ever padding, and only the gaps between rows are undefined")
     for name, value in case.scalars.items():
         if name in domain.ranges:
@@ -52,10 +50,12 @@ def infer(contract: Contract, case: Case) -> Inferred:
             notes.append(f"{name} is {first:.6g} in every call and has no range: it is tried down to half of that")
         elif name not in indices:
             notes.append(f"{name} is the same in every call, so a kernel could have it built in")
+    if contract.has_domain:
+        return Inferred(ranges, [], [], notes)
     # A state that an index selects from belongs to requests, which come and go between calls.
     kept = [each.name for each in buffers if each.kind == "constant" or (each.kind == "state" and not indices)]
     loose = [name for name in case.scalars if name not in {**ranges, **domain.ranges}]
-    return Inferred(ranges, kept, [] if declared else _siblings(contract, case, loose), notes)
+    return Inferred(ranges, kept, _siblings(contract, case, loose), notes)
 
 
 def _siblings(contract: Contract, case: Case, scalars: list[str]) -> list[Case]:

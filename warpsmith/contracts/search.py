@@ -36,8 +36,8 @@ def tours(contract: Contract) -> list[Case]:
     else:
         found = [_drawn(case, _TOUR if _has_ends(contract, case) else _SHORT_TOUR, "tour") for case in cases]
     largest = min(contract.cases, key=lambda case: (case.ranks, -case.dims["rows"]))
-    if (domain := contract.domain(largest)) and _has_ends(contract, largest):
-        costly = any(each.budget for each in domain.ranges.values())
+    if contract.has_domain and _has_ends(contract, largest):
+        costly = any(each.budget for each in contract.domain(largest).ranges.values())
         if largest.ranks == 1:
             found.append(_drawn(largest, ("far" if costly else "high", "low"), "extremes"))
         elif costly:
@@ -55,9 +55,11 @@ def variant_cases(contract: Contract, dims: Mapping[str, int], seed: int) -> lis
 
 
 def _has_ends(contract: Contract, case: Case) -> bool:
+    if not contract.has_domain:
+        return True
     domain = contract.domain(case)
     given = {*case.scalars, *(each.name for each in contract.buffers(case) if each.kind != "output")}
-    return not domain or bool(domain.pools) or any(n in given or r.shape is not None for n, r in domain.ranges.items())
+    return bool(domain.pools) or any(n in given or r.shape is not None for n, r in domain.ranges.items())
 
 
 def _walk(case: Case, moves: Sequence[str], label: str) -> Case:

@@ -24,6 +24,7 @@ Values = Mapping[str, torch.Tensor | Callable[[], torch.Tensor]]
 """What `generate` gives. A function is called only if its value is needed."""
 SENTINEL = -0x80000000
 MAX_CASE_BYTES = 32 << 30
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,16 @@ class Buffer:
         return self.role.removeprefix("settled_")
 
     @property
+    def is_given(self) -> bool:
+        """`generate` gives its values."""
+        return self.kind in ("constant", "input", "state")
+
+    @property
+    def is_judged(self) -> bool:
+        """Against the reference. The others belong to the kernel, and last from call to call."""
+        return self.role not in ("scratch", "mailbox")
+
+    @property
     def size_bytes(self) -> int:
         return (
             1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
@@ -70,6 +81,20 @@ class Buffer:
     def view(self, storage: torch.Tensor) -> torch.Tensor:
         """The tensor that this buffer's bytes hold."""
         return storage.view(self.dtype).as_strided(self.shape, self.strides)
+
+    def by_rank(self, elements: torch.Tensor) -> torch.Tensor:
+        """From the flat elements of all its copies, with the copy as a first dimension."""
+        pitch = self.size_bytes // self.dtype.itemsize
+        return elements.as_strided((len(elements) // pitch, *self.shape), (pitch, *self.strides))
+
+    def bits(self, copies: torch.Tensor) -> torch.Tensor:
+        """Likewise from their bytes, as integers."""
+        return self.by_rank(copies.view(BITS[self.dtype.itemsize]))
+
+    def tensor(self, copies: torch.Tensor) -> torch.Tensor:
+        """As the contract sees it, from the bytes of all its copies."""
+        tensors = self.by_rank(copies.view(self.dtype))
+        return tensors if self.sharded else tensors[0]
 
 
 @dataclass(frozen=True)
@@ -182,10 +207,14 @@ class Contract:
                 f"and the limit is {MAX_CASE_BYTES >> 30} GB"
             )
 
-    def domain(self, case: Case) -> Domain | None:
-        """None if it declares none."""
-        if not hasattr(self._module, "domain"):
-            return None
+    @property
+    def has_domain(self) -> bool:
+        return hasattr(self._module, "domain")
+
+    def domain(self, case: Case) -> Domain:
+        """An empty one if it declares none."""
+        if not self.has_domain:
+            return Domain()
         domain = self.call(self._module.domain, case)
         if not isinstance(domain, Domain):
             raise InputError(f"{self.path}: domain() must give a Domain")
@@ -238,7 +267,7 @@ class Contract:
 
 
 def _misfits(domain: Domain, case: Case, buffers: Sequence[Buffer]) -> list[str]:
-    named = {each.name: each for each in buffers if each.kind not in ("scratch", "mailbox")}
+    named = {each.name: each for each in buffers if each.is_judged}
     if not all(isinstance(each, Range) for each in domain.ranges.values()):
         return ["ranges must hold Range objects"]
     if not all(isinstance(each, Pool) and each.buffers for each in domain.pools):

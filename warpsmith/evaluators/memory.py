@@ -33,7 +33,7 @@ class Seats:
 
 
 def trim(case: Case) -> None:
-    """glibc keeps what was freed, and the clocks of many ranks are gigabytes of it."""
-    if case.ranks > 2:
+    """glibc keeps what was freed, and several ranks leave gigabytes of it."""
+    if case.ranks > 1:
         with contextlib.suppress(AttributeError):  # another C library
             ctypes.CDLL(None).malloc_trim(0)

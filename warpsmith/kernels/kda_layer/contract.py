@@ -67,6 +67,7 @@ class Layer:
         return [
             self.make_case(2, 1, 1, "few", timed=True, quick=True),
             self.make_case(2, 3, 2, "mixed", epochs=3, quick=True),
+            self.make_case(2, 1, 1, "cancelling"),
             self.make_case(8, 1, 1, "few", epochs=3, timed=True),
             self.make_case(16, 1, 8, timed=True),
         ]
@@ -110,7 +111,8 @@ class Layer:
         return replace(case, scalars=chain.scalars(self._steps(case)))
 
     def _steps(self, case: Case) -> list[Step]:
-        requests, tokens, family = case.dims["requests"], case.dims["tokens"], case.family.replace("few", "normal")
+        requests, tokens = case.dims["requests"], case.dims["tokens"]
+        family, residual = (case.family if case.family == kind else "normal" for kind in ("mixed", "cancelling"))
         ranks, tp, rows = case.ranks, _tp(case), requests * tokens
         shape, attention = self._attention(tp, requests, tokens, family)
         blocks, has_prefix, writes = case.dims["num_blocks"], case.dims["has_prefix"], case.dims["write_index"] >= 0
@@ -118,10 +120,10 @@ class Layer:
         steps = [
             Step("projection", projection, projection.make_case(shape, rows)),
             attention,
-            Step("oproj", oproj, oproj.make_case(ranks, rows, "normal", blocks, has_prefix), {"x": "attention_out"}),
+            Step("oproj", oproj, oproj.make_case(ranks, rows, residual, blocks, has_prefix), {"x": "attention_out"}),
             Step("front", front, front.make_case(ranks, rows), {"x": "oproj_out"}),
             Step("experts", experts, experts.make_case(tp, rows), {"latent": "front_latent", "ids": "front_ids"}),
-            Step("tail", tail, tail.make_case(ranks, rows, "normal", blocks, writes),
+            Step("tail", tail, tail.make_case(ranks, rows, residual, blocks, writes),
                  {"routed": "experts_routed", "shares": "front_shares", "shared": "front_shared", **carried}),
         ]  # fmt: skip
         return [step.within(case) for step in steps]

@@ -83,7 +83,7 @@ def domain(case: Case) -> Domain:
 
 
 def moved_bytes(case: Case) -> int:
-    return sum(buffer.size_bytes for buffer in buffers(case) if buffer.role not in ("scratch", "mailbox"))
+    return sum(buffer.size_bytes for buffer in buffers(case) if buffer.is_judged)
 
 
 def generate(case: Case, rng: torch.Generator) -> Values:
