@@ -5,7 +5,7 @@ import fcntl
 import hashlib
 import json
 import os
-import tempfile
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,20 +26,24 @@ def read_text(path: Path) -> str:
 
 
 def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
-    """A `durable` file is on the disk before it has its name, so that a power cut leaves no empty one."""
+    """A `durable` file is on the disk before it has its name, so that a power cut leaves no empty one.
+
+    A new file has the rights that the umask gives, and one that is replaced keeps its own.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(6)}")
     with naming(path):
-        descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
         try:
-            with os.fdopen(descriptor, "wb") as file:
+            with temporary.open("xb") as file:
+                with contextlib.suppress(FileNotFoundError):
+                    temporary.chmod(path.stat().st_mode & 0o777)
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 if durable:
-                    os.fsync(descriptor)
-            os.chmod(temporary, 0o644)
+                    os.fsync(file.fileno())
             os.replace(temporary, path)
         except BaseException:
-            Path(temporary).unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
             raise
 
 

@@ -15,7 +15,12 @@ def optimize(evaluator, tmp_path):
     def go(server, api="chat", trials=0, search=None, endpoint=None, **limits):
         with server, Run.open_or_create(tmp_path / "run", evaluator.target, "gb300", "estimated") as run:
             budget = Budget(run, Limits(**limits), Prices(input=1000, cache_read=100, cache_write=2000, output=5000))
-            model = MODELS[api](Endpoint("scripted", server.url, **endpoint or {}))
+            model = MODELS[api](
+                Endpoint(
+                    **{"model": "scripted", "base_url": server.url, "named_variable": "OPENAI_API_KEY"}
+                    | (endpoint or {})
+                )
+            )
             shop = Workshop(run, evaluator, Terminal(False), trials)
             return run, loop.optimize(shop, budget, model, None, lambda _: search or Search()), budget
 

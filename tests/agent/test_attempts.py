@@ -61,7 +61,6 @@ def test_bad_replies_are_answered_and_survived(optimize, api):
         "A reply that was cut o",
         Raw(200, "<html>"),
         [call("checkout", candidate="c9")],
-        Raw(200, '{"choices": []}'),
         error(429, "slow down"),
         error(500, "oops"),
         IMPROVE,

@@ -143,10 +143,10 @@ def test_an_outage_and_a_time_out_are_sat_out(optimize):
         return [call("finish")]
 
     server = ScriptedServer(error(429, "slow down"), too_slow, IMPROVE)
-    run, ending, budget = optimize(server, endpoint={"retries": 0, "timeout_s": 3}, dollars=100)
+    run, ending, budget = optimize(server, endpoint={"timeout_s": 3}, dollars=100)
     assert (ending.status, run.best.id, budget.total("steps")) == (0, "c1", 3)
     down = ScriptedServer(afterwards=error(503, "down"))
-    _, ending, _ = optimize(down, search=Search(outage_seconds=0.5), endpoint={"retries": 0}, dollars=100)
+    _, ending, _ = optimize(down, search=Search(outage_seconds=0.5), dollars=100)
     assert (ending.status, ending.cause) == (3, "error") and "down" in ending.reason
 
 

@@ -1,19 +1,30 @@
 """A scripted OpenAI-compatible server on loopback.
 
-A turn is a list of tool calls, a text, a Raw reply, or a function that makes one of those from the request.
+A turn is a list of tool calls, a text, a Raw or Streamed reply, or a function that makes one of those from the request.
+A `provider` streams and refuses as that one's documents, and its users' reports, say that it does.
 """
 
 import contextlib
 import itertools
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+
+PROVIDERS = ("openai", "moonshot", "openrouter", "vllm", "anthropic", "gemini", "no streaming")
 
 
 class Raw(NamedTuple):
     status: int
     body: str
+
+
+class Streamed(NamedTuple):
+    """Each is an event's JSON, a text to send as it is, or seconds to wait."""
+
+    parts: object
+    kind: str = "text/event-stream"
 
 
 def call(name, **arguments):
@@ -64,30 +75,113 @@ def _responses(calls, text, number):
     return {"id": "x", "status": "incomplete" if text else "completed", "output": output, "usage": usage}
 
 
+def delta(finish_reason=None, **fields):
+    return {"choices": [{"index": 0, "delta": fields, "finish_reason": finish_reason}]}
+
+
+def _halves(text):
+    return text[: len(text) // 2], text[len(text) // 2 :]
+
+
+def _chat_events(whole, provider):
+    [choice], usage = whole["choices"], whole["usage"]
+    message, finish = choice["message"], choice["finish_reason"]
+    yield ": OPENROUTER PROCESSING\n\n" if provider == "openrouter" else delta(role="assistant", content="")
+    for piece in _halves(message["reasoning_content"]):
+        if provider == "openrouter":
+            yield delta(
+                role="assistant",
+                reasoning=piece,
+                reasoning_details=[{"type": "reasoning.text", "index": 0, "text": piece}],
+            )
+        elif provider not in ("anthropic", "gemini"):
+            yield delta(**{"reasoning" if provider == "vllm" else "reasoning_content": piece})
+    if provider == "openrouter":
+        yield delta(reasoning_details=[{"type": "reasoning.text", "index": 0, "signature": "signed"}])
+    yield from (delta(content=piece) for piece in _halves(message["content"] or "") if piece)
+    for index, each in enumerate(message["tool_calls"] or ()):
+        if provider == "gemini":  # whole, and with no index
+            yield delta(
+                role="assistant", tool_calls=[each | {"extra_content": {"google": {"thought_signature": "signed"}}}]
+            )
+            continue
+        yield delta(
+            tool_calls=[each | {"index": index, "function": {"name": each["function"]["name"], "arguments": ""}}]
+        )
+        for piece in _halves(each["function"]["arguments"]):
+            yield delta(tool_calls=[{"index": index, "id": None, "function": {"name": None, "arguments": piece}}])
+    last = delta("stop" if provider == "gemini" and finish == "tool_calls" else finish)
+    if provider == "gemini":  # 60 of the output are thoughts
+        usage = usage | {"completion_tokens": 40, "total_tokens": 1100}
+    if provider == "moonshot":
+        last["choices"][0]["usage"] = usage
+    yield last
+    yield from [{"choices": [], "usage": usage}] * (provider != "moonshot")
+    yield "data: [DONE]\n\n"
+
+
+def _responses_events(whole):
+    yield {"type": "response.created", "response": {"status": "in_progress", "output": [], "error": None}}
+    yield from ({"type": "response.output_item.done", "item": item} for item in whole["output"])
+    yield {"type": f"response.{whole['status']}", "response": whole}
+
+
+def _objection(request, provider):
+    for message in (each for each in request.get("messages", ()) if each["role"] == "assistant"):
+        calls, blocks = message.get("tool_calls"), message.get("reasoning_details", [{}])
+        if not (calls or message.get("content")):
+            return "the message with role 'assistant' must not be empty"
+        if calls == [] or (calls and message.get("content") == ""):
+            return "text content is empty"
+        if provider == "moonshot" and calls and "reasoning_content" not in message:
+            return "thinking is enabled but reasoning_content is missing in assistant tool call message"
+        if provider == "gemini" and calls and "signed" not in json.dumps(calls[0]):
+            return "Function call is missing a thought_signature"
+        if provider == "openrouter" and not all(each.get("text") and each.get("signature") for each in blocks):
+            return "Invalid `signature` in `thinking` block"
+    return None
+
+
 class ScriptedServer:
-    def __init__(self, *turns, afterwards=None):
-        self.turns, self.requests, self.keys = list(turns), [], []
+    def __init__(self, *turns, afterwards=None, provider="openai"):
+        self.turns, self.requests, self.keys, self.headers = list(turns), [], [], []
         outer = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 with contextlib.suppress(ConnectionError, json.JSONDecodeError):  # the client left, or was killed
-                    self.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+                    self.send(self.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
 
             def answer(self, request):
                 outer.requests.append(request)
                 outer.keys.append(self.headers["Authorization"])
+                outer.headers.append(str(self.headers))
+                if objection := _objection(request, provider):
+                    return error(400, objection)
                 turn = outer.turns.pop(0) if outer.turns else afterwards or [call("finish")]
                 turn = turn(request) if callable(turn) else turn
-                if not isinstance(turn, Raw):
-                    build = _responses if self.path.endswith("/responses") else _chat
-                    calls, text = ([], turn) if isinstance(turn, str) else (turn, None)
-                    turn = Raw(200, json.dumps(build(calls, text, len(outer.requests))))
-                self.send_response(turn.status)
-                self.send_header("Content-Type", "application/json")
+                if isinstance(turn, Raw | Streamed):
+                    return turn
+                calls, text = ([], turn) if isinstance(turn, str) else (turn, None)
+                is_chat = not self.path.endswith("/responses")
+                whole = (_chat if is_chat else _responses)(calls, text, len(outer.requests))
+                if provider == "no streaming" or not request.get("stream"):
+                    return Raw(200, json.dumps(whole))
+                return Streamed(_chat_events(whole, provider) if is_chat else _responses_events(whole))
+
+            def send(self, turn):
+                status, (parts, kind) = (
+                    (200, turn) if isinstance(turn, Streamed) else (turn.status, ([turn.body], "application/json"))
+                )
+                self.send_response(status)
+                self.send_header("Content-Type", kind)
                 self.send_header("Retry-After-Ms", "1")
                 self.end_headers()
-                self.wfile.write(turn.body.encode())
+                for part in parts:
+                    if isinstance(part, float):
+                        time.sleep(part)
+                    else:
+                        self.wfile.write((part if isinstance(part, str) else f"data: {json.dumps(part)}\n\n").encode())
 
             def log_message(self, *_):
                 pass

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from warpsmith.agent.briefing import Example, briefing
-from warpsmith.agent.models import BadReply, Call, ContextFull, EndpointError, Item, Model, Reply
+from warpsmith.agent.models import Call, ContextFull, EndpointError, Item, Model, Reply
 from warpsmith.agent.tools import Desk, call_tool
 from warpsmith.kernels.target import Candidate
 from warpsmith.runs import hints
@@ -41,7 +41,7 @@ class Attempt:
         if not contexts or (contexts[-1]["api"], contexts[-1]["model"]) != (model.api, model.endpoint.model):
             self._fresh_context()
 
-    def run(self, ask: Callable[[list[Item]], Reply | None]) -> bool:
+    def run(self, ask: Callable[[str, list[Item]], Reply | None]) -> bool:
         """Returns whether it has ended. It has not if `ask` gives None, and can then go on in a later command."""
         useless = 0
         while True:
@@ -52,14 +52,9 @@ class Attempt:
             if news := hints.read(self._run.folder)[self._hints :]:
                 items = [{"role": "user", "content": f"A hint from the user: {text}"} for text in news]
                 self._record("hint", items=items, hints=self._hints + len(news))
-            self._observer.status(f"{self._name}: asking {self._model.endpoint.model}")
             try:
-                if not (reply := ask(self._items)):
+                if not (reply := ask(self._name, self._items)):
                     return False
-            except BadReply as error:
-                self._observer.say(f"The endpoint's reply cannot be read ({error}).")
-                useless += 1
-                continue
             except ContextFull as error:
                 if self._log.events("reply"):
                     self._observer.say("The model's context is full, so this attempt ends.")

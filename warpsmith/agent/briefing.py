@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 
 from warpsmith.agent.tools import Desk, Refused, numbered
+from warpsmith.agent.workshop import Workshop
 from warpsmith.contracts.spec import Contract
 from warpsmith.errors import InputError
 from warpsmith.evaluators import feedback
@@ -15,6 +16,7 @@ from warpsmith.files import read_text
 from warpsmith.kernels.target import HELPERS
 from warpsmith.runs import hints
 from warpsmith.runs.entries import Entry
+from warpsmith.runs.progress import own_gain
 from warpsmith.runs.store import HEADER, Header, Run
 
 TRIED, HINTS, EXAMPLES, EXAMPLE_BYTES = 12, 5, 2, 32 << 10
@@ -45,7 +47,7 @@ def examples(run: Run, named: Sequence[Path] | None) -> list[Example]:
                     f"the best kernel of {folder} is over {EXAMPLE_BYTES >> 10} KB, too long for an example"
                 )
             if kernel != run.candidate(run.start).kernel:
-                found[kernel] = Example(other.header.target, feedback.headline(other.best.verdicts["full"]), kernel)
+                found[kernel] = Example(other.header.target, _result_of(other), kernel)
 
     for folder in named or ():
         take(folder)
@@ -61,6 +63,12 @@ def examples(run: Run, named: Sequence[Path] | None) -> list[Example]:
     return list(found.values())
 
 
+def _result_of(run: Run) -> str:
+    """As a ratio, since that run's times may come from another timing model than this one's."""
+    gain = own_gain(run)
+    return f"It passed in full on {run.header.gpu}" + (f", {gain.speedup:.2f}x as fast as its start." if gain else ".")
+
+
 def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[str]:
     """The system prompt, the task, and where this attempt stands."""
     run, evaluator = desk.shop.run, desk.shop.evaluator
@@ -74,7 +82,8 @@ def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[
         "domain": _domain(evaluator.contract),
         "kernel": numbered(desk.draft.kernel), "space": desk.draft.space, "base": desk.base.id, "shape": desk.shape,
         "standing": desk.standing(desk.base) if desk.base.verdict else "", "profile": profile,
-        "tried": [_lesson(run, entry) for entry in _tried(run, desk.base)], "hints": hints.read(run.folder)[-HINTS:],
+        "tried": [_lesson(desk.shop, entry) for entry in _tried(run, desk.base)],
+        "hints": hints.read(run.folder)[-HINTS:],
     }  # fmt: skip
     return [_PROMPTS.get_template(f"{name}.md").render(values) for name in ("system", "task", "attempt")]
 
@@ -104,9 +113,11 @@ def _tried(run: Run, base: Entry) -> list[Entry]:
     return [*[entry for entry in edits if entry.id not in chosen][len(own) - TRIED :], *own]
 
 
-def _lesson(run: Run, entry: Entry) -> str:
-    parent, failure = run.parent(entry), entry.verdict and entry.verdict.failure
-    if failure:
+def _lesson(shop: Workshop, entry: Entry) -> str:
+    parent, failure = shop.run.parent(entry), entry.verdict and shop.for_the_model(entry.verdict).failure
+    if entry.failed_on_gpu:
+        result = "fail on the GPU"
+    elif failure:
         result = f"{failure.outcome} at the {failure.gate} gate: {' '.join(failure.problem.split())[:160]}"
     elif parent and parent.quick_us and entry.quick_us:
         result = f"pass, {parent.quick_us / entry.quick_us:.3f}x as fast as {parent.id}"

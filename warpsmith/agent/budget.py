@@ -36,18 +36,18 @@ class Budget:
             return self._mark + 60 * self.limits.minutes - self.total("seconds")
 
     def spend(self, steps: int = 0, usage: Usage | None = None) -> None:
-        usage = usage or Usage()
+        """`usage` is that of one request to the model, whether or not a reply came of it."""
+        requests, usage = int(usage is not None), usage or Usage()
         dollars = self.prices.dollars(usage) if self.prices else None
         tokens = sum(asdict(usage).values())
         with self._run.mutex:
             now = time.monotonic()
-            self._run.record(
-                "spent", steps=steps, seconds=now - self._mark, tokens=tokens, dollars=dollars, usage=asdict(usage)
-            )
+            spent = {"steps": steps, "requests": requests, "tokens": tokens, "dollars": dollars}
+            self._run.record("spent", **spent, seconds=now - self._mark, usage=asdict(usage))
             self._mark = now
 
     def exhausted(self, steps_under_way: int = 0) -> str | None:
-        """Checked between steps, so the last step may pass a limit."""
+        """Checked between steps, so the last step may pass a limit. Only the time also ends a reply."""
         for what in ("steps", "tokens", "dollars"):
             if self.total(what) + steps_under_way * (what == "steps") >= (limit := getattr(self.limits, what)):
                 return f"the budget of {limit:g} {what} is spent"

@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warpsmith.agent import archive
+from warpsmith.agent.asking import Asker
 from warpsmith.agent.attempt import Attempt
 from warpsmith.agent.briefing import Example
 from warpsmith.agent.budget import Budget, Stop
 from warpsmith.agent.lineages import Lineage, Lineages
-from warpsmith.agent.models import EndpointError, Item, Model, Reply
-from warpsmith.agent.tools import Desk, schemas
+from warpsmith.agent.models import EndpointError, Model
+from warpsmith.agent.tools import Desk
 from warpsmith.agent.workshop import Workshop
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN
 from warpsmith.runs.entries import Entry
 
 _IDLE_ATTEMPTS = 2  # in a row, for each lineage that runs
-_LONGEST_PAUSE = 120
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Campaign:
         self._lineages, self._taken = Lineages(shop.run), set[str]()
         self._stop: Stop | None = None
         self._halt = threading.Event()
-        self._asking = self._idle = 0
-        self._reached = False
+        self._idle = 0
+        self._asker = Asker(model, shop, budget, search.outage_seconds, self._stopping, self._halt)
 
     def run(self) -> Stop:
         """Raises the first error of any lineage, once the others have ended their step. Ctrl-C does not wait."""
@@ -60,6 +60,7 @@ class Campaign:
             errors = [ended.get() for _ in range(self._search.lineages)]
         finally:
             self._halt.set()
+            self._asker.settle_all()
         if error := next(filter(None, errors), None):
             raise error
         assert self._stop
@@ -73,7 +74,7 @@ class Campaign:
                 self._stop = Stop(
                     "floor", f"the best kernel is near the floor, at {best.us / best.floor_us:.2f}x of it"
                 )
-            elif reason := self._budget.exhausted(self._asking):
+            elif reason := self._budget.exhausted(self._asker.under_way):
                 self._stop = Stop("budget", reason)
             elif self._idle >= _IDLE_ATTEMPTS * self._search.lineages:
                 self._stop = Stop(
@@ -107,7 +108,7 @@ class Campaign:
         try:
             ended = head.outcome != "pass" or Attempt(
                 name, self._model, desk, search.examples, search.attempt_steps
-            ).run(self._ask)
+            ).run(self._asker.ask)
         except EndpointError:
             desk.keep_edits()
             raise
@@ -144,29 +145,3 @@ class Campaign:
             if shop.trials and not entry.tuned and time.monotonic() < self._budget.deadline:
                 tuned.append(shop.tune(entry, shop.trials, self._budget.deadline, quick=bool(lineage.shape))[0])
         return tuned
-
-    def _ask(self, items: list[Item]) -> Reply | None:
-        """Sits out an outage, unless nothing has ever answered at that address."""
-        began, pause = time.monotonic(), 1.0
-        while True:
-            with self._run.mutex:
-                if self._stopping():
-                    return None
-                self._asking += 1
-            steps, reply = 1, None
-            try:
-                reply = self._model.reply(items, schemas())
-                self._reached = True
-                return reply
-            except EndpointError as error:
-                steps, left = 0, self._search.outage_seconds - (time.monotonic() - began)
-                self._reached |= not error.unreachable
-                if error.users_fault or not self._reached or left <= 0:
-                    raise
-                self._shop.observer.say(f"Trying again in {min(pause, left):.0f} s: {error}")
-            finally:
-                with self._run.mutex:
-                    self._budget.spend(steps, reply.usage if reply else None)
-                    self._asking -= 1
-            self._halt.wait(min(pause, left))
-            pause = min(2 * pause, _LONGEST_PAUSE)

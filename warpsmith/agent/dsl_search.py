@@ -35,8 +35,10 @@ class Symbol(NamedTuple):
 
 @cache
 def symbols() -> list[Symbol]:
-    spec = importlib.util.find_spec("cutlass")
-    root = Path(str(spec and spec.origin)).parent
+    spec = importlib.util.find_spec("nvidia_cutlass_dsl")  # under $PYTHONPATH, cutlass itself is not on the path
+    root = next(
+        each for folder in (spec and spec.submodule_search_locations) or () for each in Path(folder).glob("*/cutlass")
+    )
     files = [(file, f"warpsmith.kernels.{file.stem}") for file in (HELPERS, HARDWARE_OPS)]
     for place, module in _EXPORTED_AS.items():
         files += [

@@ -26,8 +26,7 @@ class Lineage:
     dropped: bool = False
 
     def score(self, entry: Entry) -> float:
-        verdict = entry.verdicts.get("quick" if self.shape else "full")
-        if not verdict or entry.outcome != "pass":
+        if not (verdict := entry.comparable("quick" if self.shape else "full")):
             return math.inf
         return next((each.us for each in verdict.timings if each.case == self.shape), verdict.us)
 

@@ -76,6 +76,7 @@ def catch_up(shop: Workshop) -> bool:
     if run.promoted and not run.best:  # today's gates refuse all that the run had, but its target may be mended
         shop.submit(shop.evaluator.target.candidate(), run.start, "start", "The target's kernel of today", full=True)
     if shop.run.best:
+        shop.retime_leaders()
         shop.time_baselines()
     return shop.run.best is not None
 

@@ -89,7 +89,8 @@ class Service:
                 loop.add_start(run, target.candidate())
             if not loop.catch_up(shop):
                 assert run.start.verdict
-                raise InputError(f"the start does not pass the gates: {feedback.describe(run.start.verdict)}")
+                said = feedback.describe(shop.for_the_model(run.start.verdict))
+                raise InputError(f"the start does not pass the gates: {said}")
             assert run.best
             unlimited = Budget(run, Limits(minutes=math.inf))
             self._desk = Desk(shop, unlimited, f"{plain(client)[:80]} over MCP", run.best, run.candidate(run.best))

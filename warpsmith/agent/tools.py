@@ -84,14 +84,17 @@ class Desk:
 
     def standing(self, entry: Entry) -> str:
         run = self.shop.run
-        assert entry.verdict
-        lines = [f"{entry.id}: {feedback.describe(entry.verdict)}", *[feedback.OUTDATED] * run.outdated(entry)]
+        verdict = entry.comparable("full") or entry.comparable("quick") or entry.verdict
+        assert verdict
+        lines = [f"{entry.id}: {feedback.describe(self.shop.for_the_model(verdict))}"]
+        lines += [feedback.OUTDATED] * run.outdated(entry) + [
+            "Since then it has failed on the GPU."
+        ] * entry.failed_on_gpu
         if entry is run.best:
             lines.append(f"{entry.id} is the best so far.")
-        elif entry.outcome == "pass" and run.best:
-            theirs = run.best.verdicts[entry.verdict.tier].us
+        elif entry.comparable(verdict.tier) and run.best and (best := run.best.comparable(verdict.tier)):
             lines.append(
-                f"The best, {run.best.id}, takes {theirs:.2f} us: this is {theirs / entry.verdict.us:.3f}x as fast."
+                f"The best, {run.best.id}, takes {best.us:.2f} us: this is {best.us / verdict.us:.3f}x as fast."
             )
         return "\n".join(lines)
 

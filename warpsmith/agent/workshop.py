@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from warpsmith.agent.archive import approach_of, by_quick_tier, length_of
 from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, kept_cases
+from warpsmith.evaluators.feedback import without_captured_values
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, Verdict, beats
 from warpsmith.kernels.target import Candidate
 from warpsmith.runs import counterexamples
@@ -19,7 +20,7 @@ from warpsmith.runs.store import Run
 from warpsmith.search_spaces.tuner import Trial, Tuning, tune
 
 BEST = "best"
-FINALISTS = 3
+FINALISTS, RETIMED = 3, 12
 
 
 class Observer(Protocol):
@@ -39,6 +40,10 @@ class Workshop:
         self.run, self.evaluator, self.observer, self.trials = run, evaluator, observer, trials
         self._storage = study_url or run.folder / "studies.log"
         self._judging: dict[str, threading.Lock] = {}
+        run.timing_model = evaluator.timing_model
+
+    def for_the_model(self, verdict: Verdict) -> Verdict:
+        return without_captured_values(verdict, bool(self.evaluator.contract.captures))
 
     def submit(
         self, candidate: Candidate, parent: Entry | None, author: str, reason: str, *, full: bool = False,
@@ -52,7 +57,7 @@ class Workshop:
     def judge(self, entry: Entry, *, full: bool = False, renew: bool = True) -> None:
         """Gives it the verdicts that it lacks. One of `error` was our fault, and is tried again.
 
-        With `renew`, so is a pass that is outdated, or older than a counterexample.
+        With `renew`, so is a pass that is outdated, older than a counterexample, or timed by another model.
         """
         if full and entry is not self.run.best:
             self.renew_best()
@@ -60,17 +65,27 @@ class Workshop:
             for tier in (tiers := ("quick", "full")[: 1 + full]):
                 known = entry.verdicts.summaries.get(tier)
                 stale = renew and tier == tiers[-1] and known is entry.summary and self.run.needs_new_verdict(entry)
+                stale |= renew and entry.outcome == "pass" and not entry.comparable(tier)
                 if not known or known.outcome == "error" or stale:
                     self.observer.status(f"{entry.id}: {tier} evaluation")
                     verdict, promoted = self._judge_in_full(entry) if tier == "full" else self._judge_quickly(entry)
                     self.observer.judged(entry, verdict, promoted)
-                if entry.verdicts.summaries[tier].outcome != "pass":
+                if entry.verdicts.summaries[tier].outcome != "pass" or entry.failed_on_gpu:
                     return
 
     def renew_best(self) -> None:
         """If it fails now, the one promoted before it takes its place, and is judged in turn."""
-        while (best := self.run.best) and self.run.needs_new_verdict(best):
+        while (best := self.run.best) and (self.run.needs_new_verdict(best) or best.has_other_times):
             self.judge(best, full=True)
+
+    def retime_leaders(self) -> None:
+        """After a change of the timing model. The others' times are set aside, until a proposer comes back to them."""
+        if first := self.run.first:
+            self.judge(first, full=True)
+        passed = sorted(self.run.passed(), key=lambda entry: entry.verdicts.summaries["quick"].us or math.inf)
+        for entry in passed[:RETIMED]:
+            if not entry.comparable("quick"):
+                self.judge(entry)
 
     def keep(self, entry: Entry, verdict: Verdict, promote: bool = False, **traits: Any) -> None:
         judged = replace(entry, verdicts=entry.verdicts.including(verdict))
@@ -81,7 +96,10 @@ class Workshop:
         run = self.run
         base = None if entry is run.start else run.candidate(run.start)
         kept = counterexamples.read(run.folder)
-        return self.evaluator.evaluate(run.candidate(entry), counterexamples=kept, base=base, **options)
+        verdict = self.evaluator.evaluate(run.candidate(entry), counterexamples=kept, base=base, **options)
+        if verdict.failure and verdict.verdict == "error" and entry in run.promoted:
+            raise ToolFault(verdict.failure.problem)  # to store it would cost the run a kernel that had passed
+        return verdict
 
     def _judge_quickly(self, entry: Entry) -> tuple[Verdict, bool]:
         evaluator, candidate = self.evaluator, self.run.candidate(entry)
@@ -97,8 +115,6 @@ class Workshop:
             best = self.run.best
             rivals = {BEST: self.run.candidate(best)} if best and best is not entry else {}
             verdict = self._evaluate(entry, full=True, rivals=rivals)
-            if verdict.failure and verdict.verdict == "error" and entry in self.run.promoted:
-                raise ToolFault(verdict.failure.problem)  # to store it would cost the run a kernel that had passed
             with self.run.mutex:
                 passed = verdict.verdict == "pass" and best is not entry
                 promote = passed and (not best or best.outcome != "pass" or self._wins(entry, verdict, best))
@@ -147,7 +163,8 @@ class Workshop:
             if name not in self.run.baselines() and self.run.find(baseline) is not self.run.start:
                 self.observer.status(f"timing the {name} kernel")
                 if timings := self.evaluator.evaluate(baseline).timings:
-                    self.run.record("baseline", name=name, timings=[timing.model_dump() for timing in timings])
+                    stored = [timing.model_dump() for timing in timings]
+                    self.run.record("baseline", name=name, timings=stored, timing_model=self.run.timing_model)
 
     def settle(self, deadline: float) -> None:
         """Ends a run: the fastest candidate by the quick tier is tuned, and gets its chance of promotion."""

@@ -13,6 +13,7 @@ from warpsmith.kernels.target import Target, find_target
 if TYPE_CHECKING:
     from warpsmith.agent.budget import Budget
     from warpsmith.agent.loop import Ending
+    from warpsmith.agent.models import Endpoint
     from warpsmith.billing import Prices
     from warpsmith.cli.terminal import Terminal
     from warpsmith.runs.store import Run
@@ -36,8 +37,13 @@ def optimize(
         typer.Option(case_sensitive=False, help="Default: chat with a base URL, else responses."),
     ] = None,
     api_key_env: Annotated[
-        str, typer.Option(metavar="NAME", help="The variable that holds the key.")
-    ] = "OPENAI_API_KEY",
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The variable that holds the endpoint's key. Default: OPENAI_API_KEY for OpenAI or $OPENAI_BASE_URL, "
+            "and no key for any other.",
+        ),
+    ] = None,
     reasoning_effort: Annotated[str | None, typer.Option(help="Passed to the model as it is.")] = None,
     prices: Annotated[
         str | None,
@@ -50,6 +56,7 @@ def optimize(
     max_minutes: Annotated[float, typer.Option(min=0)] = 30,
     max_tokens: Annotated[int, typer.Option(min=0, help="Sent and received, over all steps.")] = 2_000_000,
     max_dollars: Annotated[float | None, typer.Option(min=0, help="Needs the model's prices. Default: 5.")] = None,
+    no_dollar_cap: Annotated[bool, typer.Option("--no-dollar-cap", help="Run with no budget of dollars.")] = False,
     hint: Annotated[list[str] | None, typer.Option(help="For the model; repeatable. Later: `warpsmith hint`.")] = None,
     lineages: Annotated[
         int | None, typer.Option(min=1, max=64, help="That run side by side. Default: one for each 40 steps, up to 4.")
@@ -63,7 +70,7 @@ def optimize(
         ),
     ] = None,
     no_examples: Annotated[bool, typer.Option("--no-examples")] = False,
-    model_timeout: Annotated[float, typer.Option(min=0.1, help="Seconds for one reply.")] = 600,
+    model_timeout: Annotated[float, typer.Option(min=0.1, help="Seconds that a reply may go without a token.")] = 600,
     outage_minutes: Annotated[
         float | None, typer.Option(min=0, help="How long to wait for the endpoint. Default: 1/30 of --max-minutes.")
     ] = None,
@@ -78,6 +85,7 @@ def optimize(
     as_json: common.JsonOption = False,
 ) -> None:
     """The main job: edit a kernel, check and time each edit, and tune the best."""
+    common.require_numbers(**locals())
     target = None if name.lower() == "k3" else find_target(name)
     if kernel and not target:
         raise InputError("--kernel replaces one target's kernel, so it cannot go with k3")
@@ -97,9 +105,12 @@ def optimize(
     given_hints = list(map(hints.checked, hint or ()))
     if given_hints and not model:
         raise InputError("--hint needs --model")
-    rates = _prices(model, prices, price_file, max_dollars)
+    if no_dollar_cap and max_dollars is not None:
+        raise InputError("--max-dollars sets the budget that --no-dollar-cap waives; give one")
+    max_dollars = math.inf if no_dollar_cap else max_dollars
     endpoint = Endpoint(model, base_url, api_key_env, reasoning_effort, model_timeout) if model else None
     client = MODELS[api or ("chat" if base_url else "responses")](endpoint) if endpoint else None
+    rates, price_note = _prices(endpoint, prices, price_file, max_dollars) if endpoint else (None, "")
     limits = Limits(max_steps, max_minutes, max_tokens, 5 if max_dollars is None else max_dollars)
     folder = run_dir or common.new_folder(target.name if target else "k3")
 
@@ -124,8 +135,8 @@ def optimize(
                 if options.measure
                 else "No GPU is used: times are estimated by a model."
             )
-            if model and not rates:
-                terminal.say(f"The prices of {model} are unknown, so no dollar budget applies. Give --prices for one.")
+            if price_note:
+                terminal.say(price_note)
             for text in (text for text in given_hints if text not in hints.read(folder)):
                 hints.add(folder, text)
             budget, shop = Budget(run, limits, rates), Workshop(run, evaluator, terminal, trials, study_url)
@@ -141,14 +152,28 @@ def optimize(
     raise typer.Exit(status)
 
 
-def _prices(model: str | None, text: str | None, file: Path | None, max_dollars: float | None) -> "Prices | None":
+def _prices(
+    endpoint: "Endpoint", text: str | None, file: Path | None, max_dollars: float | None
+) -> "tuple[Prices | None, str]":
+    """With what the user should know of them."""
     from warpsmith.billing import Prices, read_prices
 
-    if text is None:
-        known = read_prices(file).of(model or "")
-        if model and not known and max_dollars is not None:
-            raise InputError(f"--max-dollars needs the prices of {model}; give --prices or --price-file")
-        return known
+    if known := read_prices(file).of(endpoint.model) if text is None else _parse_prices(text):
+        return known, ""
+    if max_dollars == math.inf:
+        return None, f"The prices of {endpoint.model} are unknown, so its dollars are not counted."
+    if endpoint.is_local and max_dollars is None:
+        free = Prices(input=0, cache_read=0, output=0)
+        return free, "The endpoint is on this machine, so it counts as free. If it leads to a paid one, give --prices."
+    raise InputError(
+        f"the dollar budget needs the prices of {endpoint.model}; give --prices or --price-file, "
+        "or run with no such budget by --no-dollar-cap"
+    )
+
+
+def _parse_prices(text: str) -> "Prices":
+    from warpsmith.billing import Prices
+
     try:
         rates = [float(part) for part in text.split(",")]
     except ValueError:
@@ -162,8 +187,7 @@ def _prices(model: str | None, text: str | None, file: Path | None, max_dollars:
 
 def _summarize(terminal: "Terminal", run: "Run", budget: "Budget", ending: "Ending") -> None:
     terminal.say(f"\nStopped: {ending.reason}.", "red" if ending.status else "")
-    if run.best and run.first:
-        start, best = run.first.verdicts["full"], run.best.verdicts["full"]
+    if run.best and run.first and (start := run.first.comparable("full")) and (best := run.best.comparable("full")):
         pairs = [(a.case, a.us, b.us, b.floor_us) for a, b in zip(start.timings, best.timings, strict=True)]
         rows = [
             [case, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}x", f"{floor:.2f}"]
@@ -176,25 +200,27 @@ def _summarize(terminal: "Terminal", run: "Run", budget: "Budget", ending: "Endi
         )
     if ending.proposer == "model":
         dollars = f", ${budget.total('dollars'):.2f}" if budget.prices else ""
-        terminal.say(f"Spent: {budget.total('steps'):g} steps, {budget.total('tokens'):,} tokens{dollars}.")
+        failed = budget.total("requests") - budget.total("steps")
+        steps = f"{budget.total('steps'):g} steps" + f" and {failed:g} requests with no reply" * (failed > 0)
+        terminal.say(f"Spent: {steps}, {budget.total('tokens'):,} tokens{dollars}.")
     if ending.status > 1 or ending.cause == "budget":
         terminal.say(f"Nothing is lost. To go on, run the command again with --run-dir {shlex.quote(str(run.folder))}")
 
 
 def _as_json(run: "Run", budget: "Budget", ending: "Ending") -> dict[str, Any]:
-    best = run.best.verdicts["full"] if run.best else None
+    best = run.best.comparable("full") if run.best else None
     return {
         "run_dir": str(run.folder.resolve()),
         "proposer": ending.proposer,
         "source": run.header.source,
         "hardware": run.header.gpu,
-        "start_us": run.first and run.first.verdicts["full"].us,
+        "start_us": run.first and run.first.us("full"),
         "best_us": best and best.us,
         "floor_us": best and best.floor_us,
         "best": run.best and run.best.id,
         "stopped": ending.reason,
         "stopped_by": ending.cause,
-        "spent": {what: budget.total(what) for what in ("steps", "seconds", "tokens")}
+        "spent": {what: budget.total(what) for what in ("steps", "requests", "seconds", "tokens")}
         | {"dollars": budget.total("dollars") if budget.prices else None},
         "candidates": [
             {

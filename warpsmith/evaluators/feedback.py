@@ -1,7 +1,9 @@
 """A verdict in words: what failed, or where the time goes and how far the floor is. For people and models."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from warpsmith.emulator.findings import source_line
 from warpsmith.evaluators.verdict import CaseResult, Profile, Timing, Verdict
@@ -10,6 +12,7 @@ from warpsmith.kernels.target import KERNEL
 
 SHOWN_FINDINGS = 3
 UNCHECKED = "not checked for races, only on the GPU's numerics and compute-sanitizer"
+RETIME = "timed by another model or other constants than the run's latest, so its time is compared with none"
 OUTDATED = (
     "outdated: weaker gates or another contract gave this verdict. It is given again before a promotion or export"
 )
@@ -20,9 +23,10 @@ _HIDDEN = "a hidden case (other row counts, with calls drawn from the contract's
 def headline(verdict: Verdict) -> str:
     if failure := verdict.failure:
         return f"{verdict.verdict} at the {failure.gate} gate ({verdict.tier} tier)"
-    count = len(verdict.timings)
+    count, card = len(verdict.timings), verdict.timings[0].card
+    where = verdict.gpu + f" ({card})" * bool(card)
     return (
-        f"pass ({verdict.tier} tier): {verdict.us:.2f} us {verdict.timings[0].source} on {verdict.gpu}, "
+        f"pass ({verdict.tier} tier): {verdict.us:.2f} us {verdict.timings[0].source} on {where}, "
         f"floor {verdict.floor_us:.3g} us" + f" (geometric means of {count} cases)" * (count > 1)
     ) + "".join(f"\n{UNCHECKED}: {what}" for what in verdict.unchecked[:1])
 
@@ -54,6 +58,29 @@ def notes(verdict: Verdict) -> list[str]:
     }  # fmt: skip
     warnings = dict.fromkeys(warning[:600] for case in verdict.cases for warning in case.warnings)
     return [*advisories.values(), *warnings][:SHOWN_FINDINGS]
+
+
+def without_captured_values(verdict: Verdict, has_captures: bool) -> Verdict:
+    """What a model may be told. An index, an offset or a thread can spell a value as well as the value itself."""
+
+    def blank(text: str) -> str:
+        return re.sub(r"(?<![\w.])-?(0x[\da-f]+|\d[\d.e+-]*|nan|inf)\b", "?", text)
+
+    def private(case: CaseResult) -> CaseResult:
+        findings = [
+            replace(
+                each,
+                message=blank(each.message),
+                sites=tuple(replace(s, action=blank(s.action), thread="") for s in each.sites),
+            )
+            for each in case.findings
+        ]
+        problem = case.problem and f"{blank(case.problem)} (its values are the user's, and are withheld)"
+        return case.model_copy(update={"findings": findings, "problem": problem})
+
+    unmarked = has_captures and verdict.gates_version == 1  # those gates did not note which cases were captured
+    cases = [private(c) if (c.captured or unmarked) and c.gate != "compile" else c for c in verdict.cases]
+    return verdict.model_copy(update={"cases": cases})
 
 
 def describe(verdict: Verdict) -> str:

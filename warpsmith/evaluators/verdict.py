@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, computed_field, field_validator
 
 from warpsmith.emulator.findings import Finding
+from warpsmith.evaluators.census import Site
 
 Outcome = Literal["pass", "fail", "incomplete", "error"]
 Gate = Literal["compile", "sync", "numerics", "coverage", "time"]
@@ -77,6 +78,10 @@ class Timing(BaseModel):
     floor_us: float
     source: Source
     hardware: str
+    card: str = ""
+    """Of a measured time: the product's own name."""
+    code: str = ""
+    """Of a measured time: the beginning of the bundle's fingerprint."""
     interval_us: tuple[float, float] | None = None
     """The 95% confidence interval of a measured time."""
     baselines: dict[str, float] = {}
@@ -112,6 +117,8 @@ class Coverage(BaseModel):
 class CaseResult(BaseModel):
     case: str
     hidden: bool = False
+    captured: bool = False
+    """Its values come from the user's model, and what is said of a failure may show them."""
     config: dict[str, Any] = {}
     outcome: Outcome = "pass"
     gate: Gate | None = None
@@ -128,14 +135,22 @@ class CaseResult(BaseModel):
     """It triggers before its PDL wait. That is legal, but a foreign kernel after it may not expect it."""
     unchecked: list[str] = []
     """What the emulator could not run. The user accepted the case on the GPU's numerics and compute-sanitizer."""
-    census: dict[str, list[int]] | None = None
-    """Of a quick, timed case: see census.py."""
+    census: list[Site] | None = None
+    """Of a timed case."""
     timing: Timing | None = None
     profile: Profile | None = None
     coverage: Coverage | None = None
     """Only until the verdict has merged it."""
     counterexample: dict[str, Any] | None = None
     """If it did not pass, and another seed might have: the fields of a Case that repeats its calls."""
+
+    @field_validator("census", mode="before")
+    @classmethod
+    def _from_lines(cls, stored: Any) -> Any:
+        """The first gates kept only the lines of each guard and approximation."""
+        if not isinstance(stored, dict):
+            return stored
+        return [Site(opcode, line, "" if line else "?", 0) for opcode, lines in stored.items() for line in lines]
 
     def stopped(self, gate: Gate, outcome: Outcome, problem: str) -> "CaseResult":
         return self.model_copy(update={"gate": gate, "outcome": outcome, "problem": problem, "timing": None})
@@ -151,6 +166,8 @@ class Verdict(BaseModel):
     gates_version: int = 1
     contract: str = ""
     """The hash of the source that it was given under."""
+    timing_model: str = ""
+    """The hash of all but the kernel that its times depend on. Only times with the same one can be compared."""
     counterexamples: int = 0
     """How many of its run's it had to pass."""
     unreached: list[int] = []
