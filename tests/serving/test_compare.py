@@ -85,7 +85,7 @@ def test_real_prompts_add_agreement_and_the_pass_rate(tmp_path, prompts):
     with FakeServer() as a, FakeServer(drafts=2) as b, FakeServer(word="wrong") as c:
         scorer = shlex.join([sys.executable, "-c", code])
         [same] = cli("compare", a.url, b.url, *options, scorer, "--out", tmp_path / "same")[0]["loads"]
-        [other] = cli("compare", a.url, c.url, *options, scorer, "--out", tmp_path / "other")[0]["loads"]
+        [other] = cli("compare", a.url, c.url, *options, scorer, "--out", tmp_path / "other", status=1)[0]["loads"]
         broken, _ = cli(
             "compare", a.url, b.url, *options, scorer.replace("answer", "x"), "--out", tmp_path / "same", status=1
         )
@@ -159,6 +159,7 @@ def test_launch_commands_alternate_and_leave_no_server(tmp_path):
     facts = found["candidate"]["facts"]
     assert (facts["gpus"], facts["precision"], facts["weights"]) == (16, "bfloat16", "abc")
     assert facts["settings"] == {"additional_config": ours} and found["baseline"]["name"] == "stock"
+    assert facts["plugin"] == "export 0123abcd: layers:1x8, layers:2x8" and not found["baseline"]["facts"]["plugin"]
     assert not any("hf_secret" in file.read_text() for file in out.iterdir())
 
 
@@ -247,3 +248,33 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, option, text, words):
 )
 def test_bad_usage(tmp_path, arguments, words):
     assert words in cli("compare", *arguments, "--out", tmp_path, status=2)[0]["error"]
+
+
+@pytest.mark.parametrize(("state", "words"), [("none", "without warpsmith's plugin"), ("off", "none of its kernels")])
+def test_ours_is_not_measured_unless_the_plugin_is_active(tmp_path, state, words):
+    line = launch_line(tmp_path / "diary", "--plugin", state)
+    found, _ = cli("compare", "stock", "ours", "--serve", line, *SMALL, "--out", tmp_path / "out", status=1)
+    assert words in found["error"] and found["loads"][0]["candidate"]["runs"] == 0
+
+
+def test_the_rust_frontend_is_vllm_too(tmp_path):
+    with FakeServer(vllm="vllm-frontend-rs", drafts=2) as server:
+        found, _ = cli("compare", server.url, server.url, *SMALL, "--repeats", 1, "--out", tmp_path)
+    assert all(each["cache_salt"] and each["ignore_eos"] for each in server.requests)
+    assert found["loads"][0]["candidate"]["acceptance_length"] and found["candidate"]["facts"]["vllm"] == "0.35.0"
+
+
+@pytest.mark.parametrize(
+    ("block", "reports", "counts", "warm"),
+    [(16, True, False, True), (16, False, True, True), (1536, True, True, False), (1536, False, True, False),
+     (16, False, False, False)],
+)  # fmt: skip
+def test_warm_needs_a_cache_hit(tmp_path, block, reports, counts, warm):
+    with FakeServer(block=block) as server:
+        server.reports_hits, server.counts_hits = reports, counts
+        found, shown = cli("compare", server.url, server.url, *SMALL, "--repeats", 1, "--out", tmp_path)
+    measured = found["loads"][0]["baseline"]["figures"]
+    assert ("warm_ttft_s" in measured, "neither warm nor cold" in shown) == (
+        warm,
+        not warm,
+    ) and "cold_ttft_s" in measured

@@ -19,9 +19,8 @@ SCRAPE = scrape_text([800, 600, 450], [1000] * 3, 1000)
 
 
 def linear(shape):
-    """Milliseconds by rows, and a drafter that runs even when it is off."""
-    rows = shape.rows("latency_specialized")
-    return 4 + 0.1 * rows + 0.3 * bool(shape.block) if rows <= 64 else None
+    """Milliseconds by rows, and a drafter that runs even when it is off. The stock forward takes 3 more."""
+    return 4 + 0.1 * shape.rows + 0.3 * bool(shape.block) + 3 * shape.is_off if shape.rows <= 64 else None
 
 
 def test_one_count_serves_the_batches_that_gain_and_is_off_for_the_rest():
@@ -29,18 +28,16 @@ def test_one_count_serves_the_batches_that_gain_and_is_off_for_the_rest():
     choices = search(goal, RATES, linear)
     best = best_of(choices)
     by_hand = {
-        k: (
-            10 * (1 + sum(RATES[:k])) / (4.4 + 0.1 * k) + (1 + sum(RATES[:k])) / (4.7 + 0.4 * k) + 1 / (4.3 + 0.1 * pad)
-        )
-        for k, pad in ((3, 32), (4, 30), (5, 30), (6, 35), (7, 32))
+        k: 10 * (1 + sum(RATES[:k])) / (4.4 + 0.1 * k) + (1 + sum(RATES[:k])) / (4.7 + 0.4 * k) + 1 / 10.3
+        for k in range(3, 8)
     }
     assert best.block == max(by_hand, key=by_hand.get) == 6 and best.tps == pytest.approx(1e3 * by_hand[6] / 12)
     plan = make_plan(
         goal, {"method": "dspark"}, choices, best, source="estimated", synthetic_acceptance=False, inputs={}
     )
     assert plan.speculative_config["num_speculative_tokens_per_batch_size"] == [[1, 4, 6], [5, 30, 0]]
-    assert plan.compilation_config["decode_cudagraph_capture_request_sizes"][:7] == [1, 2, 4, 14, 21, 35, 70]
-    assert plan.rows == [7, 14, 21, 28, 35]
+    assert plan.compilation_config["decode_cudagraph_capture_request_sizes"][:7] == [1, 2, 4, 8, 16, 30, 32]
+    assert plan.rows == [7, 14, 28] and [point.fast_path for point in best.points] == [True, True, False]
 
 
 def test_the_objective_and_the_bounds_move_the_choice():
@@ -54,7 +51,7 @@ def test_the_objective_and_the_bounds_move_the_choice():
 
 
 def test_stock_may_use_a_count_for_each_range():
-    best = best_of(search(Goal({1: 1, 64: 1}, backend="stock"), RATES, lambda shape: 4 + 0.02 * shape.rows("stock")))
+    best = best_of(search(Goal({1: 1, 64: 1}, backend="stock"), RATES, lambda shape: 4 + 0.02 * shape.rows))
     assert [point.drafts for point in best.points] == [7, 3]
 
 
@@ -116,6 +113,30 @@ def test_measured_steps_with_the_users_acceptance(tmp_path, measured):
     assert "covers 3 positions" in shown and server.url in shown and "SYNTHETIC" not in shown
 
 
+def test_a_range_with_drafts_off_is_timed_as_the_stock_forward(tmp_path):
+    def plan(*more):
+        runs = [result([200]), result([125], 32), result([500], 1, drafts=3, length=3), *more]
+        for index, each in enumerate(runs):
+            each.save(tmp_path / f"{index}.json")
+        measured = [word for index in range(len(runs)) for word in ("--measured", tmp_path / f"{index}.json")]
+        options = ("--batch-sizes", "1,32", "--drafter-ms", 1, "--out", tmp_path / "out")
+        return cli("draft", "--acceptance-length", 3, *measured, *options)[0]
+
+    assert plan()["drafts"] == 0  # the 8 ms of batch 32 are the fast path's, which a schedule would lose
+    best = plan(result([80], 32, name="stock"))["best"]
+    assert [(p["drafts"], p["step_ms"], p["fast_path"]) for p in best["points"]] == [
+        (3, pytest.approx(6), True),
+        (0, pytest.approx(12.5 + 1), False),
+    ]
+
+
+def test_known_step_times(tmp_path):
+    plan, shown = cli("draft", "--acceptance-length", 6, "--step-ms", 7.13, "--out", tmp_path)
+    assert (round(plan["tps"]), plan["speedup"]) == (842, None) and "ASSUMED" in shown
+    plan, _ = cli("draft", "--acceptance-length", 6, "--step-ms", "0=5, 3=6, 7=7.5 ms", "--out", tmp_path)
+    assert (plan["drafts"], plan["speedup"]) == (7, pytest.approx(4))
+
+
 def test_a_synthetic_length_is_labelled_everywhere_and_never_configured(tmp_path, measured):
     plan, shown = cli("draft", "--acceptance-length", 6, *measured)
     assert plan["drafts"] == 7 and plan["synthetic_acceptance"] and "synthetic" not in plan["arguments"]
@@ -131,11 +152,13 @@ def test_it_says_when_no_speculation_is_best(measured):
 
 
 def test_the_evaluator_gives_steps_and_tiles_and_the_export_takes_them(tmp_path):
-    steps = KernelSteps(Options(GPUS["gb300"]), 16, 1024, Drafter(0.01), lambda _: None, {}, ["kda_decode"])
+    said = []
+    steps = KernelSteps(Options(GPUS["gb300"]), 16, 1024, Drafter(0.01), said.append, {}, ["kda_decode"])
     goal = Goal({1: 1}, max_drafts=3)
     choices, tiles = steps.choose(goal, RATES, tmp_path / "studies.log", tile_trials=2)
     best = best_of(choices)
     assert best.block == 3 and set(tiles) == {0, 2, 3} and set(tiles[3]["kda_decode"]) == {"2-8"}
+    assert said[0] == "Timing kda_decode (1 of 1) at 4 shapes"
     assert 69 * 2e-3 < choices[0].points[0].step_ms < best.points[0].step_ms - 0.01 < 69 * 5e-3
 
     tiles[3]["kda_decode"]["2-8"]["config"]["warps"] = 4  # not the default, so that it shows below
@@ -193,6 +216,9 @@ def test_the_live_budget_ends_a_trial(tmp_path, live):
         (("--acceptance-length", 3, "--batch-sizes", "128"), "leaves the fast path"),
         (("--acceptance-length", 3, "--backend", "stock"), "--measured or --live"),
         (("--acceptance-length", 3, "--speculative-config", '{"method": "ngram"}'), "only DSpark"),
+        (("--acceptance-length", 3, "--step-ms", "7,1"), "must be milliseconds"),
+        (("--acceptance-length", 3, "--step-ms", "3=6,1x3=7"), "twice"),
+        (("--acceptance-length", 3, "--step-ms", 7, "--drafter-ms", 1), "gives whole steps"),
         (("--acceptance-length", 3, "--live", "x serve"), "needs --gpu-hours"),
     ],
 )

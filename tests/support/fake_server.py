@@ -27,7 +27,15 @@ def scrape_text(accepted, verified, drafts, model="tiny", engine=0, started=1.0,
 
 
 class FakeServer:
-    def __init__(self, step=0.002, drafts=0, keeps=0.6, vllm=True, word="ok", key=None, port=0, context=4096):
+    def __init__(self, step=0.002, drafts=0, keeps=0.6, vllm=True, word="ok", key=None, port=0, context=4096, block=1):
+        """`vllm` may name its frontend. Its prefix cache keeps whole blocks of `block` words."""
+        self.block, self.hits, self.counts_hits, self.reports_hits, self._cached = block, 0, bool(vllm), not vllm, set()
+        self.probes = []
+        """The questions on its quality. They are not among `requests`."""
+        self.position = None
+        """If it gives log-probabilities: from a question's words and a position, the token and the likeliest ones."""
+        self.forced = None
+        """If it echoes them: that of every forced token."""
         self.step, self.keeps, self.vllm, self.word, self.key, self.context = step, keeps, vllm, word, key, context
         self.accepted, self.verified, self.verifies, self.started = [0] * drafts, [0] * drafts, 0, time.time()
         self.requests, self.spans, self.keys = [], [], []
@@ -62,11 +70,53 @@ class FakeServer:
 
     def page(self, path):
         if path == "/v1/models":
-            return {"data": [{"id": "tiny", "owned_by": "vllm" * self.vllm, "max_model_len": self.context}]}
+            return {
+                "data": [
+                    {
+                        "id": "tiny",
+                        "owned_by": "vllm" if self.vllm is True else self.vllm,
+                        "max_model_len": self.context,
+                    }
+                ]
+            }
         text = "" if self._empty else scrape_text(self.accepted, self.verified, self.verifies, started=self.started)
+        text += f"vllm:prefix_cache_hits_total {self.hits}\n" * bool(text and self.counts_hits)
         return {"/version": {"version": "0.35.0"}, "/metrics": text}.get(path) if self.vllm else None
 
+    def answer_probe(self, handler, body):
+        self.probes.append(body)
+        if body.get("echo"):
+            words = body["prompt"].split()
+            logprobs = self.forced and {"tokens": words, "token_logprobs": [None, *[self.forced] * len(words[1:])]}
+            events, form = [{"choices": [{"logprobs": logprobs}]}], "{}"
+        else:
+            question, events, form = body["messages"][-1]["content"], [], "data: {}\n\n"
+            for index in range(body["max_completion_tokens"]):
+                token, likeliest = self.position(question, index) if self.position else (f" {self.word}", None)
+                top = [{"token": each, "logprob": value} for each, value in (likeliest or {}).items()]
+                logprobs = likeliest and {
+                    "content": [{"token": token, "logprob": likeliest[token], "top_logprobs": top}]
+                }
+                events.append({"choices": [{"delta": {"reasoning": token}, "logprobs": logprobs}]})
+            usage = {"prompt_tokens": 1, "completion_tokens": len(events)}
+            events.append({"choices": [{"delta": {}, "finish_reason": "length"}], "usage": usage})
+        handler.send_response(200)
+        handler.end_headers()
+        handler.wfile.write("".join(form.format(json.dumps(event)) for event in events).encode())
+
+    def cached_words(self, body, words):
+        prefixes = [
+            hash((body.get("cache_salt"), *words[:end])) for end in range(self.block, len(words) + 1, self.block)
+        ]
+        with self._lock:
+            hit = self.block * sum(prefix in self._cached for prefix in prefixes)
+            self._cached.update(prefixes)
+            self.hits += hit
+        return hit
+
     def complete(self, handler, body):
+        if body.get("logprobs"):
+            return self.answer_probe(handler, body)
         with self._lock:
             self.requests.append(body)
             self.keys.append(handler.headers["Authorization"])
@@ -102,7 +152,9 @@ class FakeServer:
         self.spans.append((body, began, time.monotonic()))
         tokens(count, finish_reason="length")
         sent = " ".join(message["content"] for message in body.get("messages", [])) or body["prompt"]
-        send(choices=[], usage={"prompt_tokens": len(sent.split()), "completion_tokens": total})
+        details = {"cached_tokens": self.cached_words(body, sent.split())}
+        usage = {"prompt_tokens": len(sent.split()), "completion_tokens": total}
+        send(choices=[], usage=usage | {"prompt_tokens_details": details if self.reports_hits else None})
         return handler.wfile.write(b"data: [DONE]\n\n")
 
     def _verify(self):
@@ -129,12 +181,17 @@ def main():
     parser.add_argument("--speculative-config", type=json.loads, default={})
     parser.add_argument("--diary", help="gets a line at each start")
     parser.add_argument("--refuse-drafts", type=int)
+    parser.add_argument("--additional-config", type=json.loads, default={})
+    parser.add_argument("--plugin", default="ACTIVE", help="what its log says of our kernels; none for no plugin")
     flags, _ = parser.parse_known_args()
     drafts = flags.speculative_config.get("num_speculative_tokens", 0)
     if drafts == flags.refuse_drafts:
         raise SystemExit("out of memory")
     keeps = 0.8 if flags.speculative_config.get("rejection_sample_method") == "block" else 0.6
-    with FakeServer(0.004, drafts, keeps, port=flags.port):
+    if "warpsmith" in flags.additional_config and flags.plugin != "none":
+        print(f"warpsmith export 0123abcd\n  layers is {flags.plugin}, why: rows 1x8 (1.25x measured), 2x8", flush=True)
+    synthetic = flags.speculative_config.get("rejection_sample_method") == "synthetic"
+    with FakeServer(0.004, drafts, keeps, port=flags.port, word=f"any{os.getpid()}"[::-1] if synthetic else "ok"):
         with open(flags.diary, "a") as file:
             print(json.dumps({"pid": os.getpid(), "argv": sys.argv}), file=file)
         time.sleep(600)

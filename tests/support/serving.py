@@ -49,4 +49,4 @@ def starts(diary):
 
 
 def flag(argv, name):
-    return json.loads(argv[argv.index(name) + 1]) if name in argv else None
+    return json.loads(argv[-argv[::-1].index(name)]) if name in argv else None

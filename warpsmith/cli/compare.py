@@ -40,6 +40,9 @@ def compare(
     temperature: Annotated[float, typer.Option(min=0)] = 0,
     seed: Annotated[int, typer.Option(min=0, max=10**6, help="Of synthetic prompts.")] = 0,
     max_failures: Annotated[float, typer.Option(min=0, max=1, help="The share of requests that may fail.")] = 0,
+    skip_quality: Annotated[
+        bool, typer.Option("--skip-quality", help="For sides that are not meant to answer alike. The report says so.")
+    ] = False,
     baseline_gpus: Annotated[int | None, typer.Option(min=1)] = None,
     candidate_gpus: Annotated[int | None, typer.Option(min=1)] = None,
     fact: Annotated[
@@ -61,8 +64,9 @@ def compare(
 
     from warpsmith.cli.compare_text import show
     from warpsmith.cli.screen import Screen
+    from warpsmith.connections import read_key
     from warpsmith.serving.ab import saved
-    from warpsmith.serving.ab.endpoint import Endpoint, is_address, read_key
+    from warpsmith.serving.ab.endpoint import Endpoint, is_address
     from warpsmith.serving.ab.launcher import Launch
     from warpsmith.serving.ab.loads import Wishes, workloads
     from warpsmith.serving.ab.report import report, unmet_preset
@@ -87,7 +91,7 @@ def compare(
         text, endpoint = given[role], Endpoint(given[role], read_key(own[role][1]), own[role][0], timeout)
         name, command = (role, None) if is_address(text) else _command(role, text, serve, wishes.defaults)
         launch = Launch(command, host, start_timeout) if command else None
-        sides[role] = Side(name, endpoint, launch, told[role], tuple(bench_arg or ()))
+        sides[role] = Side(name, endpoint, launch, told[role], tuple(bench_arg or ()), not skip_quality)
 
     folder, stopped = out or (common.new_folder("compare") if sides else None), ""
     loads = workloads(wishes) if sides else []

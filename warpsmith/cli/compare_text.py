@@ -18,6 +18,8 @@ def show(screen: Screen, found: Report, folder: Path | None) -> None:
     screen.say("")
     for pairing in found.loads:
         screen.say(pairing.headline, "bold")
+        if pairing.quality.verdict == "pass":
+            screen.say(f"Its quality holds: {pairing.quality.detail}.")
     for note in found.notes:
         screen.say(note, "yellow")
     if folder:

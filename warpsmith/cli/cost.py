@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from warpsmith.cli import common
-from warpsmith.errors import InputError, unknown
+from warpsmith.errors import GateFailure, InputError, unknown
 
 if TYPE_CHECKING:
     from warpsmith.billing import PriceList
@@ -94,6 +94,8 @@ def _compared(folder: Path, load: str | None) -> tuple[list[dict[str, Any]], str
     loads = {each.name: each for each in found.loads}
     if not (pairing := loads.get(load.lower()) if load else found.loads[0]):
         raise InputError(unknown("load", load, loads))
+    if wrong := next((each for each in found.loads if each.quality.verdict == "fail"), None):
+        raise GateFailure(wrong.headline)
     if "decode_tps" not in pairing.speedups:
         raise InputError(f"{folder} has no decode rate for both sides under {pairing.name}")
     sides = [

@@ -36,6 +36,10 @@ def draft(
     measured: Annotated[
         list[Path] | None, typer.Option(metavar="PATH", help="Step times: results of `compare`; repeatable.")
     ] = None,
+    step_ms: Annotated[
+        str | None,
+        typer.Option(metavar="7.1|0=5.2,7=7.1", help="Step times that you know, the drafter's included; by drafts."),
+    ] = None,
     drafter_ms: Annotated[float | None, typer.Option(min=0, help="The drafter's time in a step.")] = None,
     drafter_ms_per_draft: Annotated[float, typer.Option(min=0, help="What each draft adds to it.")] = 0,
     tp: Annotated[int, typer.Option(help="For the evaluator.")] = 16,
@@ -71,15 +75,16 @@ def draft(
 
     from warpsmith.cli.draft_text import show
     from warpsmith.cli.screen import Screen
+    from warpsmith.connections import read_key
     from warpsmith.search_spaces.drafts import MAX_DRAFTS, Goal, best_of, search
     from warpsmith.serving.ab import facts
-    from warpsmith.serving.ab.endpoint import Endpoint, read_key
+    from warpsmith.serving.ab.endpoint import Endpoint
     from warpsmith.serving.ab.launcher import BACKENDS, Command, Launch
     from warpsmith.serving.ab.loads import Wishes, workloads
     from warpsmith.serving.ab.runner import Side
     from warpsmith.serving.draft import acceptance, plot
     from warpsmith.serving.draft.plan import FILE, make_plan
-    from warpsmith.serving.draft.step_times import Drafter, MeasuredSteps
+    from warpsmith.serving.draft.step_times import Drafter, GivenSteps, MeasuredSteps
 
     if backend == "latency_specialized" and max_drafts > MAX_DRAFTS:
         raise InputError(f"latency_specialized takes at most {MAX_DRAFTS} drafts")
@@ -87,6 +92,10 @@ def draft(
         raise InputError("acceptance comes from one of --metrics, --acceptance-length and, with --live, --prompts")
     if (live and (metrics or measured)) or (prompts and not live):
         raise InputError("--live measures for itself: it goes with --prompts, and not with --metrics or --measured")
+    if step_ms is not None and (live or measured or run or drafter_ms is not None or drafter_ms_per_draft):
+        raise InputError(
+            "--step-ms gives whole steps, so it cannot go with --live, --measured, --run or the drafter's time"
+        )
     if (since or window) and not metrics:
         raise InputError("--since and --window need --metrics")
     bounds = max_token_ms or math.inf, max_step_ms or math.inf
@@ -126,20 +135,28 @@ def draft(
                 f"Stopped: {stopped}.",
                 "Each trial is one run; confirm the gain with `warpsmith compare`.",
             ]
+        elif accepted and step_ms is not None:
+            choices = search(goal, accepted.rates, given := GivenSteps(step_ms, list(goal.batches), backend))
+            inputs |= {"step time": given.origin, "drafter": "in the given steps"}
+            fields["source"] = "predicted"
         elif accepted and measured:
-            steps = MeasuredSteps(measured, drafter)
+            steps = MeasuredSteps(measured, drafter, backend)
             choices = search(goal, accepted.rates, steps)
             inputs["step time"] = steps.origin
             inputs["drafter"] = f"in the measured steps; where a batch size turns it off, {drafter.origin}"
             fields["source"] = "predicted"
         elif accepted:
             if backend == "stock":
-                raise InputError("the evaluator times our kernels and not vLLM's; stock needs --measured or --live")
+                raise InputError(
+                    "the evaluator times our kernels and not vLLM's; stock needs --step-ms, --measured or --live"
+                )
             from warpsmith.serving.draft.kernel_times import KernelSteps
 
             options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, ray=ray)
             approved = _approved(run or [], options.gpu.name)
-            kernels = KernelSteps(options, tp, context, drafter, screen.status, approved)
+            kernels = KernelSteps(options, tp, context, drafter, screen.announce, approved)
+            kernels.on_progress = screen.progress
+            screen.say("Timing K3's kernels one by one takes minutes. With --step-ms, none is timed.")
             with held(folder):
                 choices, tiles = kernels.choose(goal, accepted.rates, folder / "studies.log", tile_trials)
             inputs |= {"step time": kernels.origin, "drafter": drafter.origin}
@@ -161,7 +178,7 @@ def draft(
 
 _KERNEL_NOTE = (
     "The counts {} were timed at their own rows with tuned tiles, and the others by interpolation. "
-    "Steps above 64 rows run vLLM's own kernels, have no time here, and were not considered."
+    "Steps above 64 rows, or with the drafts turned off, run vLLM's own kernels. They have no time here."
 )
 
 

@@ -1,6 +1,7 @@
 """Progress, text and tables on the terminal. Text from a kernel, a model or a server is only ever printed as text."""
 
 import sys
+import time
 from typing import Self
 
 from rich.console import Console
@@ -10,6 +11,8 @@ from rich.text import Text
 
 from warpsmith.bundle.compiler import plain
 
+_QUIET_SECONDS = 30  # after which a log or a pipe, which has no spinner, gets a line
+
 
 class Screen:
     def __init__(self, as_json: bool) -> None:
@@ -17,7 +20,7 @@ class Screen:
         if not self._console.is_terminal:
             self._console.width = 160
         self._spinner = Status("starting", console=self._console)
-        self._doing = ""
+        self._doing, self._said_at = "", time.monotonic()
 
     def __enter__(self) -> Self:
         self._spinner.start()
@@ -28,12 +31,23 @@ class Screen:
 
     def status(self, text: str) -> None:
         self._doing = plain(text)
-        self._spinner.update(Text(self._doing))
+        self._show(self._doing)
+
+    def announce(self, text: str) -> None:
+        """A status that stays on the screen."""
+        self.say(text, "dim")
+        self.status(text)
 
     def progress(self, done: int, total: int) -> None:
-        self._spinner.update(Text(f"{self._doing}, case {done + 1} of {total}"))
+        self._show(f"{self._doing}, case {done + 1} of {total}")
+
+    def _show(self, status: str) -> None:
+        self._spinner.update(Text(status))
+        if not self._console.is_terminal and time.monotonic() > self._said_at + _QUIET_SECONDS:
+            self.say(status)
 
     def say(self, text: str, style: str = "") -> None:
+        self._said_at = time.monotonic()
         self._console.print(Text(plain(text), style), soft_wrap=True)
 
     def error(self, text: str) -> None:

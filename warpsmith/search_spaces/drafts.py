@@ -35,13 +35,18 @@ class Shape:
     block: int
     """num_speculative_tokens. The drafter computes that many whatever is verified."""
 
-    def requests(self, backend: Backend) -> int:
-        """With padding: the specialized decode prepares only row counts that are whole verify blocks."""
-        unit = self.block + 1 if backend == "latency_specialized" and not self.drafts else 1
-        return self.batch + -self.batch % unit
+    @property
+    def rows(self) -> int:
+        return self.batch * (self.drafts + 1)
 
-    def rows(self, backend: Backend) -> int:
-        return self.requests(backend) * (self.drafts + 1)
+    @property
+    def is_off(self) -> bool:
+        """The server speculates, but not at this batch size."""
+        return bool(self.block) and not self.drafts
+
+    def has_fast_path(self, backend: Backend) -> bool:
+        """With drafts turned off for its range, vLLM takes its stock forward."""
+        return backend == "latency_specialized" and self.rows <= FAST_ROWS and not self.is_off
 
 
 class Point(pydantic.BaseModel):
@@ -75,10 +80,9 @@ class Choice(pydantic.BaseModel):
 
 
 def point_at(shape: Shape, backend: Backend, tokens: float, step_ms: float) -> Point:
-    rows = shape.rows(backend)
-    fast = backend == "latency_specialized" and rows <= FAST_ROWS
+    fast = shape.has_fast_path(backend)
     return Point(
-        batch=shape.batch, drafts=shape.drafts, rows=rows, tokens_a_step=tokens, step_ms=step_ms, fast_path=fast
+        batch=shape.batch, drafts=shape.drafts, rows=shape.rows, tokens_a_step=tokens, step_ms=step_ms, fast_path=fast
     )
 
 
@@ -141,7 +145,7 @@ def schedule(shapes: Sequence[Shape]) -> list[list[int]]:
     return ranges
 
 
-def graphs(shapes: Sequence[Shape], backend: Backend) -> list[Shape]:
+def graphs(shapes: Sequence[Shape]) -> list[Shape]:
     """The batch sizes to capture: the user's, and the powers of two, each as the schedule runs it."""
     sizes = {shape.batch for shape in shapes} | {1 << bits for bits in range(_LARGEST_GRAPH.bit_length())}
     owners = {size: next((shape for shape in shapes if size <= shape.batch), shapes[-1]) for size in sorted(sizes)}

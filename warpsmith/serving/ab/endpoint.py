@@ -1,28 +1,22 @@
 """A running OpenAI-compatible server, and the plain pages that it may have."""
 
-import os
 import re
-import ssl
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import httpx2
 
+from warpsmith.connections import tls
 from warpsmith.errors import InputError
 from warpsmith.serving.ab.scrape import Scrape, parse_scrape
 
 _PAGE_SECONDS = 30
+_VLLM_FRONTENDS = ("vllm", "vllm-frontend-rs")
 
 
 class ServerFault(InputError):
     """The user's server does not start, does not answer, or answers wrongly."""
-
-
-@cache
-def tls() -> ssl.SSLContext:
-    """Loading the certificates takes longer than a request on the same machine."""
-    return httpx2.create_ssl_context()
 
 
 def is_address(text: str) -> bool:
@@ -31,14 +25,6 @@ def is_address(text: str) -> bool:
 
 def without_login(url: str) -> str:
     return re.sub(r"//[^/@]*@", "//", url)
-
-
-def read_key(variable: str | None) -> str:
-    """No key is sent unless its variable is named: an endpoint under test must not get the user's OpenAI key."""
-    key = os.environ.get(variable, "").strip() if variable else ""
-    if variable and not (key and key.isascii() and key.isprintable()):
-        raise InputError(f"${variable} holds no key")
-    return key
 
 
 @dataclass
@@ -59,12 +45,15 @@ class Endpoint:
         return str(text).replace(self.key, "[key]") if self.key else str(text)
 
     def get(self, path: str, seconds: float = _PAGE_SECONDS) -> httpx2.Response:
-        headers, seconds = (
-            {"Authorization": f"Bearer {self.key}"} if self.key else {},
-            min(seconds, self.timeout_seconds),
-        )
+        return self._request("GET", path, min(seconds, self.timeout_seconds))
+
+    def post(self, path: str, body: object) -> httpx2.Response:
+        return self._request("POST", path, self.timeout_seconds, body)
+
+    def _request(self, method: str, path: str, seconds: float, body: object = None) -> httpx2.Response:
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
-            return httpx2.get(self.root + path, headers=headers, timeout=seconds, verify=tls())
+            return httpx2.request(method, self.root + path, headers=headers, json=body, timeout=seconds, verify=tls())
         except httpx2.TimeoutException:
             raise ServerFault(f"{self}{path} did not answer in {seconds:g} s") from None
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
@@ -93,8 +82,10 @@ class Endpoint:
 
     @cached_property
     def vllm_version(self) -> str | None:
-        version = self.json("/version").get("version")
-        return str(version) if version and self.model.get("owned_by") == "vllm" else None
+        """None if it is another server."""
+        if self.model.get("owned_by") not in _VLLM_FRONTENDS:
+            return None
+        return str(self.json("/version").get("version") or "of an unknown version")
 
     def scrape(self) -> Scrape:
         if not (reply := self.get("/metrics")).is_success:

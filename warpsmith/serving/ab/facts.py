@@ -4,13 +4,14 @@ import contextlib
 import json
 import math
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from warpsmith.files import digest
-from warpsmith.serving.ab.endpoint import Endpoint
+from warpsmith.serving.ab.endpoint import Endpoint, ServerFault
 from warpsmith.serving.ab.launcher import Command
 from warpsmith.serving.ab.results import Facts
 from warpsmith.serving.ab.scrape import Scrape
@@ -42,6 +43,35 @@ def gather(endpoint: Endpoint, command: Command | None, scrape: Scrape | None, t
     if scrape and "enable_prefix_caching" in scrape.cache:
         facts.settings["enable_prefix_caching"] = scrape.cache["enable_prefix_caching"]
     return facts
+
+
+def with_real_acceptance(command: Command) -> Command | None:
+    """None if it has that already."""
+    speculation = command.json_flag(*SPECULATIVE)
+    real = {
+        key: value for key, value in speculation.items() if value != "synthetic" and not key.startswith("synthetic_")
+    }
+    return command.replaced(real, SPECULATIVE[0]) if speculation.get("rejection_sample_method") == "synthetic" else None
+
+
+def active_plugin(command: Command, log: Path) -> str | None:
+    """vLLM ignores a setting that no plugin takes, and would then be measured against itself."""
+    if command.json_flag("--additional-config").get("warpsmith", False) is False:
+        return None
+    text = log.read_text(errors="replace")
+    if not (export := re.search(r"warpsmith export (\w+)", text)):
+        raise ServerFault(
+            f"the server started without warpsmith's plugin: {log} has no word of it. Install an export beside vLLM. "
+            "If they are set, $VLLM_PLUGINS must name warpsmith, and $VLLM_LOGGING_LEVEL must let INFO through"
+        )
+    active = sorted(
+        f"{seam}:{rows.split()[0]}"
+        for seam, listed in set(re.findall(r"(\w+) is ACTIVE, .*?: rows (.*)", text))
+        for rows in listed.split(", ")
+    )
+    if not active:
+        raise ServerFault(f"warpsmith's plugin is loaded, but none of its kernels is active; {log} says why")
+    return f"export {export[1]}: {', '.join(active)}"
 
 
 def gpu_count(command: Command) -> int | None:

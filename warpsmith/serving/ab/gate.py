@@ -47,6 +47,9 @@ def _rows(pairing: Pairing, tolerance: float) -> Iterator[Row]:
     if b.failed * a.requests > a.failed * b.requests:
         detail = f"{b.failed} of {b.requests} failed, against {a.failed} of {a.requests}: {b.failures}"
         yield Row(target=load, case="requests", status="failed", detail=detail)
+    if pairing.quality.verdict == "fail":
+        yield Row(target=load, case="quality", status="failed", detail=pairing.quality.detail)
+        return
     for name, case in _GATED.items():
         if speedup := pairing.speedups.get(name):
             old_us, new_us = (1e6 * each.figures[name].value ** (-1 if KINDS[name].is_rate else 1) for each in (a, b))
@@ -54,6 +57,8 @@ def _rows(pairing: Pairing, tolerance: float) -> Iterator[Row]:
             yield Row(target=load, case=case, status=status, old_us=old_us, new_us=new_us)
         elif name in a.figures:
             yield Row(target=load, case=case, status="dropped", detail="the new side has no such figure")
+    if pairing.quality.verdict == "pass":
+        yield Row(target=load, case="quality", status="passed")
     if a.pass_rate is not None and b.pass_rate is None:
         yield Row(target=load, case="pass rate", status="dropped", detail="the new side was not scored")
     elif a.pass_rate is not None and b.pass_rate is not None:

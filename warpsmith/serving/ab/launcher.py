@@ -71,11 +71,11 @@ class Command:
             raise InputError(f"{names[0]} in the launch command is not a JSON object") from None
 
     def merged(self, settings: Mapping[str, Any], *names: str) -> Self:
+        return self.replaced(self.json_flag(*names) | dict(settings), names[0]) if settings else self
+
+    def replaced(self, settings: Mapping[str, Any], name: str) -> Self:
         """vLLM takes the last of a repeated flag."""
-        if not settings:
-            return self
-        value = shlex.quote(json.dumps(self.json_flag(*names) | dict(settings)))
-        return replace(self, line=f"{self.line.rstrip()} {names[0]} {value}")
+        return replace(self, line=f"{self.line.rstrip()} {name} {shlex.quote(json.dumps(settings))}")
 
 
 @dataclass(frozen=True)

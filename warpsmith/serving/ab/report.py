@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import pydantic
 
 from warpsmith.errors import InputError
-from warpsmith.serving.ab import figures
+from warpsmith.serving.ab import figures, quality
 from warpsmith.serving.ab.figures import KINDS, Figure
 from warpsmith.serving.ab.loads import Wishes
-from warpsmith.serving.ab.results import Facts, Load, Request, Result
-from warpsmith.serving.ab.runner import reasons
+from warpsmith.serving.ab.quality import Quality
+from warpsmith.serving.ab.results import Facts, Load, Request, Result, reasons
 from warpsmith.serving.ab.scrape import DraftCounts
 
 _CONTEXT_SLACK = 0.02
@@ -40,8 +40,9 @@ class Pairing(pydantic.BaseModel):
     differences: dict[str, str]
     baseline: Summary
     candidate: Summary
+    quality: Quality
     speedups: dict[str, Figure]
-    """Above 1, the candidate is faster."""
+    """Above 1, the candidate is faster. There are none if its quality fails."""
     greedy_agreement: float | None
     """The share of prompts with the same reply."""
 
@@ -61,12 +62,16 @@ class Report(pydantic.BaseModel):
     notes: list[str]
 
     def failures(self, allowed_share: float) -> str:
-        """Empty if no load on either side had more."""
+        """Empty if the quality holds, and no load on either side had more failed requests."""
+        wrong = [pairing.headline for pairing in self.loads if pairing.quality.verdict == "fail"]
         return "\n".join(
-            f"{side.name}, {pairing.name}: {own.failed} of {own.requests} requests failed: {own.failures}"
-            for pairing in self.loads
-            for side, own in ((self.baseline, pairing.baseline), (self.candidate, pairing.candidate))
-            if own.failed > allowed_share * own.requests
+            wrong
+            + [
+                f"{side.name}, {pairing.name}: {own.failed} of {own.requests} requests failed: {own.failures}"
+                for pairing in self.loads
+                for side, own in ((self.baseline, pairing.baseline), (self.candidate, pairing.candidate))
+                if own.failed > allowed_share * own.requests
+            ]
         )
 
 
@@ -129,13 +134,16 @@ def _pairing(baseline: Result, first: Load, candidate: Result, second: Load) -> 
         for name, kind in KINDS.items() if name in old and name in new
     }  # fmt: skip
     comparable = first.temperature == second.temperature == 0 and first.content == second.content
-    real = first.kind == "prompts" and comparable and not (a.synthetic_acceptance or b.synthetic_acceptance)
+    synthetic = a.synthetic_acceptance or b.synthetic_acceptance
+    real = first.kind == "prompts" and comparable and not synthetic
+    judged = quality.judge(baseline, first, candidate, second, synthetic)
     pairing = Pairing(
         name=first.name if first.name == second.name else f"{first.name} against {second.name}",
         differences=_differences(baseline.facts, a, candidate.facts, b),
         baseline=a,
         candidate=b,
-        speedups=speedups,
+        quality=judged,
+        speedups={} if judged.verdict == "fail" else speedups,
         greedy_agreement=_agreement(_replies(baseline, first), _replies(candidate, second)) if real else None,
     )
     pairing.headline = _headline(pairing, baseline.name, candidate.name)
@@ -148,7 +156,10 @@ def _replies(result: Result, load: Load) -> dict[tuple[int, int], Request]:
 
 def _agreement(old: dict[tuple[int, int], Request], new: dict[tuple[int, int], Request]) -> float | None:
     """A failed request agrees with nothing."""
-    same = [not (old[key].error or new[key].error) and old[key].text == new[key].text for key in old.keys() & new]
+    same = [
+        not (old[key].error or new[key].error) and old[key].whole_text == new[key].whole_text
+        for key in old.keys() & new
+    ]
     return statistics.fmean(same) if same else None
 
 
@@ -172,7 +183,9 @@ def _differences(old: Facts, a: Summary, new: Facts, b: Summary) -> dict[str, st
 
 def _headline(pairing: Pairing, baseline: str, candidate: str) -> str:
     a, b = pairing.baseline, pairing.candidate
-    if speedup := pairing.speedups.get("decode_tps"):
+    if pairing.quality.verdict == "fail":
+        text = f"the QUALITY of {candidate} FAILS, so its speed means nothing: {pairing.quality.detail}."
+    elif speedup := pairing.speedups.get("decode_tps"):
         low, high = speedup.interval or (0, 0)
         sure = f"95% interval {low:.2f} to {high:.2f}" + ", so within the noise" * (low <= 1 <= high)
         rates = " against ".join(f"{each.figures['decode_tps'].value:.1f}" for each in (b, a))
@@ -182,6 +195,8 @@ def _headline(pairing: Pairing, baseline: str, candidate: str) -> str:
         text = "there is no decode rate for both sides."
     if a.synthetic_acceptance or b.synthetic_acceptance:
         text += " Acceptance is SYNTHETIC."
+    if pairing.quality.verdict == "unchecked":
+        text += f" Quality is NOT CHECKED: {pairing.quality.detail}."
     if pairing.differences:
         listed = "; ".join(f"{what} {how}" for what, how in pairing.differences.items())
         text += f" NOT LIKE FOR LIKE, {baseline} against {candidate}: {listed}."
@@ -194,11 +209,20 @@ def _headline(pairing: Pairing, baseline: str, candidate: str) -> str:
 
 def _notes(results: Sequence[Result], pairs: Sequence[tuple[Load, Load]]) -> Iterator[str]:
     for result in results:
-        missing = [
-            name for name, value in result.facts if value is None and (name != "acceptance" or result.facts.drafts)
-        ]
+        optional = ["plugin", *["acceptance"] * (not result.facts.drafts)]
+        missing = [name for name, value in result.facts if value is None and name not in optional]
         if missing:
             yield f"Not recorded of {result.name}: {', '.join(missing)}. Give them with --fact."
+        if "warpsmith" in (result.facts.settings.get("additional_config") or {}) and not result.facts.plugin:
+            yield f"Whether our plugin was active on {result.name} is not known. The server's log says."
+        sent = [request for run in result.runs for request in run.requests if not request.error]
+        if neither := sum(request.warm is None for request in sent):
+            yield (
+                f"On {result.name}, {neither} requests count as neither warm nor cold: the server shows no hit for "
+                "a repeated prompt, or one for a new prompt. A prompt shorter than a cache block never hits."
+            )
+        if result.format == 1 and any(request.warm for request in sent):
+            yield f"The warm requests of {result.name} are repeated prompts. No cache hit was recorded."
         if alone := [load.name for load in result.loads if not any(load in pair for pair in pairs)]:
             yield f"Only {result.name} ran {', '.join(alone)}."
         for run in (run for run in result.runs if run.problem):

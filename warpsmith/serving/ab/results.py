@@ -1,5 +1,7 @@
 """What is stored of one side of a comparison: its deployment, its loads, and every request of every run."""
 
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,7 +10,7 @@ import pydantic
 from warpsmith.files import write_atomically
 from warpsmith.serving.ab.scrape import DraftCounts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ROLES = ("baseline", "candidate")
 
 
@@ -35,17 +37,30 @@ class Request(pydantic.BaseModel):
     latency: float = 0
     input_tokens: int = 0
     output_tokens: int = 0
-    warm: bool = False
-    """The server has seen most of its prompt before."""
+    warm: bool | None = False
+    """Most of its prompt came from the server's cache. None if it counts as neither warm nor cold."""
+    cached_tokens: int | None = None
     probe: bool = False
     """It was sent again only for its warm time to the first token."""
     error: str = ""
     text: str | None = None
+    reasoning: str = ""
+    logprobs: list[tuple[str, dict[str, float]]] = []
+    """Each token, with the likeliest ones at its position."""
     passed: bool | None = None
+
+    @property
+    def whole_text(self) -> str:
+        return self.reasoning + (self.text or "")
 
     @property
     def decode_seconds(self) -> float:
         return self.latency - self.first_token
+
+
+def reasons(requests: Sequence[Request]) -> str:
+    found = Counter(request.error for request in requests if request.error)
+    return "; ".join(f"{count} x {reason}" for reason, count in found.most_common(3))
 
 
 class Run(pydantic.BaseModel):
@@ -56,6 +71,17 @@ class Run(pydantic.BaseModel):
     counts: DraftCounts | None = None
     problem: str = ""
     """Why it did not finish. Its requests still count as sent or failed, but its times do not."""
+
+
+class Answers(pydantic.BaseModel):
+    """To the probes of quality under one load. They are asked twice."""
+
+    load: str
+    content: str
+    """A hash of the questions."""
+    synthetic: bool
+    decoded: list[list[Request]] = pydantic.Field(min_length=2, max_length=2)
+    forced: list[list[tuple[str, float]]] = pydantic.Field(min_length=2, max_length=2)
 
 
 class Facts(pydantic.BaseModel, extra="forbid"):
@@ -71,6 +97,8 @@ class Facts(pydantic.BaseModel, extra="forbid"):
     context: pydantic.PositiveInt | None = None
     drafts: pydantic.NonNegativeInt | None = None
     acceptance: Literal["real", "synthetic"] | None = None
+    plugin: str | None = None
+    """Our export, and what of it was active, by the server's log."""
     settings: dict[str, Any] = {}
 
 
@@ -82,6 +110,7 @@ class Result(pydantic.BaseModel):
     facts: Facts = Facts()
     loads: list[Load]
     runs: list[Run] = []
+    answers: list[Answers] = []
     held_seconds: float = 0
     """For a server that we launch, its start and stop too."""
 
@@ -92,8 +121,11 @@ class Result(pydantic.BaseModel):
     def runs_of(self, load: Load) -> list[Run]:
         return [run for run in self.runs if run.load == load.name]
 
+    def answers_to(self, load: Load) -> Answers | None:
+        return next((each for each in self.answers if each.load == load.name), None)
+
     def finished(self, load: Load) -> list[Run]:
         return [run for run in self.runs_of(load) if not run.problem]
 
     def save(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json())
+        write_atomically(path, self.model_copy(update={"format": FORMAT_VERSION}).model_dump_json())

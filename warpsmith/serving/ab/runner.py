@@ -4,18 +4,19 @@ import contextlib
 import datetime
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from warpsmith.errors import InputError
-from warpsmith.serving.ab import bench, client, facts
+from warpsmith.serving.ab import bench, client, facts, probes
 from warpsmith.serving.ab.endpoint import Endpoint, ServerFault
 from warpsmith.serving.ab.launcher import Launch
 from warpsmith.serving.ab.loads import Workload
-from warpsmith.serving.ab.results import Request, Result, Run
+from warpsmith.serving.ab.prefix_cache import settle_warmth
+from warpsmith.serving.ab.report import summary
+from warpsmith.serving.ab.results import Request, Result, Run, reasons
 from warpsmith.serving.ab.saved import read_result
 from warpsmith.serving.ab.scorer import score
 from warpsmith.serving.ab.scrape import Scrape
@@ -33,6 +34,8 @@ class Side:
     """If it is given, the endpoint's address comes from it."""
     told: Mapping[str, Any] = field(default_factory=dict)
     bench_arguments: tuple[str, ...] = ()
+    probed: bool = False
+    """For its quality."""
 
     @property
     def origin(self) -> str:
@@ -61,13 +64,21 @@ class Runner:
     def run(self, repeat: int) -> None:
         """A server that we launch starts afresh for each repeat, since its speed may differ from start to start."""
         done = {run.load for run in self.result.runs if run.repeat == repeat and not run.problem}
-        if not (due := [each for each in self._workloads if each.load.name not in done]):
-            return
-        with self._held(repeat) as endpoint:
-            scrapes = self._learn(endpoint)
-            for workload in due:
-                self._status(f"{self._side.name}: {workload.load.name}, run {repeat + 1}")
-                self._run(endpoint, workload, repeat, scrapes)
+        due, launch = [each for each in self._workloads if each.load.name not in done], self._side.launch
+        unprobed = [each for each in self._workloads if self._side.probed and not self.result.answers_to(each.load)]
+        real = facts.with_real_acceptance(launch.command) if launch else None
+        if due or (unprobed and not real):
+            with self._held(launch, str(repeat + 1)) as (endpoint, plugin):
+                scrapes = self._learn(endpoint, plugin)
+                for workload in due:
+                    self._status(f"{self._side.name}: {workload.load.name}, run {repeat + 1}")
+                    self._run(endpoint, workload, repeat, scrapes)
+                for workload in unprobed if not real else ():
+                    self._ask(endpoint, workload, summary(self.result, workload.load).synthetic_acceptance)
+        if unprobed and launch and real:  # synthetic acceptance changes the text
+            with self._held(replace(launch, command=real), "quality") as (endpoint, _):
+                for workload in unprobed:
+                    self._ask(endpoint, workload, synthetic=False)
 
     def score(self, command: str) -> None:
         for workload in (each for each in self._workloads if each.load.kind == "prompts"):
@@ -76,19 +87,26 @@ class Runner:
                 score(command, list(workload.tasks(run.repeat)), run.requests)
                 self.result.save(self._path)
 
+    def _ask(self, endpoint: Endpoint, workload: Workload, synthetic: bool) -> None:
+        self._status(f"{self._side.name}: checking its quality under {workload.load.name}")
+        answers = probes.ask(endpoint, workload, synthetic)
+        endpoint.get("/v1/models")  # one that has died stops the comparison, and is asked again when that goes on
+        self.result.answers.append(answers)
+
     @contextlib.contextmanager
-    def _held(self, repeat: int) -> Iterator[Endpoint]:
+    def _held(self, launch: Launch | None, label: str) -> Iterator[tuple[Endpoint, str | None]]:
+        """With what is active of our plugin."""
         side, began = self._side, time.monotonic()
         self._status(f"{side.name}: starting")
-        log = self._path.with_name(f"{self._path.stem}-{repeat + 1}.log")
+        log = self._path.with_name(f"{self._path.stem}-{label}.log")
         try:
-            with side.launch.running(side.endpoint, log) if side.launch else contextlib.nullcontext() as started:
-                yield started or replace(side.endpoint)
+            with launch.running(side.endpoint, log) if launch else contextlib.nullcontext() as started:
+                yield started or replace(side.endpoint), facts.active_plugin(launch.command, log) if launch else None
         finally:
             self.result.held_seconds += time.monotonic() - began
             self.result.save(self._path)
 
-    def _learn(self, endpoint: Endpoint) -> bool:
+    def _learn(self, endpoint: Endpoint, plugin: str | None = None) -> bool:
         """Returns whether the server has vLLM's metrics."""
         scrape: Scrape | None = None
         launch = self._side.launch
@@ -96,6 +114,7 @@ class Runner:
             with contextlib.suppress(InputError):
                 scrape = endpoint.scrape()
         found = facts.gather(endpoint, launch.command if launch else None, scrape, self._side.told)
+        found.plugin = found.plugin or plugin
         for name, value in self.result.facts if self.result.runs else ():
             if value not in (None, getattr(found, name)) and name not in self._side.told:
                 raise ServerFault(
@@ -120,8 +139,12 @@ class Runner:
             run.problem = "it was interrupted"
             if all(request.error for request in run.requests):
                 raise ServerFault(f"every request failed: {reasons(run.requests)}")
-            run.counts = endpoint.scrape().since(before, f"{endpoint}/metrics") if before else None
-            run.requests += self._probes(endpoint, workload, repeat, salt)
+            after = endpoint.scrape() if before else None
+            run.counts = after.since(before, f"{endpoint}/metrics") if before and after else None
+            settle_warmth(run.requests, after.hits_since(before) if before and after else None)
+            if again := self._repeated(endpoint, workload, repeat, salt):
+                settle_warmth(again, endpoint.scrape().hits_since(after) if after else None)
+            run.requests += again
             run.problem = ""
         except InputError as error:
             run.problem = str(error)
@@ -129,7 +152,7 @@ class Runner:
         finally:
             self.result.save(self._path)
 
-    def _probes(self, endpoint: Endpoint, workload: Workload, repeat: int, salt: str) -> list[Request]:
+    def _repeated(self, endpoint: Endpoint, workload: Workload, repeat: int, salt: str) -> list[Request]:
         """A task of one turn is never warm, so its prompt is sent again for one token."""
         load, again = workload.load, []
         if load.kind == "prompts":
@@ -145,11 +168,6 @@ def _warm_up(endpoint: Endpoint, workload: Workload) -> None:
     """Not counted. What fails here fails in the run too, and is counted there."""
     call = Call([{"role": "user", "content": "Count to ten."}], _WARM_UP_TOKENS, exact=True)
     client.play(endpoint, workload.load, [Task([Turn([call])])] * workload.load.concurrency, "warm-up")
-
-
-def reasons(requests: Sequence[Request]) -> str:
-    found = Counter(request.error for request in requests if request.error)
-    return "; ".join(f"{count} x {reason}" for reason, count in found.most_common(3))
 
 
 def alternate(runners: Sequence[Runner], repeats: int) -> None:

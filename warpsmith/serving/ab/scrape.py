@@ -46,8 +46,13 @@ class Scrape(pydantic.BaseModel):
     counts: DraftCounts | None
     """None if the server does not speculate."""
     generated: float
+    hit_tokens: float | None
+    """Of prompts, that the prefix cache had."""
     started: float | None
     cache: dict[str, str]
+
+    def hits_since(self, earlier: "Scrape") -> float | None:
+        return None if self.hit_tokens is None else self.hit_tokens - (earlier.hit_tokens or 0)
 
     def since(self, earlier: "Scrape", where: str) -> DraftCounts | None:
         now, then = self.counts, earlier.counts
@@ -78,6 +83,7 @@ def parse_scrape(text: str, where: str) -> Scrape:
     return Scrape(
         counts=_counts(totals, where),
         generated=totals["vllm:generation_tokens", ""],
+        hit_tokens=totals.get(("vllm:prefix_cache_hits", "")),
         started=next((sample.value for sample in samples if sample.name == "process_start_time_seconds"), None),
         cache=next((dict(sample.labels) for sample in ours if sample.name == "vllm:cache_config_info"), {}),
     )

@@ -33,6 +33,7 @@ class Call:
     exact: bool = False
     """The reply should have just that many tokens, whatever it says."""
     warm: bool = False
+    logprobs: bool = False
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ _FINALISTS = 2
 
 
 def _step(shape: Shape) -> Step:
-    return Step(shape.requests("latency_specialized"), shape.drafts + 1)
+    return Step(shape.batch, shape.drafts + 1)
 
 
 class KernelSteps:
@@ -43,6 +43,7 @@ class KernelSteps:
         self._deployment = Deployment(gpu=gpu.name, arch=gpu.arch, tp=tp, drafts=0, rows=(), model=ModelShape())
         self._options, self._context, self._drafter, self._status = options, context, drafter, status
         self._approved, self._targets = approved, targets
+        self.on_progress: Callable[[int, int], None] = lambda done, total: None
         source = "measured" if options.measure else "estimated"
         self.origin = f"{source} on {gpu.name}, kernel by kernel, at TP{tp} and {context:,} tokens of context"
 
@@ -57,12 +58,12 @@ class KernelSteps:
         if too_large := [batch for batch in goal.batches if batch > FAST_ROWS]:
             raise InputError(
                 f"batch {too_large[0]} leaves the fast path even with no drafts, and the evaluator has no time for "
-                "vLLM's own kernels; use --measured or --live"
+                "vLLM's own kernels; use --step-ms, --measured or --live"
             )
         blocks = range(min(goal.max_drafts, len(rates)) + 1)
-        shapes = [Shape(batch, drafts, block) for batch in goal.batches for block in blocks for drafts in {0, block}]
-        rough = self._rough({step for step in map(_step, shapes) if step.rows <= FAST_ROWS})
-        choices = search(goal, rates, lambda shape: self._with_drafter(shape, rough.get(_step(shape))))
+        fitting = [block for block in blocks if max(goal.batches) * (block + 1) <= FAST_ROWS]
+        rough = self._rough({Step(batch, block + 1) for batch in goal.batches for block in fitting})
+        choices = search(goal, rates, lambda s: None if s.is_off else self._with_drafter(s, rough.get(_step(s))))
         leaders = sorted((each for each in choices[1:] if each.tps), key=lambda each: -(each.tps or 0))[:_FINALISTS]
         finalists, tiles = [choices[0], *leaders], {}
         while finalists:
@@ -104,7 +105,8 @@ class KernelSteps:
     def _times(self, evaluator: Evaluator, candidate: Candidate, steps: set[Step]) -> dict[Step, float]:
         """This target's milliseconds in each step."""
         name, cases = evaluator.target.name, self._cases(evaluator, steps)
-        self._status(f"timing {name} at {len(cases)} shapes")
+        self._status(f"Timing {name} ({self._targets.index(name) + 1} of {len(self._targets)}) at {len(cases)} shapes")
+        evaluator.on_progress = self.on_progress
         results = evaluator.check(candidate, list(cases.values()), evaluator.seed_for(candidate))
         if (last := results[-1]).outcome != "pass":
             failure = ToolFault if last.outcome == "error" else GateFailure
@@ -143,8 +145,9 @@ class KernelSteps:
                 for total, tiles in found:
                     candidate, steps = self._candidate(evaluator), set(total)
                     if name not in self._approved:
-                        self._status(f"tuning {name} for rows {sorted({step.rows for step in steps})}")
+                        self._status(f"Tuning {name} for rows {sorted({step.rows for step in steps})}")
                         cases = list(self._cases(evaluator, steps).values())
+                        evaluator.on_progress = self.on_progress
                         candidate = tuner.tune(evaluator, candidate, storage, trials, only=cases).candidate
                         used = {bucket_of(step.rows) for step in steps}
                         tuned = candidate.tuned.get(evaluator.gpu.name, {})

@@ -138,7 +138,7 @@ class LiveSearch:
             config |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": length}
         assert isinstance(launch, Launch)
         command = launch.command.merged(config, *SPECULATIVE)
-        command = command.merged(compilation_config(shapes, self.goal.backend), *COMPILATION)
+        command = command.merged(compilation_config(shapes), *COMPILATION)
         side = replace(self.side, name=f"{block} drafts", launch=replace(launch, command=command))
         # A new file for each attempt: the failed requests of an earlier one stay on record, and do not count here.
         runner = Runner(side, self.workloads, self.folder / "trials" / f"{name}-{time.time_ns()}.json", self.status)

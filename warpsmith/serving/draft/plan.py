@@ -102,21 +102,19 @@ def speculative_config(
     return config
 
 
-def compilation_config(shapes: Sequence[Shape], backend: Backend) -> dict[str, Any]:
-    return {
-        "decode_cudagraph_capture_request_sizes": sorted({each.requests(backend) for each in graphs(shapes, backend)})
-    }
+def compilation_config(shapes: Sequence[Shape]) -> dict[str, Any]:
+    return {"decode_cudagraph_capture_request_sizes": sorted({each.batch for each in graphs(shapes)})}
 
 
 def make_plan(goal: Goal, base: Mapping[str, Any], trials: Sequence[Choice], best: Choice, **fields: Any) -> Plan:
     shapes, plain = best.shapes(), next((each.tps for each in trials if not each.block), None)
-    rows = sorted({each.rows(goal.backend) for each in graphs(shapes, goal.backend)})
+    rows = sorted({each.rows for each in graphs(shapes) if goal.backend == "stock" or not each.is_off})
     assert best.tps and best is best_of(trials)
     plan = Plan(
         summary="", objective=goal.objective, backend=goal.backend, drafts=best.block, tps=best.tps, best=best,
         speedup=plain and best.tps / plain, trials=list(trials), rows=[each for each in rows if each <= FAST_ROWS],
         speculative_config=speculative_config(base, shapes, best.options),
-        compilation_config=compilation_config(shapes, goal.backend), **fields,
+        compilation_config=compilation_config(shapes), **fields,
     )  # fmt: skip
     rate = f"{best.tps:.1f} tok/s {'in total' if goal.objective == 'total' else 'per user'}, {plan.source}"
     gain = f", {plan.speedup:.2f}x no speculation" if plan.speedup else ""
@@ -126,5 +124,7 @@ def make_plan(goal: Goal, base: Mapping[str, Any], trials: Sequence[Choice], bes
         plan.summary = f"Only {best.block} drafts could be timed, so nothing was compared: {rate}."
     plan.summary += " Acceptance is SYNTHETIC." * plan.synthetic_acceptance
     if slow := [str(p.batch) for p in best.points if goal.backend == "latency_specialized" and not p.fast_path]:
-        plan.notes.append(f"Batch {', '.join(slow)} has more than {FAST_ROWS} rows, and leaves the fast path.")
+        plan.notes.append(
+            f"Batch {', '.join(slow)} leaves the fast path: its drafts are off, or it has over {FAST_ROWS} rows."
+        )
     return plan
