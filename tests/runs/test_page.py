@@ -6,11 +6,15 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import cli, command
+from support import BARRIER, FASTER, cli, command, fake_gpu_environment, row_norm
+from support.runs import make_run
+
+from warpsmith.runs.store import Run
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +54,7 @@ def test_the_offline_file_shows_everything_and_runs_no_model_text(page, run_fold
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(file.as_uri())
-    expect(page.locator("section").first).to_contain_text("removes sync_threads")
+    expect(page.locator("#risks")).to_contain_text("removes sync_threads")
     expect(page.locator("header")).to_contain_text("$4.50")
     expect(page.locator("header")).to_contain_text("estimated on gb300")
     expect(page.locator("#chart .legend")).to_contain_text("floor")
@@ -92,3 +96,77 @@ def test_another_site_cannot_decide(run_folder, url):
     assert post(Host="rebound.invalid", Origin="http://rebound.invalid") == 403
     assert post(content="0" * 64, Origin=own) == post(content="", Origin=own) == 400
     assert not decided(run_folder) and post(Origin=own) == 200 and decided(run_folder)
+
+
+def test_a_note_is_kept_and_a_double_click_decides_once(page, run_folder, url):
+    page.goto(url + "#c3")
+    page.get_by_label("Note").fill("Too early")
+    for name in ("c4", "c3"):
+        page.locator(f"nav a[data-id={name}]").click()
+        expect(page.locator(".decision")).to_have_attribute("data-candidate", name)
+    expect(page.get_by_label("Note")).to_have_value("Too early")
+    page.get_by_role("button", name="Reject").dblclick()
+    expect(page.locator("nav a[data-id=c4]")).to_contain_text("has rejected c3")
+    page.locator("nav a[data-id=c4]").click()
+    expect(page.locator(".ancestor")).to_contain_text("Too early")
+    assert len((run_folder / "reviews.jsonl").read_text().splitlines()) == 1
+
+
+def test_the_panel_has_no_live_button_while_another_candidate_loads(page, url):
+    page.goto(url + "#c4")
+    expect(page.get_by_role("button", name="Approve")).to_be_enabled()
+    held = []
+    page.route("**/candidates/c3", lambda route: held.append(route))
+    page.locator("nav a[data-id=c3]").click()
+    expect(page.locator("button:enabled")).to_have_count(0)
+    expect(page.locator(".title")).to_contain_text("Tune c3")
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_keys_scroll_and_a_narrow_window_cuts_nothing_off(page, run_folder, url):
+    with Run(run_folder) as run:
+        for number in range(20):
+            run.add(row_norm(("1e-30", f"{number}e-30")), run.start, "a model", "A word " * 9 + "x" * 200)
+    page.set_viewport_size({"width": 380, "height": 600})
+    for name in ("c1", "c4"):
+        page.goto(f"{url}#{name}")
+        expect(page.locator(".decision")).to_have_attribute("data-candidate", name)
+        cut = """[document.documentElement, ...document.querySelectorAll("nav, article, .risks li, .file, .scroll")]
+            .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.className || each.tagName)"""
+        assert page.evaluate(cut) == []
+    for number in range(5, 20):
+        page.keyboard.press("j")
+        expect(page.locator("nav .current")).to_have_attribute("data-id", f"c{number}")
+    expect(page.locator("nav .current")).to_be_in_viewport()
+
+
+def test_while_a_run_goes_on_its_fastest_line_leads(page, evaluator, tmp_path):
+    moved = row_norm(FASTER, (BARRIER, "    cute.arch.barrier(barrier_id=1)\n"))
+    cli(
+        "review",
+        make_run(tmp_path / "run", evaluator, row_norm(), [(moved, "Early")]),
+        "--html",
+        tmp_path / "page.html",
+    )
+    page.goto((tmp_path / "page.html").as_uri())
+    expect(page.locator("#risks")).to_contain_text("in c1, which leads")
+    expect(page.locator("nav .legend")).to_contain_text("quick tier")
+
+
+def test_after_a_kit_is_imported(page, run_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cli("kit", run_folder)
+    subprocess.run([sys.executable, "kit/run.py"], env=os.environ | fake_gpu_environment(), check=True)
+    report = json.loads((results := tmp_path / "results.json").read_text())
+    next(job for name, job in report["results"].items() if name.endswith("kernels"))["contenders"]["c4"] = {
+        "problem": "out[3]"
+    }
+    results.write_text(json.dumps(report))
+    best = cli("kit", "--import", results, status=1)[0]["best"]
+    cli("review", run_folder, "--html", file := tmp_path / "page.html")
+    page.goto(file.as_uri() + "#c4")
+    expect(page.locator("header .gain").first).to_contain_text("measured on Emulated GB300")
+    expect(page.locator("header .gain").first).to_contain_text(f"best, {best}")
+    expect(page.locator("nav a.fail[data-id=c4]")).to_contain_text("failed on the GPU")
+    expect(page.locator(".failure")).to_contain_text("out[3]")
+    assert best != "c4" and "pass" not in page.locator(".facts").inner_text()

@@ -1,7 +1,8 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import BARRIER, cli, row_norm
+from support import BARRIER, FASTER, cli, row_norm
 
 from warpsmith.runs.risks import find_risks
 from warpsmith.runs.store import Run
@@ -72,6 +73,49 @@ def test_risks_that_only_the_compiled_code_shows(evaluator, edit, expected):
     assert not find_risks(old.kernel, new.kernel, None, None)
     [risk] = find_risks(old.kernel, new.kernel, evaluator.evaluate(old), evaluator.evaluate(new))
     assert expected in risk.what and ("sync_threads" in risk.code or "out.dtype" in risk.code)
+
+
+def test_an_approximation_behind_a_helper(evaluator):
+    old, new = (
+        row_norm(("dot, lane_sum", "dot, fast_exp, lane_sum"), ("0.5 *", f"0.5 * {exp}(-1e-30 * total) *"))
+        for exp in ("cute.math.exp", "fast_exp")
+    )
+    [risk] = find_risks(old.kernel, new.kernel, evaluator.evaluate(old), evaluator.evaluate(new))
+    assert (risk.kind, risk.what) == ("precision", "the compiled code loses the exact exp") and "inverse =" in risk.code
+
+
+def test_a_cluster_barrier_that_is_moved_and_relaxed(evaluator):
+    """Behind an alias, so that only the compiled code shows it."""
+    store = "    if thread % 32 == 0:\n"
+    old, new = (
+        row_norm(
+            ("use_pdl=True", "use_pdl=True, cluster=(1, 1, 1)"),
+            ("@cute.kernel", f'meet = getattr(cute.arch, "cluster" + "_arrive{relaxed}")\n\n\n@cute.kernel'),
+            (BARRIER, BARRIER + "    cute.arch.cluster_wait()\n"),
+            (before, "    meet()\n" + before),
+        )
+        for relaxed, before in (("", BARRIER), ("_relaxed", store))
+    )
+    found = [risk.what for risk in find_risks(old.kernel, new.kernel, evaluator.evaluate(old), evaluator.evaluate(new))]
+    assert "the compiled code changes barrier.cluster.arrive to barrier.cluster.arrive.relaxed" in found
+    assert any("moves barrier.cluster.arrive.relaxed past the st.shared" in what for what in found)
+
+
+def test_a_change_in_the_bytes_moved_is_flagged_and_a_harmless_edit_is_not(evaluator):
+    old = row_norm()
+    renamed = row_norm(FASTER)
+    renamed = replace(renamed, kernel="\n\n" + renamed.kernel.replace("values", "given").replace("partial", "sums"))
+    before, after = evaluator.evaluate(old), evaluator.evaluate(renamed)
+    assert find_risks(old.kernel, renamed.kernel, before, after) == []
+    after.cases[0].profile.counts.hbm_bytes //= 2
+    [risk] = find_risks(old.kernel, renamed.kernel, before, after)
+    assert risk.kind == "traffic" and "the bytes of HBM go from" in risk.what
+
+
+def test_a_rejected_ancestor_shows_on_its_descendants(run_folder):
+    cli("review", run_folder, "--reject", "c3", "--note", "Too early")
+    assert [each["rejected_ancestors"] for each in cli("review", run_folder)[0]["candidates"]] == [[]] * 4 + [["c3"]]
+    assert all("Too early" in cli("review", run_folder, option, "c4")[1] for option in ("--show", "--approve"))
 
 
 def cut_lines(path):

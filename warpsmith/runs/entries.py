@@ -36,11 +36,12 @@ class Summary(pydantic.BaseModel):
     gates_version: int = 1
     contract: str = ""
     counterexamples: int = 0
+    timing_model: str = ""
 
     @classmethod
     def of(cls, verdict: Verdict) -> "Summary":
         gate, us = verdict.failure.gate if verdict.failure else None, verdict.us if verdict.timings else None
-        given = verdict.model_dump(include={"tier", "gates_version", "contract", "counterexamples"})
+        given = verdict.model_dump(include={"tier", "gates_version", "contract", "counterexamples", "timing_model"})
         return cls(outcome=verdict.verdict, gate=gate, us=us, **given)
 
 
@@ -52,6 +53,8 @@ class Verdicts(Mapping[str, Verdict]):
         self._loaders: dict[str, Callable[[], Verdict]] = {}
 
     def put(self, summary: Summary, load: Callable[[], Verdict]) -> None:
+        if summary.outcome != "pass" and summary.tier == "quick":  # an earlier full pass must not hide it
+            self._loaders, self.summaries = {}, {}
         self._loaders[summary.tier], self.summaries[summary.tier] = load, summary
 
     def including(self, verdict: Verdict) -> "Verdicts":
@@ -95,6 +98,8 @@ class Entry:
     trials: list[StoredTrial] = field(default_factory=list)
     """Of the tuning that gave this one."""
     measurement: Measurement | None = None
+    timing_model: str = ""
+    """Its run's."""
 
     @property
     def verdict(self) -> Verdict | None:
@@ -105,11 +110,28 @@ class Entry:
         return self.verdicts.summaries.get("full") or self.verdicts.summaries.get("quick")
 
     @property
+    def failed_on_gpu(self) -> bool:
+        """In the latest kit that had it."""
+        return bool(self.measurement and self.measurement.problems)
+
+    @property
     def outcome(self) -> str:
-        return self.summary.outcome if self.summary else "incomplete"
+        return "fail" if self.failed_on_gpu else self.summary.outcome if self.summary else "incomplete"
+
+    def us(self, tier: str) -> float | None:
+        """Only a time that can be compared with the run's others."""
+        summary = self.verdicts.summaries.get(tier)
+        return summary.us if summary and summary.timing_model == self.timing_model else None
+
+    def comparable(self, tier: str) -> Verdict | None:
+        """That verdict, if it has such times and the candidate has failed nothing."""
+        return self.verdicts[tier] if self.outcome == "pass" and self.us(tier) else None
+
+    @property
+    def has_other_times(self) -> bool:
+        return any(each.us and not self.us(tier) for tier, each in self.verdicts.summaries.items())
 
     @property
     def quick_us(self) -> float | None:
         """By the quick tier, which every candidate goes through."""
-        quick = self.verdicts.summaries.get("quick")
-        return quick.us if quick else None
+        return self.us("quick")

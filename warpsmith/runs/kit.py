@@ -1,5 +1,6 @@
 """Writes the kit that measures kernels on an offline GPU node."""
 
+import itertools
 import json
 import random
 import secrets
@@ -73,11 +74,15 @@ def run_contenders(run: Run, evaluator: Evaluator, top: int) -> dict[str, Candid
         raise InputError(f"no candidate of the run in {run.folder} has passed the gates")
     chosen = {entry.id: entry for entry in (run.best, *run.passed()[:top])}
     chosen = dict(list(chosen.items())[:top]) | {run.start.id: run.start}
-    for entry in chosen.values():
-        due = "full" not in entry.verdicts or run.needs_new_verdict(entry)
-        if due and (evaluator.gpu.name, evaluator.source) == (run.header.gpu, run.header.source):
-            kept, base = counterexamples.read(run.folder), run.candidate(run.start)
-            run.add_verdict(entry, evaluator.evaluate(run.candidate(entry), full=True, counterexamples=kept, base=base))
+    if (evaluator.gpu.name, evaluator.source) == (run.header.gpu, run.header.source):
+        run.timing_model, base = evaluator.timing_model, run.candidate(run.start)
+        for entry, tier in itertools.product(chosen.values(), ("quick", "full")):
+            due = not entry.comparable(tier) or (tier == "full" and run.needs_new_verdict(entry))
+            if due and entry.outcome == "pass":
+                candidate, kept = run.candidate(entry), counterexamples.read(run.folder)
+                run.add_verdict(
+                    entry, evaluator.evaluate(candidate, full=tier == "full", counterexamples=kept, base=base)
+                )
     return {entry.id: run.candidate(entry) for entry in chosen.values() if entry.outcome == "pass"}
 
 
@@ -99,13 +104,13 @@ def write_kit(
         for target in targets:
             with Evaluator(target, options) as evaluator:
                 jobs.update(_target_jobs(draft, evaluator, contenders_of(evaluator), say))
-        plan: dict[str, Any] = {"gpu": options.gpu.name, "arch": options.gpu.arch, "jobs": jobs}
+        plan: dict[str, Any] = {"gpu": options.gpu.name, "arch": options.gpu.arch, "sms": options.gpu.sms, "jobs": jobs}
         if run:
             plan["run"] = {"id": run.header.id, "folder": str(run.folder.resolve())}
         for source in (file for pattern in _CARRIED for file in _PACKAGE.glob(pattern)):
             copy = draft / "warpsmith" / source.relative_to(_PACKAGE)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, copy)
+            shutil.copyfile(source, copy)
         (draft / "plan.json").write_text(json.dumps(plan, indent=1))
         (draft / "run.py").write_text(_RUN_PY)
         draft.replace(folder)
@@ -155,7 +160,7 @@ def _target_jobs(
             "floor_us": evaluator.gpu.floor_us(evaluator.contract.moved_bytes(case)),
             "estimates": estimates[case.name],
         }
-        fields = case_job(folder, evaluator.contract, case, bundles, secrets.randbits(32))
+        fields = case_job(folder, evaluator.contract, case, bundles, secrets.randbits(32), evaluator.gpu.sms)
         return f"{target} {case.name} {extra.get('tool', phase)}", {"phase": phase, **fields, **facts, **extra}
 
     first = list(contenders)[:1]

@@ -11,7 +11,7 @@ from warpsmith.errors import InputError
 from warpsmith.evaluators.measure import measured_timing
 from warpsmith.evaluators.verdict import Timing, beats, mean_us
 from warpsmith.files import read_text
-from warpsmith.hardware import gpu_for_arch
+from warpsmith.hardware import gpu_for_card
 from warpsmith.kernels.target import UPSTREAM
 from warpsmith.runs import counterexamples
 from warpsmith.runs.store import Run
@@ -66,7 +66,7 @@ def read_results(path: Path) -> Results:
 def _results(report: dict[str, Any]) -> Results:
     card, notes, errors = report["card"], [], []
     standings: dict[tuple[str, str], Standing] = {}
-    hardware = gpu_for_arch(card["arch"], card["name"]).name
+    gpu = gpu_for_card(card)
     for title, job in report["plan"]["jobs"].items():
         result = report["results"].get(title, {"skipped": "the kit was stopped"})
         contenders = result.get("contenders", {})
@@ -82,7 +82,7 @@ def _results(report: dict[str, Any]) -> Results:
             standing.complete &= job["phase"] != "kernels" or name in contenders or "unreachable" in result
             if "samples_us" not in own:
                 continue
-            timing = measured_timing(case, job["floor_us"], hardware, contenders, name)
+            timing = measured_timing(case, job["floor_us"], gpu, contenders, name, Path(job["bundles"][name]).stem)
             if job["phase"] == "kernels":
                 standing.timings.append(timing)
                 errors += [job["estimates"][name] / timing.us - 1] if name in job["estimates"] else []
@@ -90,7 +90,7 @@ def _results(report: dict[str, Any]) -> Results:
                 if earlier.case == case:
                     earlier.baselines |= timing.baselines
                     earlier.speedup_intervals |= timing.speedup_intervals
-            if hardware == report["plan"]["gpu"] and timing.us < timing.floor_us:
+            if gpu.name == report["plan"]["gpu"] and timing.us < timing.floor_us:
                 standing.problems.append(
                     f"{case}: {timing.us:.3g} us is under the physical floor, so the timer is wrong"
                 )
@@ -108,6 +108,7 @@ def import_into_run(run: Run, results: Results) -> None:
         raise InputError(f"the run in {run.folder} has no candidate {unknown[0]}")
     # Before this kit's own failures are added: those that it measured in full have just passed them on the GPU.
     current = {each.name for each in standings if not run.needs_new_verdict(run.entries[each.name])}
+    best = next((standing for standing in standings if run.best and standing.name == run.best.id), None)
     counterexamples.keep(run.folder, (case for standing in standings for case in standing.counterexamples))
     if not any(
         (record["date"], record["card"]) == (results.date, results.card) for record in run.ledger.events("measured")
@@ -117,7 +118,7 @@ def import_into_run(run: Run, results: Results) -> None:
             for s in standings
         ]
         run.record("measured", date=results.date, card=results.card, ranking=ranking)
-    best = next((standing for standing in standings if run.best and standing.name == run.best.id), None)
+        run.export_best()
     for standing in standings if best else ():
         entry = run.entries[standing.name]
         eligible = standing.us and "full" in entry.verdicts and entry.outcome == "pass" and standing.name in current

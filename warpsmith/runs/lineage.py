@@ -30,7 +30,9 @@ class Lineage:
 
     @cached_property
     def _repo(self) -> git.Repo:
-        return git.Repo(self._path, expand_vars=False)
+        repo = git.Repo(self._path, expand_vars=False)
+        repo.odb.new_objects_mode = self._path.stat().st_mode & 0o444  # it would ignore the umask
+        return repo
 
     def commit(self, name: str, candidate: Candidate, parent: str | None, author: str, message: str) -> str:
         entries = [

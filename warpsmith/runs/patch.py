@@ -55,8 +55,14 @@ def own_risks(run: Run, entry: Entry) -> list[Risk]:
 
 
 def risks_between(run: Run, base: Entry | None, entry: Entry) -> list[Risk]:
-    new, before = run.candidate(entry).kernel, base.verdicts.get("quick") if base else None
-    edits = find_risks(run.candidate(base).kernel, new, before, entry.verdicts.get("quick")) if base else []
+    new, edits = run.candidate(entry).kernel, []
+    if base:
+        tier = (
+            "full"
+            if all(each.summary and each.summary.tier == "full" and each.summary.us for each in (base, entry))
+            else "quick"
+        )
+        edits = find_risks(run.candidate(base).kernel, new, base.verdicts.get(tier), entry.verdicts.get(tier))
     return unchecked_risks(new, entry.verdict) + edits
 
 

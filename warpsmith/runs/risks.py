@@ -1,7 +1,6 @@
 """Finds the edits that a reviewer must see first: a barrier, a fence or a precision removed or weakened.
 
-The source says what was meant. The compiled code has the last word, since an alias or a dead branch
-can hide an edit from a search of the text.
+The compiled code shows them whatever the source calls them. A search of the source adds what no timed case compiled.
 """
 
 import contextlib
@@ -10,16 +9,14 @@ import io
 import re
 import tokenize
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from warpsmith.evaluators.census import is_guard
 from warpsmith.evaluators.feedback import UNCHECKED
 from warpsmith.evaluators.verdict import Verdict
+from warpsmith.runs.compiled_changes import Kind, changes
 
-Kind = Literal["barrier", "fence", "precision", "unchecked"]
 _WORDS: dict[Kind, re.Pattern[str]] = {
     "fence": re.compile(r"\w*(fence|membar)\w*|\b(acquire|release|acq_rel)\b|(?<=[\"'.])(sys|gpu|cluster)(?=[\"'.])"),
     "barrier": re.compile(r"\b(sync_threads\w*|sync_warp|bar\.\w+|cluster_arrive|\w*barrier\w*|\w*_wait\w*)\b"),
@@ -38,12 +35,13 @@ class Risk:
 
 
 def find_risks(old: str, new: str, before: Verdict | None, after: Verdict | None) -> list[Risk]:
-    """`old` and `new` are two versions of kernel.py, and `before` and `after` their verdicts."""
-    found = list(_in_source(old, new))
-    pinned = {(risk.side, risk.line) for risk in found}
-    compiled = _in_compiled_code(old, new, before, after) if before and after and old != new else ()
-    found += {(r.side, r.line): r for r in compiled if (r.side, r.line) not in pinned}.values()
-    return sorted(found, key=lambda risk: (risk.what.startswith("moves"), risk.kind, risk.line))
+    """`old` and `new` are two versions of kernel.py, and `before` and `after` their verdicts of one tier."""
+    found, code = list(_in_source(old, new)), {"old": _code_lines(old), "new": _code_lines(new)}
+    said = {(risk.kind, risk.side, risk.line) for risk in found if not risk.what.startswith("moves")}
+    for change in changes(code["old"], code["new"], before, after) if before and after else ():
+        if (change.kind, change.side, change.line) not in said:
+            found.append(Risk(*change, "".join(code[change.side][change.line - 1 : change.line])))
+    return sorted(found, key=lambda risk: (bool(re.search(r"\bmoves", risk.what)), risk.kind, risk.line))
 
 
 def unchecked_risks(source: str, verdict: Verdict | None) -> list[Risk]:
@@ -89,28 +87,3 @@ def _in_source(old: str, new: str) -> tuple[Risk, ...]:
                     verb = "moves" if not gone else "weakens" if weaker else "removes"
                     risks.append(Risk(kind, f"{verb} {word}", "old", line + 1, a[line]))
     return tuple(risks)
-
-
-def _in_compiled_code(old: str, new: str, before: Verdict, after: Verdict) -> Iterator[Risk]:
-    earlier = {case.case: case.census for case in before.cases}
-    for case in after.cases:
-        if case.census is None or (was := earlier.get(case.case)) is None:
-            continue
-        for opcode in was | case.census:
-            had, has = was.get(opcode, []), case.census.get(opcode, [])
-            if is_guard(opcode) and len(has) < len(had):
-                kind: Kind = "barrier" if re.match("bar|.*wait", opcode) else "fence"
-                for line, code in _unmatched(old, had, new, has):
-                    yield Risk(kind, f"the compiled code loses {opcode}", "old", line, code)
-            elif not is_guard(opcode) and len(has) > len(had):
-                for line, code in _unmatched(new, has, old, had):
-                    yield Risk("precision", f"the compiled code gains {opcode}", "new", line, code)
-
-
-def _unmatched(source: str, lines: list[int], other: str, other_lines: list[int]) -> Iterator[tuple[int, str]]:
-    """Those of `lines` whose counterpart in the other version, if they have one, is not among `other_lines`."""
-    code = _code_lines(source)
-    blocks = difflib.SequenceMatcher(None, code, _code_lines(other), autojunk=False).get_matching_blocks()
-    for line in lines:
-        if not any(i < line <= i + size and line - i + j in other_lines for i, j, size in blocks):
-            yield line, "".join(code[line - 1 : line])

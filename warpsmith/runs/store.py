@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import pydantic
 
+from warpsmith.device.jobs import CODE_DIGITS
 from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators.verdict import GATES_VERSION, Source, Timing, Verdict, mean_us
 from warpsmith.files import digest, read_text, write_atomically
@@ -25,6 +26,7 @@ from warpsmith.runs.risks import Risk
 
 FORMAT_VERSION = 2
 HEADER, LINEAGE, VERDICTS = "run.json", "candidates.git", "verdicts"
+SPENT = ("steps", "requests", "seconds", "tokens", "dollars")
 _BUILT_IN_CONTRACTS = (
     "517c8cabd5a8",
     "709ade25ccc2",
@@ -62,8 +64,7 @@ class Run:
         self.best: Entry | None = None
         """The last one promoted that has failed nothing since."""
         self.promoted: list[Entry] = []
-        self.record_us = math.inf
-        """Of the fastest that was ever the best."""
+        self._timing_model = ""
         self.mutex, self._closed = threading.RLock(), False
         self._candidates: dict[str, Candidate] = {}
         self._by_content: dict[str, Entry] = {}
@@ -133,6 +134,22 @@ class Run:
         return digest(read_text(self.target.folder / CONTRACT))
 
     @property
+    def timing_model(self) -> str:
+        """That of its latest verdict, until a command that will give more sets its own."""
+        return self._timing_model
+
+    @timing_model.setter
+    def timing_model(self, model: str) -> None:
+        for entry in self.listed() if model != self._timing_model else ():
+            entry.timing_model = model
+        self._timing_model = model
+
+    @property
+    def record_us(self) -> float:
+        """Of the fastest that was ever the best."""
+        return min((each.us("full") or math.inf for each in self.promoted if each.outcome == "pass"), default=math.inf)
+
+    @property
     def first(self) -> Entry | None:
         """What gains are counted from: the start, unless it has failed since."""
         return next((entry for entry in self.promoted if entry.outcome == "pass"), None)
@@ -197,9 +214,15 @@ class Run:
         measured = ([t for t in each if (t.source, t.hardware) == ("measured", self.header.gpu)] for each in (kit, own))
         return max(measured, key=len)
 
+    def measured_code(self, entry: Entry) -> set[str]:
+        """The beginnings of the fingerprints of its bundles that were timed on this run's kind of GPU."""
+        own = entry.verdict.cases if entry.verdict and self.header.source == "measured" else []
+        kit = [timing.code for timing in self.measured_timings(entry)]
+        return {*kit, *(case.fingerprint[:CODE_DIGITS] for case in own if case.timing)} - {""}
+
     def baselines(self) -> dict[str, float]:
         """By the quick tier."""
-        records = self.ledger.events("baseline")
+        records = [each for each in self.ledger.events("baseline") if each.get("timing_model", "") == self.timing_model]
         return {record["name"]: mean_us(map(Timing.model_validate, record["timings"])) for record in records}
 
     def spent(self, what: str) -> float:
@@ -239,7 +262,7 @@ class Run:
             write_atomically(self._verdict_path(entry, digest(body)), body)
             self.record("verdict", id=entry.id, summary=summary, body=digest(body), promoted=promote, **traits)
             if self.best is not best:
-                self._export_best()
+                self.export_best()
 
     def passed(self) -> list[Entry]:
         """Those that have failed nothing, fastest first by the quick tier, which all of them have been through."""
@@ -248,7 +271,7 @@ class Run:
 
     def promote(self, entry: Entry) -> None:
         self.record("promoted", id=entry.id)
-        self._export_best()
+        self.export_best()
 
     def record(self, event: str, **fields: Any) -> None:
         with self.mutex:
@@ -302,17 +325,18 @@ class Run:
         self._lineage = Lineage(self.folder / LINEAGE, writable=bool(self._lock))
         self._lineage.require([entry.commit for entry in self.entries.values()])
         if self._lock:
-            self._export_best()
+            self.export_best()
 
     def _apply(self, record: dict[str, Any]) -> None:
         match record["event"]:
             case "candidate":
                 entry = Entry(**{key: value for key, value in record.items() if key != "event"})
                 self.entries[entry.id] = self._by_content[entry.content] = entry
+                entry.timing_model = self.timing_model
             case "verdict":
                 self._apply_verdict(self.entries[record["id"]], record)
             case "spent":
-                self._spent.update({what: record.get(what) or 0 for what in ("steps", "seconds", "tokens", "dollars")})
+                self._spent.update({what: record.get(what) or 0 for what in SPENT})
             case "tuned":
                 if not record.get("quick"):
                     self.entries[record["id"]].tuned = self.entries[record["result"]].tuned = record["result"]
@@ -320,6 +344,7 @@ class Run:
             case "measured":
                 for standing in record["ranking"]:
                     self.entries[standing["id"]].measurement = Measurement.model_validate(standing)
+                self._choose_best()
             case "promoted":
                 self.promoted.append(best := self.entries[record["id"]])
                 self.best = best
@@ -333,14 +358,16 @@ class Run:
             read()
             summary, load = Summary(**record["summary"]), cache(lambda: Verdict.model_validate_json(read()))
         entry.verdicts.put(summary, load)
+        self.timing_model = summary.timing_model
         entry.approach, entry.length = record.get("approach", entry.approach), record.get("length", entry.length)
         entry.risks = [Risk(**each) for each in record["risks"]] if "risks" in record else None
         if record["promoted"]:
             self.promoted.append(entry)
-        if summary.tier == "full":
-            standing = [each for each in self.promoted if each.outcome == "pass"]
-            self.best = standing[-1] if standing else None
-            self.record_us = min((each.summary.us or math.inf for each in standing if each.summary), default=math.inf)
+        if summary.tier == "full" or entry is self.best:
+            self._choose_best()
+
+    def _choose_best(self) -> None:
+        self.best = next((each for each in reversed(self.promoted) if each.outcome == "pass"), None)
 
     def _verdict_path(self, entry: Entry, content: str) -> Path:
         return self.folder / VERDICTS / f"{entry.id}-{content[:12]}.json"
@@ -353,7 +380,7 @@ class Run:
             raise InputError(f"{path} was edited or cut short: it does not match its hash in the ledger")
         return body
 
-    def _export_best(self) -> None:
+    def export_best(self) -> None:
         if self.best:
             self._lineage.point("best", self.best.commit)
             for name, text in self.candidate(self.best).files().items():

@@ -36,7 +36,7 @@ def figure(run: Run) -> dict[str, Any] | None:
         {"mode": "lines", "hoverinfo": "skip", "showlegend": False, "opacity": 0.5, **lineage},
         points("passed", [name for name in times if name not in failed], _BLUE, "circle", 9),
         points("did not pass", failed, _RED, "x", 9),
-        points("best", [run.best.id] if run.best else [], _GREEN, "star", 15),
+        points("best", [run.best.id] if run.best and run.best.id in times else [], _GREEN, "star", 15),
     ]
     for name, us in levels.items():
         line = {"color": {"floor": _GREEN, "start": _GREY}.get(name, _AMBER), "width": 1.2, "dash": "dash"}

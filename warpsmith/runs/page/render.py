@@ -15,6 +15,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_for_filename
 
 from warpsmith.evaluators import feedback
+from warpsmith.runs import progress
 from warpsmith.runs.entries import Entry
 from warpsmith.runs.page.chart import figure
 from warpsmith.runs.patch import own_risks, patch_between, visible
@@ -55,7 +56,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"highlight": _highlight, "quote": lambda path: shlex.quote(str(path))}
-    environment.globals |= {"feedback": feedback}
+    environment.globals |= {"feedback": feedback, "state_of": progress.state_of}
     return environment
 
 
@@ -73,7 +74,8 @@ class Page:
             "page.html",
             risks=risks,
             candidates=candidates,
-            main_line={entry.id for entry in run.ancestry(run.best)} if run.best else set(),
+            places=progress.places(run),
+            gains=list(filter(None, (progress.kit_gain(run), progress.own_gain(run)))),
             figure=figure(run),
             policy=content_policy(),
             scripts=map(Markup, _scripts()),

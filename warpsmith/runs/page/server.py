@@ -6,6 +6,7 @@ machine can read the page or post a decision. A post must also come from the pag
 
 import hmac
 import secrets
+import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -35,6 +36,7 @@ class ReviewServer(ThreadingHTTPServer):
         except OSError as error:
             raise InputError(f"cannot listen on port {port}: {error.strerror}; choose another --port") from None
         self.folder, self.secret = folder, secrets.token_urlsafe(24)
+        self.deciding = threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_port}/{self.secret}/"
 
 
@@ -82,9 +84,9 @@ class _Handler(BaseHTTPRequestHandler):
                 if not length.isdecimal() or int(length) > MAX_POST_BYTES:
                     raise InputError(f"a decision has at most {MAX_POST_BYTES >> 10} KB")
                 posted = _Posted.model_validate_json(self.rfile.read(int(length)))
-                return (
-                    Reviews(run).decide(run.entry(posted.candidate), posted.approved, posted.note, posted.content).word
-                )
+                with self.server.deciding:
+                    entry = run.entry(posted.candidate)
+                    return Reviews(run).decide(entry, posted.approved, posted.note, posted.content).word
         raise InputError("there is no such page")
 
     def _send(self, status: HTTPStatus, text: str, kind: str = "text/plain") -> None:
