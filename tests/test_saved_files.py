@@ -8,8 +8,9 @@ import pytest
 from warpsmith.billing import PRICE_FILE, read_prices
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
-from warpsmith.kernels.space import parse_space, parse_tuned
+from warpsmith.kernels.space import parse_space
 from warpsmith.kernels.target import BUILT_IN
+from warpsmith.kernels.tuned import checked
 from warpsmith.serving.ab.scrape import parse_scrape
 from warpsmith.serving.ab.traffic import read_prompts, read_trace
 from warpsmith.serving.model_shape import ModelShape
@@ -17,9 +18,15 @@ from warpsmith.serving.model_shape import ModelShape
 LINEAR = {"num_heads": 8, "head_dim": 128, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
 CONFIG = {"hidden_size": 7168, "num_hidden_layers": 1, "attn_res_block_size": 12, "rms_norm_eps": 1e-5}
 COUNTERS = {"drafts_total": 100, "draft_tokens_total": 100, 'accepted_tokens_per_pos_total{position="0"}': 80}
+SPACE = parse_space(
+    "parameters = {warps = {values = [2, 4], default = 2}, early = {values = [false, true], default = false}}", "", []
+)
 FILES = {
     "space.toml": (lambda path: parse_space(read_text(path), "", []), read_text(BUILT_IN / "attn_res/space.toml")),
-    "tuned.json": (lambda path: parse_tuned(read_text(path), str(path)), '{\n"gb300": {\n"2-8": {"config": {}}}}'),
+    "tuned.json": (
+        lambda path: repr(checked(read_text(path), str(path), SPACE)),
+        '{\n"gb300": {\n"2-8": {"config": {\n"warps": 4, "early": true}}}}',
+    ),
     "prices.toml": (read_prices, read_text(PRICE_FILE)),
     "config.json": (ModelShape.from_file, json.dumps(CONFIG | {"linear_attn_config": LINEAR}, indent=1)),
     "trace.jsonl": (read_trace, '{"turns": [{"input_tokens": 20, "output_tokens": 300}]}\n' * 2),
@@ -55,6 +62,9 @@ def test_marks_line_ends_and_blank_lines(read, name, encoding):
     "change",
     [
         ("tuned.json", "gb300", "GB300"),
+        ("tuned.json", "4,", '"4",'),
+        ("tuned.json", "4,", "4.0,"),
+        ("tuned.json", "true", '"True"'),
         ("prices.toml", "kimi-k3", "Kimi-K3"),
         ("prompts.jsonl", '"user"', '"User"'),
         ("trace.jsonl", "300", "300.0"),
@@ -69,6 +79,12 @@ def test_other_spellings(read, change):
     [
         (("tuned.json", "gb300", "gb3000"), "tuned.json:2: unknown GPU 'gb3000'; did you mean 'gb300'"),
         (("tuned.json", "2-8", "2-9"), "tuned.json:3: unknown row bucket '2-9'; did you mean '2-8'"),
+        (("tuned.json", "4,", "NaN,"), "tuned.json:4: warps is NaN, and space.toml allows [2, 4]"),
+        (("tuned.json", "4,", "null,"), "tuned.json:4: warps is null"),
+        (("tuned.json", "4,", "4.5,"), "tuned.json:4: warps is 4.5"),
+        (("tuned.json", "true", "1"), "tuned.json:4: early is 1"),
+        (("tuned.json", "warps", "Warp"), "tuned.json:4: unknown parameter 'Warp'; did you mean 'warps'"),
+        (("tuned.json", "early", "warps"), "'warps' is given twice"),
         (("prices.toml", "output = 15", "OUTPUT = 15"), "prices.toml:13: unknown key 'OUTPUT'; did you mean 'output'"),
         (("prices.toml", "= 3.00", '= "3,00"'), "prices.toml:9: apis.kimi-k3.input: Input should be a valid number"),
         (("prices.toml", "input = 3", "input =\xa03"), r"(at line 9, column 8): 'input =\xa03.00'"),

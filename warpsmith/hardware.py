@@ -1,7 +1,10 @@
 """The GPUs that we compile for. Every figure is published, fitted or a prior; docs/timing.md says which."""
 
 import math
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from warpsmith.errors import InputError, unknown
 
@@ -51,6 +54,8 @@ class Gpu:
     """Into one GPU."""
     nvlink_cycles: int = 3640
     """From a store to its landing in another GPU's L2, with the ranks' usual skew."""
+    card: str = field(default="", compare=False)
+    """The product's own name, if it is one that was found in a machine."""
 
     def floor_us(self, moved_bytes: int) -> float:
         return moved_bytes / (self.peak_tb_s * 1e6)
@@ -75,24 +80,52 @@ GPUS = {
     gpu.name: gpu
     for gpu in (
         _GB300,
+        replace(_GB300, name="b300", sms=148),
         replace(_GB300, name="b200", arch="sm_100a", sms=148, clock_ghz=1.965),
+        replace(_GB300, name="gb200", arch="sm_100a", clock_ghz=1.965),
         _H100,
+        replace(_H100, name="h100-pcie", sms=114, peak_tb_s=2.04, sustained_tb_s=1.8),
         replace(_H100, name="h200", peak_tb_s=4.8, sustained_tb_s=4.3),
     )
 }
+_SAME_CHIP = {"b300": "gb300", "gb200": "b200", "h100-pcie": "h100"}
+_OTHER_COUNT = re.compile(r"(.+)-([1-9]\d{0,2})sm")
 
 
 def gpu_named(name: str) -> Gpu:
-    if gpu := GPUS.get(name.strip().lower()):
+    """One of GPUS or, as in h100-78sm, the same with another number of SMs."""
+    name = name.strip().lower()
+    base, count = other.groups() if (other := _OTHER_COUNT.fullmatch(name)) else (name, 0)
+    if base not in GPUS:
+        raise InputError(unknown("GPU", base, GPUS))
+    return _with_sms(GPUS[base], int(count) or GPUS[base].sms)
+
+
+def relatives(name: str) -> list[str]:
+    """This GPU's name, and then those whose tuned parameters suit it until it has its own."""
+    base = other[1] if (other := _OTHER_COUNT.fullmatch(name)) else name
+    return [name, base, _SAME_CHIP.get(base, base)]
+
+
+def gpu_for_arch(arch: str) -> Gpu:
+    if gpu := next((gpu for gpu in GPUS.values() if gpu.arch == arch), None):
         return gpu
-    raise InputError(unknown("GPU", name.lower(), GPUS))
+    raise InputError(unknown("architecture", arch, dict.fromkeys(gpu.arch for gpu in GPUS.values())))
 
 
-def gpu_for_arch(arch: str, product_name: str = "") -> Gpu:
-    matches = [gpu for gpu in GPUS.values() if gpu.arch == arch]
-    if not matches:
-        raise InputError(unknown("architecture", arch, dict.fromkeys(gpu.arch for gpu in GPUS.values())))
-    return next((gpu for gpu in matches if gpu.name in product_name.lower()), matches[0])
+def gpu_for_card(card: Mapping[str, Any]) -> Gpu:
+    """By its `arch`, `name` and `sms`. A grid that waits on itself hangs on fewer SMs than it was compiled for."""
+
+    def likeness(gpu: Gpu) -> tuple[int, bool]:
+        named = all(re.search(rf"{word}(?!\d)", card["name"].lower()) for word in gpu.name.split("-"))
+        return len(gpu.name) * named, gpu.sms == card["sms"]
+
+    closest = max((gpu for gpu in GPUS.values() if gpu.arch == gpu_for_arch(card["arch"]).arch), key=likeness)
+    return replace(_with_sms(closest, card["sms"]), card=card["name"])
+
+
+def _with_sms(gpu: Gpu, sms: int) -> Gpu:
+    return gpu if sms == gpu.sms else replace(gpu, name=f"{gpu.name}-{sms}sm", sms=sms)
 
 
 def sm_shares(threads: int, registers: int, shared_bytes: int) -> tuple[float, float, float]:

@@ -41,7 +41,7 @@ def json_lines(path: Path, model: type[Model]) -> Iterator[Model]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if line.strip():
             try:
-                yield model.model_validate(json.loads(line, object_pairs_hook=_unique))
+                yield model.model_validate(json.loads(line, object_pairs_hook=unique_keys))
             except pydantic.ValidationError as error:
                 raise InputError(f"{path}:{number}: {explain(error, model)[0]}") from None
             except (ValueError, RecursionError) as error:
@@ -50,15 +50,15 @@ def json_lines(path: Path, model: type[Model]) -> Iterator[Model]:
 
 
 def read_stored(path: Path, model: type[Model], what: str) -> Model:
-    """A JSON file that warpsmith wrote. The model's `format` field has the version that it reads."""
+    """A JSON file that warpsmith wrote. The model's `format` field has the latest version that it reads."""
     try:
         fields = dict(json.loads(read_text(path)))
     except InputError:
         raise
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is not {what}, or is cut short: {error}") from None
-    if fields.get("format") != (version := model.model_fields["format"].default):
-        found = f"has format {fields['format']}, and this warpsmith reads {version}" if "format" in fields else ""
+    if fields.get("format") not in range(1, (version := model.model_fields["format"].default) + 1):
+        found = f"has format {fields['format']}, and this warpsmith reads up to {version}" if "format" in fields else ""
         raise InputError(f"{path} {found or f'is not {what}'}")
     try:
         return model.model_validate(fields)
@@ -87,7 +87,7 @@ def explain(error: pydantic.ValidationError, model: type[pydantic.BaseModel]) ->
     return f"{'.'.join(path)}: {message}" if path else message, path
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"{next(key for key in keys if keys.count(key) > 1)!r} is given twice")

@@ -9,7 +9,7 @@ from warpsmith.device.driver import Device
 from warpsmith.device.jobs import case_job, run_jobs
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import beats
-from warpsmith.hardware import GPUS
+from warpsmith.hardware import GPUS, gpu_for_card, gpu_named
 from warpsmith.kernels.target import find_target
 
 
@@ -84,7 +84,8 @@ def test_a_fault_or_a_hang_costs_one_job(evaluator, use_fake_gpu, tmp_path):
     case = evaluator.contract.cases[1]
     kernels = row_norm(("row * stride", "row * stride * 99")), row_norm()
     jobs = [
-        case_job(tmp_path, evaluator.contract, case, {"it": evaluator.bundle(kernel, case)}, 0) for kernel in kernels
+        case_job(tmp_path, evaluator.contract, case, {"it": evaluator.bundle(kernel, case)}, 0, 152)
+        for kernel in kernels
     ]
     use_fake_gpu()
     faulty, good = run_jobs(tmp_path, jobs)
@@ -101,3 +102,51 @@ def test_with_a_gpu_present_a_run_is_measured(target_folder, use_fake_gpu, tmp_p
     result, shown = warpsmith("optimize", target_folder, cwd=tmp_path)
     assert (result["source"], result["best"]) == ("measured", "c1") and "estimated" not in shown
     assert warpsmith("evaluate", target_folder, "--gpu", "h100")[0]["timings"][0]["source"] == "estimated"
+
+
+def test_each_contender_has_scratch_of_its_own(evaluator, monkeypatch):
+    fake_cuda.install(monkeypatch.setattr)
+    case, seen = evaluator.contract.cases[0], {}
+    bundles = {"a": evaluator.bundle(row_norm(), case), "b": evaluator.bundle(row_norm(FASTER), case)}
+
+    class Watched(Device):
+        def launch(self, bundle, symbols):
+            for name in ("memo", "x"):
+                seen.setdefault((bundle.cubin, name), set()).add(symbols[name])
+            super().launch(bundle, symbols)
+
+    executor.run_case(Watched(), evaluator.contract, case, bundles, seed=0)
+    a, b = (bundle.cubin for bundle in bundles.values())
+    assert seen[a, "x"] & seen[b, "x"] and not seen[a, "memo"] & seen[b, "memo"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "product", "sms", "name"),
+    [
+        ("sm_103a", "NVIDIA GB300", 152, "gb300"),
+        ("sm_103a", "NVIDIA B300 SXM6 AC", 148, "b300"),
+        ("sm_100a", "NVIDIA GB200", 152, "gb200"),
+        ("sm_90a", "NVIDIA H100 80GB HBM3", 132, "h100"),
+        ("sm_90a", "NVIDIA H100 PCIe", 114, "h100-pcie"),
+        ("sm_90a", "NVIDIA H800 PCIe", 114, "h100-pcie"),
+        ("sm_90a", "NVIDIA GH200 480GB", 132, "h200"),
+        ("sm_90a", "NVIDIA H20", 78, "h100-78sm"),
+    ],
+)
+def test_a_card_is_known_by_its_real_sms(arch, product, sms, name):
+    gpu = gpu_for_card({"arch": arch, "name": product, "sms": sms})
+    assert (gpu.name, gpu.sms, gpu.card) == (name, sms, product) and gpu_named(name) == gpu
+
+
+def test_a_kernel_is_compiled_for_the_cards_sms_and_runs_on_no_other(
+    target_folder, use_fake_gpu, monkeypatch, tmp_path
+):
+    use_fake_gpu()
+    monkeypatch.setenv("FAKE_CUDA_CARD", "148 NVIDIA B300 SXM6 AC")
+    told = ("    row_norm(x,", "    assert cfg.sms == 148\n    row_norm(x,")
+    (kernel := tmp_path / "kernel.py").write_text(row_norm(told).kernel)
+    [timing] = warpsmith("evaluate", target_folder, "--kernel", kernel)[0]["timings"]
+    assert (timing["source"], timing["hardware"], timing["card"]) == ("measured", "b300", "NVIDIA B300 SXM6 AC")
+    with Evaluator(find_target(str(target_folder)), Options(GPUS["gb300"], measure=True)) as misled:
+        failure = misled.evaluate(row_norm()).failure
+    assert failure.outcome == "error" and "for 152 SMs, and this NVIDIA B300 SXM6 AC has 148" in failure.problem

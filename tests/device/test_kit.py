@@ -35,6 +35,9 @@ print(warpsmith.__file__, {"cutlass", "pydantic", "rich", "optuna"} & set(sys.mo
     without_gpu = run_kit(kit, CUDA_VISIBLE_DEVICES="")
     assert without_gpu.returncode == 2 and "no usable GPU" in without_gpu.stderr
 
+    other = run_kit(kit, **fake_gpu_environment(), FAKE_CUDA_CARD="148 NVIDIA B300")
+    assert other.returncode == 2 and "152 SMs, but the GPU is a NVIDIA B300: sm_103a with 148" in other.stderr
+
     (tool := tmp_path / "compute-sanitizer").write_text(SANITIZER)
     tool.chmod(0o755)
     done = run_kit(kit, **fake_gpu_environment(), PATH=f"{tmp_path}:{os.environ['PATH']}", CUDA_VISIBLE_DEVICES="")

@@ -27,10 +27,15 @@ def export(model, tmp_path):
     return run
 
 
-def measure(run_folder, name, us, problems=()):
+def measure(run_folder, name, us, problems=(), codes=("",)):
     with Run(run_folder) as run:
         timing = {"case": "1x4-add", "us": us, "floor_us": 0.1, "source": "measured", "hardware": "gb300"}
-        run.record("measured", ranking=[{"id": name, "us": us, "problems": problems, "timings": [timing]}])
+        run.record(
+            "measured",
+            ranking=[
+                {"id": name, "us": us, "problems": problems, "timings": [timing | {"code": code} for code in codes]}
+            ],
+        )
 
 
 def test_the_best_approved_kernel_of_each_bucket(export, run_folder):
@@ -52,8 +57,14 @@ def test_the_best_approved_kernel_of_each_bucket(export, run_folder):
 
     # A measurement outranks any estimate, and a failure on the GPU outranks an approval.
     measure(run_folder, "c1", 99.0)
-    [kernel] = export(run_folder, out="measured")["manifest"]["kernels"]
-    assert (kernel["origin"][:2], kernel["ran_on_gpu"], kernel["verdict"]["timings"][0]["us"]) == ("c1", True, 99)
+    assert "has run on a GPU, but not its variant 1x0-first" in export(run_folder, out="none", status=2)
+    manifest = export(run_folder, "--allow-estimated", out="measured")["manifest"]
+    [kernel], codes = manifest["kernels"], [Path(variant["bundle"]).stem for variant in manifest["variants"]]
+    assert (kernel["origin"][:2], kernel["ran_on_gpu"], kernel["verdict"]["timings"][0]["us"]) == ("c1", False, 99)
+    measure(run_folder, "c1", 99.0, codes=codes[:2])
+    variants = export(run_folder, "--allow-estimated", out="measured")["manifest"]["variants"]
+    assert [variant["ran_on_gpu"] for variant in variants] == [True, True, False, False]
+    assert export(run_folder, rows="1", out="measured")["manifest"]["kernels"][0]["ran_on_gpu"]
     measure(run_folder, "c1", 99.0, ["wrong numbers"])
     cli("review", run_folder, "--reject", "c2")
     assert "c1 is approved, but it failed on the GPU" in export(run_folder, out="none", status=2)
@@ -133,16 +144,7 @@ def test_the_layers_call_what_the_contracts_describe(tp):
 
 
 def test_k3s_variants():
-    assert default_rows(0) == (1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64) and default_rows(4) == (
-        5,
-        10,
-        20,
-        25,
-        35,
-        40,
-        50,
-        60,
-    )
+    assert default_rows(0, "sm_103a")[:12] == (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20)  # tests/vllm has the rest
     deployment = Deployment(gpu="gb300", arch="sm_103a", tp=16, drafts=7, rows=(8,), model=ModelShape())
     assert [tuple(dims.values()) for dims in deployment.variants("kda_decode")] == [(6, 8, 1, 8), (6, 1, 8, 8)]
     calls = {(d["num_blocks"], d["write_index"], d["has_delta"]) for d in deployment.variants("attn_res")}

@@ -1,7 +1,7 @@
 """A double of the CUDA driver, backed by the emulator: a GB300 with a tiny L2 and a clock that counts instructions.
 
 FAKE_CUDA_FAULT makes it misbehave as a GPU can where the emulator does not: illegal, hang, wrong,
-stale_graph or crash.
+stale_graph or crash. FAKE_CUDA_CARD gives it another number of SMs and another name.
 """
 
 import ctypes
@@ -20,6 +20,7 @@ from warpsmith.hardware import GPUS
 
 L2_BYTES, GPUS_IN_NODE = 1 << 15, 2
 _Result = driver.CUresult
+_SMS, _NAME = os.environ.get("FAKE_CUDA_CARD", "152 Emulated GB300").split(" ", 1)
 
 
 class Failure(Exception):
@@ -56,7 +57,7 @@ class FakeDriver:
         self.now_us += (2 * len(bundles) + machine.instructions / 1000) * self.noise.uniform(0.99, 1.01)
 
     def cuDeviceGetAttribute(self, attribute, device):
-        answers = {"MAJOR": 10, "MINOR": 3, "MULTIPROCESSOR_COUNT": 152, "L2_CACHE_SIZE": L2_BYTES}
+        answers = {"MAJOR": 10, "MINOR": 3, "MULTIPROCESSOR_COUNT": int(_SMS), "L2_CACHE_SIZE": L2_BYTES}
         return next(value for name, value in answers.items() if attribute.name.endswith(name))
 
     def cuMemAlloc(self, size):
@@ -135,7 +136,7 @@ class FakeDriver:
 
 _CONSTANT = {
     "cuDeviceGetCount": GPUS_IN_NODE, "cuInit": None, "cuDeviceTotalMem": 280 << 30, "cuDeviceGet": 0,
-    "cuDeviceGetName": b"Emulated GB300\0", "cuDriverGetVersion": 13000,
+    "cuDeviceGetName": _NAME.encode() + b"\0", "cuDriverGetVersion": 13000,
     "cuDevicePrimaryCtxRetain": 1, "cuCtxSetCurrent": None, "cuStreamCreate": driver.CUstream(7),
     "cuStreamSynchronize": None, "cuEventSynchronize": None, "cuGraphDestroy": None, "cuGraphExecDestroy": None,
 }  # fmt: skip

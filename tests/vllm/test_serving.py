@@ -46,8 +46,11 @@ def prompts(bench):
 def test_a_fixed_load_on_two_launch_commands(serve, tmp_path):
     speculative = f"{serve} --speculative-config {shlex.quote(json.dumps(NGRAM | {'num_speculative_tokens': 2}))}"
     sizes = ("--input-tokens", 32, "--output-tokens", 12, "--tasks", 2, "--repeats", 1, "--out", tmp_path)
-    found = warpsmith("compare", serve, speculative, *sizes)
+    found = warpsmith("compare", serve, f"VLLM_USE_RUST_FRONTEND=1 {speculative}", *sizes)
     [load], facts = found["loads"], found["candidate"]["facts"]
+    assert load["quality"]["verdict"] == "pass" and all(
+        kind in load["quality"]["detail"] for kind in ("forced", "decoded")
+    )
     assert (load["baseline"]["requests"], load["baseline"]["failed"], load["baseline"]["input_tokens"]) == (2, 0, 32)
     assert load["differences"] == {"drafts": "0 against 2"} and load["speedups"]["decode_tps"]["value"] > 0
     assert (facts["vllm"], facts["context"], facts["gpus"], facts["precision"]) == ("0.35.0", 512, 1, "bfloat16")
@@ -64,7 +67,8 @@ def test_a_live_search_on_real_prompts(serve, prompts, tmp_path):
     [both] = warpsmith("compare", plain, drafted)["loads"]
     assert both["candidate"]["acceptance_length"] == plan["trials"][1]["points"][0]["tokens_a_step"]
     assert len(both["candidate"]["acceptance_rates"]) == 2 and both["greedy_agreement"] is not None
-    assert {"cold_ttft_s", "warm_ttft_s", "p90_tps", "task_s"} <= both["speedups"].keys()
+    assert {"cold_ttft_s", "p90_tps", "task_s"} <= both["speedups"].keys()
+    assert "warm_ttft_s" not in both["speedups"], "its prefix cache is off"
 
 
 def test_vllms_own_counters_give_a_dspark_plan_that_it_accepts(bench, model, tmp_path):
@@ -82,6 +86,7 @@ def test_vllms_own_counters_give_a_dspark_plan_that_it_accepts(bench, model, tmp
             "spec_decode_num_drafts": 10 * bool(drafts),
             "spec_decode_per_position_acceptance_rates": [0] * drafts,
         }
+        saved["label"] = "stock" if (users, drafts) == (16, 0) else "specialized"
         (path := tmp_path / f"{users}x{drafts}.json").write_text(json.dumps(saved))
         measured += ["--measured", path]
     (drafter := tmp_path / "dspark").mkdir()
@@ -95,4 +100,4 @@ def test_vllms_own_counters_give_a_dspark_plan_that_it_accepts(bench, model, tmp
     plan = warpsmith("draft", "--metrics", scrape, *measured, *options)
     assert plan["best"]["points"][0]["tokens_a_step"] == pytest.approx(1 + 0.8 + 0.5 + 0.4)
     taken = json.loads(rig("accept", tmp_path / "draft.json", model).splitlines()[-1])
-    assert (taken["method"], taken["drafts"], taken["sizes"][:4]) == ("dspark", [3] + [0] * 15, [1, 4, 8, 16])
+    assert (taken["method"], taken["drafts"], taken["sizes"][:4]) == ("dspark", [3] + [0] * 15, [1, 2, 4, 8])

@@ -72,19 +72,19 @@ def test_the_start_up_check_catches_a_broken_kernel_and_leaves_no_trace(bench, s
     )
 
 
-def test_a_pin_overrides_speed_and_an_unverified_mode_stands_aside(bench, small):
+def test_no_clock_decides_by_default_and_an_unverified_mode_stands_aside(bench, small):
     environment = {"RIG_SLOW": '[[0, "prefix", 2]]'}
-    result = bench.serve(small, {"pin": ["attn_res:2"]}, environment=environment)
-    assert active(result) == {"attn_res:2"} and 'set "pin": ["attn_res:2"]' in result["log"]
     result = bench.serve(small, {}, environment=environment, mamba_ssm_cache_dtype="bfloat16")
-    assert active(result) == {"attn_res:1", "attn_res:3"}
+    assert active(result) == {"attn_res:1", "attn_res:2", "attn_res:3"}
     assert "a recurrent state in torch.bfloat16 is not verified" in result["log"]
-    assert "attn_res is off, not faster than vLLM's: rows 2" in result["log"]
+    assert "ACTIVE, NOT FASTER than vLLM's, and kept so that replicas agree: rows 2" in result["log"]
+    assert 'give every replica "pin": ["attn_res:1", "attn_res:3"]' in result["log"]
+    assert active(bench.serve(small, {"pin": ["attn_res:2"]})) == {"attn_res:2"}
 
 
-def test_ranks_agree(bench, small):
+def test_the_ranks_of_a_race_agree(bench, small):
     site = bench.export(small.model, "--tp", 2, "--rows", "2,3", "--target", "kda_decode")
-    result = bench.serve(site, {}, tensor_parallel_size=2, environment={"RIG_SLOW": '[[1, "state", 2]]'})
+    result = bench.serve(site, {"race": True}, tensor_parallel_size=2, environment={"RIG_SLOW": '[[1, "state", 2]]'})
     assert active(result, 0) == active(result, 1) == {"kda_decode:3x1"} and "on rank 1" in result["log"]
     assert result["ranks"][0]["steps"] == result["ranks"][1]["steps"]
     assert any(step["launches"] for step in result["ranks"][1]["steps"])
@@ -105,6 +105,11 @@ def test_every_unmet_requirement_is_listed(bench, small):
         "gb300 (sm_103a), and the GPU is missing",
     ):
         assert problem in log
+
+
+def test_a_card_with_other_sms_is_refused(bench, small):
+    log = bench.serve(small, {}, environment={"RIG_SMS": "148"}, fails=True)
+    assert "for gb300 with 152 SMs, and this Emulated GPU has 148" in log
 
 
 def test_another_model_is_refused(bench, small):

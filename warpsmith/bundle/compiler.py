@@ -5,6 +5,7 @@ import json
 import queue
 import re
 import shutil
+import site
 import subprocess
 import sys
 import tempfile
@@ -20,10 +21,18 @@ from warpsmith.errors import CandidateError, InputError, ToolFault
 
 MAX_SOURCE_BYTES = 256 << 10
 _WORKING_ROOM = 32 << 20
-_START = (
-    "import sys; sys.path.append(sys.argv[1]); from warpsmith.bundle.server import serve; "
-    "sys.path.pop(); serve(sys.argv[2:])"
-)
+_START = """
+import json, site, sys
+ours, folders, *helpers = sys.argv[1:]
+others = [folder for folder in json.loads(folders) if folder not in sys.path]
+sys.path[:0] = others
+for folder in others:
+    site.addsitedir(folder)  # the CuTe compiler is found through a .pth file
+sys.path.append(ours)
+from warpsmith.bundle.server import serve
+sys.path.pop()
+serve(helpers)
+"""
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,11 @@ class Limits:
     memory_bytes: int = 3 << 30
 
 
+def _install_folders() -> list[str]:
+    """Where this process has packages from. The server has no $PYTHONPATH to find them by."""
+    return [str(Path(folder).absolute()) for folder in sys.path if folder and any(Path(folder).glob("*.dist-info"))]
+
+
 class _Server:
     def __init__(self, python: str, helper_modules: tuple[str, ...]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="warpsmith-", ignore_cleanup_errors=True)
@@ -52,7 +66,9 @@ class _Server:
         # glibc reserves 64 MB of address space a thread unless its arenas are limited.
         environment = {"TMPDIR": self._folder.name, "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
         environment |= {"HOME": self._folder.name, "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        command = [python, "-P", "-X", "utf8", "-c", _START, str(Path(__file__).parents[2]), *helper_modules]
+        environment |= {"PYTHONUSERBASE": site.getuserbase()}
+        folders = json.dumps(_install_folders() if python == sys.executable else [])
+        command = [python, "-P", "-X", "utf8", "-c", _START, str(Path(__file__).parents[2]), folders, *helper_modules]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 command, env=environment, cwd=self._folder.name, stdin=subprocess.PIPE, stdout=subprocess.PIPE,

@@ -82,7 +82,7 @@ def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
 
     values = [fake_values(list(buffers), scalars, attempt) for attempt in range(2)]
     arguments = [[argument(name, fakes) for name in names] for fakes in values]
-    recorder = Recorder(launcher, arguments[0], request["arch"])
+    recorder = Recorder(launcher, arguments[0], request["arch"], sms=request["constants"].get("sms", 0))
     launches = relocated([recorder.record(each) for each in arguments], values)
     # No path of this machine stays. A built-in kernel that was imported keeps its folder, unlike the candidate.
     ptx = re.sub(r'(\.file\s+\d+\s+")(?:[^"]*/warpsmith/kernels/|[^"]*/)', r"\1", recorder.ptx)

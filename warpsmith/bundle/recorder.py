@@ -87,13 +87,15 @@ class _LaunchConfig(ctypes.Structure):  # cudaLaunchConfig_t
 class Recorder:
     """One compiled launcher. The stream is appended to its arguments."""
 
-    def __init__(self, launcher: Callable[..., Any], arguments: Sequence[Any], arch: str, lint: bool = True) -> None:
+    def __init__(
+        self, launcher: Callable[..., Any], arguments: Sequence[Any], arch: str, lint: bool = True, sms: int = 0
+    ) -> None:
         """`lint` turns on the DSL's static checks, which also refuse some sound kernels."""
-        self._attributes = _device_attributes(arch)
+        self._attributes = _device_attributes(arch, sms)
         self._signature = inspect.signature(launcher)
         # Each of the DSL's dialects has a compiler of its own, which the launcher's decorator chose.
         dsl = _dialect_of(launcher)
-        with _compiling, _targeting(dsl, arch), tempfile.TemporaryDirectory() as folder:
+        with _compiling, _targeting(dsl, arch, sms), tempfile.TemporaryDirectory() as folder:
             options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --dump-dir '{folder}'{_SAME_MEANING}"
             compile_with = functools.partial(cute.compile, launcher, *arguments, CUstream(0))
             try:
@@ -229,16 +231,16 @@ def _dialect_of(launcher: Any) -> Any:
     return getattr(inner, "_dsl_object", None) or getattr(inner, "_dsl_cls", CuTeDSL)._get_dsl()
 
 
-def _device_attributes(arch: str) -> dict[int, int]:
-    """By CUdevice_attribute, which the runtime's enum agrees with."""
+def _device_attributes(arch: str, sms: int) -> dict[int, int]:
+    """By CUdevice_attribute, which the runtime's enum agrees with. With no `sms`, the architecture's usual count."""
     major, minor = divmod(int(re.sub(r"\D", "", arch)), 10)
-    return {16: gpu_for_arch(arch).sms, 75: major, 76: minor, 81: SHARED_PER_SM, 97: MAX_SHARED_PER_BLOCK}
+    return {16: sms or gpu_for_arch(arch).sms, 75: major, 76: minor, 81: SHARED_PER_SM, 97: MAX_SHARED_PER_BLOCK}
 
 
 @contextlib.contextmanager
-def _targeting(dsl: Any, arch: str) -> Iterator[None]:
+def _targeting(dsl: Any, arch: str, sms: int) -> Iterator[None]:
     """While it traces, the DSL asks for the present GPU's architecture and limits. Answer for the target."""
-    attributes = _device_attributes(arch)
+    attributes = _device_attributes(arch, sms)
     capability = attributes[75], attributes[76]
     with (
         mock.patch.object(dsl.envar, "_arch", arch),

@@ -5,8 +5,10 @@ since its children inherit everything. Requests and replies are JSON lines on it
 """
 
 import contextlib
+import functools
 import gc
 import importlib
+import importlib.metadata
 import json
 import os
 import select
@@ -46,6 +48,7 @@ def serve(helper_modules: list[str]) -> None:
         request = {"source": _WARM_UP, "buffers": {"x": "float32"}, "scalars": [], "constants": {}, "arch": "sm_90a"}
         if error := job.build(request, Path(folder)).get("error"):
             sys.exit(f"the CuTe compiler does not work here: {error}")
+    _installed_elsewhere()
     gc.freeze()  # or each child's collector would walk, and so copy, the whole heap
     for line in sys.stdin:
         try:
@@ -96,7 +99,7 @@ def _child(
         sandbox.die_with_parent()
         sandbox.limit_resources(request["memory_bytes"], MAX_MEMBER_BYTES)
         if request["confine"]:
-            sandbox.confine([*_libraries(), *helpers], _package_folders(), folder)
+            sandbox.confine([*_libraries(), *helpers], [*_package_folders(), *_installed_elsewhere()], folder)
         os.write(alive, b"!")
         result.write(json.dumps(job.build(request, folder)).encode())
         result.flush()
@@ -146,10 +149,22 @@ def _package_folders() -> list[Path]:
             if Path(folder).name.endswith("-packages") or folder == sysconfig.get_path("stdlib")]  # fmt: skip
 
 
+@functools.cache
+def _installed_elsewhere() -> dict[Path, set[Path]]:
+    """By folder of $PYTHONPATH, what pip put there. The rest of such a folder may be anything of the user's."""
+    found: dict[Path, set[Path]] = {}
+    for folder in set(map(Path, sys.path)) - set(_package_folders()):
+        for package in importlib.metadata.distributions(path=[str(folder)]):
+            files = package.files or () if package.read_text("RECORD") else ()
+            found.setdefault(folder, set()).update(folder / file.parts[0] for file in files if file.parts[0] != "..")
+    return found
+
+
 def _libraries() -> list[Path]:
     """Python, shared libraries and installed packages, but not warpsmith: it holds the references."""
     ours = Path(__file__).resolve().parents[1]
     roots = [*_package_folders(), Path(sysconfig.get_config_var("LIBDIR") or "/lib")]
+    roots += (path for paths in _installed_elsewhere().values() for path in paths)
     roots += map(Path, ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", "/dev/urandom"))
     allowed, pending = [], list({root.resolve() for root in roots})
     while pending:

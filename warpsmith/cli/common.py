@@ -23,7 +23,11 @@ KernelOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Use this file in place of the target's kernel.py.")
 ]
 GpuOption = Annotated[
-    str | None, typer.Option(metavar="|".join(GPUS), help="Default: the GPU that is present, else gb300.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help=f"{', '.join(GPUS)}; or with an SM count, as h100-78sm. Default: the GPU that is present, else gb300.",
+    ),
 ]
 EstimateOption = Annotated[bool, typer.Option("--estimate", help="Estimate times even if that GPU is present.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON value; progress goes to standard error.")]
@@ -82,6 +86,11 @@ def whole_numbers(option: str, text: str, most: int) -> tuple[int, ...]:
     return tuple(sorted({int(part) for part in parts}))
 
 
+def require_numbers(**options: object) -> None:
+    """The ranges of older versions of typer let NaN through, and no limit of NaN is ever reached."""
+    require_finite(**{name: value for name, value in options.items() if value != math.inf})
+
+
 def require_finite(**options: object) -> None:
     """A range with no upper end lets inf through."""
     for name, value in options.items():
@@ -118,7 +127,9 @@ def evaluator_options(
         cluster = connect(ray)
         fleet, present_gpu = {"ray": ray, "workers": cluster.cpus}, cluster.gpu
     present = None if chosen and estimate else present_gpu()
-    chosen = chosen or present or GPUS["gb300"]
+    if chosen and present and chosen != present and chosen.arch == present.arch:
+        print(f"The GPU here is a {present.name}, so times on a {chosen.name} are estimated.", file=sys.stderr)
+    chosen = present if present and chosen in (None, present) else chosen or GPUS["gb300"]
     measure = chosen == present and not estimate
     if accept_unknown and not (measure and (ray or find_sanitizer())):
         lacking = "compute-sanitizer on the PATH" if measure else f"a {chosen.name} in this machine, and no --estimate"

@@ -148,11 +148,11 @@ def _cache() -> str:
 
 def _gpu() -> str:
     from warpsmith.evaluators.measure import present_card
-    from warpsmith.hardware import gpu_for_arch
+    from warpsmith.hardware import gpu_for_card
 
     if not (card := present_card()):
         raise InputError("none, or no driver for CUDA 13")
-    return f"{card['count']} x {card['name']}: times are measured for {gpu_for_arch(card['arch'], card['name']).name}"
+    return f"{card['count']} x {card['name']}: times are measured for {gpu_for_card(card).name}"
 
 
 def _sanitizer() -> str:

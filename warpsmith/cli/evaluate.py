@@ -42,9 +42,7 @@ def evaluate(
             else {}
         )
         if baselines and "upstream" not in rivals and target.upstream():
-            terminal.say(
-                f"No upstream baseline: it needs Blackwell, and ${environment.VARIABLE} set to vLLM's Python.", "dim"
-            )
+            terminal.say(f"No upstream baseline: {environment.problem() or 'it needs Blackwell'}.", "dim")
         evaluator.on_progress = terminal.progress
         terminal.status(f"evaluating {target.name} for {options.gpu.arch}")
         verdict = evaluator.evaluate(candidate, full=full, seed=seed, rivals=rivals)

@@ -27,7 +27,7 @@ def export(
     ] = None,
     target: Annotated[list[str] | None, typer.Option(help="Only this target; repeatable.")] = None,
     allow_estimated: Annotated[
-        bool, typer.Option("--allow-estimated", help="Export kernels that have never run on a GPU.")
+        bool, typer.Option("--allow-estimated", help="Export variants that have never run on a GPU.")
     ] = False,
     gpu: common.GpuOption = None,
     estimate: common.EstimateOption = False,
@@ -50,8 +50,7 @@ def export(
         plan.require_fit(tp=tp, drafts=drafts, gpu=gpu and gpu.strip().lower())
         tp, drafts, gpu = tp or plan.tp, plan.drafts, gpu or plan.gpu
     tp, drafts = tp or 8, drafts or 0
-    counts = tuple(plan.rows) if plan else default_rows(drafts)
-    counts = counts if rows is None else common.whole_numbers("--rows", rows, MAX_ROWS)
+    counts = common.whole_numbers("--rows", rows, MAX_ROWS) if rows is not None else tuple(plan.rows) if plan else ()
     require_writable(out)
     targets = list(dict.fromkeys(name.lower() for name in target or TARGETS))
     if strangers := [name for name in targets if name not in TARGETS]:
@@ -64,7 +63,8 @@ def export(
     if run_dirs and not contenders:
         raise InputError(f"none of the runs is for {' or '.join(targets)}")
     options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
-    deployment = Deployment(gpu=options.gpu.name, arch=options.gpu.arch, tp=tp, drafts=drafts, rows=counts, model=model)
+    card, counts = options.gpu, counts or default_rows(drafts, options.gpu.arch)
+    deployment = Deployment(gpu=card.name, arch=card.arch, sms=card.sms, tp=tp, drafts=drafts, rows=counts, model=model)
     contenders = contenders or selection.built_in(targets if target else selection.default_targets(deployment))
 
     from warpsmith.cli.terminal import Terminal
@@ -76,18 +76,19 @@ def export(
             terminal.say(
                 f"The kernels of a whole layer do not fit this model, and are left out. {misfits[0]}", "yellow"
             )
-        exporter = Exporter(deployment, options, terminal.status, terminal.progress)
+        exporter = Exporter(deployment, options, terminal.status, terminal.progress, allow_estimated)
         contenders = selection.completed(contenders)
         for contender in contenders:
             if plan and not contender.approval:  # an approval is of a kernel with its own tiles
                 contender.candidate = plan.tiled(contender.target, contender.candidate)
-        wheel, manifest = exporter.export(contenders, out, allow_estimated, plan.entry() if plan else None)
+        wheel, manifest = exporter.export(contenders, out, plan.entry() if plan else None)
+    ran = {k.content: [v.ran_on_gpu for v in manifest.variants if v.kernel == k.content] for k in manifest.kernels}
     lines = [
-        [k.target, ", ".join(k.buckets), k.origin, k.content[:12], "yes" if k.ran_on_gpu else "never"]
+        [k.target, ", ".join(k.buckets), k.origin, k.content[:12], f"{sum(ran[k.content])} of {len(ran[k.content])}"]
         for k in manifest.kernels
     ]
     title = f"{len(manifest.variants)} variants for {deployment.gpu} at TP{tp} passed the gates"
-    terminal.table(title, ["target", "rows", "kernel", "hash", "run on a GPU"], lines)
+    terminal.table(title, ["target", "rows", "kernel", "hash", "variants run on a GPU"], lines)
     if count := sum(bool(variant.unchecked) for variant in manifest.variants):
         terminal.say(f"{count} of them: {UNCHECKED}", "yellow")
     terminal.say(f"\nWrote {wheel}\nInstall it beside vLLM, and add: --additional-config '{{\"warpsmith\": {{}}}}'")

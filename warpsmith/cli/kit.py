@@ -8,7 +8,7 @@ import typer
 
 from warpsmith.cli import common
 from warpsmith.files import read_text, require_writable, write_atomically
-from warpsmith.hardware import gpu_for_arch
+from warpsmith.hardware import gpu_for_card
 from warpsmith.kernels.target import find_target
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def _recalibrate(terminal: "Terminal", results: "Results") -> str | None:
         terminal.say(
             f"\nThe kit's {len(errors)} estimates were off by a median of {median:.0%}, and {worst:+.0%} at worst."
         )
-    gpu = gpu_for_arch(results.card["arch"], results.card["name"])
+    gpu = gpu_for_card(results.card)
     try:
         path = recalibrate(gpu, results.ceilings, results.card["name"], results.date)
     except (KeyError, ValueError) as error:

@@ -53,10 +53,9 @@ class Patches:
             noisy += [(name, torch.tensor(True), False) for name in floats if name not in domain.ranges]
 
         self._patches = list(_moved_indices(call, memory))
-        if filling != "stale":
-            self._patches += [
-                _noise(given[name], mask, *rest, filling, rng) for name, mask, *rest in noisy if mask.any()
-            ]
+        for name, mask, padding in noisy if filling != "stale" else ():
+            if mask.any():
+                self._patches.append(_noise(given[name], mask, padding, filling, rng))
         for patch in self._patches:
             patch.swap(memory)
 

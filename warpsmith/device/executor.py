@@ -71,7 +71,8 @@ def run_case(
     copies = copies_for_cold_l2(device, contract.moved_bytes(case))
     rotation = Rotation(device, Workload(contract, case, seed + 1), copies, team)
     rotation.begin_epoch()
-    graphs = {name: device.capture(partial(rotation.launch_all, bundle)) for name, bundle in passed.items()}
+    turns = {name: rotation.with_own_scratch() for name in passed}
+    graphs = {name: device.capture(partial(turns[name].launch_all, bundle)) for name, bundle in passed.items()}
     baselines = {}
     if with_torch:
         from warpsmith.device import torch_baseline
@@ -88,7 +89,7 @@ def run_case(
     for name, replay in graphs.items():
         rotation.begin_epoch()
         replay()
-        if problem := rotation.problem_in(rotation.count - 1) or rotation.problem_in(0):
+        if problem := turns[name].problem_in(rotation.count - 1) or turns[name].problem_in(0):
             results[name] = {"problem": f"after timing, in the CUDA graph: {problem}"}
     device.release()
     team.release()

@@ -1,6 +1,6 @@
 """Runs jobs in worker processes, so that a CUDA fault or a hang costs one job and poisons nothing.
 
-A job is JSON: `bundles` by contender, and either `ceilings`, or `contract`, `case`, `seed` and
+A job is JSON: `bundles` by contender, and either `ceilings`, or `contract`, `case`, `seed`, `sms` and
 perhaps `torch`. Paths are relative to a folder.
 """
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 Job = dict[str, Any]
 JOB_SECONDS = 120
+CODE_DIGITS = 24  # of a fingerprint, which name a bundle
 TORCHRUN = "WARPSMITH_TORCHRUN"
 """The variable that holds a command which starts {ranks} ranks, such as on {nodes} nodes with {per_node} each."""
 _LOCAL_TORCHRUN = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
@@ -36,18 +37,18 @@ SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 
 
 def store_bundle(folder: Path, bundle: Bundle) -> str:
-    write_atomically(folder / (path := f"bundles/{bundle.fingerprint()[:24]}.zip"), bundle.to_bytes())
+    write_atomically(folder / (path := f"bundles/{bundle.fingerprint()[:CODE_DIGITS]}.zip"), bundle.to_bytes())
     return path
 
 
-def case_job(folder: Path, contract: "Contract", case: "Case", bundles: dict[str, Bundle], seed: int) -> Job:
-    """Writes the files that the job needs into `folder`."""
+def case_job(folder: Path, contract: "Contract", case: "Case", bundles: dict[str, Bundle], seed: int, sms: int) -> Job:
+    """Writes the files that the job needs into `folder`. The bundles were compiled for `sms` SMs."""
     from warpsmith.contracts.captures import copy_to  # it loads torch
 
     write_atomically(folder / (path := f"contracts/{contract.content[:24]}/contract.py"), contract.source)
     copy_to((folder / path).parent, {name: file for name, file in contract.captures.items() if name == case.capture})
     stored = {name: store_bundle(folder, bundle) for name, bundle in bundles.items()}
-    return {"contract": path, "case": asdict(case), "seed": seed, "bundles": stored}
+    return {"contract": path, "case": asdict(case), "seed": seed, "sms": sms, "bundles": stored}
 
 
 def python_module(module: str, *arguments: str) -> list[str]:

@@ -31,8 +31,13 @@ def main(folder: Path) -> int:
     except (ImportError, OSError, RuntimeError) as error:
         print(f"error: no usable GPU: {error}", file=sys.stderr)
         return 2
-    if card.arch != plan["arch"]:
-        print(f"error: this kit is for {plan['arch']}, but the GPU is a {card.name} ({card.arch})", file=sys.stderr)
+    if (card.arch, card.sms) != (plan["arch"], plan["sms"]):
+        wanted, found = f"{plan['arch']} with {plan['sms']} SMs", f"{card.arch} with {card.sms}"
+        print(f"error: this kit is for {wanted}, but the GPU is a {card.name}: {found}.", file=sys.stderr)
+        print(
+            f"Write it again with another --gpu; one such as {plan['gpu']}-{card.sms}sm sets the count.",
+            file=sys.stderr,
+        )
         return 2
 
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

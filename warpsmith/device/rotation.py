@@ -1,5 +1,7 @@
 """Copies of one workload's buffers in one rank's device memory."""
 
+from copy import copy as shallow_copy
+
 import torch
 
 from warpsmith.bundle.format import Bundle
@@ -25,10 +27,24 @@ class Rotation:
                 size = self._spreads[name].span if name in self._spreads else buffer.size_bytes
                 self._size += size + -size % 256
         self._base = device.allocate(self._size * count)
+        self._scratch: dict[str, tuple[int, int]] = {}
         self._turns, self._turn = [self._armed_mailboxes() for _ in range(2)], 0
+
+    def with_own_scratch(self) -> "Rotation":
+        """For one of several kernels that take turns on these buffers. No gate gave it another's leavings."""
+        other = shallow_copy(self)
+        other._scratch = {}
+        for name, buffer in self.workload.buffers.items():
+            if buffer.role == "scratch":
+                pitch = buffer.size_bytes + -buffer.size_bytes % 256
+                other._scratch[name] = (base := self.device.allocate(pitch * self.count)), pitch
+                self.device.upload(base, torch.zeros(pitch, dtype=torch.uint8))
+                self._repeat(base, pitch)
+        return other
 
     def symbols(self, copy: int) -> dict[str, int]:
         addresses = {name: self._base + copy * self._size + offset for name, offset in self._offsets.items()}
+        addresses |= {name: base + copy * pitch for name, (base, pitch) in self._scratch.items()}
         return {**addresses, **self.workload.case.scalars, "rank": self._team.rank}
 
     def begin_epoch(self) -> None:
@@ -39,11 +55,7 @@ class Rotation:
         for name in self._offsets:
             for offset, run in self._runs(name, self._own(self.workload.copies(name))):
                 self.device.upload(self.symbols(0)[name] + offset, run)
-        filled = 1
-        while filled < self.count:
-            more = min(filled, self.count - filled)
-            self.device.copy(self._base + filled * self._size, self._base, more * self._size)
-            filled += more
+        self._repeat(self._base, self._size)
         self._team.everyones(None)  # every mailbox is armed before any rank sends
 
     def launch_all(self, bundle: Bundle) -> None:
@@ -56,12 +68,19 @@ class Rotation:
         """Rank 0 judges for all."""
         self.device.synchronize()
         self._team.everyones(None)
-        for name in (name for name in self._offsets if name not in self.workload.adopted):
+        for name in (name for name in self._offsets if name not in self.workload.adopted | self._scratch.keys()):
             self._fetch(name, self.workload.copies(name), self.symbols(copy)[name])
         for name in self._mailboxes:
             for rows, turn in zip(self.workload.copies(name).chunk(2), self._turns, strict=True):
                 self._fetch(name, rows, turn[name])
         return self._team.everyones(None if self._team.rank else self.workload.judge().problem)[0]
+
+    def _repeat(self, base: int, size: int) -> None:
+        filled = 1
+        while filled < self.count:
+            more = min(filled, self.count - filled)
+            self.device.copy(base + filled * size, base, more * size)
+            filled += more
 
     def _own(self, rows: torch.Tensor) -> torch.Tensor:
         return rows[self._team.rank % len(rows)]

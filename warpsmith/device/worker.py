@@ -21,6 +21,8 @@ def run_job(device: Device, team: Alone, folder: Path, job: dict[str, Any]) -> d
     bundles = {name: Bundle.from_bytes((folder / path).read_bytes()) for name, path in job["bundles"].items()}
     if job.get("ceilings"):
         return {"ceilings": ceilings.measure(device, bundles)}
+    if job["sms"] != device.card.sms:  # a grid that waits on itself could hang
+        raise RuntimeError(f"the kernel is for {job['sms']} SMs, and this {device.card.name} has {device.card.sms}")
     contract, case = Contract(folder / job["contract"]), Case(**job["case"])
     return {
         "contenders": executor.run_case(

@@ -137,6 +137,7 @@ class Evaluator:
             target=self.target.name, gpu=self.gpu.name, tier="full" if full else "quick", seed=seed,
             cases=[result.model_copy(update={"coverage": None}) for result in results], gates_version=GATES_VERSION,
             contract=digest(self.contract.source), counterexamples=len(kept), undeclared=self._undeclared(),
+            timing_model=self.timing_model,
             unreached=coverage.unreached_lines(reached) if passed and not candidate.upstream else [],
         )  # fmt: skip
 
@@ -267,6 +268,10 @@ class Evaluator:
         """Changes with anything but the candidate that a result depends on."""
         return digest(code_version(*GATE_CODE), asdict(self.gpu), self.contract.content)
 
+    @property
+    def timing_model(self) -> str:
+        return digest(self.version(), self.source)[:16]
+
     def space(self, candidate: Candidate) -> Space:
         return parse_space(candidate.space, SPACE, [case.dims for case in self.contract.cases])
 
@@ -338,4 +343,5 @@ class Evaluator:
         result = excuse_unknown(result) if self._accept_unknown else result
         if result.outcome != "pass":
             abandoned.set()
-        return with_counterexample(result, case, seed).model_copy(update={"hidden": case.hidden, "config": config})
+        of_the_case = {"hidden": case.hidden, "captured": bool(case.capture), "config": config}
+        return with_counterexample(result, case, seed).model_copy(update=of_the_case)

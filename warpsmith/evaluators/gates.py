@@ -96,11 +96,10 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
             findings = emulate(machine, bundle, calls, candidate.complete_at_launch)
         except BundleError as error:
             return result.stopped("compile", "fail", str(error))
-        if traced and case.quick:
+        if traced:
             result.census = census(
-                (step.opcode, step.line * (step.file == KERNEL))
-                for each in machine.launches if each.traced for step in each.program.steps
-            )  # fmt: skip
+                step for each in machine.launches[: len(bundle.launches)] for step in each.program.steps
+            )
         result.findings = findings or result.findings
         if (verdict := verdict_of(findings)) != "clean":
             result.call = _which(case, range(epoch, epoch + len(calls)))

@@ -11,12 +11,21 @@ from typing import Any, Protocol
 
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case, Contract
-from warpsmith.device.jobs import SANITIZER_TOOLS, Job, case_job, python_module, ranks_of, run_jobs, run_sanitized
+from warpsmith.device.jobs import (
+    CODE_DIGITS,
+    SANITIZER_TOOLS,
+    Job,
+    case_job,
+    python_module,
+    ranks_of,
+    run_jobs,
+    run_sanitized,
+)
 from warpsmith.device.rounds import median_interval
 from warpsmith.errors import InputError
 from warpsmith.evaluators.gates import check_floor
 from warpsmith.evaluators.verdict import CaseResult, Timing
-from warpsmith.hardware import Gpu, gpu_for_arch
+from warpsmith.hardware import Gpu, gpu_for_card
 
 CANDIDATE = "candidate"
 
@@ -32,7 +41,7 @@ def present_card() -> dict[str, Any] | None:
 def present_gpu() -> Gpu | None:
     """The GPU of this machine, if it has one that we compile for."""
     with contextlib.suppress(InputError):
-        return gpu_for_arch(card["arch"], card["name"]) if (card := present_card()) else None
+        return gpu_for_card(card) if (card := present_card()) else None
     return None
 
 
@@ -64,11 +73,11 @@ def on_device(
     with tempfile.TemporaryDirectory() as name:
         for case, each, result in zip(cases, bundles, passed, strict=True):
             if result.unchecked and (
-                stopped := _sanitize(cards, Path(name), contract, case, each[CANDIDATE], result, seed)
+                stopped := _sanitize(cards, Path(name), gpu, contract, case, each[CANDIDATE], result, seed)
             ):
                 return [stopped]
         jobs = [
-            case_job(Path(name), contract, case, each, case.seed_from(seed))
+            case_job(Path(name), contract, case, each, case.seed_from(seed), gpu.sms)
             for case, each in zip(cases, bundles, strict=True)
         ]
         with contextlib.closing(cards.run(Path(name), jobs)) as replies:
@@ -82,7 +91,9 @@ def on_device(
     return results
 
 
-def measured_timing(case: str, floor_us: float, hardware: str, contenders: Mapping[str, Any], name: str) -> Timing:
+def measured_timing(
+    case: str, floor_us: float, gpu: Gpu, contenders: Mapping[str, Any], name: str, code: str
+) -> Timing:
     """The time of one contender, with the others that were timed beside it as baselines."""
     samples = {other: each["samples_us"] for other, each in contenders.items() if "samples_us" in each}
     us, interval = median_interval(own := samples.pop(name))
@@ -94,7 +105,9 @@ def measured_timing(case: str, floor_us: float, hardware: str, contenders: Mappi
         us=us,
         floor_us=floor_us,
         source="measured",
-        hardware=hardware,
+        hardware=gpu.name,
+        card=gpu.card,
+        code=code[:CODE_DIGITS],
         interval_us=interval,
         baselines={other: median_interval(times)[0] for other, times in samples.items()},
         speedup_intervals={other: median_interval(ratios)[1] for other, ratios in speedups.items()},
@@ -102,10 +115,10 @@ def measured_timing(case: str, floor_us: float, hardware: str, contenders: Mappi
 
 
 def _sanitize(
-    cards: Cards, folder: Path, contract: Contract, case: Case, bundle: Bundle, result: CaseResult, seed: int
+    cards: Cards, folder: Path, gpu: Gpu, contract: Contract, case: Case, bundle: Bundle, result: CaseResult, seed: int
 ) -> CaseResult | None:
     """In place of the emulator's check. Returns the result only if that stops it."""
-    job = case_job(folder, contract, replace(case, timed=False), {CANDIDATE: bundle}, seed)
+    job = case_job(folder, contract, replace(case, timed=False), {CANDIDATE: bundle}, seed, gpu.sms)
     for tool in SANITIZER_TOOLS:
         reply = cards.sanitized(folder, job, tool)
         if problem := reply.get("sanitizer") or reply.get("kernel_fault"):
@@ -131,5 +144,5 @@ def _with_reply(gpu: Gpu, floor_us: float, result: CaseResult, reply: Mapping[st
             return result.stopped("time", "error", f"the baseline {name!r} fails on the GPU: {contender['problem']}")
     if "samples_us" not in contenders[CANDIDATE]:
         return result
-    timing = measured_timing(result.case, floor_us, gpu.name, contenders, CANDIDATE)
+    timing = measured_timing(result.case, floor_us, gpu, contenders, CANDIDATE, result.fingerprint)
     return check_floor(result.model_copy(update={"timing": timing}))

@@ -3,7 +3,6 @@
 import ast
 import functools
 import itertools
-import json
 import keyword
 import math
 import threading
@@ -14,7 +13,6 @@ import pydantic
 import simpleeval
 
 from warpsmith.errors import InputError, unknown
-from warpsmith.hardware import GPUS
 from warpsmith.schema import line_of, parse_toml
 
 Value = bool | int | float | str
@@ -109,21 +107,3 @@ def parse_space(text: str, where: str, shapes: Iterable[Mapping[str, int]]) -> S
         if broken:
             raise fail(f"the defaults break the constraint {broken!r} at {dict(dims)}", broken)
     return space
-
-
-def parse_tuned(text: str, where: str) -> dict[str, Any]:
-    """A tuned.json: by GPU, then bucket. A name that nothing would ever look up is an error."""
-    try:
-        tuned = json.loads(text)
-        if not all(isinstance(entry["config"], dict) for buckets in tuned.values() for entry in buckets.values()):
-            raise TypeError("a config is not an object")
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{where} is not a file that `warpsmith tune` wrote: {error!r}") from None
-    for gpu, buckets in tuned.items():
-        if gpu.lower() not in GPUS:
-            raise InputError(f"{where}:{line_of(text, [gpu])}: {unknown('GPU', gpu, GPUS)}")
-        if gpu != gpu.lower() and gpu.lower() in tuned:
-            raise InputError(f"{where}:{line_of(text, [gpu])}: {gpu} is given twice")
-        for bucket in buckets.keys() - BUCKETS.keys():
-            raise InputError(f"{where}:{line_of(text, [gpu, bucket])}: {unknown('row bucket', bucket, BUCKETS)}")
-    return {gpu.lower(): buckets for gpu, buckets in tuned.items()}

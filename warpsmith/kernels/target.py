@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from warpsmith.errors import InputError, unknown
 from warpsmith.files import digest, read_text
+from warpsmith.hardware import relatives
 from warpsmith.upstream import environment
 
 if TYPE_CHECKING:
@@ -59,14 +60,20 @@ class Candidate:
 
     @classmethod
     def from_files(cls, files: Mapping[str, str], where: str = TUNED) -> "Candidate":
-        from warpsmith.kernels.space import parse_tuned
+        from warpsmith.kernels.tuned import parse_tuned
 
         return cls(files[KERNEL], files[SPACE], parse_tuned(files.get(TUNED, "{}"), where))
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Candidate":
-        names = [KERNEL, SPACE] + [TUNED] * (folder / TUNED).exists()
-        return cls.from_files({name: read_text(folder / name) for name in names}, str(folder / TUNED))
+        """A person may have typed its tuned values, so they are checked against the space."""
+        from warpsmith.kernels.space import parse_space
+        from warpsmith.kernels.tuned import checked
+
+        files = {name: read_text(folder / name) for name in [KERNEL, SPACE] + [TUNED] * (folder / TUNED).exists()}
+        if not (own := cls.from_files(files, where := str(folder / TUNED))).tuned:
+            return own
+        return replace(own, tuned=checked(files[TUNED], where, parse_space(own.space, str(folder / SPACE), [])))
 
     def files(self) -> dict[str, str]:
         return {KERNEL: self.kernel, SPACE: self.space, TUNED: json.dumps(self.tuned, indent=1, sort_keys=True) + "\n"}
@@ -77,7 +84,8 @@ class Candidate:
         return digest(self.files())
 
     def tuned_for(self, gpu: str, bucket: str) -> Mapping[str, Any]:
-        return dict(self.tuned.get(gpu, {}).get(bucket, {}).get("config", {}))
+        entries = (self.tuned.get(name, {}).get(bucket) for name in relatives(gpu))
+        return next((dict(entry["config"]) for entry in entries if entry), {})
 
     def config(self, gpu: str, dims: Mapping[str, int]) -> "Config":
         from warpsmith.kernels.space import bucket_of, parse_space
@@ -122,7 +130,7 @@ class Target:
 
     def upstream_for(self, arch: str) -> Candidate | None:
         """If it can be compiled here."""
-        return self.upstream() if arch in environment.ARCHITECTURES and environment.vllm_python() else None
+        return self.upstream() if arch in environment.ARCHITECTURES and not environment.problem() else None
 
     def upstream(self) -> Candidate | None:
         """Only for a built-in contract, or a run's copy of one. It serves the timed cases."""

@@ -10,8 +10,8 @@ from warpsmith.serving.model_shape import ModelShape
 
 VLLM_VERSION = "0.35.0"
 MAX_ROWS = 64
-CAPTURE_SIZES = (1, 2, 4, *range(8, MAX_ROWS + 1, 8))
-"""The row counts that vLLM captures graphs for by default, and pads each step to."""
+_BLACKWELL_REQUESTS = (*range(1, 7), *range(8, 16, 2), *range(16, 48, 4), *range(48, MAX_ROWS + 1, 8))
+_HOPPER_ROWS = (1, 2, 4, *range(8, MAX_ROWS + 1, 8))
 ATTN_RES, KDA = STOCK_TARGETS = ("attn_res", "kda_decode")
 """They fit models of other sizes too, and have seams on vLLM's stock path."""
 PROJECTION, MLA = "projection", "mla_decode"
@@ -55,6 +55,8 @@ def seams_of(targets: Iterable[str]) -> list[str]:
 class Deployment(pydantic.BaseModel, frozen=True, extra="forbid"):
     gpu: str
     arch: str
+    sms: int | None = None
+    """That its kernels were compiled for. The first format did not say."""
     tp: pydantic.PositiveInt
     drafts: int = pydantic.Field(ge=0, le=7)
     rows: tuple[int, ...]
@@ -137,7 +139,14 @@ class Deployment(pydantic.BaseModel, frozen=True, extra="forbid"):
         return [(saved, saved if writes else -1, layer > 0), (saved + writes, -1, not writes)]
 
 
-def default_rows(drafts: int, capture_sizes: Iterable[int] = CAPTURE_SIZES) -> tuple[int, ...]:
-    """With speculation, vLLM rounds each capture size up to whole requests."""
-    rounded = {size + -size % (drafts + 1) for size in capture_sizes}
-    return tuple(sorted(rows for rows in rounded if rows <= MAX_ROWS))
+def default_rows(drafts: int, arch: str) -> tuple[int, ...]:
+    """Of the decode graphs that vLLM captures by default, and pads each step to.
+
+    On Blackwell it counts them in requests. On Hopper it rounds row counts up to whole requests, and with speculation
+    adds the same numbers of requests.
+    """
+    tokens = drafts + 1
+    requests = (
+        _BLACKWELL_REQUESTS if arch.startswith("sm_10") else (*_HOPPER_ROWS, *(-(-n // tokens) for n in _HOPPER_ROWS))
+    )
+    return tuple(sorted({count * tokens for count in requests if count * tokens <= MAX_ROWS}))

@@ -9,6 +9,7 @@ from typing import Any
 
 from warpsmith import __version__
 from warpsmith.contracts.search import variant_cases
+from warpsmith.device.jobs import CODE_DIGITS
 from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.evaluator import Evaluator, Options
@@ -31,25 +32,24 @@ class Exporter:
         options: Options,
         status: Callable[[str], None],
         progress: Callable[[int, int], None],
+        allow_estimated: bool,
     ) -> None:
+        self._allow_estimated = allow_estimated
         self._deployment, self._options, self._status, self._progress = deployment, options, status, progress
         self._kernels: list[Kernel] = []
         self._variants: list[Variant] = []
         self._files = plugin_code()
 
     def export(
-        self, contenders: Sequence[Contender], folder: Path, allow_estimated: bool, draft: dict[str, Any] | None = None
+        self, contenders: Sequence[Contender], folder: Path, draft: dict[str, Any] | None = None
     ) -> tuple[Path, Manifest]:
         targets = list(dict.fromkeys(contender.target for contender in contenders))
         if misfits := [problem for target in targets for problem in self._deployment.misfits(target)]:
             raise InputError("the kernels do not fit this model:\n  " + "\n  ".join(misfits))
         for target in targets:
             own = [contender for contender in contenders if contender.target == target]
-            if not (allow_estimated or self._options.measure or any(contender.measured for contender in own)):
-                raise InputError(
-                    f"{own[0].origin} has never run on a GPU. Measure it with `warpsmith kit`, "
-                    "export on a machine that has the GPU, or pass --allow-estimated"
-                )
+            if not (self._options.measure or any(contender.measured for contender in own)):
+                self._require_consent(f"{own[0].origin} has never run on a GPU")
         for target in targets:
             # Always the built-in contract: it is the one that the plugin's seam keeps.
             with Evaluator(find_target(target), self._options) as evaluator:
@@ -65,6 +65,10 @@ class Exporter:
             files={path: hashlib.sha256(data).hexdigest() for path, data in self._files.items()},
         )
         return write_wheel(folder, manifest, self._files), manifest
+
+    def _require_consent(self, problem: str) -> None:
+        if not self._allow_estimated:
+            raise InputError(f"{problem}. Export on a machine that has the GPU, or pass --allow-estimated")
 
     def _add_target(self, evaluator: Evaluator, contenders: list[Contender]) -> None:
         runs = dict.fromkeys(contender.run for contender in contenders)
@@ -103,7 +107,7 @@ class Exporter:
         self._kernels.append(
             Kernel(
                 target=contender.target, content=content, folder=folder, buckets=[], origin=contender.origin,
-                approval=contender.approval, ran_on_gpu=bool(contender.measured), verdict=summary,
+                approval=contender.approval, ran_on_gpu=True, verdict=summary,
             )
         )  # fmt: skip
         return self._kernels[-1]
@@ -111,6 +115,10 @@ class Exporter:
     def _add_variants(self, evaluator: Evaluator, contender: Contender, shapes: list[Dims]) -> None:
         candidate, seed = contender.candidate, evaluator.seed_for(contender.candidate)
         groups = [variant_cases(evaluator.contract, dims, seed) for dims in shapes]
+        if evaluator.source != "measured" and not self._allow_estimated:  # before the gates, which take long
+            for timed, *_ in groups:
+                if evaluator.bundle(candidate, timed).fingerprint()[:CODE_DIGITS] not in contender.measured_code:
+                    self._require_consent(f"{contender.origin} has run on a GPU, but not its variant {timed.name}")
         results = evaluator.check(candidate, [case for group in groups for case in group], seed)
         _require_pass(contender, results)
         _require_pass(contender, [*results, *evaluator.check_stores(candidate, results, seed, None, full=False)])
@@ -119,15 +127,17 @@ class Exporter:
             own, bundle = [next(remaining) for _ in cases], evaluator.bundle(candidate, cases[0])
             if {result.fingerprint for result in own} != {bundle.fingerprint()}:
                 raise GateFailure(f"{contender.origin} compiled to other code for {cases[0].name} than was checked")
-            self._files[path := f"bundles/{bundle.fingerprint()[:24]}.zip"] = bundle.to_bytes()
+            self._files[path := f"bundles/{bundle.fingerprint()[:CODE_DIGITS]}.zip"] = bundle.to_bytes()
             timing = next(result.timing for result in own if result.timing)
+            ran = timing.source == "measured" or bundle.fingerprint()[:CODE_DIGITS] in contender.measured_code
+            next(kernel for kernel in self._kernels if kernel.content == candidate.content).ran_on_gpu &= ran
             self._variants.append(
                 Variant(
                     target=contender.target, dims=dims, config=own[0].config, kernel=candidate.content, bundle=path,
                     verdict="pass", seed=seed, cases=[case.name for case in cases],
                     worst_error=max(result.worst_error or 0 for result in own),
                     triggers_early=any(result.triggers_early for result in own), time=Time(**timing.model_dump()),
-                    unchecked=sorted({what for result in own for what in result.unchecked}),
+                    unchecked=sorted({what for result in own for what in result.unchecked}), ran_on_gpu=ran,
                 )
             )  # fmt: skip
 

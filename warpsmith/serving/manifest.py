@@ -14,7 +14,7 @@ from warpsmith.errors import InputError
 from warpsmith.files import digest
 from warpsmith.serving.deployment import Deployment, Dims, seams_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PACKAGE = "warpsmith_vllm"
 MANIFEST = "manifest.json"
 
@@ -38,6 +38,7 @@ class Kernel(pydantic.BaseModel):
     approval: dict[str, Any] | None
     """None for a built-in kernel."""
     ran_on_gpu: bool
+    """Every one of its variants has."""
     verdict: dict[str, Any]
 
 
@@ -53,6 +54,8 @@ class Variant(pydantic.BaseModel):
     worst_error: float
     triggers_early: bool
     time: Time
+    ran_on_gpu: bool
+    """This very code has, in the export, in its run or in a kit."""
     unchecked: list[str] = []
     """What the emulator could not run. Such a variant passed only the GPU's numerics and compute-sanitizer."""
 
@@ -76,6 +79,14 @@ class Manifest(pydantic.BaseModel):
         return {"id": digest(fields), **fields}
 
 
+def _by_variant(fields: dict[str, Any]) -> dict[str, Any]:
+    """The first format marked a whole kernel as run for any one case. Only a variant's own measured time shows it."""
+    variants = [each | {"ran_on_gpu": each["time"]["source"] == "measured"} for each in fields["variants"]]
+    never = {each["kernel"] for each in variants if not each["ran_on_gpu"]}
+    kernels = [each | {"ran_on_gpu": each["content"] not in never} for each in fields["kernels"]]
+    return fields | {"variants": variants, "kernels": kernels}
+
+
 class Export:
     """An installed export's package folder, or the same folder inside its wheel."""
 
@@ -87,13 +98,13 @@ class Export:
             raise
         except (ValueError, TypeError) as error:
             raise InputError(f"{root / MANIFEST} is truncated or damaged: {error}") from None
-        if fields.get("format") != FORMAT_VERSION:
+        if fields.get("format") not in range(1, FORMAT_VERSION + 1):
             raise InputError(f"{root / MANIFEST} has format {fields.get('format')}, which needs another warpsmith")
         self.id: str = fields.pop("id", "")
         if self.id != digest(fields):
             raise InputError(f"{root / MANIFEST} was edited after the export: its contents do not match its id")
         try:
-            self.manifest = Manifest.model_validate(fields)
+            self.manifest = Manifest.model_validate(_by_variant(fields) if fields["format"] == 1 else fields)
         except pydantic.ValidationError as error:
             raise InputError(f"{root / MANIFEST}: {error.errors()[0]['loc']}: {error.errors()[0]['msg']}") from None
 

@@ -1,7 +1,7 @@
 """Which candidates may be exported, and which of them is the best for each bucket of row counts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class Contender:
     estimated: list[Timing] = field(default_factory=list)
     run: Path | None = None
     """The folder that has its counterexamples."""
+    measured_code: set[str] = field(default_factory=set)
+    """The beginnings of the fingerprints of those of its bundles that have run on a GPU."""
 
 
 def built_in(targets: Sequence[str]) -> list[Contender]:
@@ -67,9 +69,8 @@ def approved(run: Run, gpu: str) -> list[Contender]:
             refusals.append(f"; {entry.id} is approved, but {failure}")
             continue
         origin, measured = f"{entry.id} of run {run.header.id}", run.measured_timings(entry)
-        contenders.append(
-            Contender(run.header.target, run.candidate(entry), origin, decision.model_dump(), measured, run=run.folder)
-        )
+        contender = Contender(run.header.target, run.candidate(entry), origin, decision.model_dump(), measured)
+        contenders.append(replace(contender, run=run.folder, measured_code=run.measured_code(entry)))
     if not contenders:
         advice = "".join(refusals) or f"; approve one with `warpsmith review {run.folder} --approve ID`"
         raise InputError(f"{run.folder} has no approved candidate that passes{advice}")

@@ -37,7 +37,7 @@ def plugin_code() -> dict[str, bytes]:
 def write_wheel(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Path:
     """The wheel appears whole or not at all. Equal contents give equal bytes."""
     sealed, deployment = manifest.sealed(), manifest.deployment
-    version = f"{__version__}+{deployment.gpu}.tp{deployment.tp}.x{sealed['id'][:12]}"
+    version = f"{__version__}+{deployment.gpu.replace('-', '.')}.tp{deployment.tp}.x{sealed['id'][:12]}"
     info = f"{PACKAGE}-{version}.dist-info"
     members = {f"{PACKAGE}/{path}": data for path, data in files.items()}
     texts = {

@@ -22,17 +22,28 @@ _PACKAGES = ("vllm", "quack-kernels", "nvidia-cutlass-dsl")
 
 
 def vllm_python() -> Path | None:
-    """The interpreter that the variable names, or the one that `make test-vllm` sets up in a checkout."""
+    """The interpreter that the variable names, or the one that `make test-vllm` has set up whole in a checkout."""
     if (named := os.environ.get(VARIABLE)) is not None:
         return Path(named).expanduser().absolute() if named else None
-    return own if (own := Path(__file__).parents[2] / ".venv-vllm/bin/python").exists() else None
+    own = Path(__file__).parents[2] / ".venv-vllm"
+    return own / "bin/python" if (own / "installed").exists() else None
+
+
+def problem() -> str | None:
+    """Why upstream's kernels cannot be compiled here. They are optional, so this stops nothing else."""
+    try:
+        if python := vllm_python():
+            versions(python)
+    except InputError as error:
+        return str(error)
+    return None if python else f"${VARIABLE} does not name vLLM's Python"
 
 
 @cache
 def versions(python: Path) -> str:
     code = f"from importlib.metadata import version; print(*map(version, {_PACKAGES}))"
     try:
-        found = subprocess.run([python, "-I", "-c", code], capture_output=True, text=True, check=True).stdout.strip()
+        found = subprocess.run([python, "-EP", "-c", code], capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         raise InputError(f"{python} is not a Python with vLLM installed; check ${VARIABLE}") from None
     if found.split("+")[0].split()[0] != "0.35.0":

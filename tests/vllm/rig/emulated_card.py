@@ -32,6 +32,7 @@ def _on_every_rank(tensor, ranks):
 
 class EmulatedCard:
     arch = staticmethod(lambda: "sm_103a")
+    product = staticmethod(lambda: ("Emulated GPU", int(os.environ.get("RIG_SMS", 152))))
 
     def __init__(self):
         self._loaded, self._seen, self._symmetric = set(), set(), None

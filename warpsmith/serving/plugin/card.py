@@ -22,6 +22,12 @@ class Card:
             return None
         return "sm_{}{}a".format(*torch.cuda.get_device_capability())
 
+    @staticmethod
+    def product() -> tuple[str, int]:
+        """Its name, and how many SMs it has."""
+        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+        return properties.name, properties.multi_processor_count
+
     def load(self, bundle: Bundle) -> None:
         self._launcher.load(bundle)
 

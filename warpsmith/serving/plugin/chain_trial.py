@@ -31,12 +31,12 @@ class ChainSeam:
     def trial(self, step: Step) -> Iterator[Trial]:
         """Each of our layers starts from the input that upstream's had, so a difference does not grow with depth."""
         executor = self._executor
-        attentions = {"kda": list[Any](), "mla": list[Any]()}
+        layers = {"kda": list[Any](), "mla": list[Any]()}
         for each in executor.attention.values():
-            attentions[each.kind].append(each.layer.self_attn)
-        states = kda.Twin(attentions["kda"][:1], step)
-        pages = mla.Twin(attentions["mla"][0].kv_cache, step, executor.max_context)
-        plan, embedded = self._plan(step, states, pages), states.random(step.rows, HIDDEN)
+            layers[each.kind].append(each.layer)
+        states = kda.Twin([layers["kda"][0].self_attn], step)
+        pages = [mla.Twin(layer, step, executor.max_context, len(layers["mla"])) for layer in layers["mla"]]
+        plan, embedded = self._plan(step, states, pages[0]), states.random(step.rows, HIDDEN)
         theirs = embedded.new_empty(len(executor.layers), 2, step.rows, HIDDEN)
 
         def whole_step() -> Any:
@@ -57,14 +57,17 @@ class ChainSeam:
                 result = whole_step()
             out, streams = result if isinstance(result, tuple) else (result, [])
             results = {f"input of layer {index}": each for index, each in enumerate(seen)}
-            return results | states.results([out, *streams]) | {"MLA cache entry": pages.new_entries()}
+            entries = torch.cat([twin.new_entries() for twin in pages])
+            return results | states.results([out, *streams]) | {"MLA cache entry": entries}
 
         def reset() -> None:
             states.reset()
-            pages.reset()
+            for twin in pages:
+                twin.reset()
 
-        twins = {"kda": states.caches, "mla": pages.cache}
-        with _replaced(*((each, "kv_cache", twins[kind]) for kind in twins for each in attentions[kind])):
+        caches = [states.caches] * len(layers["kda"]) + [twin.cache for twin in pages]
+        owners = [layer.self_attn for layer in (*layers["kda"], *layers["mla"])]
+        with _replaced(*((owner, "kv_cache", cache) for owner, cache in zip(owners, caches, strict=True))):
             yield Trial(reset, run, whole_step, FP8_SLACK)
 
     def _plan(self, step: Step, states: kda.Twin, pages: mla.Twin) -> Any:

@@ -6,11 +6,11 @@ import torch
 
 from warpsmith.serving.deployment import MLA, Step
 from warpsmith.serving.plugin.board import Board, Call
-from warpsmith.serving.plugin.weights import misfit
+from warpsmith.serving.plugin.weights import HIDDEN, input_projection, misfit
 
 Tensor = torch.Tensor
 PAGE, ENTRY, LATENT, Q_RANK, MOST_SPLITS = 64, 576, 512, 1536, 160
-_TRIAL_CONTEXT, _TRIAL_TOKENS = 1 << 15, 1 << 18
+_TRIAL_CONTEXT, _TRIAL_TOKENS, _ALL_LAYERS_TOKENS, _E4M3_MAX = 1 << 15, 1 << 18, 1 << 20, 448
 
 
 class Core:
@@ -69,19 +69,40 @@ def obstacle(attention: Any) -> str | None:
     return problem or misfit("q_b_proj", attention.q_b_proj.weight, heads * 192, Q_RANK)
 
 
-class Twin:
-    """A cache like the bound one in memory of its own, with requests of one length, and their metadata."""
+def projected_tokens(layer: Any, count: int, rng: torch.Generator) -> Tensor:
+    """What this layer's own norm and input projection make of random tokens."""
+    weight = input_projection(layer.self_attn)
+    normed = torch.randn(count, HIDDEN, generator=rng).to(weight) * layer.input_layernorm.weight
+    return normed.to(weight.dtype) @ weight.T
 
-    def __init__(self, bound: Tensor, step: Step, max_context: int) -> None:
+
+def cache_entries(layer: Any, count: int, rng: torch.Generator) -> Tensor:
+    """As the layer would store them. Larger ones would sharpen the softmax, which magnifies each rounding to FP8."""
+    attention = layer.self_attn
+    latent, unrotated = projected_tokens(layer, count, rng)[:, Q_RANK : Q_RANK + ENTRY].float().split(LATENT, 1)
+    normed = torch.nn.functional.rms_norm(latent, (LATENT,), attention.kv_a_layernorm.weight.float(), 1e-5)
+    entries = torch.cat([normed, unrotated], 1) / attention._k_scale_float
+    return entries.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+class Twin:
+    """A cache like a layer's bound one in memory of its own, with requests of one length, and their metadata.
+
+    The twins of the `layers` that take part in one trial have the same metadata.
+    """
+
+    def __init__(self, layer: Any, step: Step, max_context: int, layers: int = 1) -> None:
+        bound = layer.self_attn.kv_cache
         rng, device = torch.Generator().manual_seed(step.rows), bound.device
-        length = max(step.tokens, min(max_context, _TRIAL_CONTEXT, _TRIAL_TOKENS // step.requests))
+        tokens = min(_TRIAL_TOKENS, _ALL_LAYERS_TOKENS // layers)
+        length = max(step.tokens, min(max_context, _TRIAL_CONTEXT, tokens // step.requests))
         pages = -(-length // (2 * PAGE)) * 2  # vLLM's tables cover whole blocks of 128 tokens
         table = 1 + torch.randperm(step.requests * pages, generator=rng).view(step.requests, pages)
         positions = torch.arange(length - step.tokens, length)
         self.slots = (table[:, positions // PAGE] * PAGE + positions % PAGE).flatten().to(device)
         self.table = table.to(device, torch.int32)
         self.lengths = torch.full((step.requests,), length, dtype=torch.int32, device=device)
-        entries = torch.randn(1021, ENTRY, generator=rng).to(torch.float8_e4m3fn).view(torch.uint8).to(device)
+        entries = cache_entries(layer, min(1021, step.requests * length), rng).view(torch.uint8)
         chosen = torch.randint(len(entries), (1 + table.numel(), PAGE), generator=rng).to(device)
         self._bytes = entries[chosen]
         self.cache = self._bytes.view(bound.dtype)

@@ -111,9 +111,9 @@ class ProjectionSeam:
 class MlaProvider:
     """The first of upstream's cores plans the step for the others, so all of them run or none does."""
 
-    def __init__(self, board: Board, attention: Any, replaced: Any) -> None:
-        self._board, self._replaced = board, replaced
-        self.attention, self.ours = attention, mla.Core(board, attention)
+    def __init__(self, board: Board, layer: Any, replaced: Any) -> None:
+        self._board, self._replaced, self.layer = board, replaced, layer
+        self.attention, self.ours = layer.self_attn, mla.Core(board, layer.self_attn)
 
     def prepare_cache(self, cache: Tensor) -> None:
         self._replaced.prepare_cache(cache)
@@ -137,13 +137,9 @@ class MlaSeam:
     @contextlib.contextmanager
     def trial(self, step: Step) -> Iterator[Trial]:
         provider, rng = self._providers[0], torch.Generator().manual_seed(step.rows)
-        twin, weight = (
-            mla.Twin(provider.attention.kv_cache, step, self._max_context),
-            provider.attention.q_b_proj.weight,
-        )
-        width = 128 * provider.attention.num_local_heads
-        projected = torch.randn(step.rows, mla.Q_RANK + mla.ENTRY + width, generator=rng).to(weight)
-        out = projected.new_empty(step.rows, width)
+        twin = mla.Twin(provider.layer, step, self._max_context)
+        projected = mla.projected_tokens(provider.layer, step.rows, rng)
+        out = projected.new_empty(step.rows, 128 * provider.attention.num_local_heads)
 
         def call() -> None:
             indices = {"slots": twin.slots, "block_table": twin.table, "lengths": twin.lengths}

@@ -18,6 +18,8 @@ class Settings(pydantic.BaseModel, extra="forbid", strict=True):
 
     targets: list[str] | None = None
     pin: list[str] | None = None
+    race: bool = False
+    """Keep only what is faster on this replica. Replicas may then choose differently, and give different bits."""
 
 
 class UnmetRequirements(ValueError):
@@ -47,6 +49,11 @@ def require(config: Any, on_worker: bool = True) -> tuple[Export, Settings]:
     deployment = export.manifest.deployment
     if on_worker and (arch := card.Card.arch()) != deployment.arch:
         problems.append(f"this export is for {deployment.gpu} ({deployment.arch}), and the GPU is {arch or 'missing'}")
+    elif on_worker and (product := card.Card.product())[1] != deployment.sms:  # a grid that waits on itself could hang
+        problems.append(
+            f"this export is for {deployment.gpu} with {deployment.sms} SMs, and this {product[0]} has {product[1]}; "
+            "export again with that --gpu"
+        )
     if problems:
         raise UnmetRequirements(problems)
     return export, settings

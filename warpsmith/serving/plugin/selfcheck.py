@@ -24,6 +24,7 @@ Results = dict[str, torch.Tensor]
 MAX_NORM_ERROR, MAX_ELEMENT_ERROR = 2**-5, 2**-4
 FP8_SLACK = 4  # where the sides round to FP8 in different places: each such rounding is off by up to 6%
 WRONG, UNCHECKED, MISLAID = FAULTS = ("WRONG NUMBERS", "the check failed", "the tensors are laid out otherwise")
+KEPT = "NOT FASTER than vLLM's, and kept so that replicas agree"
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ class Outcome(NamedTuple):
 
 
 def choose(board: Board, seams: Sequence[Seam], config: Any) -> dict[str, Outcome]:
-    """Switches on what wins on every rank, and logs it."""
+    """Switches on what is right on every rank, and logs it.
+
+    Unless it is told to race, no clock has a say, so every replica of a deployment makes the same choices.
+    """
     if len(set(everyones((board.export.id, board.settings.model_dump_json())))) > 1:
         raise UnmetRequirements(["the ranks have different exports installed, or different settings"])
     with torch.no_grad():
@@ -59,17 +63,24 @@ def choose(board: Board, seams: Sequence[Seam], config: Any) -> dict[str, Outcom
     agreed = {name: _agree([outcomes[name] for outcomes in ranks]) for name in own}
     if refused := [name for name in board.settings.pin or () if not agreed[name].used]:
         raise UnmetRequirements([f"{name} is pinned, but: {'; '.join(agreed[name][1:])}" for name in refused])
+    if not board.settings.race and (open_ := [name for name, each in agreed.items() if each.reason == UNCHECKED]):
+        advice = "Other replicas may use it. Start again, or leave it out of targets or pin on all of them"
+        raise UnmetRequirements([f"the check of {name} failed: {agreed[name].detail}. {advice}" for name in open_])
     board.active = {name for name, outcome in agreed.items() if outcome.used}
     board.launches.clear()
     board.free_unused()
     if get_tp_group().rank_in_group == 0:
-        (logger.info if board.active else logger.warning)("%s", _summary(board, agreed))
+        calm = board.active and not any(outcome.reason == KEPT for outcome in agreed.values())
+        (logger.info if calm else logger.warning)("%s", _summary(board, agreed, config))
     return agreed
 
 
+def _tokens_verified(config: Any) -> int:
+    return int(1 + (config.speculative_config.num_speculative_tokens if config.speculative_config else 0))
+
+
 def _judge_all(board: Board, seams: dict[str, Seam], config: Any) -> Iterator[tuple[str, Outcome]]:
-    settings, mode = board.settings, unverified_mode(config)
-    verified = 1 + (config.speculative_config.num_speculative_tokens if config.speculative_config else 0)
+    settings, mode, verified = board.settings, unverified_mode(config), _tokens_verified(config)
     for target in board.seams:
         steps = {choice_name(target, step): step for step in reversed(board.deployment.steps())}
         for name, step in sorted(steps.items(), key=lambda item: item[1][::-1]):
@@ -147,19 +158,18 @@ def _compare(trial: Trial, graphs: dict[str, Callable[[], Results]]) -> Outcome 
 def _race(board: Board, graphs: dict[str, Callable[[], Results]]) -> Outcome:
     times = interleaved(board.card.time_us, graphs)
     speedup, (low, _) = median_interval([a / b for a, b in zip(times["theirs"], times["ours"], strict=True)])
-    return Outcome(low > 1, "faster than vLLM's" if low > 1 else "not faster than vLLM's", f"{speedup:.2f}x measured")
+    slower = "not faster than vLLM's" if board.settings.race else KEPT
+    return Outcome(low > 1 or slower == KEPT, "faster than vLLM's" if low > 1 else slower, f"{speedup:.2f}x measured")
 
 
 def _agree(ranks: Sequence[Outcome]) -> Outcome:
     """One rank's refusal holds for all: a step is as slow as its slowest rank, and all must round alike."""
-    for rank, outcome in enumerate(ranks):
-        if not outcome.used:
-            alone = any(other.used for other in ranks)
-            return outcome._replace(detail=f"{outcome.detail} on rank {rank}".strip()) if alone else outcome
-    return ranks[0]
+    rank, worst = min(enumerate(ranks), key=lambda pair: (pair[1].used, pair[1].reason not in (KEPT, UNCHECKED)))
+    alone = any(other.reason != worst.reason for other in ranks)
+    return worst._replace(detail=f"{worst.detail} on rank {rank}".strip()) if alone else worst
 
 
-def _summary(board: Board, outcomes: dict[str, Outcome]) -> str:
+def _summary(board: Board, outcomes: dict[str, Outcome], config: Any) -> str:
     groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
     for name, outcome in outcomes.items():
         target, rows = name.split(":")
@@ -168,11 +178,18 @@ def _summary(board: Board, outcomes: dict[str, Outcome]) -> str:
         f"{target} is {'off' if off else 'ACTIVE'}, {reason}: rows {', '.join(rows)}"
         for (off, target, reason), rows in sorted(groups.items())
     ]
+    requests = config.compilation_config.decode_cudagraph_capture_request_sizes or ()
+    captured = {count * _tokens_verified(config) for count in requests} - set(board.deployment.rows)
+    if missed := [str(rows) for rows in sorted(captured) if rows <= MAX_ROWS]:
+        lines.append(f"vLLM also captures steps of {', '.join(missed)} rows, which this export's --rows lacks.")
+    if len(winners := sorted(name for name in board.active if outcomes[name].reason != KEPT)) < len(board.active):
+        lines.append(f'To use only what was faster here, give every replica "pin": {json.dumps(winners)}')
+    elif board.settings.race:
+        lines.append(f'To make these choices on every replica, set "pin": {json.dumps(winners)}')
     return "\n  ".join(
         [
             f"warpsmith export {board.export.id[:12]}",
             *lines,
             f"Prefill, mixed batches, other row counts and all above {MAX_ROWS} take vLLM's own path.",
-            f'To make these choices on every replica, set "pin": {json.dumps(sorted(board.active))}',
         ]
     )

@@ -38,7 +38,7 @@ class Executor(SpecializedDecode):
                 each.core = providers.KdaProvider(board, attention, each.core)
                 kda_cores.append(each.core)
             elif MLA in board.seams:
-                each.core = providers.MlaProvider(board, attention, each.core)
+                each.core = providers.MlaProvider(board, each.layer, each.core)
                 self._mla_cores.append(each.core)
         if kda_cores:
             self.seams.append(providers.KdaSeam(kda_cores))
