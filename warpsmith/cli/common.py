@@ -5,6 +5,7 @@ import datetime
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
@@ -131,6 +132,7 @@ def evaluator_options(
         print(f"The GPU here is a {present.name}, so times on a {chosen.name} are estimated.", file=sys.stderr)
     chosen = present if present and chosen in (None, present) else chosen or GPUS["gb300"]
     measure = chosen == present and not estimate
+    chosen = chosen if measure else replace(chosen, card="")  # an estimate is the same on any machine
     if accept_unknown and not (measure and (ray or find_sanitizer())):
         lacking = "compute-sanitizer on the PATH" if measure else f"a {chosen.name} in this machine, and no --estimate"
         raise InputError(f"--accept-unknown needs {lacking}")
