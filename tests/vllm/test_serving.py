@@ -46,7 +46,7 @@ def prompts(bench):
 def test_a_fixed_load_on_two_launch_commands(serve, tmp_path):
     speculative = f"{serve} --speculative-config {shlex.quote(json.dumps(NGRAM | {'num_speculative_tokens': 2}))}"
     sizes = ("--input-tokens", 32, "--output-tokens", 12, "--tasks", 2, "--repeats", 1, "--out", tmp_path)
-    found = warpsmith("compare", serve, f"VLLM_USE_RUST_FRONTEND=1 {speculative}", *sizes)
+    found = warpsmith("compare", serve, f"VLLM_USE_RUST_FRONTEND=1 {speculative}", *sizes, "--quality-prompts", 1)
     [load], facts = found["loads"], found["candidate"]["facts"]
     assert load["quality"]["verdict"] == "pass" and all(
         kind in load["quality"]["detail"] for kind in ("forced", "decoded")

@@ -40,6 +40,9 @@ def compare(
     temperature: Annotated[float, typer.Option(min=0)] = 0,
     seed: Annotated[int, typer.Option(min=0, max=10**6, help="Of synthetic prompts.")] = 0,
     max_failures: Annotated[float, typer.Option(min=0, max=1, help="The share of requests that may fail.")] = 0,
+    quality_prompts: Annotated[
+        int, typer.Option(min=1, max=10_000, help="That each side answers for the quality gate; one a user at least.")
+    ] = 16,
     skip_quality: Annotated[
         bool, typer.Option("--skip-quality", help="For sides that are not meant to answer alike. The report says so.")
     ] = False,
@@ -91,7 +94,8 @@ def compare(
         text, endpoint = given[role], Endpoint(given[role], read_key(own[role][1]), own[role][0], timeout)
         name, command = (role, None) if is_address(text) else _command(role, text, serve, wishes.defaults)
         launch = Launch(command, host, start_timeout) if command else None
-        sides[role] = Side(name, endpoint, launch, told[role], tuple(bench_arg or ()), not skip_quality)
+        asked = 0 if skip_quality else quality_prompts
+        sides[role] = Side(name, endpoint, launch, told[role], tuple(bench_arg or ()), asked)
 
     folder, stopped = out or (common.new_folder("compare") if sides else None), ""
     loads = workloads(wishes) if sides else []

@@ -11,7 +11,7 @@ from warpsmith.serving.ab.loads import Workload
 from warpsmith.serving.ab.results import Answers, Request
 from warpsmith.serving.ab.traffic import Call, Task, Turn
 
-TOKENS, FEWEST_PROMPTS = 32, 16
+TOKENS = 32
 _QUESTIONS = (
     "Write a Python function that merges two sorted lists.",
     "What is 37 times 43? Show the steps.",
@@ -30,9 +30,9 @@ _PASSAGES = (
 )
 
 
-def ask(endpoint: Endpoint, workload: Workload, synthetic: bool) -> Answers:
+def ask(endpoint: Endpoint, workload: Workload, prompts: int, synthetic: bool) -> Answers:
     """Twice: with the load's users, so that its kernels run, and with other batches, which round in other ways."""
-    load, calls = workload.load, _calls(workload)
+    load, calls = workload.load, _calls(workload, max(prompts, workload.load.concurrency))
     other_users = 4 if load.concurrency < 4 else load.concurrency // 2 + 1
 
     def once(users: int) -> list[Request]:
@@ -52,9 +52,8 @@ def ask(endpoint: Endpoint, workload: Workload, synthetic: bool) -> Answers:
     )
 
 
-def _calls(workload: Workload) -> list[Call]:
+def _calls(workload: Workload, count: int) -> list[Call]:
     """The user's prompts, if the load has any."""
-    count = max(FEWEST_PROMPTS, workload.load.concurrency)
     if workload.load.kind == "prompts":
         prompts = [task.turns[0].calls[0].messages for task in islice(workload.tasks(0), count)]
     else:

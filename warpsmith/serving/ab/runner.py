@@ -34,8 +34,8 @@ class Side:
     """If it is given, the endpoint's address comes from it."""
     told: Mapping[str, Any] = field(default_factory=dict)
     bench_arguments: tuple[str, ...] = ()
-    probed: bool = False
-    """For its quality."""
+    quality_prompts: int = 0
+    """With none, its quality is not checked."""
 
     @property
     def origin(self) -> str:
@@ -65,7 +65,8 @@ class Runner:
         """A server that we launch starts afresh for each repeat, since its speed may differ from start to start."""
         done = {run.load for run in self.result.runs if run.repeat == repeat and not run.problem}
         due, launch = [each for each in self._workloads if each.load.name not in done], self._side.launch
-        unprobed = [each for each in self._workloads if self._side.probed and not self.result.answers_to(each.load)]
+        probed = self._workloads if self._side.quality_prompts else []
+        unprobed = [each for each in probed if not self.result.answers_to(each.load)]
         real = facts.with_real_acceptance(launch.command) if launch else None
         if due or (unprobed and not real):
             with self._held(launch, str(repeat + 1)) as (endpoint, plugin):
@@ -89,7 +90,7 @@ class Runner:
 
     def _ask(self, endpoint: Endpoint, workload: Workload, synthetic: bool) -> None:
         self._status(f"{self._side.name}: checking its quality under {workload.load.name}")
-        answers = probes.ask(endpoint, workload, synthetic)
+        answers = probes.ask(endpoint, workload, self._side.quality_prompts, synthetic)
         endpoint.get("/v1/models")  # one that has died stops the comparison, and is asked again when that goes on
         self.result.answers.append(answers)
 
