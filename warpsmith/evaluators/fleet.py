@@ -3,6 +3,7 @@
 Every node needs the same warpsmith installed, and no shared folder. Results are cached by the caller alone.
 """
 
+import contextlib
 import functools
 import logging
 import socket
@@ -214,9 +215,20 @@ def _unpacked(files: Mapping[str, bytes], folder: str) -> Path:
 
 
 def _on_gpus(files: Mapping[str, bytes], jobs: Sequence[Job], torchrun: Sequence[str] | None) -> list[Reply]:
-    """The jobs run in a child, so a CUDA fault or a hang ends with it. Ray has chosen its GPUs."""
-    with tempfile.TemporaryDirectory() as folder:
-        return list(local.run_jobs(_unpacked(files, folder), jobs, node_flags=torchrun))
+    """The jobs run in a child, so a CUDA fault or a hang ends with it. Ray has chosen its GPUs.
+
+    The first fault settles the verdict. Going on would let a kernel that hangs hold the GPU once for each job.
+    """
+    replies = []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(local.run_jobs(_unpacked(files, folder), jobs, node_flags=torchrun)) as coming,
+    ):
+        for reply in coming:
+            replies.append(reply)
+            if "fault" in reply or "kernel_fault" in reply:
+                break
+    return replies
 
 
 def _sanitized(files: Mapping[str, bytes], job: Job, tool: str) -> Reply:
