@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from string import Template
 
 from conftest import HERE, WARPSMITH_PYTHON, succeed
 from rig.models import write_config
@@ -25,8 +26,10 @@ def test_the_default_export_has_the_rows_of_vllms_own_graphs(bench):
 
 def commands_of(page):
     """With a script's variables as the last of four trays has them."""
-    text = page.read_text().replace("\\\n", " ").replace("$SLURM_NODEID", "3").replace("$HEAD", "tray0")
-    lines = re.findall(r"vllm (serve MODEL.*)|plugin\.smoke (--model.*)", text.replace("$HEADLESS", "--headless"))
+    text = Template(page.read_text().replace("\\\n", " ")).safe_substitute(
+        SLURM_NODEID=3, HEAD="tray0", HEADLESS="--headless"
+    )
+    lines = re.findall(r"vllm (serve MODEL.*)|plugin\.smoke (--model.*)", text)
     quoted = re.findall(r"'vllm (serve MODEL[^']*)'", text)
     whole = [serve or smoke for serve, smoke in lines if not any(serve.startswith(each + "'") for each in quoted)]
     return [shlex.split(line, comments=True) for line in (*whole, *quoted)]
