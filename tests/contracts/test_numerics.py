@@ -50,6 +50,15 @@ def test_truncation_fails(dtype):
     assert "biased towards zero" in problem(truncated(norm(x), dtype), lambda precision: norm(x.to(precision)))
 
 
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("slip", [-(2**-22), 2**-22])
+def test_ties_may_all_tip_one_way(dtype, slip):
+    """As in an even mix of two inputs, scaled by an approximate reciprocal."""
+    pair = (normal(2, 1, 4096).abs() + 1).to(dtype)
+    mean = pair.float().mean(0)
+    assert problem((mean * (1 + slip)).to(dtype), lambda precision: pair.to(precision).mean(0)) is None
+
+
 @pytest.mark.parametrize("rows", [1, 64])
 def test_a_rounding_too_many_fails_unless_the_contract_has_it(rows):
     a, b, weight = normal(rows, 4096, seed=1), normal(rows, 4096, seed=2), normal(4096, seed=3)

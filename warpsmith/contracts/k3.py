@@ -13,6 +13,9 @@ from warpsmith.contracts.spec import Buffer, Case, Tensors, Write
 
 HIDDEN, LATENT, HEADS, EXPERTS, TOP, SAVED_BLOCKS, MAX_ROWS, EPS = 7168, 3584, 96, 896, 16, 8, 64, 1e-5
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "zeros")
+OPPOSED = 400
+"""The size of two sources that cancel beside others of size 1. FP32 loses what is left of their squares' sum. If they were
+far larger it would lose the mix too, and a right kernel would pass or fail by the luck of its softmax's last bit."""
 _POOL = 1 << 20
 
 
@@ -64,7 +67,7 @@ def residual_values(rows: int, family: str, rng: torch.Generator) -> Tensors:
     weights = {"norm_weight": norm_weight(HIDDEN, rng), "output_weight": norm_weight(HIDDEN, rng)}
     direction = torch.randn(HIDDEN, generator=rng) * 2 * HIDDEN**-0.5
     if family == "cancelling":  # two large sources are opposed, and the logits are nearly equal
-        sources[:, 0] *= 2e3
+        sources[:, 0] *= OPPOSED
         sources[:, 1], direction = -sources[:, 0], direction * 1e-6
     return {"prefix": sources[:, 0], "blocks": sources[:, 1:], "qk_weight": direction, **weights}
 

@@ -18,6 +18,7 @@ SUM_NOISE = 2**-12
 """Of a row's mean magnitude: what any order of FP32 sums may cost, also on tensor cores, which truncate."""
 ROUNDING_VARIANCE = 1.3
 """Of the faithful version's. A second rounding makes it 2, and a truncation 4."""
+_NEAR_TIE = 1 / 32  # of an ulp
 _LONG_ROW = 1024  # elements, which make statistics of their own
 _MANY_ROWS = 32
 
@@ -106,6 +107,8 @@ class _Errors:
         counts, most = self._counts.clamp(min=1), self._most_inner.clamp(min=torch.finfo().tiny)
         inner_rms = most * (self._inner / most).norm(dim=1, keepdim=True) / counts.sqrt()[:, None]
         step, away = (inner_rms + self._noise).add(self._ulp, alpha=max(1, self._own_ulps)), self._exact.sign()
+        if not self._wide:  # the slightest error may tip every tie the same way, and the mean of two inputs has many
+            away.masked_fill_((self._exact / self._ulp).frac_().abs_().sub_(0.5).abs_() < _NEAR_TIE, 0)
         kernel, faithful = self._error / step, self._faithful / step
         squares = (each.norm(dim=1).square() for each in (kernel, faithful, self._inner / step))
         sums = (torch.linalg.vecdot(each, away) for each in (kernel, faithful))

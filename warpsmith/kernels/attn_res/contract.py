@@ -84,7 +84,7 @@ def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
     shape = dims["rows"], dims["num_blocks"], form if dims["output_norm"] else "final"
     families = FAMILIES[1:] if dims["rows"] < len(FAMILIES) else ["mixed"]  # a few rows cannot mix them all
     others = [make_case(*shape, family, rng.randint(1, 40), dims["hidden"]) for family in families]
-    if dims["num_blocks"] + dims["has_delta"] > 1:  # with no third term, FP32 itself cannot resolve what is left
+    if dims["num_blocks"] + dims["has_delta"] > 1:  # else nothing is left
         others.append(make_case(*shape, "cancelling", width=dims["hidden"]))
     return [make_case(*shape, width=dims["hidden"], timed=True), *others]
 
@@ -143,8 +143,9 @@ def generate(case: Case, rng: torch.Generator) -> Tensors:
     values["output_weight"] = 1 + 0.3 * values["output_weight"]
     values["qk_weight"] *= 2 * case.dims["hidden"] ** -0.5
     if case.family == "cancelling":  # two large sources are opposed, and the logits are nearly equal
-        values["qk_weight"] *= 1e-6
-        values["prefix"] *= 2e3
+        # With no third source, most of the mix would be the weights' difference, which FP32 cannot resolve.
+        values["qk_weight"] *= 1e-6 if case.dims["num_blocks"] > 1 else 0
+        values["prefix"] *= k3.OPPOSED
         values["blocks"][:, 0] = -values["prefix"]
         return values
     order = torch.randperm(len(FAMILIES), generator=rng).tolist()
