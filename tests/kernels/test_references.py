@@ -5,7 +5,10 @@ import math
 import pytest
 import torch
 
+from warpsmith.contracts import k3
+from warpsmith.contracts.numerics import compare
 from warpsmith.contracts.workload import Workload
+from warpsmith.kernels.mla_decode import contract as mla
 from warpsmith.kernels.target import find_target
 
 
@@ -61,3 +64,19 @@ def test_attn_res_for_one_row():
         (t["output_weight"] * mix / math.sqrt(mix @ mix / 7168 + 1e-5)).tolist()
     )
     assert torch.equal(prefix.value[5], sources[-1])
+
+
+@pytest.mark.parametrize("family", ["normal", "mixed", "outliers"])
+def test_mla_passes_wherever_its_allowed_roundings_fall(family, monkeypatch):
+    """A kernel that folds a scale in before it rounds draws other errors than the faithful version."""
+    case, plain = mla.make_case(16, 8, 8, 64, family), k3.rounded
+    for seed in range(10):
+        values = mla.generate(case, torch.Generator().manual_seed(seed))
+        tensors = {name: value() if callable(value) else value for name, value in values.items()}
+        exact, faithful = (mla.reference(case, tensors, dtype)[1] for dtype in (torch.float64, torch.float32))
+        with monkeypatch.context() as patch:
+            patch.setattr(k3, "rounded", lambda x: plain(1.37 * x) / 1.37)
+            got = mla.reference(case, tensors, torch.float32)[1].value
+        assert compare(got.bfloat16(), exact, faithful).problem is None
+        got[0, 0] *= 1.25
+        assert compare(got.bfloat16(), exact, faithful).problem

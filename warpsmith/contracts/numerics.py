@@ -14,6 +14,7 @@ import torch
 from warpsmith.contracts.spec import Write
 
 ERROR_MULTIPLE = 4
+USUAL_MULTIPLE = 6  # standard deviations of an error whose size the contract states
 SUM_NOISE = 2**-12
 """Of a row's mean magnitude: what any order of FP32 sums may cost, also on tensor cores, which truncate."""
 ROUNDING_VARIANCE = 1.3
@@ -43,7 +44,7 @@ def compare(actual: torch.Tensor, exact: Write, faithful: Write, ignored: torch.
     if not got.numel():
         return Comparison(0)
     if actual.dtype.is_floating_point:
-        errors = _Errors(got, expected, faithful.value.expand_as(got), exact.group_dims, ignored)
+        errors = _Errors(got, exact, faithful.value.expand_as(got), ignored)
         ratio, bound = errors.ratio.view(got.shape), errors.bound.view(got.shape)
     else:
         wrong = got != expected if ignored is None else (got != expected) & ~ignored
@@ -68,13 +69,10 @@ def _place(actual: torch.Tensor, write: Write, at: tuple[int, ...]) -> str:
 class _Errors:
     """Of one write, with a row or head along the last of two dimensions."""
 
-    def __init__(
-        self, got: torch.Tensor, expected: torch.Tensor, faithful: torch.Tensor, group_dims: int,
-        ignored: torch.Tensor | None,
-    ) -> None:  # fmt: skip
-        dtype, shape = got.dtype, (-1, math.prod(got.shape[max(0, got.ndim - group_dims) :]))
+    def __init__(self, got: torch.Tensor, truth: Write, faithful: torch.Tensor, ignored: torch.Tensor | None) -> None:
+        dtype, shape = got.dtype, (-1, math.prod(got.shape[max(0, got.ndim - truth.group_dims) :]))
         work, self._wide = torch.float64 if dtype == torch.float64 else torch.float32, dtype.itemsize >= 4
-        kernel, exact, rounded = got.double(), expected.double(), faithful.to(dtype).double()
+        kernel, exact, rounded = got.double(), truth.value.expand_as(got).double(), faithful.to(dtype).double()
         unrounded = rounded if faithful.dtype == dtype else faithful.double()
         if not math.isfinite(float(exact.sum())):  # such as the logarithm of an empty sum
             agreed = exact.isinf() & (kernel == exact)
@@ -98,14 +96,22 @@ class _Errors:
         mean = self._exact.abs().sum(1, keepdim=True) / self._counts.clamp(min=1)[:, None]
         self._noise = mean * (ERROR_MULTIPLE * eps if self._wide else min(SUM_NOISE, eps / 8))
         self._most_inner = self._inner.amax(1, keepdim=True)
-        self.bound = (ERROR_MULTIPLE * self._most_inner + self._noise).add(self._ulp, alpha=self._own_ulps)
-        self.bound.clamp_(max=ERROR_MULTIPLE * self._faithful.abs().amax(1, keepdim=True)).clamp_(min=self._ulp)
+        self._usual = torch.zeros(1, 1, dtype=work)
+        if truth.sensitivity is not None:
+            usual = truth.sensitivity.expand_as(got).abs().nan_to_num(0, 0)
+            self._usual = (usual if ignored is None else usual.masked_fill(ignored, 0)).reshape(shape).to(work)
+        by_chance = USUAL_MULTIPLE * self._usual.amax(1, keepdim=True)
+        shared = torch.maximum(ERROR_MULTIPLE * self._most_inner, by_chance)
+        self.bound = (shared + self._noise).add(self._ulp, alpha=self._own_ulps)
+        self.bound.clamp_(max=ERROR_MULTIPLE * self._faithful.abs().amax(1, keepdim=True) + by_chance)
+        self.bound.clamp_(min=self._ulp)
         self.ratio = self._error.abs().div_(self.bound).nan_to_num_(nan=torch.inf, posinf=torch.inf)
 
     def statistical_problem(self) -> tuple[float, str] | None:
         """Errors count in steps of an element's ulp and its row's inner error, so that every row has its say."""
         counts, most = self._counts.clamp(min=1), self._most_inner.clamp(min=torch.finfo().tiny)
-        inner_rms = most * (self._inner / most).norm(dim=1, keepdim=True) / counts.sqrt()[:, None]
+        inner_norm = most * (self._inner / most).norm(dim=1, keepdim=True)
+        inner_rms = torch.maximum(inner_norm, self._usual.norm(dim=1, keepdim=True)) / counts.sqrt()[:, None]
         step, away = (inner_rms + self._noise).add(self._ulp, alpha=max(1, self._own_ulps)), self._exact.sign()
         if not self._wide:  # the slightest error may tip every tie the same way, and the mean of two inputs has many
             away.masked_fill_((self._exact / self._ulp).frac_().abs_().sub_(0.5).abs_() < _NEAR_TIE, 0)

@@ -139,6 +139,9 @@ class Write:
     """The last this many dimensions form a row or head, which shares one error bound."""
     mask: torch.Tensor | None = None
     """Over the leading dimensions of `value` and of a tensor `index`: False where nothing is written."""
+    sensitivity: torch.Tensor | None = None
+    """Of the float64 version, in the shape of `value`: the usual effect of one allowed error that moves a whole row or
+    head. The faithful version has a single draw of that error, which may be near zero by luck."""
 
 
 class Contract:

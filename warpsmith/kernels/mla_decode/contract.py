@@ -35,6 +35,7 @@ from warpsmith.contracts.spec import Tensors, Values
 Q_RANK, LATENT, ENTRY, NOPE, QUERY, VALUE, PAGE = 1536, 512, 576, 128, 192, 128, 64
 MOST_SPLITS, MOST_TOKENS, CACHE_PAGES, E4M3_MAX = 160, 1 << 20, 1 << 18, 448
 SPARE_PAGES = 2  # that no request owns
+SCORE_ERROR = k3.ROUNDING_RMS * (3 / ENTRY) ** 0.5  # of the query's norm times the key's: the query is rounded thrice
 
 
 def make_case(
@@ -177,17 +178,27 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     absorbed = k3.rounded(torch.einsum("rhn,hln->rhl", q[..., :NOPE], tensors["w_uk"].to(dtype)))
     queries = (torch.cat([absorbed, q[..., NOPE:]], 2) * scale * QUERY**-0.5).unflatten(0, (case.dims["requests"], -1))
     cache = tensors.get("cache after", tensors["cache"])
-    latents = [
-        _attend(*each, cache) for each in zip(queries, tensors["table"], tensors["lengths"].tolist(), strict=True)
-    ]
-    values = torch.einsum("rhl,hvl->rhv", k3.rounded(torch.cat(latents) * scale), tensors["w_uv"].to(dtype))
-    return [stored, Write("out", values * z.view(-1, heads, VALUE).sigmoid())]
+    requests = zip(queries, tensors["table"], tensors["lengths"].tolist(), strict=True)
+    out, *shifts = (
+        torch.einsum("rhl,hvl->rhv", k3.rounded(torch.cat(latents) * scale), tensors["w_uv"].to(dtype))
+        * z.view(-1, heads, VALUE).sigmoid()
+        for latents in zip(*(_attend(*each, cache) for each in requests), strict=True)
+    )
+    # One FP8 key alone has only eight mantissas, so its rounding may be lucky too.
+    sensitivity = torch.stack([*shifts, k3.ROUNDING_RMS * out]).norm(dim=0) if shifts else None
+    return [stored, Write("out", out, sensitivity=sensitivity)]
 
 
-def _attend(queries: torch.Tensor, pages: torch.Tensor, length: int, cache: torch.Tensor) -> torch.Tensor:
-    """Of one request, a few pages at a time."""
+def _attend(queries: torch.Tensor, pages: torch.Tensor, length: int, cache: torch.Tensor) -> list[torch.Tensor]:
+    """Of one request, a few pages at a time.
+
+    Where a few keys have most of the weight, an error in one score moves the whole head. So the truth also gives the
+    shift from a usual error in each of the two scores that matter most: by weight, times the key's size.
+    """
     sums, weight = queries.new_zeros(*queries.shape[:2], LATENT), queries.new_zeros(*queries.shape[:2], 1)
     highest, last = torch.full_like(weight, -1e30), torch.arange(length - len(queries), length)[:, None, None]
+    truth = queries.dtype == torch.float64
+    merits, leaders = highest.repeat(1, 1, 2), queries.new_zeros(*queries.shape[:2], 2, LATENT)
     for first in range(0, length, 64 * PAGE):
         raw = cache.view(torch.uint8)[pages[first // PAGE :][:64]].view(cache.dtype)
         keys = raw.flatten(0, 1)[: length - first].float().to(queries.dtype)
@@ -195,4 +206,12 @@ def _attend(queries: torch.Tensor, pages: torch.Tensor, length: int, cache: torc
         previous, highest = highest, torch.maximum(highest, scores.amax(2, keepdim=True))
         weights, factor = k3.rounded((scores - highest).exp()), (previous - highest).exp()
         sums, weight = sums * factor + weights @ keys[:, :LATENT], weight * factor + weights.sum(2, keepdim=True)
-    return sums / weight if length else sums
+        if truth:
+            merits, at = torch.cat([merits, scores + keys.norm(dim=1).log()], 2).topk(2)
+            earlier = leaders.take_along_dim(at.clamp(max=1)[..., None], 2)
+            leaders = torch.where(at[..., None] < 2, earlier, keys[(at - 2).clamp(min=0), :LATENT])
+    latents = sums / weight if length else sums
+    if not truth or not length:
+        return [latents] * (3 if truth else 1)
+    errors = SCORE_ERROR * queries.norm(dim=2, keepdim=True) * (merits - highest).exp() / weight
+    return [latents, *(errors[..., None] * (leaders - latents[:, :, None])).unbind(2)]
