@@ -10,6 +10,7 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.hardware import GPUS
+from warpsmith.kernels.attn_res import contract as attn_res
 from warpsmith.kernels.kda_decode import contract as kda
 from warpsmith.kernels.space import BUCKETS
 from warpsmith.kernels.target import built_in_targets, find_target
@@ -93,6 +94,14 @@ def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer, tmp_path)
     with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
         verdict = evaluator.evaluate(target.candidate(tmp_path / "kernel.py"), seed=1)
     assert verdict.verdict == "fail" and verdict.gates["compile"] == "pass" and buffer in verdict.failure.problem
+
+
+@pytest.mark.parametrize(("blocks", "form"), [(1, "add"), (2, "final")])
+def test_cancelling_sources_do_not_hang_on_the_last_bit_of_the_softmax(blocks, form):
+    case = attn_res.make_case(1, blocks, form, "cancelling")
+    with Evaluator(target := find_target("attn_res"), Options(GPUS["gb300"], workers=1)) as evaluator:
+        results = [evaluator.check(target.candidate(), [case], seed)[0] for seed in range(130)]
+    assert all(result.outcome == "pass" and result.worst_error < 0.8 for result in results)
 
 
 def test_saturated_gates_do_not_depend_on_the_order_of_a_sum():

@@ -15,8 +15,8 @@ HIDDEN, LATENT, HEADS, EXPERTS, TOP, SAVED_BLOCKS, MAX_ROWS, EPS = 7168, 3584, 9
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "zeros")
 ROUNDING_RMS = 0.00166  # of the relative error of rounding to BF16
 OPPOSED = 400
-"""The size of two sources that cancel beside others of size 1. FP32 loses what is left of their squares' sum. If they were
-far larger it would lose the mix too, and a right kernel would pass or fail by the luck of its softmax's last bit."""
+"""The size of two sources that cancel beside others of size 1. FP32 loses what is left of their squares' sum. If they
+were far larger it would lose the mix too, and a right kernel would pass or fail by the last bit of its softmax."""
 _POOL = 1 << 20
 
 

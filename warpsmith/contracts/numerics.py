@@ -20,7 +20,7 @@ SUM_NOISE = 2**-12
 ROUNDING_VARIANCE = 1.3
 """Of the faithful version's. A second rounding makes it 2, and a truncation 4."""
 _NEAR_TIE = 1 / 32  # of an ulp
-_LONG_ROW = 1024  # elements, which make statistics of their own
+_LONG_ROW = 512  # elements, which make statistics of their own
 _MANY_ROWS = 32
 
 
@@ -141,7 +141,7 @@ class _Errors:
         most_square = ROUNDING_VARIANCE * mean.own_square + (multiple**2 - ROUNDING_VARIANCE) * mean.inner + slack
         most_square += 8 / sums.elements + 0.5 / sums.elements.sqrt()
         steady = 1 + multiple * mean.inner.sqrt() if self._wide else 0.1 * mean.ulps + ERROR_MULTIPLE * spread
-        most_bias = mean.own_bias.abs() + steady + 3 / sums.elements.sqrt()
+        most_bias = mean.own_bias.abs() + steady + 2 / sums.elements.sqrt()
         if (excess := mean.bias.abs() / most_bias).max() > 1:
             bias = float(mean.bias[at := int(excess.argmax())])
             return float(excess[at]), (

@@ -54,6 +54,7 @@ def cases() -> list[Case]:
         make_case(8, 3, 5, 700, "mixed", epochs=2, quick=True),
         make_case(16, 4, 1, 300, "outliers", fp8=0, quick=True),
         *(make_case(*shape, timed=True) for shape in larger),
+        make_case(16, 32, 2, 1200, "flat", fp8=0),
         make_case(8, 1, 1, 1 << 20, "long"),
     ]
 
@@ -148,6 +149,9 @@ def generate(case: Case, rng: torch.Generator) -> Values:
     table[used] = torch.randperm(int(used.sum()), generator=rng)
     positions = (lengths[:, None] - tokens + torch.arange(tokens)).clamp(min=0)
     slots = torch.where(lengths[:, None] > 0, table.gather(1, positions // PAGE) * PAGE + positions % PAGE, -1)
+    projected = k3.activations(named["projected"].shape, case.family, rng).clamp(-150, 150)
+    if case.family == "flat":  # every score is exactly 0, so no error in the scores hides one in the sums
+        projected[:, :Q_RANK] = 0
 
     def cache() -> torch.Tensor:
         kind = named["cache"].dtype
@@ -156,8 +160,7 @@ def generate(case: Case, rng: torch.Generator) -> Values:
 
     return {
         **{name: lambda name=name: k3.weights(named[name].shape, rng) for name in ("w_qb", "w_uk", "w_uv")},
-        "projected": k3.activations(named["projected"].shape, case.family, rng).clamp(-150, 150),
-        "slots": slots.flatten(), "table": table, "lengths": lengths, "cache": cache,
+        "projected": projected, "slots": slots.flatten(), "table": table, "lengths": lengths, "cache": cache,
         "q_norm": 2 * k3.norm_weight(Q_RANK, rng), "kv_norm": k3.norm_weight(LATENT, rng),
         "cache_scale": scale,
     }  # fmt: skip
