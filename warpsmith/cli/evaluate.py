@@ -42,6 +42,8 @@ def evaluate(
             else {}
         )
         if baselines and "upstream" not in rivals and target.upstream():
+            if options.gpu.arch in environment.ARCHITECTURES and (python := environment.vllm_python()):
+                environment.versions(python)  # the baseline was asked for, so a broken vLLM is an error here
             terminal.say(f"No upstream baseline: {environment.problem() or 'it needs Blackwell'}.", "dim")
         evaluator.on_progress = terminal.progress
         terminal.status(f"evaluating {target.name} for {options.gpu.arch}")
