@@ -149,9 +149,8 @@ def generate(case: Case, rng: torch.Generator) -> Values:
     table[used] = torch.randperm(int(used.sum()), generator=rng)
     positions = (lengths[:, None] - tokens + torch.arange(tokens)).clamp(min=0)
     slots = torch.where(lengths[:, None] > 0, table.gather(1, positions // PAGE) * PAGE + positions % PAGE, -1)
-    projected = k3.activations(named["projected"].shape, case.family, rng).clamp(-150, 150)
-    if case.family == "flat":  # every score is exactly 0, so no error in the scores hides one in the sums
-        projected[:, :Q_RANK] = 0
+    # With no query every score is exactly 0, so no error in the scores hides one in the sums.
+    query_size = 0 if case.family == "flat" else 2
 
     def cache() -> torch.Tensor:
         kind = named["cache"].dtype
@@ -160,8 +159,9 @@ def generate(case: Case, rng: torch.Generator) -> Values:
 
     return {
         **{name: lambda name=name: k3.weights(named[name].shape, rng) for name in ("w_qb", "w_uk", "w_uv")},
-        "projected": projected, "slots": slots.flatten(), "table": table, "lengths": lengths, "cache": cache,
-        "q_norm": 2 * k3.norm_weight(Q_RANK, rng), "kv_norm": k3.norm_weight(LATENT, rng),
+        "projected": k3.activations(named["projected"].shape, case.family, rng).clamp(-150, 150),
+        "slots": slots.flatten(), "table": table, "lengths": lengths, "cache": cache,
+        "q_norm": query_size * k3.norm_weight(Q_RANK, rng), "kv_norm": k3.norm_weight(LATENT, rng),
         "cache_scale": scale,
     }  # fmt: skip
 
