@@ -7,7 +7,7 @@ from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.placing import emulate
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 REPEATS = 7
 

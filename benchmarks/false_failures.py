@@ -12,8 +12,8 @@ from dataclasses import replace
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.space import BUCKETS
-from warpsmith.kernels.target import Candidate, find_target
+from warpsmith.targets.space import BUCKETS
+from warpsmith.targets.target import Candidate, find_target
 
 ORDERS = 4
 

@@ -13,7 +13,7 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.feedback import format_baseline
 from warpsmith.evaluators.timing.estimate import counts, time_shares
 from warpsmith.evaluators.verdict import Counts
-from warpsmith.kernels.target import Target, find_target
+from warpsmith.targets.target import Target, find_target
 
 CASES = {
     "attn_res": ("1x4-add", "8x4-add", "64x4-add"),

@@ -17,7 +17,7 @@ from unittest.mock import Mock
 from warpsmith.agent.workshop import Workshop
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 from warpsmith.runs.store import Run
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

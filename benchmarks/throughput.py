@@ -16,7 +16,7 @@ from unittest.mock import Mock
 from warpsmith.agent.workshop import Workshop
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 from warpsmith.runs.store import Run
 
 VERDICTS = 24

@@ -22,7 +22,7 @@ from warpsmith.evaluators.timing.estimate import time_shares
 from warpsmith.evaluators.timing.launch import TracedLaunch
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
-from warpsmith.kernels.kda_decode.contract import make_case
+from warpsmith.models.kimi_k3.targets.kda_decode.contract import make_case
 
 # By weight rows, then token rows: the cluster split-K, and the warp split-K.
 PROJECTION: dict[int, dict[int, tuple[float, ...]]] = {

@@ -16,7 +16,7 @@ import psutil
 
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import Target, find_target
+from warpsmith.targets.target import Target, find_target
 
 REPEATS = 3
 peak = peak_once = 0

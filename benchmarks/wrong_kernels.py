@@ -28,7 +28,7 @@ from warpsmith.evaluators.cache import Cache, default_folder
 from warpsmith.evaluators.evaluator import Evaluator, Options, compile_request
 from warpsmith.files import digest
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import KERNEL, Candidate, dims_key, find_target
+from warpsmith.targets.target import KERNEL, Candidate, dims_key, find_target
 
 SEED, FIRST_SHAPES = 0, 2
 COUNTS = {

@@ -9,7 +9,7 @@ from support import ROW_NORM
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.measure import present_gpu
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 
 def pytest_runtest_setup(item):

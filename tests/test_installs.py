@@ -12,8 +12,8 @@ from support import ROW_NORM
 
 import warpsmith
 from warpsmith.emulator import _core
-from warpsmith.kernels.target import find_target
-from warpsmith.upstream import environment
+from warpsmith.targets.target import find_target
+from warpsmith.targets import environment
 
 
 def install_into(folder):

@@ -6,10 +6,10 @@ from functools import partial
 from scenes import experts, one_rank, ranks, targets
 from scenes.stage import Stage
 from warpsmith.contracts import Case
-from warpsmith.kernels.mla_decode import contract as mla
-from warpsmith.kernels.moe_front import contract as front
-from warpsmith.kernels.moe_tail import contract as tail
-from warpsmith.kernels.oproj_allreduce import contract as oproj
+from warpsmith.models.kimi_k3.targets.mla_decode import contract as mla
+from warpsmith.models.kimi_k3.targets.moe_front import contract as front
+from warpsmith.models.kimi_k3.targets.moe_tail import contract as tail
+from warpsmith.models.kimi_k3.targets.oproj_allreduce import contract as oproj
 
 Scene = Callable[[Stage], None]
 UPSTREAM: dict[str, Scene] = {

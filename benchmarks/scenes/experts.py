@@ -7,8 +7,8 @@ import torch
 
 from scenes.stage import INPUT, OUTPUT, SHARED, Pointer, Stage, normal, poisoned
 from warpsmith.contracts.workload import Workload
-from warpsmith.kernels.moe_experts import contract
-from warpsmith.kernels.target import find_target
+from warpsmith.models.kimi_k3.targets.moe_experts import contract
+from warpsmith.targets.target import find_target
 
 LATENT, WIDTH, TOP, EXPERTS = 3584, 384, 16, 18
 WORKSPACE_BYTES, PLAN_BYTES = 16 << 20, 1 << 18

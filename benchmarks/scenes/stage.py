@@ -23,7 +23,7 @@ from warpsmith.evaluators.timing.launch import TracedLaunch
 from warpsmith.evaluators.workers import HELPER_MODULES
 from warpsmith.files import digest
 from warpsmith.hardware import GPUS
-from warpsmith.upstream import environment
+from warpsmith.targets import environment
 
 GPU = GPUS["gb300"]
 CONSTANT, INPUT = Access.READ_ONLY, Access.READ_ONLY | Access.PRODUCED

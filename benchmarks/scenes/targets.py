@@ -5,8 +5,8 @@ from warpsmith.contracts import Case
 from warpsmith.contracts.workload import Workload
 from warpsmith.evaluators.evaluator import compile_request
 from warpsmith.evaluators.placing import enqueue
-from warpsmith.kernels.space import parse_space
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.space import parse_space
+from warpsmith.targets.target import find_target
 
 
 def play(stage: Stage, name: str, case: str | Case, upstream: bool = False, **parameters: int) -> None:

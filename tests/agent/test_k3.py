@@ -5,7 +5,7 @@ from support import RANK_SUM, ROW_NORM, cli
 from support.fake_llm import ScriptedServer, call
 
 from warpsmith.evaluators import decode_step
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 
 def test_the_step_is_made_of_timed_cases():

@@ -11,7 +11,7 @@ from support import ROW_NORM
 from warpsmith.bundle import sandbox
 from warpsmith.bundle.compiler import Compiler, Limits, Request
 from warpsmith.errors import CandidateError, InputError
-from warpsmith.kernels.target import BUILT_IN
+from warpsmith.targets.target import BUILT_IN
 
 
 @pytest.fixture(scope="module")

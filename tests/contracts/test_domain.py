@@ -13,9 +13,9 @@ from warpsmith.contracts import Range, chain, draws, search
 from warpsmith.contracts.inference import infer
 from warpsmith.contracts.workload import Workload
 from warpsmith.errors import InputError
-from warpsmith.kernels.attn_res import contract as attn_res
-from warpsmith.kernels.projection import contract as projection
-from warpsmith.kernels.target import built_in_targets, find_target
+from warpsmith.models.kimi_k3.targets.attn_res import contract as attn_res
+from warpsmith.models.kimi_k3.targets.projection import contract as projection
+from warpsmith.targets.target import built_in_targets, find_target
 
 
 def calls(name, case_name, seed=0):

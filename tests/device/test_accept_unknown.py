@@ -8,7 +8,7 @@ from support import WAIT, cli, fake_gpu_environment, row_norm
 from warpsmith.evaluators import measure
 from warpsmith.evaluators.verdict import Timing
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 UNKNOWN = '    cute.arch.inline_ptx("pmevent 0;")\n'
 SANITIZER = """#!/bin/sh

@@ -10,7 +10,7 @@ from warpsmith.device.jobs import case_job, run_jobs
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import beats
 from warpsmith.hardware import GPUS, gpu_for_card, gpu_named
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 
 def test_contenders_are_interleaved_over_buffers_that_outgrow_the_l2(evaluator, monkeypatch):

@@ -11,7 +11,7 @@ from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.measure import present_gpu
 from warpsmith.evaluators.placing import emulate
-from warpsmith.kernels.target import built_in_targets, find_target
+from warpsmith.targets.target import built_in_targets, find_target
 
 pytestmark = pytest.mark.gpu
 ONE_RANK = [target for target in built_in_targets() if target.contract.cases[0].ranks == 1]

@@ -22,7 +22,7 @@ from warpsmith.evaluators.gates import check_resources, run_gates
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.evaluators.timing.launch import Untimeable
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 GPU = GPUS["gb300"]
 TOKEN = re.compile(r"%?\w[\w:]*|.|\n")

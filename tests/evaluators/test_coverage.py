@@ -5,7 +5,7 @@ from support.runs import make_run
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 LAST = "    store(out + row * WIDTH + thread, result * load(scale, 1)[0])\n"
 KERNEL = "@cute.kernel\n"

@@ -11,7 +11,7 @@ from warpsmith.evaluators.cache import Cache
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import beats
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 STORE = "    store(out + row * cfg.width + thread * count, values * inverse * scales)\n"
 INVERSE = "    inverse = 0.5 * cute.math.rsqrt(total / cfg.width + 1e-5)\n"

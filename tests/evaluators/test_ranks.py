@@ -7,7 +7,7 @@ from support import RANK_SUM
 
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 SUM = "    store(out + column, sum(parts))"
 

@@ -8,7 +8,7 @@ from support import PAGED_SUM, WAIT, cli, edited, row_norm
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 STALE = ("for part in range(used)", "for part in range(MOST_PAGES)")
 BUILT_IN_SCALE = ("load(scale, 1)[0]", "0.37")

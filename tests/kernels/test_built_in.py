@@ -10,10 +10,10 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.attn_res import contract as attn_res
-from warpsmith.kernels.kda_decode import contract as kda
-from warpsmith.kernels.space import BUCKETS
-from warpsmith.kernels.target import built_in_targets, find_target
+from warpsmith.models.kimi_k3.targets.attn_res import contract as attn_res
+from warpsmith.models.kimi_k3.targets.kda_decode import contract as kda
+from warpsmith.targets.space import BUCKETS
+from warpsmith.targets.target import built_in_targets, find_target
 
 # The larger targets' gates are in tests/targets.
 each_target = pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from support import cli, row_norm
 
 from warpsmith.errors import InputError
 from warpsmith.evaluators.gates import vet
-from warpsmith.kernels.target import built_in_targets, find_target
+from warpsmith.targets.target import built_in_targets, find_target
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "add_rmsnorm"
 QUICK = ("--estimate", "--gpu", "gb300")

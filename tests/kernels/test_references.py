@@ -8,8 +8,8 @@ import torch
 from warpsmith.contracts import k3
 from warpsmith.contracts.numerics import compare
 from warpsmith.contracts.workload import Workload
-from warpsmith.kernels.mla_decode import contract as mla
-from warpsmith.kernels.target import find_target
+from warpsmith.models.kimi_k3.targets.mla_decode import contract as mla
+from warpsmith.targets.target import find_target
 
 
 def inputs_and_writes(target, case_name):

@@ -1,8 +1,8 @@
 import pytest
 
 from warpsmith.errors import InputError
-from warpsmith.kernels.space import parse_space
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.space import parse_space
+from warpsmith.targets.target import find_target
 
 GOOD = 'constraints = ["warps * rows <= 64"]\n\n[parameters.warps]\nvalues = [1, 2, 4]\ndefault = 1\n'
 

@@ -15,7 +15,7 @@ from warpsmith.agent.workshop import Workshop
 from warpsmith.evaluators import evaluator as evaluator_module
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 from warpsmith.runs import counterexamples
 from warpsmith.runs.store import Run
 

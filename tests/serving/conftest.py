@@ -7,7 +7,7 @@ from support.runs import make_run
 
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.workload import Workload
 from warpsmith.device.driver import Device
 from warpsmith.device.executor import Rotation
-from warpsmith.serving.plugin.card import Card
+from warpsmith.export.runtime.card import Card
 
 
 def test_a_bundle_is_launched_on_the_addresses_of_tensors(evaluator, monkeypatch):

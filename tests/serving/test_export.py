@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 import pytest
 from support import cli
 
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 from warpsmith.runs.store import Run
-from warpsmith.serving import selection
-from warpsmith.serving.deployment import LAYER_STEPS, WHOLE_LAYERS, Deployment, Step, default_rows
-from warpsmith.serving.model_shape import ModelShape
+from warpsmith.export import selection
+from warpsmith.models.kimi_k3.deployment import LAYER_STEPS, WHOLE_LAYERS, Deployment, Step, default_rows
+from warpsmith.models.kimi_k3.config import ModelShape
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_the_built_in_set_stands_alone_and_regresses_against_itself(export, tmp_
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"warpsmith_vllm"}
     assert not list(site.glob("*/source/**/*.py")) and list(site.glob("*/source/*/kernel.py.txt"))
-    code = "import sys; sys.path += sys.argv[1:]; import warpsmith_vllm.serving.plugin.board"
+    code = "import sys; sys.path += sys.argv[1:]; import warpsmith_vllm.export.runtime.board"
     subprocess.run([sys.executable, "-ISc", code, site, sysconfig.get_path("purelib")], check=True)
 
     fewer = Path(export("--allow-estimated", "--target", "attn_res", "--gpu", "gb300", rows="1", out="fewer")["wheel"])

@@ -5,8 +5,8 @@ from types import SimpleNamespace as Module
 import pytest
 import torch
 
-from warpsmith.serving.deployment import Step
-from warpsmith.serving.plugin import mla
+from warpsmith.models.kimi_k3.deployment import Step
+from warpsmith.models.kimi_k3.vllm import mla
 
 
 def test_its_entries_are_as_large_as_the_layers_own():

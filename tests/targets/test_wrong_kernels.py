@@ -8,7 +8,7 @@ from wrong_kernels import fate_of, mutants_of
 from warpsmith.contracts import search
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 ALONE = Options(GPUS["gb300"], workers=1)
 WAIT = "    cute.arch.griddepcontrol_wait()\n"

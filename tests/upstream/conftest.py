@@ -3,7 +3,7 @@ import os
 import pytest
 from scenes.stage import Compilers
 
-from warpsmith.upstream import environment
+from warpsmith.targets import environment
 
 VLLM_PYTHON = environment.vllm_python()
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from support import cli
 
-from warpsmith.kernels.target import built_in_targets
+from warpsmith.targets.target import built_in_targets
 
 
 @pytest.mark.parametrize("target", [each.name for each in built_in_targets() if each.upstream()])

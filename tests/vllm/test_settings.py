@@ -19,7 +19,7 @@ def ask(bench, *arguments):
 
 def test_the_default_export_has_the_rows_of_vllms_own_graphs(bench):
     theirs = ask(bench, "graphs", write_config(bench.folder("model"), hidden=256, heads=1, layers=2, dense_layers=2))
-    code = "import json, sys; from warpsmith.serving.deployment import default_rows as rows; "
+    code = "import json, sys; from warpsmith.models.kimi_k3.deployment import default_rows as rows; "
     code += "print(json.dumps({key: rows(int(key[-1]), key[:-2]) for key in sys.argv[1:]}))"
     assert json.loads(succeed(WARPSMITH_PYTHON, "-c", code, *theirs)) == theirs and len(theirs) == 16
 

@@ -10,7 +10,7 @@ from typing import Any
 from warpsmith.agent.briefing import Example, briefing
 from warpsmith.agent.models import Call, ContextFull, EndpointError, Item, Model, Reply
 from warpsmith.agent.tools import Desk, call_tool
-from warpsmith.kernels.target import Candidate
+from warpsmith.targets.target import Candidate
 from warpsmith.runs import hints
 from warpsmith.runs.log import Log
 

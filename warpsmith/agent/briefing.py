@@ -13,7 +13,7 @@ from warpsmith.contracts.spec import Contract
 from warpsmith.errors import InputError
 from warpsmith.evaluators import feedback
 from warpsmith.files import read_text
-from warpsmith.kernels.target import HELPERS
+from warpsmith.targets.target import HELPERS
 from warpsmith.runs import hints
 from warpsmith.runs.entries import Entry
 from warpsmith.runs.progress import own_gain

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from warpsmith.kernels.target import HARDWARE_OPS, HELPERS
+from warpsmith.targets.target import HARDWARE_OPS, HELPERS
 
 # Where a kernel finds what these files and folders of the `cutlass` package define.
 _EXPORTED_AS = {

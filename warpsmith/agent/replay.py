@@ -15,7 +15,7 @@ from warpsmith.agent.budget import Budget, Stop
 from warpsmith.agent.workshop import Workshop
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
-from warpsmith.kernels.target import KERNEL, SPACE, Candidate, Target
+from warpsmith.targets.target import KERNEL, SPACE, Candidate, Target
 
 AUTHOR = "replayed model-written patch"
 

@@ -17,7 +17,7 @@ from warpsmith.bundle.compiler import MAX_SOURCE_BYTES, plain
 from warpsmith.errors import CandidateError, ToolFault, unknown
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.verdict import CaseResult
-from warpsmith.kernels.target import KERNEL, Candidate
+from warpsmith.targets.target import KERNEL, Candidate
 from warpsmith.runs.entries import Entry
 
 File = Literal["kernel.py", "space.toml"]

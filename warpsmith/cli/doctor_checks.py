@@ -118,7 +118,7 @@ def _small_kernel() -> str:
     from warpsmith.cli.new import SCAFFOLD
     from warpsmith.evaluators.evaluator import Evaluator, Options
     from warpsmith.hardware import GPUS
-    from warpsmith.kernels.target import Target
+    from warpsmith.targets.target import Target
 
     target = Target("doctor", SCAFFOLD)
     with (
@@ -168,7 +168,7 @@ def _key() -> str:
 
 
 def _vllm() -> str:
-    from warpsmith.upstream import environment
+    from warpsmith.targets import environment
 
     if not (python := environment.vllm_python()):
         raise InputError("not found")

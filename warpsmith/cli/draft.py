@@ -11,7 +11,7 @@ from warpsmith.errors import GateFailure, InputError
 from warpsmith.files import held, write_atomically
 
 if TYPE_CHECKING:
-    from warpsmith.kernels.target import Candidate
+    from warpsmith.targets.target import Candidate
     from warpsmith.search_spaces.drafts import Choice
 
 Milliseconds = Annotated[float | None, typer.Option(min=1e-6, help="A latency bound, at every batch size.")]
@@ -213,8 +213,8 @@ def _base(text: str | None, backend: str) -> dict[str, Any]:
 def _approved(folders: list[Path], gpu: str) -> dict[str, "Candidate"]:
     """Of each run, its best if that is approved, else the latest that is."""
     from warpsmith.runs.store import Run
-    from warpsmith.serving import selection
-    from warpsmith.serving.deployment import LAYER_STEPS
+    from warpsmith.export import selection
+    from warpsmith.models.kimi_k3.deployment import LAYER_STEPS
 
     found = {}
     for folder in folders:

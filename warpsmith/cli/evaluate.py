@@ -3,8 +3,8 @@ from typing import Annotated
 import typer
 
 from warpsmith.cli import common
-from warpsmith.kernels.target import find_target
-from warpsmith.upstream import environment
+from warpsmith.targets.target import find_target
+from warpsmith.targets import environment
 
 
 def evaluate(

@@ -39,10 +39,10 @@ def export(
 ) -> None:
     """Build the wheel that puts the best approved kernels into vLLM."""
     from warpsmith.runs.store import Run
-    from warpsmith.serving import selection
-    from warpsmith.serving.deployment import MAX_ROWS, OPROJ, TARGETS, Deployment, default_rows
+    from warpsmith.export import selection
+    from warpsmith.models.kimi_k3.deployment import MAX_ROWS, OPROJ, TARGETS, Deployment, default_rows
     from warpsmith.serving.draft.plan import read_plan
-    from warpsmith.serving.model_shape import ModelShape
+    from warpsmith.models.kimi_k3.config import ModelShape
 
     model = ModelShape.from_file(model_config) if model_config else ModelShape()
     plan = read_plan(draft_plan) if draft_plan else None
@@ -69,7 +69,7 @@ def export(
 
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.feedback import UNCHECKED
-    from warpsmith.serving.export import Exporter
+    from warpsmith.export.exporter import Exporter
 
     with Terminal(as_json) as terminal:
         if not (run_dirs or target) and (misfits := deployment.misfits(OPROJ)):

@@ -9,7 +9,7 @@ import typer
 from warpsmith.cli import common
 from warpsmith.files import read_text, require_writable, write_atomically
 from warpsmith.hardware import gpu_for_card
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 if TYPE_CHECKING:
     from warpsmith.cli.terminal import Terminal
@@ -32,7 +32,7 @@ def kit(
     from warpsmith.cli.terminal import Terminal
     from warpsmith.runs.kit import built_in_contenders, run_contenders, write_kit
     from warpsmith.runs.store import Run
-    from warpsmith.serving.deployment import STOCK_TARGETS
+    from warpsmith.models.kimi_k3.deployment import STOCK_TARGETS
 
     if results:
         raise typer.Exit(_import(results, run_dir, Terminal(as_json), as_json))

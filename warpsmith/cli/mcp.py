@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from warpsmith.cli import common
-from warpsmith.kernels.target import Target, find_target
+from warpsmith.targets.target import Target, find_target
 
 
 def mcp(

@@ -8,7 +8,7 @@ import typer
 from warpsmith.cli import common
 from warpsmith.errors import InputError
 from warpsmith.files import read_text, require_writable, write_atomically
-from warpsmith.kernels.target import CONTRACT, KERNEL, SPACE
+from warpsmith.targets.target import CONTRACT, KERNEL, SPACE
 
 SCAFFOLD = Path(__file__).parent / "scaffold"
 

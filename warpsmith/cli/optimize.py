@@ -8,7 +8,7 @@ import typer
 
 from warpsmith.cli import common
 from warpsmith.errors import InputError
-from warpsmith.kernels.target import Target, find_target
+from warpsmith.targets.target import Target, find_target
 
 if TYPE_CHECKING:
     from warpsmith.agent.budget import Budget

@@ -15,7 +15,7 @@ from warpsmith.evaluators import decode_step
 from warpsmith.evaluators.decode_step import Share
 from warpsmith.evaluators.evaluator import Options
 from warpsmith.files import read_text, write_atomically
-from warpsmith.kernels.target import Target, find_target
+from warpsmith.targets.target import Target, find_target
 
 RANKING = "ranking.json"
 Outcome = tuple[dict[str, Any], int]

@@ -9,7 +9,7 @@ from warpsmith.cli import common
 from warpsmith.files import write_atomically
 
 if TYPE_CHECKING:
-    from warpsmith.serving.regress import Comparison
+    from warpsmith.regress.compare import Comparison
 
 _SET = "A run, an export, a folder of targets, a git REVISION[:FOLDER], built-in, or a saved serving result."
 
@@ -33,9 +33,9 @@ def regress(
 ) -> None:
     """Check NEW in full on fresh seeds and compare its times with OLD's, or gate a serving comparison."""
     from warpsmith.cli.terminal import Terminal
-    from warpsmith.serving import regress_report as report
-    from warpsmith.serving.kernel_sets import open_set
-    from warpsmith.serving.regress import common_gpu, compare, require_one_source
+    from warpsmith.regress import report
+    from warpsmith.regress.kernel_sets import open_set
+    from warpsmith.regress.compare import common_gpu, compare, require_one_source
 
     common.require_finite(tolerance=tolerance)
     with tempfile.TemporaryDirectory() as scratch, Terminal(as_json) as terminal:

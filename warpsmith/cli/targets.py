@@ -1,7 +1,7 @@
 import json
 
 from warpsmith.cli import common
-from warpsmith.kernels.target import KERNEL, built_in_targets
+from warpsmith.targets.target import KERNEL, built_in_targets
 
 
 def targets(as_json: common.JsonOption = False) -> None:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, Options
-from warpsmith.kernels.target import find_target
+from warpsmith.targets.target import find_target
 
 KDA_LAYERS, MLA_LAYERS = 69, 24
 LAYERS = KDA_LAYERS + MLA_LAYERS

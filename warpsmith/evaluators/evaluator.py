@@ -28,9 +28,9 @@ from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Verd
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE, LocalWorkers, Workers
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
-from warpsmith.kernels.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.kernels.target import BUILT_IN, SPACE, Candidate, Target, dims_key
-from warpsmith.upstream import environment
+from warpsmith.targets.space import BUCKETS, Config, Space, bucket_of, parse_space
+from warpsmith.targets.target import BUILT_IN, SPACE, Candidate, Target, dims_key
+from warpsmith.targets import environment
 
 OWN = "own"  # a chain's parameter with this value keeps the one that its step is tuned to
 _NONE: Mapping[str, Candidate] = MappingProxyType({})

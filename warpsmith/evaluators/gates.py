@@ -21,7 +21,7 @@ from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.evaluators.timing.launch import Untimeable
 from warpsmith.evaluators.verdict import CaseResult, Coverage, Timing
 from warpsmith.hardware import Gpu
-from warpsmith.kernels.target import KERNEL, Candidate
+from warpsmith.targets.target import KERNEL, Candidate
 
 _DRAWN_TOGETHER = 3  # calls of several ranks: enough to reuse a mailbox, and each has weights of its own
 

@@ -12,7 +12,7 @@ from warpsmith.evaluators.memory import Seats
 from warpsmith.evaluators.processes import Pool
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.hardware import Gpu
-from warpsmith.kernels.target import IMPORTABLE
+from warpsmith.targets.target import IMPORTABLE
 
 HELPER_MODULES = tuple("warpsmith.kernels." + file.removesuffix(".py").replace("/", ".") for file in IMPORTABLE)
 COMPILER_CODE = ("bundle", "hardware.py", *(f"kernels/{file}" for file in IMPORTABLE))

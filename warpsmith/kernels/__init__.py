@@ -1,1 +1,1 @@
-"""Targets: a folder each, with kernel.py, contract.py and space.toml."""
+"""The device library: what CuTe kernels share."""

@@ -20,8 +20,8 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.feedback import format_config
 from warpsmith.evaluators.workers import HELPER_MODULES
 from warpsmith.files import read_text
-from warpsmith.kernels.space import BUCKETS
-from warpsmith.kernels.target import BUILT_IN, UPSTREAM, Candidate, Target
+from warpsmith.targets.space import BUCKETS
+from warpsmith.targets.target import BUILT_IN, UPSTREAM, Candidate, Target
 from warpsmith.runs import counterexamples
 from warpsmith.runs.store import Run
 

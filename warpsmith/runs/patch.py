@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from warpsmith.evaluators.verdict import Verdict
-from warpsmith.kernels.target import KERNEL
+from warpsmith.targets.target import KERNEL
 from warpsmith.runs.entries import Entry
 from warpsmith.runs.risks import Risk, find_risks, unchecked_risks
 from warpsmith.runs.store import Run

@@ -17,7 +17,7 @@ from warpsmith.device.jobs import CODE_DIGITS
 from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators.verdict import GATES_VERSION, Source, Timing, Verdict, mean_us
 from warpsmith.files import digest, read_text, write_atomically
-from warpsmith.kernels.target import BUILT_IN, CONTRACT, Candidate, Target
+from warpsmith.targets.target import BUILT_IN, CONTRACT, Candidate, Target
 from warpsmith.runs import counterexamples
 from warpsmith.runs.entries import Entry, Measurement, StoredTrial, Summary
 from warpsmith.runs.lineage import Lineage

@@ -19,8 +19,8 @@ from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator
 from warpsmith.evaluators.verdict import CaseResult, Source, beats, mean_us
 from warpsmith.files import digest
-from warpsmith.kernels.space import BUCKETS, Config, bucket_of
-from warpsmith.kernels.target import Candidate
+from warpsmith.targets.space import BUCKETS, Config, bucket_of
+from warpsmith.targets.target import Candidate
 from warpsmith.search_spaces.storage import using
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)

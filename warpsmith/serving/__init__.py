@@ -1,1 +1,1 @@
-"""Export to vLLM, the plugin that runs there, and the comparison of two kernel sets."""
+"""What is measured on running servers: comparisons, draft tuning and cost."""

@@ -27,5 +27,5 @@ def machine(ranks):
 def experts_contract():
     """tests/upstream holds its layout and its maths against vLLM's kernel."""
     with _importable():
-        from warpsmith.kernels.moe_experts import contract
+        from warpsmith.models.kimi_k3.targets.moe_experts import contract
     return contract

@@ -6,9 +6,9 @@ from vllm.models.kimi_k3.nvidia.ops import attn_res
 
 from rig import triton_kda
 from warpsmith.contracts.workload import Workload
-from warpsmith.kernels.attn_res import contract as attn_res_contract
-from warpsmith.kernels.kda_decode import contract as kda_contract
-from warpsmith.kernels.target import find_target
+from warpsmith.models.kimi_k3.targets.attn_res import contract as attn_res_contract
+from warpsmith.models.kimi_k3.targets.kda_decode import contract as kda_contract
+from warpsmith.targets.target import find_target
 
 
 def run_attn_res(dims, t):

@@ -141,7 +141,7 @@ if os.environ.get("RIG_K3_LAYERS"):
     stand_ins.LatentAttention.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [64])
     if importlib.util.find_spec("warpsmith_vllm"):
         load_general_plugins()
-        from warpsmith_vllm.serving.plugin.model import KimiK3
+        from warpsmith_vllm.models.kimi_k3.vllm.model import KimiK3
 
         KimiK3.cache_was_bound = with_drafter_streams(KimiK3.cache_was_bound)
 

@@ -15,7 +15,7 @@ from warpsmith.serving.ab.client import CUT_SHORT
 from warpsmith.serving.ab.endpoint import Endpoint, ServerFault
 from warpsmith.serving.ab.results import Facts, Load, Request, Result, Run
 from warpsmith.serving.ab.scrape import DraftCounts
-from warpsmith.upstream import environment
+from warpsmith.targets import environment
 
 _START_SECONDS = 180  # for its imports and its tokenizer
 

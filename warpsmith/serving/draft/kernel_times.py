@@ -10,15 +10,15 @@ import numpy as np
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, Options
-from warpsmith.kernels.mla_decode.contract import PAGE
-from warpsmith.kernels.space import BUCKETS, bucket_of
-from warpsmith.kernels.target import Candidate, dims_key, find_target
+from warpsmith.models.kimi_k3.targets.mla_decode.contract import PAGE
+from warpsmith.targets.space import BUCKETS, bucket_of
+from warpsmith.targets.target import Candidate, dims_key, find_target
 from warpsmith.search_spaces import tuner
 from warpsmith.search_spaces.drafts import FAST_ROWS, Choice, Goal, Shape, best_of, judged, search
-from warpsmith.serving.deployment import KDA, LAYER_STEPS, MLA, PROJECTION, Deployment, Dims, Step
+from warpsmith.models.kimi_k3.deployment import KDA, LAYER_STEPS, MLA, PROJECTION, Deployment, Dims, Step
 from warpsmith.serving.draft.plan import Tiles
 from warpsmith.serving.draft.step_times import Drafter
-from warpsmith.serving.model_shape import ModelShape
+from warpsmith.models.kimi_k3.config import ModelShape
 
 _ANCHORS = [rows[-1] for rows in BUCKETS.values()]
 _VOCABULARY = 163840

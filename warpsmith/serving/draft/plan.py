@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pydantic
 
 from warpsmith.errors import InputError
-from warpsmith.kernels.target import Candidate
+from warpsmith.targets.target import Candidate
 from warpsmith.schema import read_stored
 from warpsmith.search_spaces.drafts import (
     FAST_ROWS,

@@ -1,0 +1,147 @@
+"""A decode step with every layer on our kernels. Upstream keeps the dense MLP, and the AttnRes before and after it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+
+from warpsmith.models.kimi_k3.deployment import EXPERTS, FRONT, LAYERS, OPROJ, PROJECTION, TAIL, Dims, Step
+from warpsmith.models.kimi_k3.vllm import weights
+from warpsmith.export.runtime.board import Board, Call
+from warpsmith.export.runtime.ranks import Mailboxes, everyones
+from warpsmith.models.kimi_k3.vllm.weights import HIDDEN, LATENT
+
+logger = init_logger("vllm.warpsmith")
+Tensor = torch.Tensor
+Tensors = dict[str, Tensor]
+BF16, TOP, SAVED_BLOCKS = torch.bfloat16, 16, 8
+_STEP_NAMES = ("projection", "attention", "oproj", "front", "experts", "tail")  # in a whole layer's contract
+_SCRATCH = (
+    "front_hidden", "experts_hidden", "tail_normed", "attention_q_a", "attention_q", "attention_absorbed",
+    "attention_merged", "attention_partial",
+)  # fmt: skip
+
+
+class Chain:
+    def __init__(self, board: Board, executor: Any) -> None:
+        self._board, self._executor = board, executor
+        self._mailboxes = Mailboxes(board.card)
+        place = self._mailboxes.rank, board.deployment.tp
+        self.moes = {layer.layer_idx: weights.Moe(layer.mlp, *place) for layer in executor.layers if layer.is_moe_layer}
+        self.visit: Callable[[int, Tensor, Tensor], None] | None = None
+        """For the start-up check: it gets each layer's input and prefix before the layer runs."""
+
+    def obstacle(self, step: Step) -> str | None:
+        problems = [None if self._mailboxes.usable else "the ranks have no NVLink multicast object"]
+        for index, layer in enumerate(self._executor.layers):
+            dims = self._board.deployment.layer_calls(index, step)
+            problems.append(weights.misfit("o_proj", layer.self_attn.o_proj.weight, HIDDEN, dims[OPROJ]["k"]))
+            if (index in self.moes) != (EXPERTS in dims):
+                problems.append(f"layer {index} is not of the kind that was exported")
+            elif index in self.moes:
+                problems.append(self.moes[index].obstacle(dims[EXPERTS]["width"], dims[EXPERTS]["padded"]))
+        return next(filter(None, problems), None)
+
+    def run(self, step: Step, plan: Any, embedded: Tensor) -> Any:
+        """What upstream's `run` returns. None on all ranks, having launched nothing, if a tensor does not fit."""
+        executor, board, last = self._executor, self._board, len(self._executor.layers) - 1
+        g, out = self._activations(step, embedded.device), torch.empty_like(embedded)
+        inputs = [*(g[f"input{index % 2}"] for index in range(last + 1)), out]
+        layers = [self._calls(step, plan, index, g, inputs[index], inputs[index + 1]) for index in range(last + 1)]
+        if not all(everyones(all(layers))):
+            logger.warning_once("%d rows take vLLM's layers: its tensors are laid out otherwise than ours", step.rows)
+            return None
+        streams = {index: torch.empty_like(embedded) for index in executor.aux_layers}  # the drafter reads them
+        executor.before[0].run(embedded, g["prefix"], g["blocks"], inputs[0], streams.get(0))
+        for index, calls in enumerate(layers):
+            if self.visit:
+                self.visit(index, inputs[index], g["prefix"])
+            leaves_us = index not in self.moes or index == last
+            for call in calls:
+                board.launch(LAYERS, step, call, before_ours=not (leaves_us and call is calls[-1]))
+            if index not in self.moes:
+                delta = executor.feed_forward[index].run(g["attended"], g["dense"])
+                mix = executor.final if index == last else executor.before[index + 1]
+                mix.run(delta, g["prefix"], g["blocks"], inputs[index + 1], streams.get(index + 1))
+            elif index + 1 in streams:
+                streams[index + 1].copy_(g["prefix"])
+        return (out, list(streams.values())) if streams else out
+
+    def _activations(self, step: Step, device: torch.device) -> Tensors:
+        hidden = ("input0", "input1", "prefix", "attended", "dense", "shared")
+        shapes = {name: (HIDDEN,) for name in hidden} | {"blocks": (SAVED_BLOCKS, HIDDEN), "routed": (TOP, LATENT)}
+        wanted: dict[str, Any] = {name: (BF16, (step.rows, *shape)) for name, shape in shapes.items()}
+        wanted |= {"ids": (torch.int32, (step.rows, TOP)), "shares": (torch.float32, (step.rows, TOP))}
+        return self._board.scratch(step, LAYERS, wanted | {"latent": (BF16, (step.rows, LATENT))}, device)
+
+    def _calls(self, step: Step, plan: Any, index: int, g: Tensors, x: Tensor, out: Tensor) -> list[Call]:
+        """One layer's, or none if one of them does not fit."""
+        dims = self._board.deployment.layer_calls(index, step)
+        calls = self._attention(step, plan, index, dims, g, x)
+        if calls and index in self.moes:
+            calls += self._moe(step, index, dims, g, out)
+            if self._board.has(*(whole := [*dims.items()][-1])):
+                calls = [self._as_one(step, *whole, calls)]
+        return calls if all(map(self._board.fits, calls)) else []
+
+    def _attention(self, step: Step, plan: Any, index: int, dims: dict[str, Dims], g: Tensors, x: Tensor) -> list[Call]:
+        provider, layer, metadata = self._executor.attention[index], self._executor.layers[index], plan.metadata[index]
+        attention, widths = layer.self_attn, {"projected": dims[PROJECTION]["n"], "local": dims[OPROJ]["k"]}
+        wanted = {name: (BF16, (step.rows, width)) for name, width in widths.items()}
+        projected, local = self._board.scratch(step, provider.kind, wanted, x.device).values()
+        indices: tuple[Tensor | None, ...]
+        if provider.kind == "mla":
+            indices = plan.slot_mapping[attention.layer_name], metadata.decode.block_table, metadata.decode.seq_lens
+        elif step.tokens > 1:
+            indices = metadata.spec_state_indices_tensor, metadata.num_accepted_tokens
+        else:
+            indices = metadata.non_spec_state_indices_tensor, None
+        projection = provider.projection.call(x, projected)
+        core = provider.core.ours.call(step, projected, local, attention.kv_cache, *indices)
+        tensors = {"x": local, "weight": attention.o_proj.weight, "out": g["attended"], **_pick(g, "prefix", "blocks")}
+        tensors |= weights.residual(layer.mlp_res_norm, layer.mlp_res_proj, layer.post_attention_layernorm)
+        return [projection, core, self._shared(OPROJ, dims, index, tensors, "mailbox")] if projection and core else []
+
+    def _moe(self, step: Step, index: int, dims: dict[str, Dims], g: Tensors, out: Tensor) -> list[Call]:
+        moe, backbone, width = self.moes[index], self._executor.backbone, dims[EXPERTS]["width"]
+
+        def scratch(target: str, name: str, dtype: torch.dtype, *shape: int) -> Tensors:
+            owner = target, *dims[target].values()
+            return self._board.scratch(step, owner, {name: (dtype, (step.rows, *shape))}, out.device)
+
+        front = {**moe.front, "x": g["attended"], **_pick(g, "ids", "shares", "latent", "shared")}
+        front |= scratch(FRONT, "hidden", BF16, 2 * width)
+        experts = {**moe.experts, **_pick(g, "latent", "ids", "routed")}
+        experts |= scratch(EXPERTS, "hidden", torch.float32, TOP, width)
+        tail = {**moe.tail, "out": out, **_pick(g, "routed", "shares", "shared", "prefix", "blocks")}
+        tail |= scratch(TAIL, "normed", BF16, LATENT)
+        if index + 1 < len(self._executor.layers):
+            after = self._executor.layers[index + 1]
+            tail |= weights.residual(
+                after.self_attention_res_norm, after.self_attention_res_proj, after.input_layernorm
+            )
+        else:
+            tail |= weights.residual(backbone.output_attn_res_norm, backbone.output_attn_res_proj, backbone.norm)
+        return [
+            self._shared(FRONT, dims, index, front, "logits", "gathered"),
+            Call(EXPERTS, dims[EXPERTS], experts, {}),
+            self._shared(TAIL, dims, index, tail, "latents", "sums"),
+        ]
+
+    def _shared(self, target: str, dims: dict[str, Dims], index: int, tensors: Tensors, *boxes: str) -> Call:
+        mailboxes, scalars = self._mailboxes.arguments(index, *boxes)
+        return Call(target, dims[target], tensors | mailboxes, scalars)
+
+    def _as_one(self, step: Step, target: str, dims: Dims, calls: list[Call]) -> Call:
+        """The call of a whole layer's kernel, in place of its steps."""
+        steps = list(zip(_STEP_NAMES, calls, strict=True))
+        tensors = {f"{name}_{own}": tensor for name, call in steps for own, tensor in call.tensors.items()}
+        scalars = {f"{name}_{own}": value for name, call in steps for own, value in call.scalars.items()}
+        scratch = {name: (each.dtype, tuple(each.shape)) for name, each in tensors.items() if name in _SCRATCH}
+        tensors |= self._board.scratch(step, (target, *dims.values()), scratch, tensors["tail_out"].device)
+        return Call(target, dims, tensors, scalars | {"rank": self._mailboxes.rank})
+
+
+def _pick(tensors: Tensors, *names: str) -> Tensors:
+    return {name: tensors[name] for name in names}

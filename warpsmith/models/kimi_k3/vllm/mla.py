@@ -1,0 +1,114 @@
+"""Our MLA core for one of vLLM's layers, and a made-up cache to try it on."""
+
+from typing import Any
+
+import torch
+
+from warpsmith.models.kimi_k3.deployment import MLA, Step
+from warpsmith.export.runtime.board import Board, Call
+from warpsmith.models.kimi_k3.vllm.weights import HIDDEN, input_projection, misfit
+
+Tensor = torch.Tensor
+PAGE, ENTRY, LATENT, Q_RANK, MOST_SPLITS = 64, 576, 512, 1536, 160
+_TRIAL_CONTEXT, _TRIAL_TOKENS, _ALL_LAYERS_TOKENS, _E4M3_MAX = 1 << 15, 1 << 18, 1 << 20, 448
+
+
+class Core:
+    def __init__(self, board: Board, attention: Any) -> None:
+        self._board, self._attention = board, attention
+        self._derived = self._derive()
+
+    def refresh(self) -> None:
+        """After a weight reload. In place, since the captured graphs hold these addresses."""
+        for name, fresh in self._derive().items():
+            self._derived[name].copy_(fresh)
+
+    def call(
+        self, step: Step, projected: Tensor, out: Tensor, cache: Tensor, slots: Tensor, table: Tensor, lengths: Tensor
+    ) -> Call | None:
+        attention, dims = self._attention, self._board.deployment.mla_dims(step)
+        indices = (
+            (slots, torch.int64, step.rows),
+            (table, torch.int32, step.requests),
+            (lengths, torch.int32, step.requests),
+        )
+        indices_fit = all(each.dtype == dtype and len(each) >= count for each, dtype, count in indices)
+        if not (indices_fit and projected.is_contiguous() and out.is_contiguous()):
+            return None
+        heads = dims["heads"]
+        widths = {"q_a": Q_RANK, "q": heads * 192, "absorbed": heads * LATENT, "merged": heads * LATENT}
+        scratch: dict[str, Any] = {name: (torch.bfloat16, (step.rows, width)) for name, width in widths.items()}
+        scratch["partial"] = torch.float32, (MOST_SPLITS, step.tokens * heads, LATENT + 4)
+        tensors = {
+            "projected": projected, "out": out, "cache": cache, "slots": slots, "table": table, "lengths": lengths,
+            "q_norm": attention.q_a_layernorm.weight, "kv_norm": attention.kv_a_layernorm.weight,
+            "w_qb": attention.q_b_proj.weight, **self._derived, **self._board.scratch(step, MLA, scratch, out.device),
+        }  # fmt: skip
+        return Call(MLA, dims, tensors, {"pages": table.stride(0)})
+
+    def _derive(self) -> dict[str, Tensor]:
+        attention = self._attention
+        return {
+            "w_uk": attention.W_UK_T.detach().mT.clone(memory_format=torch.contiguous_format),
+            "w_uv": attention.W_UV.detach().mT.clone(memory_format=torch.contiguous_format),
+            "cache_scale": torch.tensor([attention._k_scale_float], dtype=torch.float32, device=attention.W_UV.device),
+        }
+
+
+def obstacle(attention: Any) -> str | None:
+    """Why this layer, with the cache that is bound to it, is outside the contract."""
+    cache, heads = attention.kv_cache, attention.num_local_heads
+    problems = {
+        "decode context parallelism": attention.dcp_world_size > 1,
+        "rotary embedding": attention.rotary_emb is not None,
+        f"an MLA cache in {cache.dtype}": cache.dtype not in (torch.uint8, torch.float8_e4m3fn),
+        f"an MLA cache with pages of {tuple(cache.shape[1:])}": cache.shape[1:] != (PAGE, ENTRY),
+        "an MLA cache with gaps": not cache.is_contiguous(),
+    }
+    problem = next((f"{problem} is not verified" for problem, present in problems.items() if present), None)
+    return problem or misfit("q_b_proj", attention.q_b_proj.weight, heads * 192, Q_RANK)
+
+
+def projected_tokens(layer: Any, count: int, rng: torch.Generator) -> Tensor:
+    """What this layer's own norm and input projection make of random tokens."""
+    weight = input_projection(layer.self_attn)
+    normed = torch.randn(count, HIDDEN, generator=rng).to(weight) * layer.input_layernorm.weight
+    return normed.to(weight.dtype) @ weight.T
+
+
+def cache_entries(layer: Any, count: int, rng: torch.Generator) -> Tensor:
+    """As the layer would store them. Larger ones would sharpen the softmax, which magnifies each rounding to FP8."""
+    attention = layer.self_attn
+    latent, unrotated = projected_tokens(layer, count, rng)[:, Q_RANK : Q_RANK + ENTRY].float().split(LATENT, 1)
+    normed = torch.nn.functional.rms_norm(latent, (LATENT,), attention.kv_a_layernorm.weight.float(), 1e-5)
+    entries = torch.cat([normed, unrotated], 1) / attention._k_scale_float
+    return entries.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+class Twin:
+    """A cache like a layer's bound one in memory of its own, with requests of one length, and their metadata.
+
+    The twins of the `layers` that take part in one trial have the same metadata.
+    """
+
+    def __init__(self, layer: Any, step: Step, max_context: int, layers: int = 1) -> None:
+        bound = layer.self_attn.kv_cache
+        rng, device = torch.Generator().manual_seed(step.rows), bound.device
+        tokens = min(_TRIAL_TOKENS, _ALL_LAYERS_TOKENS // layers)
+        length = max(step.tokens, min(max_context, _TRIAL_CONTEXT, tokens // step.requests))
+        pages = -(-length // (2 * PAGE)) * 2  # vLLM's tables cover whole blocks of 128 tokens
+        table = 1 + torch.randperm(step.requests * pages, generator=rng).view(step.requests, pages)
+        positions = torch.arange(length - step.tokens, length)
+        self.slots = (table[:, positions // PAGE] * PAGE + positions % PAGE).flatten().to(device)
+        self.table = table.to(device, torch.int32)
+        self.lengths = torch.full((step.requests,), length, dtype=torch.int32, device=device)
+        entries = cache_entries(layer, min(1021, step.requests * length), rng).view(torch.uint8)
+        chosen = torch.randint(len(entries), (1 + table.numel(), PAGE), generator=rng).to(device)
+        self._bytes = entries[chosen]
+        self.cache = self._bytes.view(bound.dtype)
+
+    def reset(self) -> None:
+        self._bytes.view(-1, ENTRY).index_fill_(0, self.slots, 0)
+
+    def new_entries(self) -> Tensor:
+        return self._bytes.view(-1, ENTRY)[self.slots].view(torch.float8_e4m3fn).float()

@@ -1,0 +1,162 @@
+"""The parts of upstream's executor that have no mailbox, so that each can be ours alone, with their trials."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from vllm.models.kimi_k3.nvidia.specialized_decode.cutedsl.kda.prepared import PreparedKda
+
+from warpsmith.models.kimi_k3.deployment import KDA, MLA, PROJECTION, Step
+from warpsmith.models.kimi_k3.vllm import kda
+from warpsmith.models.kimi_k3.vllm import mla
+from warpsmith.export.runtime.board import Board, Call
+from warpsmith.export.runtime.selfcheck import FP8_SLACK, Results, Trial
+from warpsmith.models.kimi_k3.vllm.weights import HIDDEN, misfit
+
+Tensor = torch.Tensor
+NO_GRAPH = "vLLM captures no specialized graph for it"
+_TRIAL_LAYERS = 4
+
+
+class KdaProvider(PreparedKda):
+    """Upstream's kernels stay prepared, for the steps that ours does not take."""
+
+    def __init__(self, board: Board, attention: Any, replaced: Any) -> None:
+        super().__init__(attention, replaced.policies, replaced.conv_dim_first)
+        self.attention, self.ours = attention, kda.Core(board, attention)
+
+    def process_weights_after_loading(self, attention: Any) -> None:
+        super().process_weights_after_loading(attention)
+        self.ours.refresh()
+
+    def run(
+        self, projected: Tensor, out: Tensor, *, caches: Sequence[Tensor], slots: Tensor,
+        accepted: Tensor | None = None, q: int = 1, **others: Any,
+    ) -> Tensor:  # fmt: skip
+        if self.ours.run(Step(len(projected) // q, q), projected, out, caches, slots, accepted):
+            return out
+        return super().run(projected, out, caches=caches, slots=slots, accepted=accepted, q=q, **others)
+
+
+class KdaSeam:
+    target = KDA
+
+    def __init__(self, providers: list[KdaProvider]) -> None:
+        self._providers = providers
+
+    def obstacle(self, step: Step) -> str | None:
+        if not self._policy(step):
+            return NO_GRAPH
+        return next(filter(None, (kda.obstacle(provider.attention) for provider in self._providers)), None)
+
+    @contextlib.contextmanager
+    def trial(self, step: Step) -> Iterator[Trial]:
+        twin = kda.Twin([provider.attention for provider in self._providers], step)
+        projected = twin.random(step.rows, self._policy(step)[0])
+        outputs = [twin.random(step.rows, provider.dim) for provider in self._providers[: twin.count]]
+
+        def run() -> Results:
+            for provider, out, slots in zip(self._providers, outputs, twin.slots, strict=False):
+                indices = {"slots": slots, "accepted": twin.accepted} if step.tokens > 1 else {"slots": slots[:, 0]}
+                provider.run(projected, out, caches=twin.caches, q=step.tokens, **indices)
+            return twin.results(outputs)
+
+        def reset() -> None:
+            twin.reset()
+            _poison(outputs)
+
+        yield Trial(reset, run)
+
+    def _policy(self, step: Step) -> Any:
+        """The projection's row pitch comes first in it."""
+        return self._providers[0].policies.get(tuple(step) if step.tokens > 1 else step.rows)
+
+
+class ProjectionProvider:
+    def __init__(self, board: Board, weight: Tensor, replaced: Any) -> None:
+        self._board, self.weight, self._replaced = board, weight, replaced
+
+    def call(self, x: Tensor, out: Tensor) -> Call | None:
+        dims = dict(zip(("rows", "n", "k"), (len(x), *self.weight.shape), strict=True))
+        dense = x.is_contiguous() and out.is_contiguous()
+        return Call(PROJECTION, dims, {"x": x, "weight": self.weight, "out": out}, {}) if dense else None
+
+    def run(self, x: Tensor, out: Tensor) -> Tensor:
+        call = self._board.uses(PROJECTION, step := Step(len(x))) and self.call(x, out)
+        return out if call and self._board.launch(PROJECTION, step, call) else self._replaced.run(x, out)
+
+
+class ProjectionSeam:
+    target = PROJECTION
+
+    def __init__(self, providers: list[ProjectionProvider], batches: Sequence[int]) -> None:
+        self._providers, self._batches = providers, batches
+
+    def obstacle(self, step: Step) -> str | None:
+        problems = (misfit("an input projection", each.weight, len(each.weight), HIDDEN) for each in self._providers)
+        return next(filter(None, problems), None) if step.rows in self._batches else NO_GRAPH
+
+    @contextlib.contextmanager
+    def trial(self, step: Step) -> Iterator[Trial]:
+        providers = self._providers[:_TRIAL_LAYERS]  # in K3, three of KDA and one of MLA
+        x = torch.randn(step.rows, HIDDEN, generator=torch.Generator().manual_seed(step.rows)).to(providers[0].weight)
+        outputs = [x.new_empty(step.rows, len(provider.weight)) for provider in providers]
+
+        def run() -> Results:
+            return {f"output {i}": each.run(x, outputs[i]) for i, each in enumerate(providers)}
+
+        yield Trial(lambda: _poison(outputs), run)
+
+
+class MlaProvider:
+    """The first of upstream's cores plans the step for the others, so all of them run or none does."""
+
+    def __init__(self, board: Board, layer: Any, replaced: Any) -> None:
+        self._board, self._replaced, self.layer = board, replaced, layer
+        self.attention, self.ours = layer.self_attn, mla.Core(board, layer.self_attn)
+
+    def prepare_cache(self, cache: Tensor) -> None:
+        self._replaced.prepare_cache(cache)
+
+    def run(self, projected: Tensor, out: Tensor, *, q: int = 1, **given: Any) -> Tensor:
+        step, indices = Step(len(projected) // q, q), (given[name] for name in ("slots", "block_table", "lengths"))
+        call = self._board.uses(MLA, step) and self.ours.call(step, projected, out, given["cache"], *indices)
+        return out if call and self._board.launch(MLA, step, call) else self._replaced.run(projected, out, q=q, **given)
+
+
+class MlaSeam:
+    target = MLA
+
+    def __init__(self, providers: list[MlaProvider], batches: Sequence[int], max_context: int) -> None:
+        self._providers, self._batches, self._max_context = providers, batches, max_context
+
+    def obstacle(self, step: Step) -> str | None:
+        problems = (mla.obstacle(provider.attention) for provider in self._providers)
+        return next(filter(None, problems), None) if step.rows in self._batches else NO_GRAPH
+
+    @contextlib.contextmanager
+    def trial(self, step: Step) -> Iterator[Trial]:
+        provider, rng = self._providers[0], torch.Generator().manual_seed(step.rows)
+        twin = mla.Twin(provider.layer, step, self._max_context)
+        projected = mla.projected_tokens(provider.layer, step.rows, rng)
+        out = projected.new_empty(step.rows, 128 * provider.attention.num_local_heads)
+
+        def call() -> None:
+            indices = {"slots": twin.slots, "block_table": twin.table, "lengths": twin.lengths}
+            provider.run(projected, out, cache=twin.cache, q=step.tokens, **indices)
+
+        def run() -> Results:
+            call()
+            return {"output": out, "cache entry": twin.new_entries()}
+
+        def reset() -> None:
+            twin.reset()
+            _poison([out])
+
+        yield Trial(reset, run, call, FP8_SLACK)
+
+
+def _poison(outputs: Sequence[Tensor]) -> None:
+    for out in outputs:
+        out.fill_(torch.nan)

@@ -1,0 +1,1 @@
+"""Sets two kernel sets side by side."""

@@ -1,0 +1,63 @@
+"""A served model, such as Kimi K3, as the framework sees it. CONTRIBUTING.md shows how to add one."""
+
+import importlib
+import importlib.util
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+_DEVICE_CODE = ("shapes.py", "device/*.py", "targets/*/kernel.py")
+
+
+class StepEntry(NamedTuple):
+    """In one decode step, `target` runs `times` times in the shape of its timed `case`."""
+
+    target: str
+    case: str
+    times: int
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    """Stands for its whole decode step on the command line."""
+    title: str
+    package: str
+    """It holds `targets/`, and for an export `deployment.py` and `vllm/`."""
+    step: Sequence[StepEntry] = ()
+    step_setting: str = ""
+    """The deployment that `step` describes, in words."""
+    kit_targets: Sequence[str] = ()
+    """What a kit measures by default."""
+    speculative_config: Mapping[str, Any] = field(default_factory=dict)
+    """vLLM's settings for its drafter."""
+    contracts_are_tested: bool = False
+    """Its own tests show that no contract passes an idle kernel, so the evaluator need not."""
+
+    @cached_property
+    def folder(self) -> Path:
+        spec = importlib.util.find_spec(self.package)
+        assert spec and spec.submodule_search_locations, f"{self.package} is not a package"
+        return Path(spec.origin).parent if spec.origin else Path(spec.submodule_search_locations[0])
+
+    @cached_property
+    def target_folders(self) -> dict[str, Path]:
+        return {file.parent.name: file.parent for file in sorted(self.folder.glob("targets/*/contract.py"))}
+
+    def module(self, name: str) -> ModuleType:
+        return importlib.import_module(f"{self.package}.{name}")
+
+    def host_modules(self) -> dict[str, Path]:
+        """What a contract may import of it."""
+        return self._modules("**/*.py")
+
+    def device_modules(self) -> dict[str, Path]:
+        """What a kernel may import of it. The references are not among them."""
+        return {name: file for pattern in _DEVICE_CODE for name, file in self._modules(pattern).items()}
+
+    def _modules(self, pattern: str) -> dict[str, Path]:
+        files = (file for file in sorted(self.folder.glob(pattern)) if file.stem != "__init__")
+        return {".".join([self.package, *file.relative_to(self.folder).with_suffix("").parts]): file for file in files}
