@@ -12,8 +12,9 @@ from dataclasses import replace
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.hardware import GPUS
+from warpsmith.targets.candidate import Candidate
 from warpsmith.targets.space import BUCKETS
-from warpsmith.targets.target import Candidate, find_target
+from warpsmith.targets.target import find_target
 
 ORDERS = 4
 

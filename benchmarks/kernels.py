@@ -8,11 +8,11 @@ from scenes.stage import GPU, Compilers, trace
 
 from warpsmith.contracts import Case
 from warpsmith.errors import unknown
-from warpsmith.evaluators.decode_step import KDA_LAYERS, MLA_LAYERS
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.feedback import format_baseline
 from warpsmith.evaluators.timing.estimate import counts, time_shares
 from warpsmith.evaluators.verdict import Counts
+from warpsmith.models.kimi_k3.shapes import KDA_LAYERS, MLA_LAYERS
 from warpsmith.targets.target import Target, find_target
 
 CASES = {

@@ -17,8 +17,8 @@ from unittest.mock import Mock
 from warpsmith.agent.workshop import Workshop
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.targets.target import find_target
 from warpsmith.runs.store import Run
+from warpsmith.targets.target import find_target
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.fake_llm import ScriptedServer

@@ -25,10 +25,12 @@ from mistakes import Mistake, mistakes_in, traced_types
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import CandidateError
 from warpsmith.evaluators.cache import Cache, default_folder
-from warpsmith.evaluators.evaluator import Evaluator, Options, compile_request
+from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.requests import compile_request
 from warpsmith.files import digest
 from warpsmith.hardware import GPUS
-from warpsmith.targets.target import KERNEL, Candidate, dims_key, find_target
+from warpsmith.targets.candidate import KERNEL, Candidate, dims_key
+from warpsmith.targets.target import find_target
 
 SEED, FIRST_SHAPES = 0, 2
 COUNTS = {

@@ -12,8 +12,8 @@ from support import ROW_NORM
 
 import warpsmith
 from warpsmith.emulator import _core
+from warpsmith.targets import upstream
 from warpsmith.targets.target import find_target
-from warpsmith.targets import environment
 
 
 def install_into(folder):
@@ -46,9 +46,9 @@ def test_packages_that_are_found_only_through_the_environment(tmp_path, variable
 def test_a_half_installed_vllm_is_no_baseline(tmp_path, monkeypatch):
     (python := tmp_path / ".venv-vllm/bin/python").parent.mkdir(parents=True)
     python.symlink_to(sys._base_executable)
-    monkeypatch.setattr(environment, "__file__", str(tmp_path / "warpsmith/upstream/environment.py"))
-    monkeypatch.delenv(environment.VARIABLE)
-    assert environment.vllm_python() is None
-    monkeypatch.setenv(environment.VARIABLE, str(python))
-    assert "is not a Python with vLLM" in environment.problem()
+    monkeypatch.setattr(upstream, "__file__", str(tmp_path / "warpsmith/upstream/upstream.py"))
+    monkeypatch.delenv(upstream.VARIABLE)
+    assert upstream.vllm_python() is None
+    monkeypatch.setenv(upstream.VARIABLE, str(python))
+    assert "is not a Python with vLLM" in upstream.problem()
     assert list(find_target("attn_res").baselines("sm_103a")) == ["shipped"]

@@ -8,12 +8,12 @@ import pytest
 from warpsmith.billing import PRICE_FILE, read_prices
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
+from warpsmith.models.kimi_k3.config import ModelShape
+from warpsmith.serving.ab.scrape import parse_scrape
+from warpsmith.serving.ab.traffic import read_prompts, read_trace
 from warpsmith.targets.space import parse_space
 from warpsmith.targets.target import BUILT_IN
 from warpsmith.targets.tuned import checked
-from warpsmith.serving.ab.scrape import parse_scrape
-from warpsmith.serving.ab.traffic import read_prompts, read_trace
-from warpsmith.models.kimi_k3.config import ModelShape
 
 LINEAR = {"num_heads": 8, "head_dim": 128, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
 CONFIG = {"hidden_size": 7168, "num_hidden_layers": 1, "attn_res_block_size": 12, "rms_norm_eps": 1e-5}

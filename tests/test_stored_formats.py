@@ -8,8 +8,8 @@ from support import BARRIER, cli, row_norm
 
 from warpsmith.bundle import format as bundle_format
 from warpsmith.evaluators.gates import run_gates
-from warpsmith.runs import store
 from warpsmith.export.runtime import manifest
+from warpsmith.runs import store
 
 STORED = Path(__file__).parent / "stored"
 

@@ -6,6 +6,7 @@ from functools import partial
 from scenes import experts, one_rank, ranks, targets
 from scenes.stage import Stage
 from warpsmith.contracts import Case
+from warpsmith.models.kimi_k3.shapes import HIDDEN
 from warpsmith.models.kimi_k3.targets.mla_decode import contract as mla
 from warpsmith.models.kimi_k3.targets.moe_front import contract as front
 from warpsmith.models.kimi_k3.targets.moe_tail import contract as tail
@@ -27,9 +28,9 @@ UPSTREAM: dict[str, Scene] = {
     "experts_4_rows": partial(experts.routed, rows=4, blocks=12),
     "oproj_tp8": partial(ranks.oproj, tp=8, rows=1, epochs=3),
     "moe_tail_tp8": partial(ranks.moe_tail, rows=1, epochs=4),
-    "quack_rmsnorm": partial(one_rank.quack, softmax=False, width=7168),
+    "quack_rmsnorm": partial(one_rank.quack, softmax=False, width=HIDDEN),
     "quack_rmsnorm_cluster": partial(one_rank.quack, softmax=False, width=1 << 16),
-    "quack_softmax": partial(one_rank.quack, softmax=True, width=7168),
+    "quack_softmax": partial(one_rank.quack, softmax=True, width=HIDDEN),
     "quack_softmax_cluster": partial(one_rank.quack, softmax=True, width=1 << 16),
 }
 OURS: dict[str, Scene] = {
@@ -37,9 +38,9 @@ OURS: dict[str, Scene] = {
     "our_cancelling": partial(targets.play, name="attn_res", case="4x4-add-cancelling"),
     "our_kda_split": partial(targets.play, name="kda_decode", case="tp16-1x8"),
     "our_kda_whole": partial(targets.play, name="kda_decode", case="tp8-8x1"),
-    "our_projection": partial(targets.play, name="projection", case=Case("", {"rows": 9, "n": 64, "k": 7168})),
-    "our_unsplit": partial(targets.play, name="projection", case=Case("", {"rows": 9, "n": 64, "k": 7168}), split=1),
-    "our_idle_block": partial(targets.play, name="projection", case=Case("", {"rows": 1, "n": 64, "k": 7168})),
+    "our_projection": partial(targets.play, name="projection", case=Case("", {"rows": 9, "n": 64, "k": HIDDEN})),
+    "our_unsplit": partial(targets.play, name="projection", case=Case("", {"rows": 9, "n": 64, "k": HIDDEN}), split=1),
+    "our_idle_block": partial(targets.play, name="projection", case=Case("", {"rows": 1, "n": 64, "k": HIDDEN})),
     "our_one_shot": partial(targets.play, name="oproj_allreduce", case=oproj.make_case(2, 1, epochs=3)),
     "our_two_shot": partial(targets.play, name="oproj_allreduce", case=oproj.make_case(2, 1, epochs=3), one_shot_kb=0),
     "our_moe_front": partial(targets.play, name="moe_front", case=front.make_case(2, 1, "ties", epochs=3)),

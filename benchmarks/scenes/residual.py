@@ -4,8 +4,9 @@ import torch
 
 from scenes.stage import OUTPUT, SHARED, Pointer, Stage, normal, poisoned, rms_norm, rounded
 from warpsmith.emulator.machine import Access
+from warpsmith.models.kimi_k3.shapes import HIDDEN
 
-HIDDEN, BLOCKS = 7168, 2
+BLOCKS = 2
 
 
 class Residual:

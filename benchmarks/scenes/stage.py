@@ -20,10 +20,12 @@ from warpsmith.emulator.machine import Access, Machine
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
 from warpsmith.evaluators.timing.estimate import traced_launches
 from warpsmith.evaluators.timing.launch import TracedLaunch
-from warpsmith.evaluators.workers import HELPER_MODULES
-from warpsmith.files import digest
+from warpsmith.evaluators.workers import COMPILER_CODE
+from warpsmith.files import digest, read_text
 from warpsmith.hardware import GPUS
-from warpsmith.targets import environment
+from warpsmith.models.kimi_k3.model import MODEL
+from warpsmith.targets import upstream as vllm
+from warpsmith.targets.library import installation
 
 GPU = GPUS["gb300"]
 CONSTANT, INPUT = Access.READ_ONLY, Access.READ_ONLY | Access.PRODUCED
@@ -41,17 +43,14 @@ class Pointer:
 
 class Compilers:
     def __init__(self) -> None:
-        python = environment.vllm_python()
-        self._ours, self._theirs = Compiler(HELPER_MODULES, Limits()), environment.compiler(python) if python else None
-        self._version = (
-            code_version("bundle", "kernels", "upstream/support.py"),
-            python and environment.versions(python),
-        )
+        python = vllm.vllm_python()
+        self._ours, self._theirs = Compiler(installation(), Limits()), vllm.compiler(python, MODEL) if python else None
+        self._version = code_version(*COMPILER_CODE), python and vllm.tools(python, MODEL)
         self._cache, self._loaded = Cache(default_folder()), dict[str, Bundle]()
 
     def bundle(self, request: Request, upstream: bool) -> Bundle:
         compiler = self._theirs if upstream else self._ours
-        assert compiler, f"set ${environment.VARIABLE}, or run make test-vllm once"
+        assert compiler, f"set ${vllm.VARIABLE}, or run make test-vllm once"
         key = digest("scene", self._version, asdict(request))
         if key not in self._loaded:
             self._loaded[key] = Bundle.from_bytes(self._cache.get(key, lambda: compiler.compile(request).to_bytes()))
@@ -119,7 +118,10 @@ class Stage:
     def launch(self, adapter: str, cfg: Mapping[str, Any], on: int = 0, /, **arguments: Pointer | int) -> None:
         pointers = {name: value for name, value in arguments.items() if isinstance(value, Pointer)}
         types = {name: str(pointer.dtype).removeprefix("torch.") for name, pointer in pointers.items()}
-        source, scalars = environment.adapter_source(adapter), [name for name in arguments if name not in pointers]
+        source, scalars = (
+            read_text(MODEL.folder / "upstream" / f"{adapter}.py"),
+            [name for name in arguments if name not in pointers],
+        )
         bundle = self.compile(adapter, Request(source, GPU.arch, types, scalars, {**cfg, "sms": GPU.sms}), True)
         self.scalars |= {name: value for name, value in arguments.items() if isinstance(value, int)}
         symbols = {name: value.address if isinstance(value, Pointer) else value for name, value in arguments.items()}

@@ -3,10 +3,11 @@
 from scenes.stage import GPU, Stage
 from warpsmith.contracts import Case
 from warpsmith.contracts.workload import Workload
-from warpsmith.evaluators.evaluator import compile_request
 from warpsmith.evaluators.placing import enqueue
+from warpsmith.evaluators.requests import compile_request
 from warpsmith.targets.space import parse_space
 from warpsmith.targets.target import find_target
+from warpsmith.targets.upstream import UpstreamKernel
 
 
 def play(stage: Stage, name: str, case: str | Case, upstream: bool = False, **parameters: int) -> None:
@@ -21,7 +22,7 @@ def play(stage: Stage, name: str, case: str | Case, upstream: bool = False, **pa
     calls = Workload(target.contract, chosen, 0).begin_calls(chosen.epochs if chosen.ranks > 1 else 1)
     stage.open(chosen.ranks)
     stage.scalars |= chosen.scalars
-    enqueue(stage.machine, bundle, calls, candidate.complete_at_launch)
+    enqueue(stage.machine, bundle, calls, candidate.complete_at_launch if isinstance(candidate, UpstreamKernel) else ())
     stage.run()
     for result in (call.judge() for call in calls):
         stage.worst_error = max(stage.worst_error, result.worst)

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from warpsmith.contracts import k3
 from warpsmith.contracts.numerics import compare
 from warpsmith.contracts.workload import Workload
+from warpsmith.models.kimi_k3 import maths
 from warpsmith.models.kimi_k3.targets.mla_decode import contract as mla
 from warpsmith.targets.target import find_target
 
@@ -69,7 +69,7 @@ def test_attn_res_for_one_row():
 @pytest.mark.parametrize("family", ["normal", "mixed", "outliers"])
 def test_mla_passes_wherever_its_allowed_roundings_fall(family, monkeypatch):
     """A kernel that folds a scale in before it rounds draws other errors than the faithful version."""
-    case, plain = mla.make_case(16, 8, 8, 64, family), k3.rounded
+    case, plain = mla.make_case(16, 8, 8, 64, family), maths.rounded
     for seed in range(10):
         values = mla.generate(case, torch.Generator().manual_seed(seed))
         tensors = {name: value() if callable(value) else value for name, value in values.items()}

@@ -15,9 +15,9 @@ from warpsmith.agent.workshop import Workshop
 from warpsmith.evaluators import evaluator as evaluator_module
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.targets.target import find_target
 from warpsmith.runs import counterexamples
 from warpsmith.runs.store import Run
+from warpsmith.targets.target import find_target
 
 STORED = Path(__file__).parents[1] / "stored"
 INVERSE = "    inverse = 0.5"

@@ -215,7 +215,7 @@ def test_the_live_budget_ends_a_trial(tmp_path, live):
         (("--acceptance-length", 3, "--batch-sizes", "1,1"), "different sizes"),
         (("--acceptance-length", 3, "--batch-sizes", "128"), "leaves the fast path"),
         (("--acceptance-length", 3, "--backend", "stock"), "--measured or --live"),
-        (("--acceptance-length", 3, "--speculative-config", '{"method": "ngram"}'), "only DSpark"),
+        (("--acceptance-length", 3, "--speculative-config", '{"method": "ngram"}'), "only dspark"),
         (("--acceptance-length", 3, "--step-ms", "7,1"), "must be milliseconds"),
         (("--acceptance-length", 3, "--step-ms", "3=6,1x3=7"), "twice"),
         (("--acceptance-length", 3, "--step-ms", 7, "--drafter-ms", 1), "gives whole steps"),

@@ -9,11 +9,12 @@ from xml.etree import ElementTree
 import pytest
 from support import cli
 
-from warpsmith.targets.target import find_target
-from warpsmith.runs.store import Run
 from warpsmith.export import selection
-from warpsmith.models.kimi_k3.deployment import LAYER_STEPS, WHOLE_LAYERS, Deployment, Step, default_rows
-from warpsmith.models.kimi_k3.config import ModelShape
+from warpsmith.export.runtime.deployment import DecodeStep, default_rows
+from warpsmith.models.kimi_k3.config import K3Config
+from warpsmith.models.kimi_k3.deployment import LAYER_STEPS, WHOLE_LAYERS, Deployment
+from warpsmith.runs.store import Run
+from warpsmith.targets.target import find_target
 
 
 @pytest.fixture
@@ -88,7 +89,7 @@ def test_the_built_in_set_stands_alone_and_regresses_against_itself(export, tmp_
     zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"warpsmith_vllm"}
     assert not list(site.glob("*/source/**/*.py")) and list(site.glob("*/source/*/kernel.py.txt"))
-    code = "import sys; sys.path += sys.argv[1:]; import warpsmith_vllm.export.runtime.board"
+    code = "import sys; sys.path += sys.argv[1:]; import warpsmith_vllm.export.runtime.dispatcher"
     subprocess.run([sys.executable, "-ISc", code, site, sysconfig.get_path("purelib")], check=True)
 
     fewer = Path(export("--allow-estimated", "--target", "attn_res", "--gpu", "gb300", rows="1", out="fewer")["wheel"])
@@ -130,13 +131,13 @@ def test_a_coupled_kernel_brings_the_other_steps_and_needs_k3s_sizes(export):
 
 @pytest.mark.parametrize("tp", [8, 16])
 def test_the_layers_call_what_the_contracts_describe(tp):
-    deployment = Deployment(gpu="gb300", arch="sm_103a", tp=tp, drafts=7, rows=(8,), model=ModelShape())
+    deployment = Deployment(gpu="gb300", arch="sm_103a", tp=tp, drafts=7, rows=(8,), model=K3Config())
     assert selection.default_targets(deployment) == ["attn_res", *LAYER_STEPS]
     counts = [len(deployment.variants(name)) for name in (*LAYER_STEPS, *WHOLE_LAYERS)]
     assert counts == [2, 2, 2, 16, 1, 1, 15, 30, 30]
     contracts = {name: find_target(name).contract for name in (*LAYER_STEPS, *WHOLE_LAYERS)}
     for layer in (1, 3, 11, 12, 92):
-        *steps, (whole, dims) = calls = deployment.layer_calls(layer, Step(1, 8)).items()
+        *steps, (whole, dims) = calls = deployment.layer_calls(layer, DecodeStep(1, 8)).items()
         assert list(contracts[whole].parts(contracts[whole].cases_for(dims, 0)[0]).values()) == steps
         for name, dims in calls:
             cases = contracts[name].cases_for(dims, 0)
@@ -145,7 +146,7 @@ def test_the_layers_call_what_the_contracts_describe(tp):
 
 def test_k3s_variants():
     assert default_rows(0, "sm_103a")[:12] == (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20)  # tests/vllm has the rest
-    deployment = Deployment(gpu="gb300", arch="sm_103a", tp=16, drafts=7, rows=(8,), model=ModelShape())
+    deployment = Deployment(gpu="gb300", arch="sm_103a", tp=16, drafts=7, rows=(8,), model=K3Config())
     assert [tuple(dims.values()) for dims in deployment.variants("kda_decode")] == [(6, 8, 1, 8), (6, 1, 8, 8)]
     calls = {(d["num_blocks"], d["write_index"], d["has_delta"]) for d in deployment.variants("attn_res")}
     writes = {(n, n, int(n > 0)) for n in range(8)}

@@ -66,7 +66,9 @@ def test_a_revision_is_compiled_with_its_own_version_of_an_imported_kernel(commi
     (imported := target_folder.parent / "warpsmith/kernels/projection/kernel.py").parent.mkdir(parents=True)
     shutil.copy(BUILT_IN / "projection/kernel.py", imported)
     commit(
-        target_folder / "kernel.py", "\nfrom warp", "\nfrom warpsmith.models.kimi_k3.targets.moe_tail.kernel import gemm\nfrom warp"
+        target_folder / "kernel.py",
+        "\nfrom warp",
+        "\nfrom warpsmith.models.kimi_k3.targets.moe_tail.kernel import gemm\nfrom warp",
     )
     commit(target_folder / "kernel.py", "0.5 * cute", "32 / gemm.SLAB * cute")
     commit(imported, "SLAB = 64", "SLAB = 32")

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from warpsmith.cli.app import main
-from warpsmith.targets.target import Candidate
+from warpsmith.targets.candidate import Candidate
 
 ROW_NORM, RANK_SUM, PAGED_SUM = (Path(__file__).parent / name for name in ("row_norm", "rank_sum", "paged_sum"))
 BARRIER = "    cute.arch.sync_threads()\n"

@@ -36,7 +36,7 @@ def test_the_wheel_needs_only_what_vllm_brings(bench, small):
     assert [each["metadata"]["name"] for each in report["install"]] == ["warpsmith_vllm"]
     code = (
         "import importlib.util, sys; assert not importlib.util.find_spec('warpsmith');"
-        "import warpsmith_vllm.export.runtime.board; assert 'cutlass' not in sys.modules"
+        "import warpsmith_vllm.export.runtime.dispatcher; assert 'cutlass' not in sys.modules"
     )
     assert (done := bench.python(small.packages, "-c", code)).returncode == 0, done.stdout
 

@@ -4,15 +4,15 @@ The transcript is written at every step, with the working copy, so a killed run 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from warpsmith.agent.briefing import Example, briefing
 from warpsmith.agent.models import Call, ContextFull, EndpointError, Item, Model, Reply
 from warpsmith.agent.tools import Desk, call_tool
-from warpsmith.targets.target import Candidate
 from warpsmith.runs import hints
 from warpsmith.runs.log import Log
+from warpsmith.targets.candidate import Candidate
 
 PATIENCE = 3  # useless replies in a row
 FOLDER = "attempts"
@@ -35,7 +35,8 @@ class Attempt:
         for record in self._log.records:
             self._apply(record)
         if self._saved:
-            desk.base, desk.draft = self._run.entries[self._saved["base"]], Candidate.from_files(self._saved["files"])
+            desk.base = self._run.entries[self._saved["base"]]
+            desk.draft = replace(Candidate.from_files(self._saved["files"]), library=self._run.library)
             desk.finished = self._saved["finished"]
         contexts = self._log.events("context")
         if not contexts or (contexts[-1]["api"], contexts[-1]["model"]) != (model.api, model.endpoint.model):

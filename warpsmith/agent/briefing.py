@@ -9,11 +9,10 @@ import jinja2
 
 from warpsmith.agent.tools import Desk, Refused, numbered
 from warpsmith.agent.workshop import Workshop
-from warpsmith.contracts.spec import Contract
+from warpsmith.contracts.contract import Contract
 from warpsmith.errors import InputError
 from warpsmith.evaluators import feedback
 from warpsmith.files import read_text
-from warpsmith.targets.target import HELPERS
 from warpsmith.runs import hints
 from warpsmith.runs.entries import Entry
 from warpsmith.runs.progress import own_gain
@@ -77,14 +76,23 @@ def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[
     except Refused:
         profile = ""
     values = {
-        "gpu": evaluator.gpu, "source": evaluator.source, "helpers": read_text(HELPERS), "examples": shown,
-        "target": evaluator.target.name, "contract": evaluator.contract.description, "replies": replies,
+        "gpu": evaluator.gpu,
+        "source": evaluator.source,
+        "helpers": run.library.device["warpsmith.kernels.helpers"],
+        "examples": shown,
+        "target": evaluator.target.name,
+        "contract": evaluator.contract.description,
+        "replies": replies,
         "domain": _domain(evaluator.contract),
-        "kernel": numbered(desk.draft.kernel), "space": desk.draft.space, "base": desk.base.id, "shape": desk.shape,
-        "standing": desk.standing(desk.base) if desk.base.verdict else "", "profile": profile,
+        "kernel": numbered(desk.draft.kernel),
+        "space": desk.draft.space,
+        "base": desk.base.id,
+        "shape": desk.shape,
+        "standing": desk.standing(desk.base) if desk.base.verdict else "",
+        "profile": profile,
         "tried": [_lesson(desk.shop, entry) for entry in _tried(run, desk.base)],
         "hints": hints.read(run.folder)[-HINTS:],
-    }  # fmt: skip
+    }
     return [_PROMPTS.get_template(f"{name}.md").render(values) for name in ("system", "task", "attempt")]
 
 

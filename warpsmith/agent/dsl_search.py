@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from warpsmith.targets.target import HARDWARE_OPS, HELPERS
+from warpsmith.targets.library import device_library
 
 # Where a kernel finds what these files and folders of the `cutlass` package define.
 _EXPORTED_AS = {
@@ -39,7 +39,7 @@ def symbols() -> list[Symbol]:
     root = next(
         each for folder in (spec and spec.submodule_search_locations) or () for each in Path(folder).glob("*/cutlass")
     )
-    files = [(file, f"warpsmith.kernels.{file.stem}") for file in (HELPERS, HARDWARE_OPS)]
+    files = [(file, module) for module, file in device_library().items()]
     for place, module in _EXPORTED_AS.items():
         files += [
             (file, module)

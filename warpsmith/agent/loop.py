@@ -9,8 +9,8 @@ from warpsmith.agent.models import EndpointError, Model
 from warpsmith.agent.replay import Series, load_series, replay
 from warpsmith.agent.workshop import Workshop
 from warpsmith.errors import GateFailure, ToolFault
-from warpsmith.targets.target import Candidate
 from warpsmith.runs.store import Run
+from warpsmith.targets.candidate import Candidate
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from warpsmith.agent.workshop import Workshop
 from warpsmith.bundle.compiler import plain
 from warpsmith.errors import GateFailure, InputError, ToolFault, unknown
 from warpsmith.evaluators import feedback
-from warpsmith.targets.target import Target, built_in_targets
 from warpsmith.runs import hints
+from warpsmith.targets.target import Target, built_in_targets
 
 try:
     import anyio

@@ -15,7 +15,8 @@ from warpsmith.agent.budget import Budget, Stop
 from warpsmith.agent.workshop import Workshop
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
-from warpsmith.targets.target import KERNEL, SPACE, Candidate, Target
+from warpsmith.targets.candidate import KERNEL, SPACE, Candidate
+from warpsmith.targets.target import Target
 
 AUTHOR = "replayed model-written patch"
 

@@ -17,8 +17,8 @@ from warpsmith.bundle.compiler import MAX_SOURCE_BYTES, plain
 from warpsmith.errors import CandidateError, ToolFault, unknown
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.verdict import CaseResult
-from warpsmith.targets.target import KERNEL, Candidate
 from warpsmith.runs.entries import Entry
+from warpsmith.targets.candidate import KERNEL, Candidate
 
 File = Literal["kernel.py", "space.toml"]
 SASS_LINES = 150

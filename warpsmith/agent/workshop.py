@@ -12,12 +12,12 @@ from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, kept_cases
 from warpsmith.evaluators.feedback import without_captured_values
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, Verdict, beats
-from warpsmith.targets.target import Candidate
 from warpsmith.runs import counterexamples
 from warpsmith.runs.entries import Entry, StoredTrial
 from warpsmith.runs.patch import risks_between
 from warpsmith.runs.store import Run
 from warpsmith.search_spaces.tuner import Trial, Tuning, tune
+from warpsmith.targets.candidate import Candidate
 
 BEST = "best"
 FINALISTS, RETIMED = 3, 12

@@ -23,7 +23,7 @@ MAX_SOURCE_BYTES = 256 << 10
 _WORKING_ROOM = 32 << 20
 _START = """
 import json, site, sys
-ours, folders, *helpers = sys.argv[1:]
+ours, folders, installation = sys.argv[1:]
 others = [folder for folder in json.loads(folders) if folder not in sys.path]
 sys.path[:0] = others
 for folder in others:
@@ -31,7 +31,7 @@ for folder in others:
 sys.path.append(ours)
 from warpsmith.bundle.server import serve
 sys.path.pop()
-serve(helpers)
+serve(**json.loads(installation))
 """
 
 
@@ -45,7 +45,19 @@ class Request:
     scalars: list[str]
     constants: dict[str, Any]
     modules: dict[str, str] = field(default_factory=dict)
-    """Source that replaces a file of warpsmith/kernels, by its path there."""
+    """By name, the source of modules that it imports. They take the place of any that are installed."""
+
+
+@dataclass(frozen=True)
+class Installation:
+    """What a compile server knows of the installed code."""
+
+    preloaded: tuple[str, ...] = ()
+    """Modules that it imports once, and that every kernel may import."""
+    roots: tuple[str, ...] = ()
+    """Folders to find those in, besides warpsmith's own."""
+    hidden: tuple[str, ...] = ()
+    """Folders that a kernel cannot read even among the installed packages, as they hold references."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ def _install_folders() -> list[str]:
 
 
 class _Server:
-    def __init__(self, python: str, helper_modules: tuple[str, ...]) -> None:
+    def __init__(self, python: str, installation: Installation) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="warpsmith-", ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "server.log")
         # glibc reserves 64 MB of address space a thread unless its arenas are limited.
@@ -68,12 +80,19 @@ class _Server:
         environment |= {"HOME": self._folder.name, "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
         environment |= {"PYTHONUSERBASE": site.getuserbase()}
         folders = json.dumps(_install_folders() if python == sys.executable else [])
-        command = [python, "-P", "-X", "utf8", "-c", _START, str(Path(__file__).parents[2]), folders, *helper_modules]
+        arguments = [str(Path(__file__).parents[2]), folders, json.dumps(asdict(installation))]
+        command = [python, "-P", "-X", "utf8", "-c", _START, *arguments]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                command, env=environment, cwd=self._folder.name, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-                stderr=log, text=True, start_new_session=True,
-            )  # fmt: skip
+                command,
+                env=environment,
+                cwd=self._folder.name,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,
+            )
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
@@ -97,7 +116,7 @@ class Compiler:
 
     def __init__(
         self,
-        helper_modules: tuple[str, ...],
+        installation: Installation,
         limits: Limits,
         allow_unsandboxed: bool = False,
         *,
@@ -112,7 +131,7 @@ class Compiler:
             )
         self._options = asdict(limits) | {"confine": not (missing or trusted_python)}
         self._python = str(trusted_python or sys.executable)
-        self._helper_modules = helper_modules
+        self._installation = installation
         self._idle: queue.SimpleQueue[_Server] = queue.SimpleQueue()
         self._servers: list[_Server] = []
         self._closed, self._changing = False, threading.Lock()
@@ -158,7 +177,7 @@ class Compiler:
         with self._changing:
             if self._closed:  # by Ctrl-C, under a thread that would otherwise compile on and hold up the exit
                 raise ToolFault("the compiler is closed")
-            self._servers.append(server := _Server(self._python, self._helper_modules))
+            self._servers.append(server := _Server(self._python, self._installation))
             return server
 
     def _ask(self, request: dict[str, Any], retries: int = 2) -> dict[str, Any]:

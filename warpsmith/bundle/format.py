@@ -10,7 +10,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from warpsmith.files import digest
@@ -88,6 +88,13 @@ class Bundle:
         """Equal for bundles that run the same code the same way, wherever its lines are in the source."""
         code = re.sub(r"//.*|\.loc\s+\d+\s+\d+\s+\d+|\.file\s+\d+\s+\".*\"", "", self.ptx).split()
         return digest(self.arch, code, [launch_to_json(launch) for launch in self.launches])
+
+    def with_symbols_renamed(self, names: Mapping[str, str]) -> "Bundle":
+        def renamed(launch: Launch) -> Launch:
+            relocations = (replace(at, symbol=names.get(at.symbol, at.symbol)) for at in launch.relocations)
+            return replace(launch, relocations=tuple(relocations))
+
+        return replace(self, launches=tuple(map(renamed, self.launches)))
 
     def to_bytes(self) -> bytes:
         manifest = {

@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from collections import namedtuple
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,7 @@ from warpsmith.bundle.format import launch_to_json
 from warpsmith.bundle.recorder import Recorder, pointer
 from warpsmith.bundle.relocate import fake_values, relocated
 from warpsmith.errors import CandidateError, unknown
+from warpsmith.sources import Sources, is_package, path_of
 
 _LIBRARY = "warpsmith.kernels"
 
@@ -39,25 +41,26 @@ def _load(name: str, path: Path) -> Any:
     return module
 
 
-def _replace_library(files: dict[str, str], folder: Path) -> None:
-    """Other versions of files in warpsmith/kernels. All of it is imported anew, since its files import each other."""
-    paths = {f"{_LIBRARY}.{file.removesuffix('.py').replace('/', '.')}": folder / file for file in files}
-    for path, source in zip(paths.values(), files.values(), strict=True):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(source, encoding="utf-8")
-    for name in [name for name in sys.modules if name.startswith(f"{_LIBRARY}.")]:
-        del sys.modules[name]
-        vars(sys.modules[_LIBRARY]).pop(name.split(".")[2], None)
+def _supply(modules: Sources, folder: Path) -> None:
+    """Imports of these get the given texts. The device library is imported anew if one of them is a part of it."""
+    for name, source in modules.items():
+        (folder / path_of(name)).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path_of(name)).write_text(source, encoding="utf-8")
+    if is_package(_LIBRARY, modules):
+        for name in [name for name in sys.modules if name.startswith(f"{_LIBRARY}.")]:
+            del sys.modules[name]
+            vars(sys.modules[_LIBRARY]).pop(name.split(".")[2], None)
 
-    def find_spec(name: str, *_: object) -> object:
-        return importlib.util.spec_from_file_location(name, paths[name]) if name in paths else None
+    def find_spec(name: str, *_: object) -> ModuleSpec | None:
+        if name in modules:
+            return importlib.util.spec_from_file_location(name, folder / path_of(name))
+        return ModuleSpec(name, None, is_package=True) if is_package(name, modules) else None
 
     sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
 
 
 def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
-    if files := request.get("modules"):
-        _replace_library(files, path.parent / "warpsmith" / "kernels")
+    _supply(request.get("modules", {}), path.parent / "imports")
     module = _load("kernel", path)
     if not callable(launcher := getattr(module, "launch", None)):
         raise CandidateError("kernel.py must define `launch`, a @cute.jit function")
@@ -84,9 +87,14 @@ def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
     arguments = [[argument(name, fakes) for name in names] for fakes in values]
     recorder = Recorder(launcher, arguments[0], request["arch"], sms=request["constants"].get("sms", 0))
     launches = relocated([recorder.record(each) for each in arguments], values)
-    # No path of this machine stays. A built-in kernel that was imported keeps its folder, unlike the candidate.
-    ptx = re.sub(r'(\.file\s+\d+\s+")(?:[^"]*/warpsmith/kernels/|[^"]*/)', r"\1", recorder.ptx)
+    ptx = re.sub(r'(\.file\s+\d+\s+")([^"]*)', lambda match: match[1] + _short(Path(match[2]), path), recorder.ptx)
     return {"ptx": ptx, "launches": [launch_to_json(launch) for launch in launches]}
+
+
+def _short(file: Path, candidate: Path) -> str:
+    """No path of this machine stays. Another target's kernel keeps its folder, to tell it from the candidate."""
+    is_other_kernel = file.name == candidate.name and file.parent.name not in ("", candidate.parent.name)
+    return f"{file.parent.name}/{file.name}" if is_other_kernel else file.name
 
 
 def _describe(error: BaseException, path: Path) -> str:

@@ -39,31 +39,34 @@ def launch(x, stream):
 """
 
 
-def serve(helper_modules: list[str]) -> None:
-    """`helper_modules` are the modules of ours that a candidate may import."""
+def serve(preloaded: list[str], roots: list[str], hidden: list[str]) -> None:
+    """Takes the fields of an Installation."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    helpers = [Path(str(importlib.import_module(name).__file__)) for name in helper_modules]
+    sys.path += roots
+    helpers = [Path(str(importlib.import_module(name).__file__)) for name in preloaded]
+    del sys.path[len(sys.path) - len(roots) :]
     with tempfile.TemporaryDirectory() as folder:
         request = {"source": _WARM_UP, "buffers": {"x": "float32"}, "scalars": [], "constants": {}, "arch": "sm_90a"}
         if error := job.build(request, Path(folder)).get("error"):
             sys.exit(f"the CuTe compiler does not work here: {error}")
     _installed_elsewhere()
+    closed = {Path(folder).resolve() for folder in (Path(__file__).parents[1], *hidden)}
     gc.freeze()  # or each child's collector would walk, and so copy, the whole heap
     for line in sys.stdin:
         try:
-            reply = _run(json.loads(line), helpers)
+            reply = _run(json.loads(line), [*_libraries(closed), *helpers])
         except OSError as error:
             reply = {"fault": f"the compile server cannot work: {error}"}
         print(json.dumps(reply), file=replies, flush=True)
 
 
-def _run(request: dict[str, Any], helpers: list[Path]) -> dict[str, Any]:
+def _run(request: dict[str, Any], readable: list[Path]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as log:
         alive, child_end = os.pipe()
         pid = os.fork()
         if pid == 0:
-            _child(request, Path(folder), helpers, result, log, child_end)
+            _child(request, Path(folder), readable, result, log, child_end)
         os.close(child_end)
         confined, status, breach = _watch(pid, alive, Path(folder), request["seconds"])
         os.close(alive)
@@ -83,7 +86,7 @@ def _run(request: dict[str, Any], helpers: list[Path]) -> dict[str, Any]:
 
 
 def _child(
-    request: dict[str, Any], folder: Path, helpers: list[Path], result: IO[bytes], log: IO[bytes], alive: int
+    request: dict[str, Any], folder: Path, readable: list[Path], result: IO[bytes], log: IO[bytes], alive: int
 ) -> NoReturn:
     status = 1
     try:
@@ -99,7 +102,7 @@ def _child(
         sandbox.die_with_parent()
         sandbox.limit_resources(request["memory_bytes"], MAX_MEMBER_BYTES)
         if request["confine"]:
-            sandbox.confine([*_libraries(), *helpers], [*_package_folders(), *_installed_elsewhere()], folder)
+            sandbox.confine(readable, [*_package_folders(), *_installed_elsewhere()], folder)
         os.write(alive, b"!")
         result.write(json.dumps(job.build(request, folder)).encode())
         result.flush()
@@ -145,8 +148,9 @@ def _too_full(folder: Path) -> bool:
 
 
 def _package_folders() -> list[Path]:
-    return [Path(folder) for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), *sys.path)
-            if Path(folder).name.endswith("-packages") or folder == sysconfig.get_path("stdlib")]  # fmt: skip
+    standard = sysconfig.get_path("stdlib")
+    folders = (standard, *site.getsitepackages(), *sys.path)
+    return [Path(folder) for folder in folders if Path(folder).name.endswith("-packages") or folder == standard]
 
 
 @functools.cache
@@ -160,17 +164,17 @@ def _installed_elsewhere() -> dict[Path, set[Path]]:
     return found
 
 
-def _libraries() -> list[Path]:
-    """Python, shared libraries and installed packages, but not warpsmith: it holds the references."""
-    ours = Path(__file__).resolve().parents[1]
+def _libraries(closed: set[Path]) -> list[Path]:
+    """Python, shared libraries and installed packages, but not the `closed` folders."""
+    above = {parent for folder in closed for parent in folder.parents}
     roots = [*_package_folders(), Path(sysconfig.get_config_var("LIBDIR") or "/lib")]
     roots += (path for paths in _installed_elsewhere().values() for path in paths)
     roots += map(Path, ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", "/dev/urandom"))
     allowed, pending = [], list({root.resolve() for root in roots})
     while pending:
         path = pending.pop()
-        if path in ours.parents:
+        if path in above:
             pending += path.iterdir()
-        elif path.resolve() not in (ours, *ours.parents):
+        elif (real := path.resolve()) not in above and not any(map(real.is_relative_to, closed)):
             allowed.append(path)
     return allowed

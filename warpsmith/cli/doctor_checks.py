@@ -35,7 +35,7 @@ def examine() -> Iterator[Check]:
         ready &= check.state == "ok"
         yield check
     if ready:
-        yield _check("A small kernel", _small_kernel, "Run `warpsmith evaluate attn_res` with WARPSMITH_DEBUG=1.")
+        yield _check("A small kernel", _small_kernel, "Run `warpsmith evaluate TARGET` with WARPSMITH_DEBUG=1.")
     optional = partial(_check, failed="optional")
     yield optional("Memory", _memory, f"A full verdict of a multi-rank target takes up to about {_MEMORY_GB} GB.")
     yield optional("Cache", _cache, "Set WARPSMITH_CACHE to a folder that you can write, or nothing is remembered.")
@@ -44,7 +44,7 @@ def examine() -> Iterator[Check]:
     yield optional("Model key", _key, "Set it for --model. Without a model, `optimize` replays patches and tunes.")
     yield optional(
         "vLLM", _vllm,
-        "For upstream's baselines and fixed loads, install vllm==0.35.0 in another environment, and name its Python "
+        "For upstream's baselines and fixed loads, install vllm==0.35.0 in another upstream, and name its Python "
         "in WARPSMITH_VLLM_PYTHON.",
     )  # fmt: skip
     for name, use in (("mcp", "`warpsmith mcp`"), ("ray", "--ray")):
@@ -168,8 +168,8 @@ def _key() -> str:
 
 
 def _vllm() -> str:
-    from warpsmith.targets import environment
+    from warpsmith.targets import upstream
 
-    if not (python := environment.vllm_python()):
+    if not (python := upstream.vllm_python()):
         raise InputError("not found")
-    return f"{environment.versions(python).split()[0]} in {python}"
+    return f"{upstream.versions(python).split()[0]} in {python}"

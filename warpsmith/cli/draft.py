@@ -1,5 +1,6 @@
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -9,10 +10,11 @@ from warpsmith.cli import common
 from warpsmith.cli import serving_options as shared
 from warpsmith.errors import GateFailure, InputError
 from warpsmith.files import held, write_atomically
+from warpsmith.targets.registry import default_model
 
 if TYPE_CHECKING:
-    from warpsmith.targets.target import Candidate
     from warpsmith.search_spaces.drafts import Choice
+    from warpsmith.targets.candidate import Candidate
 
 Milliseconds = Annotated[float | None, typer.Option(min=1e-6, help="A latency bound, at every batch size.")]
 
@@ -27,7 +29,7 @@ def draft(
     ] = "latency_specialized",
     max_drafts: Annotated[int, typer.Option(min=1, max=32)] = 7,
     speculative_config: Annotated[
-        str | None, typer.Option(metavar="JSON", help="The drafter's other settings. Default: K3's DSpark.")
+        str | None, typer.Option(metavar="JSON", help="The drafter's other settings. Default: the model's own drafter.")
     ] = None,
     metrics: Annotated[str | None, typer.Option(metavar="URL|FILE", help="Acceptance: vLLM's /metrics.")] = None,
     since: Annotated[Path | None, typer.Option(metavar="FILE", help="Count only from this earlier scrape.")] = None,
@@ -150,13 +152,15 @@ def draft(
                 raise InputError(
                     "the evaluator times our kernels and not vLLM's; stock needs --step-ms, --measured or --live"
                 )
+            from warpsmith.export.selection import deployment_class
             from warpsmith.serving.draft.kernel_times import KernelSteps
 
             options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, ray=ray)
-            approved = _approved(run or [], options.gpu.name)
-            kernels = KernelSteps(options, tp, context, drafter, screen.announce, approved)
+            kind = deployment_class(default_model())
+            approved = _approved(run or [], options.gpu.name, kind.STEP_TARGETS)
+            kernels = KernelSteps(kind, options, tp, context, drafter, screen.announce, approved)
             kernels.on_progress = screen.progress
-            screen.say("Timing K3's kernels one by one takes minutes. With --step-ms, none is timed.")
+            screen.say("Timing the kernels one by one takes minutes. With --step-ms, none is timed.")
             with held(folder):
                 choices, tiles = kernels.choose(goal, accepted.rates, folder / "studies.log", tile_trials)
             inputs |= {"step time": kernels.origin, "drafter": drafter.origin}
@@ -198,31 +202,31 @@ def _batches(text: str) -> dict[int, float]:
 
 
 def _base(text: str | None, backend: str) -> dict[str, Any]:
-    from warpsmith.serving.ab.launcher import DSPARK
-
+    own = dict(default_model().speculative_config)
     try:
         given = dict(json.loads(text or "{}"))
     except (ValueError, TypeError):
         raise InputError(f"--speculative-config {text!r} is not a JSON object") from None
-    base = DSPARK | given if given.get("method", "dspark") == "dspark" else given
-    if backend == "latency_specialized" and (base["method"] != "dspark" or base.get("enable_adaptive_verification")):
-        raise InputError("latency_specialized takes only DSpark, without adaptive verification; try --backend stock")
+    base = own | given if given.get("method", own["method"]) == own["method"] else given
+    if backend == "latency_specialized" and (
+        base["method"] != own["method"] or base.get("enable_adaptive_verification")
+    ):
+        raise InputError(
+            f"latency_specialized takes only {own['method']}, without adaptive verification; try --backend stock"
+        )
     return base
 
 
-def _approved(folders: list[Path], gpu: str) -> dict[str, "Candidate"]:
+def _approved(folders: list[Path], gpu: str, targets: Sequence[str]) -> dict[str, "Candidate"]:
     """Of each run, its best if that is approved, else the latest that is."""
-    from warpsmith.runs.store import Run
     from warpsmith.export import selection
-    from warpsmith.models.kimi_k3.deployment import LAYER_STEPS
+    from warpsmith.runs.store import Run
 
     found = {}
     for folder in folders:
         with Run(folder, writable=False) as run:
-            if run.header.target not in LAYER_STEPS:
-                raise InputError(
-                    f"{folder} is a run of {run.header.target}; a step is timed by {', '.join(LAYER_STEPS)}"
-                )
+            if run.header.target not in targets:
+                raise InputError(f"{folder} is a run of {run.header.target}; a step is timed by {', '.join(targets)}")
             candidates, best = [each.candidate for each in selection.approved(run, gpu)], run.best
             found[run.header.target] = own if best and (own := run.candidate(best)) in candidates else candidates[-1]
     return found

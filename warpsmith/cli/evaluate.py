@@ -3,8 +3,8 @@ from typing import Annotated
 import typer
 
 from warpsmith.cli import common
+from warpsmith.targets import upstream
 from warpsmith.targets.target import find_target
-from warpsmith.targets import environment
 
 
 def evaluate(
@@ -42,9 +42,9 @@ def evaluate(
             else {}
         )
         if baselines and "upstream" not in rivals and target.upstream():
-            if options.gpu.arch in environment.ARCHITECTURES and (python := environment.vllm_python()):
-                environment.versions(python)  # the baseline was asked for, so a broken vLLM is an error here
-            terminal.say(f"No upstream baseline: {environment.problem() or 'it needs Blackwell'}.", "dim")
+            if options.gpu.arch in upstream.ARCHITECTURES and (python := upstream.vllm_python()):
+                upstream.versions(python)  # the baseline was asked for, so a broken vLLM is an error here
+            terminal.say(f"No upstream baseline: {upstream.problem() or 'it needs Blackwell'}.", "dim")
         evaluator.on_progress = terminal.progress
         terminal.status(f"evaluating {target.name} for {options.gpu.arch}")
         verdict = evaluator.evaluate(candidate, full=full, seed=seed, rivals=rivals)

@@ -16,7 +16,7 @@ def export(
     ] = None,
     tp: Annotated[int | None, typer.Option(min=1, help="The server's tensor-parallel size. Default: 8.")] = None,
     model_config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The model's config.json. Default: Kimi K3's.")
+        Path | None, typer.Option(metavar="FILE", help="The model's config.json. Default: the published model's.")
     ] = None,
     drafts: Annotated[int | None, typer.Option(min=0, max=7, help="The server's num_speculative_tokens.")] = None,
     draft_plan: Annotated[
@@ -25,7 +25,7 @@ def export(
     rows: Annotated[
         str | None, typer.Option(metavar="1,2,8", help="Row counts. Default: vLLM's graph sizes up to 64.")
     ] = None,
-    target: Annotated[list[str] | None, typer.Option(help="Only this target; repeatable.")] = None,
+    target: Annotated[list[str] | None, typer.Option(help="Only this target, or this model's; repeatable.")] = None,
     allow_estimated: Annotated[
         bool, typer.Option("--allow-estimated", help="Export variants that have never run on a GPU.")
     ] = False,
@@ -38,13 +38,11 @@ def export(
     as_json: common.JsonOption = False,
 ) -> None:
     """Build the wheel that puts the best approved kernels into vLLM."""
-    from warpsmith.runs.store import Run
     from warpsmith.export import selection
-    from warpsmith.models.kimi_k3.deployment import MAX_ROWS, OPROJ, TARGETS, Deployment, default_rows
+    from warpsmith.export.runtime.deployment import MAX_ROWS, default_rows
+    from warpsmith.runs.store import Run
     from warpsmith.serving.draft.plan import read_plan
-    from warpsmith.models.kimi_k3.config import ModelShape
 
-    model = ModelShape.from_file(model_config) if model_config else ModelShape()
     plan = read_plan(draft_plan) if draft_plan else None
     if plan:
         plan.require_fit(tp=tp, drafts=drafts, gpu=gpu and gpu.strip().lower())
@@ -52,32 +50,35 @@ def export(
     tp, drafts = tp or 8, drafts or 0
     counts = common.whole_numbers("--rows", rows, MAX_ROWS) if rows is not None else tuple(plan.rows) if plan else ()
     require_writable(out)
-    targets = list(dict.fromkeys(name.lower() for name in target or TARGETS))
-    if strangers := [name for name in targets if name not in TARGETS]:
-        raise InputError(unknown("target", strangers[0], TARGETS))
     contenders = []
     for folder in run_dirs or ():
         with Run(folder, writable=False) as run:
             gpu = (gpu or run.header.gpu).strip().lower()
-            contenders += [each for each in selection.approved(run, gpu) if each.target in targets]
+            contenders += selection.approved(run, gpu)
+    names = list(dict.fromkeys(name.lower() for name in target or ()))
+    model = selection.model_for(names or [each.target for each in contenders])
+    kind, targets = selection.deployment_class(model), [name for name in names if name != model.name]
+    if strangers := [name for name in targets if name not in kind.TARGETS]:
+        raise InputError(unknown("target", strangers[0], kind.TARGETS))
+    contenders = [each for each in contenders if each.target in (targets or kind.TARGETS)]
     if run_dirs and not contenders:
-        raise InputError(f"none of the runs is for {' or '.join(targets)}")
+        raise InputError(f"none of the runs is for {' or '.join(names)}")
+    config = kind.config_class().from_file(model_config) if model_config else kind.config_class()()
     options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
     card, counts = options.gpu, counts or default_rows(drafts, options.gpu.arch)
-    deployment = Deployment(gpu=card.name, arch=card.arch, sms=card.sms, tp=tp, drafts=drafts, rows=counts, model=model)
-    contenders = contenders or selection.built_in(targets if target else selection.default_targets(deployment))
+    deployment = kind(gpu=card.name, arch=card.arch, sms=card.sms, tp=tp, drafts=drafts, rows=counts, model=config)
+    targets, left_out = (targets, "") if contenders or targets else deployment.fitting_targets()
+    contenders = contenders or selection.built_in(targets)
 
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.feedback import UNCHECKED
     from warpsmith.export.exporter import Exporter
 
     with Terminal(as_json) as terminal:
-        if not (run_dirs or target) and (misfits := deployment.misfits(OPROJ)):
-            terminal.say(
-                f"The kernels of a whole layer do not fit this model, and are left out. {misfits[0]}", "yellow"
-            )
-        exporter = Exporter(deployment, options, terminal.status, terminal.progress, allow_estimated)
-        contenders = selection.completed(contenders)
+        if left_out:
+            terminal.say(left_out, "yellow")
+        exporter = Exporter(model, deployment, options, terminal.status, terminal.progress, allow_estimated)
+        contenders = selection.completed(contenders, deployment)
         for contender in contenders:
             if plan and not contender.approval:  # an approval is of a kernel with its own tiles
                 contender.candidate = plan.tiled(contender.target, contender.candidate)

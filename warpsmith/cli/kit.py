@@ -32,7 +32,7 @@ def kit(
     from warpsmith.cli.terminal import Terminal
     from warpsmith.runs.kit import built_in_contenders, run_contenders, write_kit
     from warpsmith.runs.store import Run
-    from warpsmith.models.kimi_k3.deployment import STOCK_TARGETS
+    from warpsmith.targets.registry import default_model
 
     if results:
         raise typer.Exit(_import(results, run_dir, Terminal(as_json), as_json))
@@ -47,7 +47,7 @@ def kit(
                 out, options, [run.target], lambda evaluator: run_contenders(run, evaluator, top), terminal.say, run
             )
         else:
-            targets = [find_target(name) for name in target or STOCK_TARGETS]
+            targets = [find_target(name) for name in target or default_model().kit_targets]
             write_kit(out, options, targets, lambda evaluator: built_in_contenders(evaluator, spread), terminal.say)
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     terminal.say(f"Wrote {out} ({size / 1e6:.1f} MB). On a {options.gpu.name} node, run: python {out.name}/run.py")

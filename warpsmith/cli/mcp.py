@@ -30,11 +30,12 @@ def mcp(
     from warpsmith.agent.workshop import Workshop
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.evaluator import Evaluator
-    from warpsmith.runs.store import Run
+    from warpsmith.runs.store import Run, as_begun
 
     @contextlib.contextmanager
     def opened(target: Target) -> Iterator[Workshop]:
         folder = (run_dir or common.new_folder(target.name)).absolute()
+        target = as_begun(target, folder)
         with (
             Evaluator(target, options) as evaluator,
             Run.open_or_create(folder, target, options.gpu.name, evaluator.source) as run,

@@ -8,7 +8,8 @@ import typer
 from warpsmith.cli import common
 from warpsmith.errors import InputError
 from warpsmith.files import read_text, require_writable, write_atomically
-from warpsmith.targets.target import CONTRACT, KERNEL, SPACE
+from warpsmith.targets.candidate import KERNEL, SPACE
+from warpsmith.targets.target import CONTRACT
 
 SCAFFOLD = Path(__file__).parent / "scaffold"
 

@@ -8,6 +8,7 @@ import typer
 
 from warpsmith.cli import common
 from warpsmith.errors import InputError
+from warpsmith.targets import registry
 from warpsmith.targets.target import Target, find_target
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ def optimize(
     name: Annotated[
         str,
         typer.Argument(
-            metavar="TARGET", help="A name from `warpsmith targets`, a target's folder, or k3 for a whole decode step."
+            metavar="TARGET",
+            help="A name from `warpsmith targets`, a target's folder, or a model for its whole decode step.",
         ),
     ],
     run_dir: common.RunDirOption = None,
@@ -86,9 +88,10 @@ def optimize(
 ) -> None:
     """The main job: edit a kernel, check and time each edit, and tune the best."""
     common.require_numbers(**locals())
-    target = None if name.lower() == "k3" else find_target(name)
+    whole = registry.models().get(name.lower())
+    target = None if whole else find_target(name)
     if kernel and not target:
-        raise InputError("--kernel replaces one target's kernel, so it cannot go with k3")
+        raise InputError(f"--kernel replaces one target's kernel, so it cannot go with {name.lower()}")
     options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
 
     from warpsmith.agent import briefing, loop
@@ -96,11 +99,11 @@ def optimize(
     from warpsmith.agent.campaign import Search
     from warpsmith.agent.models import MODELS, Endpoint
     from warpsmith.agent.workshop import Workshop
-    from warpsmith.cli.optimize_k3 import Outcome, optimize_step
+    from warpsmith.cli.optimize_step import Outcome, optimize_step
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.evaluator import Evaluator
     from warpsmith.runs import hints
-    from warpsmith.runs.store import Run
+    from warpsmith.runs.store import Run, as_begun
 
     given_hints = list(map(hints.checked, hint or ()))
     if given_hints and not model:
@@ -112,7 +115,7 @@ def optimize(
     client = MODELS[api or ("chat" if base_url else "responses")](endpoint) if endpoint else None
     rates, price_note = _prices(endpoint, prices, price_file, max_dollars) if endpoint else (None, "")
     limits = Limits(max_steps, max_minutes, max_tokens, 5 if max_dollars is None else max_dollars)
-    folder = run_dir or common.new_folder(target.name if target else "k3")
+    folder = run_dir or common.new_folder(target.name if target else name.lower())
 
     def run_one(target: Target, folder: Path, limits: Limits) -> Outcome:
         def search(run: Run) -> Search:
@@ -120,6 +123,7 @@ def optimize(
             outage = max_minutes / 30 if outage_minutes is None else outage_minutes
             return Search(lineages or max(1, min(4, limits.steps // 40)), attempt_steps, near_floor, 60 * outage, shown)
 
+        target = as_begun(target, folder)
         start = target.candidate(kernel)
         with (
             Evaluator(target, options) as evaluator,
@@ -144,9 +148,10 @@ def optimize(
             _summarize(terminal, run, budget, ending)
             return _as_json(run, budget, ending), ending.status
 
-    result, status = (
-        run_one(target, folder, limits) if target else optimize_step(folder, options, limits, as_json, run_one)
-    )
+    if whole:
+        result, status = optimize_step(whole, folder, options, limits, as_json, run_one)
+    else:
+        result, status = run_one(find_target(name), folder, limits)
     if as_json:
         common.emit(json.dumps(result))
     raise typer.Exit(status)

@@ -23,6 +23,7 @@ def regress(
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as JUnit XML.")] = None,
     tolerance: Annotated[float, typer.Option(min=0, max=100, help="Percent by which a case may be slower.")] = 1,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Default: a fresh one.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Judge the unchanged cases too.")] = False,
     gpu: common.GpuOption = None,
     estimate: common.EstimateOption = False,
     compile_seconds: common.CompileSecondsOption = 60,
@@ -31,11 +32,11 @@ def regress(
     ray: common.RayOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Check NEW in full on fresh seeds and compare its times with OLD's, or gate a serving comparison."""
+    """Check in full what NEW changes and compare its times with OLD's, or gate a serving comparison."""
     from warpsmith.cli.terminal import Terminal
     from warpsmith.regress import report
-    from warpsmith.regress.kernel_sets import open_set
     from warpsmith.regress.compare import common_gpu, compare, require_one_source
+    from warpsmith.regress.kernel_sets import open_set
 
     common.require_finite(tolerance=tolerance)
     with tempfile.TemporaryDirectory() as scratch, Terminal(as_json) as terminal:
@@ -48,7 +49,9 @@ def regress(
             )
             require_one_source(old, new, options, estimate)
             seed = secrets.randbits(32) if seed is None else seed
-            comparison = compare(old, new, options, seed, tolerance / 100, terminal.status, terminal.progress)
+            comparison = compare(
+                old, new, options, seed, tolerance / 100, terminal.status, terminal.progress, everything=everything
+            )
     terminal.table(report.method(comparison), report.COLUMNS, report.table(comparison))
     for row in [row for row in comparison.cases if row.detail][:5]:
         terminal.say(f"\n{row.target}, {row.case}: {row.detail}")

@@ -1,7 +1,8 @@
 import json
 
 from warpsmith.cli import common
-from warpsmith.targets.target import KERNEL, built_in_targets
+from warpsmith.targets.candidate import KERNEL
+from warpsmith.targets.target import built_in_targets
 
 
 def targets(as_json: common.JsonOption = False) -> None:

@@ -8,7 +8,8 @@ import typer
 from warpsmith.cli import common
 from warpsmith.errors import InputError
 from warpsmith.files import require_writable, write_atomically
-from warpsmith.targets.target import TUNED, find_target
+from warpsmith.targets.candidate import TUNED
+from warpsmith.targets.target import find_target
 
 
 def tune(

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from warpsmith.contracts import draws
+from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.domain import Domain
 from warpsmith.contracts.inference import Inferred
-from warpsmith.contracts.spec import Buffer, Case, Contract, Values
+from warpsmith.contracts.spec import Buffer, Case, Values
 from warpsmith.contracts.spread import Spread
 from warpsmith.errors import InputError, unknown
 

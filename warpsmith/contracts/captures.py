@@ -5,14 +5,11 @@ import shutil
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
+from warpsmith.contracts.spec import Buffer
 from warpsmith.errors import InputError, unknown
-
-if TYPE_CHECKING:
-    from warpsmith.contracts.spec import Buffer
 
 FOLDER, SUFFIX = "captures", ".safetensors"
 
@@ -36,7 +33,7 @@ def copy_to(target: Path, files: Mapping[str, Path]) -> None:
             Path(shutil.copyfile(path, copy.with_suffix(".part"))).replace(copy)
 
 
-def values(path: Path, buffers: Mapping[str, "Buffer"], rows: int, rng: torch.Generator) -> dict[str, torch.Tensor]:
+def values(path: Path, buffers: Mapping[str, Buffer], rows: int, rng: torch.Generator) -> dict[str, torch.Tensor]:
     """An input or state that begins with the case's rows gets a random choice of the file's, the same for all."""
     found, chosen, stored = {}, None, 0
     given = {name: buffer for name, buffer in buffers.items() if buffer.is_given}

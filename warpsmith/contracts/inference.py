@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.domain import Domain, Range
-from warpsmith.contracts.spec import Buffer, Case, Contract
+from warpsmith.contracts.spec import Buffer, Case
 from warpsmith.errors import InputError
 
 _SMALL_BYTES = 1 << 16  # of a value that `generate` would rather not make

@@ -5,10 +5,11 @@ from collections.abc import Collection
 import torch
 
 from warpsmith.contracts.calls import Call
+from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.domain import Range
 from warpsmith.contracts.numerics import Comparison, compare
 from warpsmith.contracts.patches import Memory, Patches
-from warpsmith.contracts.spec import BITS, SENTINEL, Buffer, Contract, Write
+from warpsmith.contracts.spec import BITS, SENTINEL, Buffer, Write
 
 
 def judge(

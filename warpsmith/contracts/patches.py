@@ -13,7 +13,8 @@ import torch
 
 from warpsmith.contracts import draws
 from warpsmith.contracts.calls import Call, undefined_in
-from warpsmith.contracts.spec import Buffer, Contract
+from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.spec import Buffer
 
 Memory = Mapping[str, torch.Tensor]
 """By buffer, flat bytes: one rank's copy after another."""

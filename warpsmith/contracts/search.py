@@ -4,7 +4,8 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.spec import Case
 
 HIDDEN_CASES_PER_BUCKET = 2
 _TOUR = ("high", "low", "mixed", "garbage", "empty", "lone", "mixed")

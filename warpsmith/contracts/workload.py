@@ -8,10 +8,11 @@ import torch
 
 from warpsmith.contracts import draws, judgement
 from warpsmith.contracts.calls import Call, drawn_call, listed_call
+from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.inference import infer
 from warpsmith.contracts.numerics import Comparison
 from warpsmith.contracts.patches import Patches
-from warpsmith.contracts.spec import SENTINEL, Buffer, Case, Contract
+from warpsmith.contracts.spec import SENTINEL, Buffer, Case
 from warpsmith.errors import InputError
 
 POISON = 0xFF  # a NaN in every floating-point type

@@ -12,7 +12,7 @@ CHAIN, LINE_BYTES = 200, 128
 
 
 def measure(device: Device, probes: Mapping[str, Bundle]) -> dict[str, float]:
-    """`probes` are the bundles that warpsmith/kernels/probes.py compiles to."""
+    """`probes` are the bundles that runs/kit_probes.py compiles to."""
     for bundle in probes.values():
         device.load(bundle)
 

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from warpsmith.bundle.format import Bundle
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.spec import Case
 from warpsmith.contracts.workload import Workload
 from warpsmith.device.driver import Device
 from warpsmith.device.rotation import Rotation

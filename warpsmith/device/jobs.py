@@ -23,12 +23,15 @@ from typing import TYPE_CHECKING, Any
 
 from warpsmith.bundle.format import Bundle
 from warpsmith.files import write_atomically
+from warpsmith.sources import write_sources
 
 if TYPE_CHECKING:
-    from warpsmith.contracts.spec import Case, Contract
+    from warpsmith.contracts.contract import Contract
+    from warpsmith.contracts.spec import Case
 
 Job = dict[str, Any]
 JOB_SECONDS = 120
+IMPORTS = "imports"  # beside a job's contract, the folder of the modules that it imports
 CODE_DIGITS = 24  # of a fingerprint, which name a bundle
 TORCHRUN = "WARPSMITH_TORCHRUN"
 """The variable that holds a command which starts {ranks} ranks, such as on {nodes} nodes with {per_node} each."""
@@ -46,6 +49,7 @@ def case_job(folder: Path, contract: "Contract", case: "Case", bundles: dict[str
     from warpsmith.contracts.captures import copy_to  # it loads torch
 
     write_atomically(folder / (path := f"contracts/{contract.content[:24]}/contract.py"), contract.source)
+    write_sources((folder / path).parent / IMPORTS, contract.modules)
     copy_to((folder / path).parent, {name: file for name, file in contract.captures.items() if name == case.capture})
     stored = {name: store_bundle(folder, bundle) for name, bundle in bundles.items()}
     return {"contract": path, "case": asdict(case), "seed": seed, "sms": sms, "bundles": stored}
@@ -129,9 +133,14 @@ def _end_with_parent(prctl: Any = getattr(ctypes.CDLL(None), "prctl", None)) -> 
 
 
 def _one_worker(
-    folder: Path, jobs: Sequence[Job], deadline: float, seconds: float, wrapper: Sequence[str], starter: Sequence[str],
+    folder: Path,
+    jobs: Sequence[Job],
+    deadline: float,
+    seconds: float,
+    wrapper: Sequence[str],
+    starter: Sequence[str],
     each_node: bool,
-) -> Iterator[dict[str, Any]]:  # fmt: skip
+) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory(dir=folder if starter else None) as scratch:  # the other nodes must see it
         plan, results, log = (Path(scratch, name).resolve() for name in ("plan.json", "results.jsonl", "log"))
         plan.write_text(json.dumps({"folder": str(folder.resolve()), "jobs": jobs, "each_node": each_node}))

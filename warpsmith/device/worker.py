@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from warpsmith.bundle.format import Bundle
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.spec import Case
 from warpsmith.device import ceilings, executor
 from warpsmith.device.driver import CudaError, Device, own_gpu
-from warpsmith.device.jobs import ranks_of
+from warpsmith.device.jobs import IMPORTS, ranks_of
 from warpsmith.device.team import Alone, Team
+from warpsmith.sources import read_sources
 
 
 def run_job(device: Device, team: Alone, folder: Path, job: dict[str, Any]) -> dict[str, Any]:
@@ -23,7 +25,8 @@ def run_job(device: Device, team: Alone, folder: Path, job: dict[str, Any]) -> d
         return {"ceilings": ceilings.measure(device, bundles)}
     if job["sms"] != device.card.sms:  # a grid that waits on itself could hang
         raise RuntimeError(f"the kernel is for {job['sms']} SMs, and this {device.card.name} has {device.card.sms}")
-    contract, case = Contract(folder / job["contract"]), Case(**job["case"])
+    path, case = folder / job["contract"], Case(**job["case"])
+    contract = Contract(path, modules=read_sources(path.parent / IMPORTS))
     return {
         "contenders": executor.run_case(
             device, contract, case, bundles, job["seed"], with_torch=job.get("torch", False), team=team

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Literal, NamedTuple, Protocol
 
-from warpsmith.targets.target import KERNEL
+from warpsmith.targets.candidate import KERNEL
 
 Role = Literal["guard", "access", "lossy", "exact"]
 _NARROW = r"(bf16|f16|e[2-5]m[1-3])(x2)?\b"

@@ -10,7 +10,7 @@ from warpsmith.emulator.findings import source_line
 from warpsmith.emulator.machine import Machine
 from warpsmith.emulator.program import Program, Step
 from warpsmith.evaluators.verdict import CaseResult, Coverage, Store
-from warpsmith.targets.target import KERNEL
+from warpsmith.targets.candidate import KERNEL
 
 _STORES = {
     Op.Store, Op.Atomic, Op.CopyAsync, Op.StoreAsync, Op.BulkCopy, Op.TensorCopy, Op.StoreMatrix, Op.TensorStore,

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -18,21 +19,23 @@ from typing import Any, Self
 from warpsmith.bundle.compiler import Limits, Request
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.contracts import search
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.spec import Case
 from warpsmith.errors import CandidateError, InputError, describe
 from warpsmith.evaluators import coverage
 from warpsmith.evaluators.cache import Cache, code_version, default_folder
 from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, undeclared, vet, with_counterexample
 from warpsmith.evaluators.measure import CANDIDATE
+from warpsmith.evaluators.requests import compile_request, with_current_names
 from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Verdict
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE, LocalWorkers, Workers
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
+from warpsmith.targets import upstream
+from warpsmith.targets.candidate import SPACE, Candidate, ExportedKernel, dims_key
 from warpsmith.targets.space import BUCKETS, Config, Space, bucket_of, parse_space
-from warpsmith.targets.target import BUILT_IN, SPACE, Candidate, Target, dims_key
-from warpsmith.targets import environment
+from warpsmith.targets.target import Target
+from warpsmith.targets.upstream import UpstreamKernel
 
-OWN = "own"  # a chain's parameter with this value keeps the one that its step is tuned to
 _NONE: Mapping[str, Candidate] = MappingProxyType({})
 
 
@@ -49,25 +52,6 @@ class Options:
     workers: int = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
     ray: str | None = None
     """The address of a cluster to do the work on."""
-
-
-def compile_request(gpu: Gpu, contract: Contract, case: Case, candidate: Candidate, config: Config) -> Request:
-    buffers, scalars = contract.signature(case)
-    constants = {"sms": gpu.sms, "arch": gpu.arch, **case.dims, **config}
-    for name, value in _step_constants(gpu, contract, case, candidate).items():
-        if constants.get(name, OWN) == OWN:
-            constants[name] = value
-    if candidate.upstream:  # it compiles its kernels for the strides that it meets
-        scalars, constants = scalars[len(case.scalars) :], {**constants, **case.scalars}
-    return Request(candidate.kernel, gpu.arch, buffers, scalars, constants, dict(candidate.modules))
-
-
-def _step_constants(gpu: Gpu, contract: Contract, case: Case, candidate: Candidate) -> Config:
-    constants: Config = {}
-    for step, (target, dims) in contract.parts(case).items():
-        config = (candidate.parts.get(target) or Candidate.from_folder(BUILT_IN / target)).config(gpu.name, dims)
-        constants |= {f"{step}_{name}": value for name, value in {**dims, **config}.items()}
-    return constants
 
 
 def kept_cases(counterexamples: Sequence[Mapping[str, Any]]) -> list[Case]:
@@ -91,8 +75,10 @@ class Evaluator:
     def __init__(self, target: Target, options: Options) -> None:
         self.options = options
         self._workers = _workers(options)
-        self._vllm_python = environment.vllm_python() or Path(sys.executable)
-        self._upstream = environment.compiler(self._vllm_python)  # it starts nothing until it is used
+        self._vllm_python = upstream.vllm_python() or Path(sys.executable)
+        self._upstream = target.model and upstream.compiler(
+            self._vllm_python, target.model
+        )  # it starts when it is used
         self.target, self.contract, self.gpu = target, target.contract, options.gpu
         self.source: Source = "measured" if options.measure else "estimated"
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
@@ -100,7 +86,7 @@ class Evaluator:
         self._cache = Cache(options.cache_folder)
         self._pool = ThreadPoolExecutor(options.workers)
         self._refusals: dict[str, CandidateError] = {}
-        self._vetted = target.has_built_in_contract
+        self._vetted = bool(target.model and target.model.contracts_are_tested)
 
     def __enter__(self) -> Self:
         return self
@@ -108,7 +94,8 @@ class Evaluator:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._workers.close()
-        self._upstream.close()
+        if self._upstream:
+            self._upstream.close()
 
     def evaluate(
         self,
@@ -134,12 +121,18 @@ class Evaluator:
         if passed := results[-1].outcome == "pass":
             results += self.check_stores(candidate, results, seed, base, full=full)
         return Verdict(
-            target=self.target.name, gpu=self.gpu.name, tier="full" if full else "quick", seed=seed,
-            cases=[result.model_copy(update={"coverage": None}) for result in results], gates_version=GATES_VERSION,
-            contract=digest(self.contract.source), counterexamples=len(kept), undeclared=self._undeclared(),
+            target=self.target.name,
+            gpu=self.gpu.name,
+            tier="full" if full else "quick",
+            seed=seed,
+            cases=[result.model_copy(update={"coverage": None}) for result in results],
+            gates_version=GATES_VERSION,
+            contract=digest(self.contract.source),
+            counterexamples=len(kept),
+            undeclared=self._undeclared(),
             timing_model=self.timing_model,
-            unreached=coverage.unreached_lines(reached) if passed and not candidate.upstream else [],
-        )  # fmt: skip
+            unreached=coverage.unreached_lines(reached) if passed and not isinstance(candidate, UpstreamKernel) else [],
+        )
 
     def check_stores(
         self,
@@ -152,7 +145,7 @@ class Evaluator:
     ) -> list[CaseResult]:
         """The result that stops it, if it adds a store that `results` never reached. Otherwise none."""
         idle = coverage.merged(results).unreached_stores
-        if not idle or candidate.upstream or any(result.unchecked for result in results):
+        if not idle or isinstance(candidate, UpstreamKernel) or any(result.unchecked for result in results):
             return []
         if candidate.kernel == (base := base or self.target.candidate()).kernel:
             return []
@@ -210,9 +203,13 @@ class Evaluator:
         return results if self.source == "estimated" else self.measure(candidate, cases, results, seed, rivals)
 
     def measure(
-        self, candidate: Candidate, cases: Sequence[Case], results: Sequence[CaseResult], seed: int,
+        self,
+        candidate: Candidate,
+        cases: Sequence[Case],
+        results: Sequence[CaseResult],
+        seed: int,
         rivals: Mapping[str, Candidate],
-    ) -> list[CaseResult]:  # fmt: skip
+    ) -> list[CaseResult]:
         """Takes cases that have passed on the CPU to the GPU."""
         contenders = [
             {
@@ -264,6 +261,20 @@ class Evaluator:
             results.append(result)
         return results
 
+    def with_same_code(self, one: Candidate, other: Candidate, cases: Sequence[Case]) -> list[Case]:
+        """The cases for which both have the same PTX and launches. Equal sources and parameters are not compiled."""
+
+        def same(case: Case) -> bool:
+            try:
+                exported = any(isinstance(each, ExportedKernel) for each in (one, other))
+                if not exported and self._request(one, case) == self._request(other, case):
+                    return True
+                return self.bundle(one, case).fingerprint() == self.bundle(other, case).fingerprint()
+            except (CandidateError, InputError):  # the gates will say which side it is, and why
+                return False
+
+        return list(compress(cases, self._pool.map(same, cases)))
+
     def version(self) -> str:
         """Changes with anything but the candidate that a result depends on."""
         return digest(code_version(*GATE_CODE), asdict(self.gpu), self.contract.content)
@@ -280,13 +291,13 @@ class Evaluator:
 
     def bundle(self, candidate: Candidate, case: Case) -> Bundle:
         """Raises CandidateError if it does not compile."""
-        request = compile_request(self.gpu, self.contract, case, candidate, self.config(candidate, case))
+        request = self._request(candidate, case)
         key = digest("bundle", code_version(*COMPILER_CODE), asdict(request), self._tools(candidate))
 
         def build() -> bytes:
             if key not in self._refusals:
                 try:
-                    if candidate.upstream:
+                    if self._upstream and isinstance(candidate, UpstreamKernel):
                         return self._upstream.compile(request).to_bytes()
                     return self._workers.compile(request)
                 except CandidateError as error:
@@ -294,11 +305,15 @@ class Evaluator:
             raise self._refusals[key]
 
         try:
-            bundle = Bundle.from_bytes(candidate.bundles.get(dims_key(case.dims)) or self._cache.get(key, build))
+            exported = candidate.bundles.get(dims_key(case.dims)) if isinstance(candidate, ExportedKernel) else None
+            bundle = Bundle.from_bytes(exported or self._cache.get(key, build))
             check_resources(self.gpu, bundle)
         except BundleError as error:
             raise CandidateError(str(error)) from None
-        return bundle
+        return with_current_names(bundle, self.contract, case, candidate)
+
+    def _request(self, candidate: Candidate, case: Case) -> Request:
+        return compile_request(self.gpu, self.contract, case, candidate, self.config(candidate, case))
 
     def _undeclared(self) -> list[str]:
         if self._vetted:
@@ -308,7 +323,8 @@ class Evaluator:
         return list(json.loads(self._cache.get(key, lambda: undeclared(self.contract, case))))
 
     def _tools(self, candidate: Candidate) -> object:
-        return candidate.upstream and (environment.versions(self._vllm_python), code_version("upstream/support.py"))
+        model = self.target.model
+        return upstream.tools(self._vllm_python, model) if model and isinstance(candidate, UpstreamKernel) else None
 
     def _check_case(self, candidate: Candidate, case: Case, seed: int, abandoned: threading.Event) -> CaseResult | None:
         if abandoned.is_set():
@@ -320,7 +336,7 @@ class Evaluator:
             if case.timed and not self._vetted:
                 vetting = digest("vet", self.version(), asdict(case))
                 self._cache.get(vetting, lambda: self._workers.on_cpu(vet, self.contract, case))
-            bare = replace(candidate, bundles={}, parts={}, modules={})
+            bare = candidate if isinstance(candidate, UpstreamKernel) else Candidate(candidate.kernel, candidate.space)
             result = self._workers.on_cpu(run_gates, self.contract, case, self.gpu, bundle, bare, seed)
             return bytes(result.model_dump_json().encode())
 
@@ -328,7 +344,8 @@ class Evaluator:
             bundle = self.bundle(candidate, case)
             compiled = True
             # By the code and not by the configuration: many configurations compile to the same.
-            code = bundle.fingerprint(), bundle.warnings, candidate.kernel, candidate.modules, self._tools(candidate)
+            imports = candidate.library.imported_by_kernel(candidate.kernel)  # findings name their lines
+            code = bundle.fingerprint(), bundle.warnings, candidate.kernel, imports, self._tools(candidate)
             key = digest("case", self.version(), asdict(case), *code, case.seed_from(seed))
             result = CaseResult.model_validate_json(self._cache.get(key, run))
         except CandidateError as error:

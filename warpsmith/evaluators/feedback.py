@@ -8,7 +8,7 @@ from dataclasses import replace
 from warpsmith.emulator.findings import source_line
 from warpsmith.evaluators.verdict import CaseResult, Profile, Timing, Verdict
 from warpsmith.hardware import MODEL_ERROR
-from warpsmith.targets.target import KERNEL
+from warpsmith.targets.candidate import KERNEL
 
 SHOWN_FINDINGS = 3
 UNCHECKED = "not checked for races, only on the GPU's numerics and compute-sanitizer"

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from warpsmith.bundle.compiler import Compiler, Limits, Request
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.spec import Case
 from warpsmith.device import jobs as local
 from warpsmith.device.jobs import Job, ranks_of
 from warpsmith.errors import InputError, ToolFault
@@ -24,9 +25,11 @@ from warpsmith.evaluators.cache import code_version, default_folder
 from warpsmith.evaluators.memory import seats_for
 from warpsmith.evaluators.processes import RETRIES, Outcome, guarded, unwrapped
 from warpsmith.evaluators.verdict import CaseResult
-from warpsmith.evaluators.workers import GATE_CODE, HELPER_MODULES
+from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE
 from warpsmith.files import write_atomically
 from warpsmith.hardware import Gpu
+from warpsmith.sources import Sources
+from warpsmith.targets.library import installation
 
 try:
     import ray
@@ -92,9 +95,8 @@ class RayWorkers:
                 self._captures[content] = ray.put(contract.captures[name].read_bytes())
             captures[name] = content, self._captures[content]
         cpus = min(self._cluster.most_cpus, seats_for(contract, case))
-        return _result(
-            _submit(_on_cpu, function, contract.path, contract.source, captures, case, *arguments, num_cpus=cpus)
-        )
+        parts = contract.path, contract.source, contract.modules, captures
+        return _result(_submit(_on_cpu, function, *parts, case, *arguments, num_cpus=cpus))
 
     def on_device(self, *arguments: Any) -> list[CaseResult]:
         return measure.on_device(*arguments, cards=self)  # type: ignore[misc]
@@ -155,7 +157,7 @@ class _Lost(ToolFault):
 
 def _submit(function: Callable[..., Any], *arguments: Any, **resources: Any) -> Any:
     return _task.options(**{"max_retries": RETRIES + 1, **resources}).remote(
-        code_version(*GATE_CODE), function, *arguments
+        code_version(*GATE_CODE, *COMPILER_CODE), function, *arguments
     )
 
 
@@ -174,7 +176,7 @@ def _packed(folder: Path) -> dict[str, bytes]:
 
 
 def _checked(version: str, function: Callable[..., Any], *arguments: Any) -> Outcome:
-    if version != code_version(*GATE_CODE):
+    if version != code_version(*GATE_CODE, *COMPILER_CODE):
         problem = f"{socket.gethostname()} has another build of warpsmith, torch or the CuTe compiler than this machine"
         return None, InputError(problem)
     return guarded(function, *arguments)
@@ -185,7 +187,7 @@ _task = ray.remote(_checked)
 
 @functools.cache
 def _compiler(limits: Limits, allow_unsandboxed: bool) -> Compiler:
-    return Compiler(HELPER_MODULES, limits, allow_unsandboxed)
+    return Compiler(installation(), limits, allow_unsandboxed)
 
 
 def _compile(request: Request, limits: Limits, allow_unsandboxed: bool) -> bytes:
@@ -193,13 +195,18 @@ def _compile(request: Request, limits: Limits, allow_unsandboxed: bool) -> bytes
 
 
 def _on_cpu(
-    function: Callable[..., Any], path: Path, source: str, captures: Mapping[str, tuple[str, Any]], *arguments: Any
+    function: Callable[..., Any],
+    path: Path,
+    source: str,
+    modules: Sources,
+    captures: Mapping[str, tuple[str, Any]],
+    *arguments: Any,
 ) -> Any:
     files = {name: default_folder() / "captures" / content for name, (content, _) in captures.items()}
     for name, file in files.items():
         if not file.exists():
             write_atomically(file, ray.get(captures[name][1]))
-    return function(Contract(path, source, files), *arguments)
+    return function(Contract(path, source, files, modules), *arguments)
 
 
 def _meeting_place() -> tuple[str, int]:

@@ -6,9 +6,10 @@ import random
 from dataclasses import asdict, replace
 
 from warpsmith.bundle.format import Bundle, BundleError
+from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.draws import MOVES
 from warpsmith.contracts.inference import infer
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.spec import Case
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.findings import verdict_of
 from warpsmith.emulator.machine import Machine, occupancy
@@ -21,7 +22,8 @@ from warpsmith.evaluators.timing.estimate import estimate
 from warpsmith.evaluators.timing.launch import Untimeable
 from warpsmith.evaluators.verdict import CaseResult, Coverage, Timing
 from warpsmith.hardware import Gpu
-from warpsmith.targets.target import KERNEL, Candidate
+from warpsmith.targets.candidate import KERNEL, Candidate
+from warpsmith.targets.upstream import UpstreamKernel
 
 _DRAWN_TOGETHER = 3  # calls of several ranks: enough to reuse a mailbox, and each has weights of its own
 
@@ -77,6 +79,7 @@ def run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidat
 
 def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
+    theirs = candidate if isinstance(candidate, UpstreamKernel) else None
     rng = random.Random(seed := case.seed_from(seed))
     workload, result.coverage = Workload(contract, case, seed), Coverage()
     # Ranks drift apart, so their calls all go into one run. One GPU's calls each get a run, at the same addresses.
@@ -90,10 +93,10 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
             value_seed=rng.getrandbits(32),
             budget=sum(instruction_budget(_moved_bytes(call)) for call in calls) * case.ranks,
             trace=traced,
-            sources=None if candidate.upstream else {KERNEL: candidate.kernel},
+            sources=None if theirs else {KERNEL: candidate.kernel},
         )
         try:
-            findings = emulate(machine, bundle, calls, candidate.complete_at_launch)
+            findings = emulate(machine, bundle, calls, theirs.complete_at_launch if theirs else ())
         except BundleError as error:
             return result.stopped("compile", "fail", str(error))
         if traced:
@@ -108,7 +111,7 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
         result.triggers_early |= machine.triggers_early
         profile, untimeable = None, ""
         try:
-            profile = estimate(gpu, machine, None if candidate.upstream else KERNEL) if traced else None
+            profile = estimate(gpu, machine, None if theirs else KERNEL) if traced else None
         except Untimeable as error:
             untimeable = str(error)
         del machine  # the reference needs its memory

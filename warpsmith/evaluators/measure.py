@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from warpsmith.bundle.format import Bundle
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.spec import Case
 from warpsmith.device.jobs import (
     CODE_DIGITS,
     SANITIZER_TOOLS,

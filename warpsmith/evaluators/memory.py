@@ -5,7 +5,8 @@ import ctypes
 import threading
 from collections.abc import Iterator
 
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.spec import Case
 
 _HEAVY_BYTES = 1 << 30  # moved by all the ranks together; their shadow memory and clocks take several times as much
 

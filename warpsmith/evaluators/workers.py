@@ -6,17 +6,18 @@ from typing import Any, Protocol
 
 from warpsmith.bundle.compiler import Compiler, Limits, Request
 from warpsmith.bundle.format import Bundle
-from warpsmith.contracts.spec import Case, Contract
+from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.spec import Case
 from warpsmith.evaluators import measure
 from warpsmith.evaluators.memory import Seats
 from warpsmith.evaluators.processes import Pool
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.hardware import Gpu
-from warpsmith.targets.target import IMPORTABLE
+from warpsmith.targets.library import installation
 
-HELPER_MODULES = tuple("warpsmith.kernels." + file.removesuffix(".py").replace("/", ".") for file in IMPORTABLE)
-COMPILER_CODE = ("bundle", "hardware.py", *(f"kernels/{file}" for file in IMPORTABLE))
-GATE_CODE = (*COMPILER_CODE, "contracts", "kernels", "emulator", "evaluators")
+COMPILER_CODE = ("bundle", "hardware.py", "sources.py", "kernels")
+GATE_CODE = ("bundle", "hardware.py", "sources.py", "contracts", "emulator", "evaluators")
+"""No model's code is in either. A bundle's key holds what its kernel imports, and a result's what its contract does."""
 _THE_GPU = threading.Lock()  # two measurements at once would spoil each other
 
 
@@ -28,16 +29,21 @@ class Workers(Protocol):
     def on_cpu(self, function: Callable[..., Any], contract: Contract, case: Case, *arguments: Any) -> Any: ...
 
     def on_device(
-        self, gpu: Gpu, contract: Contract, cases: Sequence[Case], bundles: Sequence[dict[str, Bundle]],
-        passed: Sequence[CaseResult], seed: int,
-    ) -> list[CaseResult]: ...  # fmt: skip
+        self,
+        gpu: Gpu,
+        contract: Contract,
+        cases: Sequence[Case],
+        bundles: Sequence[dict[str, Bundle]],
+        passed: Sequence[CaseResult],
+        seed: int,
+    ) -> list[CaseResult]: ...
 
     def close(self) -> None: ...
 
 
 class LocalWorkers:
     def __init__(self, count: int, limits: Limits, allow_unsandboxed: bool) -> None:
-        self._compiler = Compiler(HELPER_MODULES, limits, allow_unsandboxed)
+        self._compiler = Compiler(installation(), limits, allow_unsandboxed)
         self._count, self._seats, self._pool, self._starting = count, Seats(count), Pool(), threading.Lock()
 
     def compile(self, request: Request) -> bytes:

@@ -14,13 +14,14 @@ from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import CaseResult, Verdict
-from warpsmith.targets.space import bucket_of
-from warpsmith.targets.target import find_target
-from warpsmith.runs import counterexamples
-from warpsmith.models.kimi_k3.deployment import VLLM_VERSION, Deployment, Dims
+from warpsmith.export.runtime.deployment import VLLM_VERSION, Deployment, Dims
 from warpsmith.export.runtime.manifest import Kernel, Manifest, Time, Variant
 from warpsmith.export.selection import Contender, fastest
 from warpsmith.export.wheel import plugin_code, write_wheel
+from warpsmith.runs import counterexamples
+from warpsmith.targets.model import Model
+from warpsmith.targets.space import bucket_of
+from warpsmith.targets.target import find_target
 
 _KEPT_OF_A_VERDICT = {"verdict", "gates", "tier", "seed", "gates_version", "contract", "counterexamples", "unreached"}
 
@@ -28,17 +29,18 @@ _KEPT_OF_A_VERDICT = {"verdict", "gates", "tier", "seed", "gates_version", "cont
 class Exporter:
     def __init__(
         self,
+        model: Model,
         deployment: Deployment,
         options: Options,
         status: Callable[[str], None],
         progress: Callable[[int, int], None],
         allow_estimated: bool,
     ) -> None:
-        self._allow_estimated = allow_estimated
+        self._model, self._allow_estimated = model, allow_estimated
         self._deployment, self._options, self._status, self._progress = deployment, options, status, progress
         self._kernels: list[Kernel] = []
         self._variants: list[Variant] = []
-        self._files = plugin_code()
+        self._files = plugin_code(model)
 
     def export(
         self, contenders: Sequence[Contender], folder: Path, draft: dict[str, Any] | None = None
@@ -64,7 +66,7 @@ class Exporter:
             draft=draft,
             files={path: hashlib.sha256(data).hexdigest() for path, data in self._files.items()},
         )
-        return write_wheel(folder, manifest, self._files), manifest
+        return write_wheel(folder, self._model, manifest, self._files), manifest
 
     def _require_consent(self, problem: str) -> None:
         if not self._allow_estimated:
@@ -106,10 +108,16 @@ class Exporter:
         summary["notes"] = feedback.notes(verdict)
         self._kernels.append(
             Kernel(
-                target=contender.target, content=content, folder=folder, buckets=[], origin=contender.origin,
-                approval=contender.approval, ran_on_gpu=True, verdict=summary,
+                target=contender.target,
+                content=content,
+                folder=folder,
+                buckets=[],
+                origin=contender.origin,
+                approval=contender.approval,
+                ran_on_gpu=True,
+                verdict=summary,
             )
-        )  # fmt: skip
+        )
         return self._kernels[-1]
 
     def _add_variants(self, evaluator: Evaluator, contender: Contender, shapes: list[Dims]) -> None:
@@ -133,13 +141,21 @@ class Exporter:
             next(kernel for kernel in self._kernels if kernel.content == candidate.content).ran_on_gpu &= ran
             self._variants.append(
                 Variant(
-                    target=contender.target, dims=dims, config=own[0].config, kernel=candidate.content, bundle=path,
-                    verdict="pass", seed=seed, cases=[case.name for case in cases],
+                    target=contender.target,
+                    dims=dims,
+                    config=own[0].config,
+                    kernel=candidate.content,
+                    bundle=path,
+                    verdict="pass",
+                    seed=seed,
+                    cases=[case.name for case in cases],
                     worst_error=max(result.worst_error or 0 for result in own),
-                    triggers_early=any(result.triggers_early for result in own), time=Time(**timing.model_dump()),
-                    unchecked=sorted({what for result in own for what in result.unchecked}), ran_on_gpu=ran,
+                    triggers_early=any(result.triggers_early for result in own),
+                    time=Time(**timing.model_dump()),
+                    unchecked=sorted({what for result in own for what in result.unchecked}),
+                    ran_on_gpu=ran,
                 )
-            )  # fmt: skip
+            )
 
 
 def _require_pass(contender: Contender, results: Sequence[CaseResult]) -> None:

@@ -1,25 +1,19 @@
 """Which candidates may be exported, and which of them is the best for each bucket of row counts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from warpsmith.errors import InputError
 from warpsmith.evaluators.verdict import Timing, mean_us
-from warpsmith.targets.target import Candidate, find_target
+from warpsmith.export.runtime.deployment import Deployment
 from warpsmith.runs.reviews import Reviews
 from warpsmith.runs.store import Run
-from warpsmith.models.kimi_k3.deployment import (
-    ATTN_RES,
-    LAYER_STEPS,
-    LAYERS,
-    OPROJ,
-    STOCK_TARGETS,
-    TARGETS,
-    Deployment,
-    seams_of,
-)
+from warpsmith.targets import registry
+from warpsmith.targets.candidate import Candidate
+from warpsmith.targets.model import Model
+from warpsmith.targets.target import find_target
 
 
 @dataclass
@@ -41,24 +35,31 @@ def built_in(targets: Sequence[str]) -> list[Contender]:
     return [Contender(name, find_target(name).candidate(), f"the built-in {name}") for name in targets]
 
 
-def default_targets(deployment: Deployment) -> list[str]:
-    """A whole layer's built-in kernel only launches these one after another, as the plugin does."""
-    return list(STOCK_TARGETS if deployment.misfits(OPROJ) else (ATTN_RES, *LAYER_STEPS))
+def deployment_class(model: Model) -> type[Deployment]:
+    if not (model.folder / "deployment.py").is_file():
+        raise InputError(f"{model.title} has no seams in vLLM: {model.folder} has no deployment.py")
+    kind: type[Deployment] = model.module("deployment").Deployment
+    return kind
 
 
-def completed(contenders: Sequence[Contender]) -> list[Contender]:
-    """A kernel that runs only as part of our layers takes the built-in ones of the other steps with it."""
-    targets = [contender.target for contender in contenders]
-    return [
-        *contenders,
-        *built_in([name for name in LAYER_STEPS if name not in targets and LAYERS in seams_of(targets)]),
-    ]
+def model_for(names: Iterable[str]) -> Model:
+    """That these models or targets belong to. An export is for one."""
+    owners = (registry.models().get(name) or registry.model_of(name) for name in names)
+    found = {model.title: model for model in owners if model}
+    if len(found) > 1:
+        raise InputError(f"an export is for one model, and these targets are of {' and '.join(found)}")
+    return next(iter(found.values()), registry.default_model())
+
+
+def completed(contenders: Sequence[Contender], deployment: Deployment) -> list[Contender]:
+    """With the built-in kernels that these cannot run without."""
+    return [*contenders, *built_in(deployment.companions(contender.target for contender in contenders))]
 
 
 def approved(run: Run, gpu: str) -> list[Contender]:
     """Those that a person approved as they are, and that have failed nothing since."""
-    if run.header.target not in TARGETS:
-        raise InputError(f"{run.folder} is a run of {run.header.target}; vLLM has seams only for {', '.join(TARGETS)}")
+    if run.header.target not in (targets := deployment_class(model_for([run.header.target])).TARGETS):
+        raise InputError(f"{run.folder} is a run of {run.header.target}; vLLM has seams only for {', '.join(targets)}")
     if run.header.gpu != gpu:
         raise InputError(f"{run.folder} is a run for {run.header.gpu}, and this export is for {gpu}")
     reviews, contenders, refusals = Reviews(run), [], []

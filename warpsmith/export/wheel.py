@@ -1,66 +1,103 @@
 """Packs a manifest, its files and the plugin into a wheel with an import name of its own."""
 
-import base64
-import hashlib
-import io
+import ast
 import json
-import re
+import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from wheel.wheelfile import WheelFile
+
 from warpsmith import __version__
-from warpsmith.files import write_atomically
-from warpsmith.models.kimi_k3.deployment import VLLM_VERSION
+from warpsmith.errors import InputError
+from warpsmith.export.runtime.deployment import VLLM_VERSION
 from warpsmith.export.runtime.manifest import MANIFEST, PACKAGE, Manifest
+from warpsmith.files import read_text, write_atomically
+from warpsmith.sources import module_at
+from warpsmith.targets.model import Model
 
 _ROOT = Path(__file__).parents[1]
-_CARRIED = (
-    "errors.py", "files.py", "bundle/__init__.py", "bundle/format.py", "device/__init__.py", "device/driver.py",
-    "device/rounds.py", "serving/__init__.py", "serving/deployment.py", "serving/manifest.py",
-    "schema.py", "serving/model_shape.py", "serving/plugin/*.py",
-)  # fmt: skip
+_OF_THE_FRAMEWORK = (
+    "errors.py",
+    "files.py",
+    "schema.py",
+    "bundle/format.py",
+    "device/driver.py",
+    "device/rounds.py",
+    "export/runtime/*.py",
+)
+_OF_A_MODEL = ("shapes.py", "config.py", "deployment.py", "vllm/**/*.py")
+_MOVED = {"export/runtime/smoke.py": "serving/plugin/smoke.py"}  # users run it by that name
 
 
-def plugin_code() -> dict[str, bytes]:
-    """Our own modules under the wheel's name, so that it neither needs warpsmith nor collides with it."""
-    code = {
-        path.relative_to(_ROOT).as_posix(): re.sub(
-            rb"(?m)^(\s*from )warpsmith\b", rb"\1" + PACKAGE.encode(), path.read_bytes()
-        )
-        for pattern in _CARRIED
-        for path in sorted(_ROOT.glob(pattern))
-    }
-    return {"__init__.py": b'"""Verified decode kernels for vLLM. See manifest.json."""\n', **code}
+def plugin_code(model: Model) -> dict[str, bytes]:
+    """Our modules and the model's under the wheel's name, so that it neither needs them nor collides with them."""
+    if not (model.folder / "vllm/__init__.py").is_file():
+        raise InputError(f"{model.title} has no seams in vLLM: {model.folder} has no vllm/__init__.py")
+    files = {_MOVED.get(path, path): file for path, file in _matching(_ROOT, _OF_THE_FRAMEWORK).items()}
+    files |= {f"{_home(model)}/{path}": file for path, file in _matching(model.folder, _OF_A_MODEL).items()}
+    packages = {(folder / "__init__.py").as_posix(): b"" for path in files for folder in Path(path).parents}
+    carried = {module_at(f"{PACKAGE}/{path}").removesuffix(".__init__") for path in (*files, *packages)}
+    names = {model.package: module_at(f"{PACKAGE}/{_home(model)}"), "warpsmith": PACKAGE}
+    return dict(sorted((packages | {path: _renamed(file, names, carried) for path, file in files.items()}).items()))
 
 
-def write_wheel(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Path:
-    """The wheel appears whole or not at all. Equal contents give equal bytes."""
+def _home(model: Model) -> str:
+    return f"models/{model.package.rpartition('.')[2]}"
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, Path]:
+    return {file.relative_to(folder).as_posix(): file for pattern in patterns for file in folder.glob(pattern)}
+
+
+def _renamed(file: Path, names: Mapping[str, str], carried: set[str]) -> bytes:
+    """The file, with each package in its imports replaced as `names` says. The first that fits counts."""
+
+    def in_the_wheel(module: str) -> str | None:
+        old = next((old for old in names if f"{module}.".startswith(f"{old}.")), None)
+        return old and names[old] + module.removeprefix(old)
+
+    tree = ast.parse(read_text(file), file)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import) and any(in_the_wheel(alias.name) for alias in node.names):
+            raise InputError(f"{file}:{node.lineno}: a wheel renames this package, so use `from ... import ...`")
+        if isinstance(node, ast.ImportFrom) and not node.level and (module := in_the_wheel(node.module or "")):
+            if module not in carried:
+                raise InputError(f"{file}:{node.lineno}: a wheel does not carry {node.module}")
+            node.module = module
+    return ast.unparse(tree).encode() + b"\n"
+
+
+def write_wheel(folder: Path, model: Model, manifest: Manifest, files: Mapping[str, bytes]) -> Path:
+    """The wheel appears whole or not at all."""
     sealed, deployment = manifest.sealed(), manifest.deployment
     version = f"{__version__}+{deployment.gpu.replace('-', '.')}.tp{deployment.tp}.x{sealed['id'][:12]}"
-    info = f"{PACKAGE}-{version}.dist-info"
-    members = {f"{PACKAGE}/{path}": data for path, data in files.items()}
-    texts = {
+    info, name = f"{PACKAGE}-{version}.dist-info", f"{PACKAGE}-{version}-py3-none-any.whl"
+    register = f"{module_at(f'{PACKAGE}/{_home(model)}')}.vllm:register"
+    members: dict[str, bytes | str] = {f"{PACKAGE}/{path}": data for path, data in files.items()}
+    members |= {
         f"{PACKAGE}/{MANIFEST}": json.dumps(sealed, indent=1),
         f"{info}/METADATA": (
             f"Metadata-Version: 2.1\nName: {PACKAGE}\nVersion: {version}\n"
-            f"Summary: Verified Kimi K3 decode kernels for {deployment.gpu} at TP{deployment.tp}\n"
+            f"Summary: Verified {model.title} decode kernels for {deployment.gpu} at TP{deployment.tp}\n"
             f"Requires-Python: >=3.11\nRequires-Dist: vllm=={VLLM_VERSION}\n"
         ),
         f"{info}/WHEEL": "Wheel-Version: 1.0\nGenerator: warpsmith\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/entry_points.txt": f"[vllm.general_plugins]\nwarpsmith = {PACKAGE}.serving.plugin:register\n",
+        f"{info}/entry_points.txt": f"[vllm.general_plugins]\nwarpsmith = {register}\n",
     }
-    members |= {path: text.encode() for path, text in texts.items()}
-    record = [
-        f"{path},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}\n"
-        for path, data in members.items()
-    ]
-    members[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for path, data in members.items():
-            member = zipfile.ZipInfo(path)
-            member.external_attr = 0o100644 << 16
-            archive.writestr(member, data, zipfile.ZIP_DEFLATED)
-    write_atomically(wheel := folder / f"{PACKAGE}-{version}-py3-none-any.whl", buffer.getvalue())
-    return wheel
+    with tempfile.TemporaryDirectory() as scratch:
+        with _UndatedWheel(Path(scratch, name), "w") as wheel:
+            for path, data in members.items():
+                wheel.writestr(path, data)
+        write_atomically(folder / name, Path(scratch, name).read_bytes())
+    return folder / name
+
+
+class _UndatedWheel(WheelFile):
+    """Equal contents give equal bytes."""
+
+    def writestr(self, path: str, data: bytes | str) -> None:  # type: ignore[override]
+        member = zipfile.ZipInfo(path)
+        member.external_attr = 0o100644 << 16
+        super().writestr(member, data, zipfile.ZIP_DEFLATED)

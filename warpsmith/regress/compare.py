@@ -1,4 +1,4 @@
-"""Compares two kernel sets case by case: the full gates for the new one, on fresh seeds, and both times."""
+"""Compares two kernel sets case by case: for what has changed, the full gates on fresh seeds, and both times."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
@@ -11,12 +11,11 @@ from warpsmith.errors import InputError, ToolFault
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import CaseResult, Source
+from warpsmith.regress.kernel_sets import EARLIER_GATES, KernelSet, Member
+from warpsmith.targets.candidate import Candidate
 from warpsmith.targets.space import BUCKETS, bucket_of
-from warpsmith.targets.target import Candidate
-from warpsmith.models.kimi_k3.deployment import ATTN_RES, LAYER_STEPS
-from warpsmith.regress.kernel_sets import KernelSet, Member
 
-Status = Literal["failed", "dropped", "slower", "faster", "same", "added", "passed"]
+Status = Literal["failed", "dropped", "slower", "faster", "same", "added", "passed", "unchanged"]
 REGRESSIONS = ("failed", "dropped", "slower")
 
 
@@ -62,34 +61,62 @@ def require_one_source(old: KernelSet, new: KernelSet, options: Options, estimat
 
 
 def compare(
-    old: KernelSet, new: KernelSet, options: Options, seed: int, tolerance: float,
-    status: Callable[[str], None], progress: Callable[[int, int], None],
-) -> Comparison:  # fmt: skip
+    old: KernelSet,
+    new: KernelSet,
+    options: Options,
+    seed: int,
+    tolerance: float,
+    status: Callable[[str], None],
+    progress: Callable[[int, int], None],
+    *,
+    everything: bool = False,
+) -> Comparison:
+    """Unless `everything` is asked for, a case is judged only if its code, contract or gates differ."""
     source: Source = "measured" if options.measure else "estimated"
     result = Comparison(
         old=old.name, new=new.name, source=source, hardware=options.gpu.name, seed=seed, tolerance=tolerance
     )
-    has_export = any(each.shapes for side in (old, new) for each in side.members.values())
+    usual = old.usual_targets | new.usual_targets
     for name in new.members if new.is_run else old.members | new.members:  # a run speaks of one target
         before, after = old.members.get(name), new.members.get(name)
-        if has_export and name not in (ATTN_RES, *LAYER_STEPS) and not any(m and m.shapes for m in (before, after)):
+        if usual and name not in usual and not any(m and m.shapes for m in (before, after)):
             continue  # no export need carry it
         if after is None:
             result.cases.append(Row(target=name, case="all", status="dropped", detail=f"{new.name} has no {name}"))
             continue
-        if before and before.target.contract.content != after.target.contract.content:
+        same_contract = before and before.target.contract.content == after.target.contract.content
+        same_gates = before and before.gates == after.gates != EARLIER_GATES
+        if before and not same_contract:
             result.notes.append(f"The contract of {name} changed. Both sides ran under the new one; read its diff.")
         with Evaluator(after.target, options) as evaluator:
             evaluator.on_progress = progress
-            cases, dropped = _cases(evaluator, before, after, seed)
-            result.cases += [Row(target=name, case=case, status="dropped", detail=why) for case, why in dropped.items()]
-            for bucket in BUCKETS:
-                if own := [case for case in cases if bucket_of(case.dims["rows"]) == bucket]:
-                    status(f"{name}, rows {bucket}")
-                    known = [case for case in own if before and (not before.shapes or case.dims in before.shapes)]
-                    rival = before.by_bucket.get(bucket) if before else None
-                    result.cases += _rows(evaluator, rival, known, after.by_bucket[bucket], own, seed, tolerance)
+            may_skip = bool(same_contract and same_gates and not everything)
+            result.cases += _target_rows(evaluator, before, after, seed, tolerance, may_skip, status)
     return result
+
+
+def _target_rows(
+    evaluator: Evaluator,
+    old: Member | None,
+    new: Member,
+    seed: int,
+    tolerance: float,
+    may_skip: bool,
+    status: Callable[[str], None],
+) -> Iterator[Row]:
+    name, (cases, dropped) = evaluator.target.name, _cases(evaluator, old, new, seed)
+    yield from (Row(target=name, case=case, status="dropped", detail=why) for case, why in dropped.items())
+    for bucket in BUCKETS:
+        if own := [case for case in cases if bucket_of(case.dims["rows"]) == bucket]:
+            status(f"{name}, rows {bucket}")
+            known = [case for case in own if old and (not old.shapes or case.dims in old.shapes)]
+            rival, candidate = old.by_bucket.get(bucket) if old else None, new.by_bucket[bucket]
+            same = evaluator.with_same_code(rival, candidate, known) if rival and may_skip else []
+            yield from (Row(target=name, case=case.name, status="unchanged") for case in same)
+            if own := [case for case in own if case not in same]:
+                yield from _rows(
+                    evaluator, rival, [case for case in known if case in own], candidate, own, seed, tolerance
+                )
 
 
 def _cases(evaluator: Evaluator, old: Member | None, new: Member, seed: int) -> tuple[list[Case], dict[str, str]]:
@@ -116,9 +143,14 @@ def _cases(evaluator: Evaluator, old: Member | None, new: Member, seed: int) -> 
 
 
 def _rows(
-    evaluator: Evaluator, old: Candidate | None, known: Sequence[Case], new: Candidate, cases: Sequence[Case],
-    seed: int, tolerance: float,
-) -> Iterator[Row]:  # fmt: skip
+    evaluator: Evaluator,
+    old: Candidate | None,
+    known: Sequence[Case],
+    new: Candidate,
+    cases: Sequence[Case],
+    seed: int,
+    tolerance: float,
+) -> Iterator[Row]:
     """`known` are the cases that the old kernel has code for."""
     target = evaluator.target.name
     timed = [case for case in known if case.timed]

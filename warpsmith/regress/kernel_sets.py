@@ -2,30 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from warpsmith.errors import InputError
-from warpsmith.files import read_text, write_atomically
-from warpsmith.targets.space import BUCKETS
-from warpsmith.targets.target import (
-    BUILT_IN,
-    CONTRACT,
-    IMPORTABLE,
-    KERNEL,
-    SPACE,
-    TUNED,
-    Candidate,
-    Target,
-    built_in_targets,
-    dims_key,
-    find_target,
-)
-from warpsmith.runs.store import HEADER, Run
-from warpsmith.models.kimi_k3.deployment import Dims
+from warpsmith.evaluators.verdict import GATES_VERSION
+from warpsmith.export.runtime.deployment import Dims
 from warpsmith.export.runtime.manifest import MANIFEST, PACKAGE, Export
+from warpsmith.export.selection import deployment_class, model_for
+from warpsmith.files import digest
+from warpsmith.regress import source_tree
+from warpsmith.runs.store import HEADER, Run
+from warpsmith.targets.candidate import KERNEL, SPACE, TUNED, Candidate, ExportedKernel, dims_key
+from warpsmith.targets.library import Library, released_library
+from warpsmith.targets.space import BUCKETS
+from warpsmith.targets.target import CONTRACT, Target, built_in_targets, find_target
 
 _TARGET_FILES = (KERNEL, CONTRACT, SPACE)
-_LIBRARY = {f"warpsmith/kernels/{file}": file for file in IMPORTABLE}
+EARLIER_GATES = "earlier"
+"""Of a run or an export that passed weaker gates than today's, or under another contract."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +28,8 @@ class Member:
     by_bucket: dict[str, Candidate]
     shapes: list[Dims] | None = None
     """An export has code for these alone. Source can be compiled for any."""
+    gates: str = field(default_factory=source_tree.installed_gates)
+    """Stands for the gates that it goes with."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,8 @@ class KernelSet:
     sources: set[str] = field(default_factory=set)
     """Of the times that it was made with. Source alone has none."""
     is_run: bool = False
+    usual_targets: frozenset[str] = frozenset()
+    """Of an export: those that an export of its model has by default."""
 
 
 def open_set(name: str, scratch: Path) -> KernelSet:
@@ -59,11 +57,10 @@ def open_set(name: str, scratch: Path) -> KernelSet:
     if (path / MANIFEST).exists():
         return _from_export(name, Export(path))
     if path.is_dir():
-        folders = [file.parent for file in path.rglob(CONTRACT) if not _hidden(file.relative_to(path).parts)]
-        return _from_folders(name, path, folders)
+        return _from_folders(name, path, path)
     if name == "built-in":
         return KernelSet(name, {target.name: _member(target, target.candidate()) for target in built_in_targets()})
-    return _from_revision(name, scratch)
+    return _from_folders(name, *source_tree.check_out(name, scratch))
 
 
 def _member(target: Target, candidate: Candidate) -> Member:
@@ -79,6 +76,7 @@ def _from_run(name: str, folder: Path) -> KernelSet:
         if not run.best:
             raise InputError(f"no candidate of the run in {folder} has passed the gates")
         member = _member(run.target, run.candidate(run.best))
+        member = replace(member, gates=EARLIER_GATES) if run.outdated(run.best) else member
         return KernelSet(name, {run.header.target: member}, run.header.gpu, {run.header.source}, is_run=True)
 
 
@@ -92,40 +90,28 @@ def _from_export(name: str, export: Export) -> KernelSet:
         bundles = {dims_key(variant.dims): export.read(variant.bundle) for variant in variants}
         shapes = [variant.dims for variant in manifest.variants if variant.target == kernel.target]
         member = members.setdefault(kernel.target, Member(find_target(kernel.target), {}, shapes))
-        member.by_bucket.update(dict.fromkeys(kernel.buckets, replace(Candidate.from_files(files), bundles=bundles)))
-    return KernelSet(name, members, manifest.deployment.gpu, {variant.time.source for variant in manifest.variants})
+        library = Library(renamed=released_library().renamed)
+        exported = replace(ExportedKernel.from_files(files), bundles=bundles, library=library)
+        member.by_bucket.update(dict.fromkeys(kernel.buckets, exported))
+        judged = kernel.verdict.get("gates_version"), kernel.verdict.get("contract")
+        if judged != (GATES_VERSION, digest(member.target.contract.source)):
+            members[kernel.target] = replace(member, gates=EARLIER_GATES)
+    sources: set[str] = {variant.time.source for variant in manifest.variants}
+    usual = frozenset(deployment_class(model_for(members)).default_targets())
+    return KernelSet(name, members, manifest.deployment.gpu, sources, usual_targets=usual)
 
 
-def _from_folders(name: str, root: Path, folders: list[Path]) -> KernelSet:
-    theirs = {file: read_text(root / path) for path, file in _LIBRARY.items() if (root / path).is_file()}
-    modules = {file: source for file, source in theirs.items() if source != read_text(BUILT_IN / file)}
-    members: dict[str, Member] = {}
+def _from_folders(name: str, root: Path, start: Path) -> KernelSet:
+    """The targets under `start`, with what they import from the tree at `root`."""
+    folders = [file.parent for file in start.rglob(CONTRACT) if not _hidden(file.relative_to(start).parts)]
     folders = sorted(folder for folder in folders if all((folder / file).is_file() for file in _TARGET_FILES))
-    parts = {folder.resolve().name: Candidate.from_folder(folder) for folder in folders}
+    if not folders:
+        raise InputError(f"{name} is no run, and holds no export and no folder with {', '.join(_TARGET_FILES)}")
+    library, gates, members = source_tree.library_in(root, folders), source_tree.gates_in(root), dict[str, Member]()
     for folder in folders:
-        target = Target(folder.resolve().name, folder)
+        target = Target(folder.resolve().name, folder, library)
         if target.name in members:
             raise InputError(f"{name} has two targets named {target.name}; name the folder of one")
-        members[target.name] = _member(target, replace(parts[target.name], modules=modules, parts=parts))
-    if not members:
-        raise InputError(f"{name} is no run, and holds no export and no folder with {', '.join(_TARGET_FILES)}")
+        candidate = replace(Candidate.from_folder(folder), library=library)
+        members[target.name] = replace(_member(target, candidate), gates=gates)
     return KernelSet(name, members)
-
-
-def _from_revision(name: str, scratch: Path) -> KernelSet:
-    """REVISION or REVISION:FOLDER, in the repository around the working directory."""
-    import git
-
-    revision, _, within = name.partition(":")
-    try:
-        with git.Repo(search_parent_directories=True) as repo:
-            root, tree = scratch / Path(repo.working_dir).name, repo.commit(revision).tree
-            for path in filter(None, repo.git.ls_tree("-r", "-z", "--name-only", tree.hexsha).split("\0")):
-                inside = PurePosixPath(path).is_relative_to(within) and ".." not in PurePosixPath(path).parts
-                if path in _LIBRARY or (inside and PurePosixPath(path).name in (*_TARGET_FILES, TUNED)):
-                    write_atomically(root / path, (tree / path).data_stream.read())
-    except (git.GitError, git.BadName, git.BadObject, ValueError, IndexError):
-        raise InputError(f"{name} is no run, export or folder, and no git revision here") from None
-    start = root / within
-    folders = [file.parent for file in start.rglob(CONTRACT) if not _hidden(file.relative_to(start).parts)]
-    return _from_folders(name, root, folders)

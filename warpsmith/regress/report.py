@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from xml.etree import ElementTree
 
-from warpsmith.runs.patch import visible
 from warpsmith.regress.compare import REGRESSIONS, Comparison, Row
+from warpsmith.runs.patch import visible
 
 COLUMNS = ["target", "case", "old", "new", "change", "status"]
 
@@ -21,9 +21,10 @@ def method(comparison: Comparison) -> str:
 
 
 def table(comparison: Comparison) -> list[list[str]]:
-    """Regressions first. An untimed case that passed is only counted."""
+    """Regressions first. An untimed case that passed is only counted, and a target's unchanged ones share a line."""
     rows = sorted(comparison.cases, key=lambda row: row.status not in REGRESSIONS)
-    return [
+    unchanged = Counter(row.target for row in rows if row.status == "unchanged")
+    judged = [
         [
             row.target,
             row.case,
@@ -32,8 +33,12 @@ def table(comparison: Comparison) -> list[list[str]]:
             row.status,
         ]
         for row in rows
-        if row.status != "passed"
+        if row.status not in ("passed", "unchanged")
     ]
+    counts = (
+        [target, f"{count} case{'s' * (count > 1)}", "", "", "", "unchanged"] for target, count in unchanged.items()
+    )
+    return [*judged, *counts]
 
 
 def markdown(comparison: Comparison) -> str:
@@ -71,6 +76,8 @@ def junit(comparison: Comparison) -> bytes:
                     case, "failure", type=row.status, message=f"{row.status} {times}".strip()
                 )
                 failure.text = re.sub("[\ufffe\uffff]", "", visible(row.detail))
+            elif row.status == "unchanged":
+                ElementTree.SubElement(case, "skipped", message="unchanged")
             elif times:
                 ElementTree.SubElement(case, "system-out").text = times
     ElementTree.indent(suites)

@@ -18,25 +18,26 @@ from warpsmith.device.jobs import SANITIZER_TOOLS, Job, case_job, store_bundle
 from warpsmith.errors import InputError
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.feedback import format_config
-from warpsmith.evaluators.workers import HELPER_MODULES
 from warpsmith.files import read_text
-from warpsmith.targets.space import BUCKETS
-from warpsmith.targets.target import BUILT_IN, UPSTREAM, Candidate, Target
 from warpsmith.runs import counterexamples
 from warpsmith.runs.store import Run
+from warpsmith.targets.candidate import Candidate
+from warpsmith.targets.library import installation
+from warpsmith.targets.space import BUCKETS
+from warpsmith.targets.target import UPSTREAM, Target
 
 SHIPPED = "shipped"
 _PACKAGE = Path(__file__).parents[1]
+_PROBES = Path(__file__).with_name("kit_probes.py")
 _CARRIED = (
     "__init__.py",
     "errors.py",
     "files.py",
+    "sources.py",
     "bundle/__init__.py",
     "bundle/format.py",
     "contracts/*.py",
     "device/*.py",
-    "kernels/__init__.py",
-    "kernels/*/contract.py",
 )
 _RUN_PY = '''"""On the GPU node: python run.py. It needs Python 3.11 or later, numpy, torch and cuda-bindings."""
 
@@ -117,7 +118,7 @@ def write_kit(
 
 
 def _ceilings_job(folder: Path, options: Options) -> Job:
-    compiler = Compiler(HELPER_MODULES, options.limits, options.allow_unsandboxed)
+    compiler = Compiler(installation(), options.limits, options.allow_unsandboxed)
     try:
         bundles = {
             name: store_bundle(folder, probe_bundle(compiler, options, name))
@@ -130,7 +131,7 @@ def _ceilings_job(folder: Path, options: Options) -> Job:
 
 def probe_bundle(compiler: Compiler, options: Options, name: str) -> Bundle:
     buffers, constants = {"source": "int32", "target": "int32"}, {"probe": name, "sms": options.gpu.sms}
-    return compiler.compile(Request(read_text(BUILT_IN / "probes.py"), options.gpu.arch, buffers, ["count"], constants))
+    return compiler.compile(Request(read_text(_PROBES), options.gpu.arch, buffers, ["count"], constants))
 
 
 def _target_jobs(

@@ -12,9 +12,9 @@ from warpsmith.evaluators.measure import measured_timing
 from warpsmith.evaluators.verdict import Timing, beats, mean_us
 from warpsmith.files import read_text
 from warpsmith.hardware import gpu_for_card
-from warpsmith.targets.target import UPSTREAM
 from warpsmith.runs import counterexamples
 from warpsmith.runs.store import Run
+from warpsmith.targets.target import UPSTREAM
 
 
 @dataclass

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from warpsmith.errors import InputError, ToolFault
-from warpsmith.targets.target import Candidate
+from warpsmith.targets.candidate import Candidate
 
 try:
     import git

@@ -6,10 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from warpsmith.evaluators.verdict import Verdict
-from warpsmith.targets.target import KERNEL
 from warpsmith.runs.entries import Entry
 from warpsmith.runs.risks import Risk, find_risks, unchecked_risks
 from warpsmith.runs.store import Run
+from warpsmith.targets.candidate import KERNEL
 
 CONTEXT = 3
 _HIDDEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b-\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff]")

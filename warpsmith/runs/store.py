@@ -7,6 +7,7 @@ import math
 import shutil
 import threading
 from collections import Counter
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -17,14 +18,18 @@ from warpsmith.device.jobs import CODE_DIGITS
 from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators.verdict import GATES_VERSION, Source, Timing, Verdict, mean_us
 from warpsmith.files import digest, read_text, write_atomically
-from warpsmith.targets.target import BUILT_IN, CONTRACT, Candidate, Target
-from warpsmith.runs import counterexamples
+from warpsmith.runs import counterexamples, stored_library
 from warpsmith.runs.entries import Entry, Measurement, StoredTrial, Summary
 from warpsmith.runs.lineage import Lineage
 from warpsmith.runs.log import Log
 from warpsmith.runs.risks import Risk
+from warpsmith.targets import registry
+from warpsmith.targets.candidate import Candidate
+from warpsmith.targets.library import INSTALLED, Library, released_library
+from warpsmith.targets.target import CONTRACT, Target
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_FORMAT_WITHOUT_LIBRARY = 2
 HEADER, LINEAGE, VERDICTS = "run.json", "candidates.git", "verdicts"
 SPENT = ("steps", "requests", "seconds", "tokens", "dollars")
 _BUILT_IN_CONTRACTS = (
@@ -64,6 +69,9 @@ class Run:
         self.best: Entry | None = None
         """The last one promoted that has failed nothing since."""
         self.promoted: list[Entry] = []
+        self.library = INSTALLED
+        """What its candidates are compiled against."""
+        self._library_hashes: dict[str, str] = {}
         self._timing_model = ""
         self.mutex, self._closed = threading.RLock(), False
         self._candidates: dict[str, Candidate] = {}
@@ -125,8 +133,10 @@ class Run:
         """Today's version of a built-in contract. Of any other the run's own copy, which outlives its folder."""
         opened = self.ledger.records[0] if self.ledger.records else {}
         was_built_in = opened.get("built_in", opened.get("files", {}).get(CONTRACT, "")[:12] in _BUILT_IN_CONTRACTS)
-        folder = BUILT_IN / self.header.target
-        return Target(self.header.target, folder if was_built_in and (folder / CONTRACT).is_file() else self.folder)
+        name = self.header.target
+        if was_built_in and (model := registry.model_of(name)):
+            return Target(name, model.target_folders[name])
+        return Target(name, self.folder, self.library)
 
     @cached_property
     def contract_hash(self) -> str:
@@ -179,7 +189,7 @@ class Run:
                     raise InputError(
                         f"{self.folder / LINEAGE} was edited: the files of {entry.id} do not match its hash"
                     )
-                self._candidates[entry.id] = candidate
+                self._candidates[entry.id] = replace(candidate, library=self.library)
             return self._candidates[entry.id]
 
     def entry(self, name: str) -> Entry:
@@ -244,12 +254,19 @@ class Run:
             if known := self.find(candidate):
                 return known
             self.require_open()
+            self._hold(self.library.holding(kernel=candidate.kernel))
             name = f"c{len(self.entries)}"
             commit = self._lineage.commit(name, candidate, parent.commit if parent else None, author, reason)
             self.record(
-                "candidate", id=name, commit=commit, content=candidate.content, parent=parent and parent.id,
-                author=author, reason=reason, attempt=attempt,
-            )  # fmt: skip
+                "candidate",
+                id=name,
+                commit=commit,
+                content=candidate.content,
+                parent=parent and parent.id,
+                author=author,
+                reason=reason,
+                attempt=attempt,
+            )
             return self.entries[name]
 
     def add_verdict(self, entry: Entry, verdict: Verdict, promote: bool = False, **traits: Any) -> None:
@@ -278,6 +295,21 @@ class Run:
             self.require_open()
             self._apply(self.ledger.append(event=event, **fields))
 
+    def _hold(self, library: Library) -> None:
+        """Its files are on the disk before the ledger names them."""
+        if added := stored_library.extend(self.folder, self._library_hashes, library):
+            self.record("imported", library=added)
+        self.library = library
+
+    def _load_library(self) -> None:
+        """Format 2 held none. It gets the one that it was written against, and keeps it from its next write on."""
+        if self._library_hashes:
+            self.library = stored_library.read(self.folder, self._library_hashes)
+        elif self.ledger.records:
+            self.library = released_library()
+            if self._lock:
+                self._hold(self.library)
+
     def _adopt(self, target: Target, gpu: str, source: Source) -> None:
         """A new run takes the target's contract, and one that has begun must have it."""
         from warpsmith.contracts import captures  # it loads torch, which a review does without
@@ -292,9 +324,12 @@ class Run:
             captures.copy_to(folder, contract.captures)
             write_atomically(folder / CONTRACT, contract.source)
             files = {name: digest(read_text(folder / name)) for name in (HEADER, CONTRACT)}
-            self.record("opened", files=files, built_in=target.has_built_in_contract)
+            steps = {name for case in contract.cases for name, _ in contract.parts(case).values()}
+            self.library = target.library.holding(contract=contract.source, steps=steps)
+            library = stored_library.extend(folder, {}, self.library)
+            self.record("opened", files=files, built_in=bool(target.model), library=library)
         kept = read_text(folder / CONTRACT), captures.hashes(captures.files_in(folder))
-        newer = target.has_built_in_contract and self.target.folder != folder
+        newer = target.model and self.target.folder != folder
         self.contract_hash = digest(contract.source)
         if kept != (contract.source, contract.capture_hashes) and not newer:
             raise InputError(f"the run in {folder} was made with another version of {contract.path}; start a new one")
@@ -309,8 +344,9 @@ class Run:
             self.header = Header.model_validate_json(read_text(self.folder / HEADER))
         except pydantic.ValidationError as error:
             raise InputError(f"{self.folder / HEADER} is damaged: {error.errors()[0]['msg']}") from None
-        if not 1 <= self.header.format <= FORMAT_VERSION:
-            raise InputError(f"{self.folder / HEADER} has format {self.header.format}, which needs a newer warpsmith")
+        if self.header.format not in (_FORMAT_WITHOUT_LIBRARY, FORMAT_VERSION):
+            other = "a newer" if self.header.format > FORMAT_VERSION else "another"
+            raise InputError(f"{self.folder / HEADER} has format {self.header.format}, which needs {other} warpsmith")
         self.ledger = Log(self.folder / "ledger.jsonl", writable=bool(self._lock))
         for name, expected in self.ledger.records[0].get("files", {}).items() if self.ledger.records else ():
             if digest(read_text(self.folder / name)) != expected:
@@ -324,11 +360,14 @@ class Run:
             raise InputError(f"{self.folder / LINEAGE} is missing")
         self._lineage = Lineage(self.folder / LINEAGE, writable=bool(self._lock))
         self._lineage.require([entry.commit for entry in self.entries.values()])
+        self._load_library()
         if self._lock:
             self.export_best()
 
     def _apply(self, record: dict[str, Any]) -> None:
         match record["event"]:
+            case "opened" | "imported":
+                self._library_hashes |= record.get("library", {})
             case "candidate":
                 entry = Entry(**{key: value for key, value in record.items() if key != "event"})
                 self.entries[entry.id] = self._by_content[entry.content] = entry
@@ -350,13 +389,9 @@ class Run:
                 self.best = best
 
     def _apply_verdict(self, entry: Entry, record: dict[str, Any]) -> None:
-        if "verdict" in record:  # format 1 has it whole in the ledger
-            verdict = Verdict.model_validate(record["verdict"])
-            summary, load = Summary.of(verdict), cache(lambda: verdict)
-        else:
-            read = partial(self._read_verdict, entry, record["body"])
-            read()
-            summary, load = Summary(**record["summary"]), cache(lambda: Verdict.model_validate_json(read()))
+        read = partial(self._read_verdict, entry, record["body"])
+        read()
+        summary, load = Summary(**record["summary"]), cache(lambda: Verdict.model_validate_json(read()))
         entry.verdicts.put(summary, load)
         self.timing_model = summary.timing_model
         entry.approach, entry.length = record.get("approach", entry.approach), record.get("length", entry.length)
@@ -387,3 +422,11 @@ class Run:
                 write_atomically(self.folder / "best" / name, text)
         elif self.promoted:  # it has failed since, and must not be taken for good
             shutil.rmtree(self.folder / "best", ignore_errors=True)
+
+
+def as_begun(target: Target, folder: Path) -> Target:
+    """A user's target for going on with the run in `folder`, if there is one. Its files import what they did then."""
+    if target.model or not (folder / HEADER).is_file() or not (folder / CONTRACT).is_file():
+        return target
+    with Run(folder, writable=False) as run:
+        return replace(target, library=run.library)

@@ -19,9 +19,9 @@ from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator
 from warpsmith.evaluators.verdict import CaseResult, Source, beats, mean_us
 from warpsmith.files import digest
-from warpsmith.targets.space import BUCKETS, Config, bucket_of
-from warpsmith.targets.target import Candidate
 from warpsmith.search_spaces.storage import using
+from warpsmith.targets.candidate import Candidate
+from warpsmith.targets.space import BUCKETS, Config, bucket_of
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 _ABANDONED = datetime.timedelta(minutes=30)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from warpsmith.errors import InputError
 from warpsmith.files import digest, read_text
 from warpsmith.hardware import relatives
 from warpsmith.targets.library import INSTALLED, Library
@@ -54,6 +55,12 @@ class Candidate:
     def content(self) -> str:
         """The hash of the source and the parameters."""
         return digest(self.files())
+
+    def of_step(self, target: str) -> "Candidate":
+        """For a chain of targets: the space and the tuned parameters of one of its steps."""
+        if not (files := self.library.step_files(target)):
+            raise InputError(f"the contract's parts() names {target!r}, which is no built-in target")
+        return Candidate.from_files({KERNEL: "", **files})
 
     def serves(self, case: "Case") -> bool:
         """A candidate must serve every case of its contract."""

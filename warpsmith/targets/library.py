@@ -2,14 +2,18 @@
 
 import json
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from warpsmith.files import read_text
 from warpsmith.sources import Sources, imported_by, module_at, path_of
 from warpsmith.targets import registry
+
+if TYPE_CHECKING:
+    from warpsmith.bundle.compiler import Installation
 
 DEVICE_PACKAGE = "warpsmith.kernels"
 DEVICE_FOLDER = Path(__file__).parents[1] / "kernels"
@@ -24,15 +28,25 @@ def device_library() -> dict[str, Path]:
     return {f"{DEVICE_PACKAGE}.{file.stem}": file for file in files}
 
 
+def installation() -> "Installation":
+    """For the servers that compile candidates. A model's code reaches them only with a request."""
+    from warpsmith.bundle.compiler import Installation  # `--help` imports this module
+
+    folders = (str(model.folder) for model in registry.models().values())
+    return Installation(preloaded=tuple(device_library()), hidden=tuple(folders))
+
+
 @cache
 def installed_device_code() -> dict[str, str]:
-    files = device_library() | {n: f for model in registry.models().values() for n, f in model.device_modules().items()}
+    files = dict(device_library())
+    for model in registry.models().values():
+        files |= {name: file for name, file in model.modules().items() if model.is_device_code(name)}
     return {name: read_text(file) for name, file in files.items()}
 
 
 @cache
 def installed_host_code() -> dict[str, Path]:
-    return {name: file for model in registry.models().values() for name, file in model.host_modules().items()}
+    return {name: file for model in registry.models().values() for name, file in model.modules().items()}
 
 
 @dataclass(frozen=True)
@@ -63,6 +77,10 @@ class Library:
         installed, loaded = installed_device_code(), device_library()
         imported = self.imported_by_kernel(source).items()
         return {name: text for name, text in imported if name not in loaded or text != installed[name]}
+
+    def dropped_buffers(self, offered: Container[str]) -> dict[str, tuple[str, str | None]]:
+        """Those of `renamed` that a contract with the `offered` names lacks."""
+        return {name: each for name, each in self.renamed.items() if name not in offered}
 
     def step_files(self, target: str) -> Mapping[str, str]:
         if target in self.steps:

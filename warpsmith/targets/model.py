@@ -4,12 +4,13 @@ import importlib
 import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-_DEVICE_CODE = ("shapes.py", "device/*.py", "targets/*/kernel.py")
+_DEVICE_CODE = ("shapes", "device.*", "targets.*.kernel")
 
 
 class StepEntry(NamedTuple):
@@ -50,14 +51,11 @@ class Model:
     def module(self, name: str) -> ModuleType:
         return importlib.import_module(f"{self.package}.{name}")
 
-    def host_modules(self) -> dict[str, Path]:
-        """What a contract may import of it."""
-        return self._modules("**/*.py")
+    def is_device_code(self, module: str) -> bool:
+        """A kernel may import such a module of it. The references are not among them."""
+        return any(fnmatchcase(module, f"{self.package}.{pattern}") for pattern in _DEVICE_CODE)
 
-    def device_modules(self) -> dict[str, Path]:
-        """What a kernel may import of it. The references are not among them."""
-        return {name: file for pattern in _DEVICE_CODE for name, file in self._modules(pattern).items()}
-
-    def _modules(self, pattern: str) -> dict[str, Path]:
-        files = (file for file in sorted(self.folder.glob(pattern)) if file.stem != "__init__")
+    def modules(self) -> dict[str, Path]:
+        """A contract may import any of them."""
+        files = (file for file in sorted(self.folder.rglob("*.py")) if file.stem != "__init__")
         return {".".join([self.package, *file.relative_to(self.folder).with_suffix("").parts]): file for file in files}

@@ -9,8 +9,8 @@ from typing import Any
 
 from warpsmith.errors import InputError, unknown
 from warpsmith.hardware import gpu_named
-from warpsmith.targets.space import BUCKETS, Parameter, Space, Value
 from warpsmith.schema import line_of, unique_keys
+from warpsmith.targets.space import BUCKETS, Parameter, Space, Value
 
 
 def parse_tuned(text: str, where: str) -> dict[str, Any]:

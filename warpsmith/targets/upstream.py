@@ -87,6 +87,11 @@ def _declared(source: str, name: str, default: Any) -> Any:
     return ast.literal_eval(match[1]) if match else default
 
 
+def tools(python: Path, model: Model) -> object:
+    """All that an adapter's code depends on, besides its own text."""
+    return versions(python), read_text(model.folder / "upstream/support.py")
+
+
 def compiler(python: Path, model: Model) -> "Compiler":
     """With no sandbox: it runs only the model's adapters and the user's own vLLM."""
     from warpsmith.bundle.compiler import Compiler, Installation, Limits  # `--help` imports this module

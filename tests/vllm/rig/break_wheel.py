@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from warpsmith.evaluators.evaluator import Evaluator, Options
-from warpsmith.hardware import GPUS
-from warpsmith.targets.target import find_target
 from warpsmith.export.runtime.manifest import Export
 from warpsmith.export.wheel import write_wheel
+from warpsmith.hardware import GPUS
+from warpsmith.targets.target import find_target
 
 export, target = Export.from_wheel(Path(sys.argv[1])), find_target("kda_decode")
 manifest, good = export.manifest, target.candidate()

@@ -16,7 +16,7 @@ class Recorder:
 
     def record_steps(self):
         model, self.steps = self.get_model(), []
-        launches = model.board.launches if hasattr(model, "board") else {}
+        launches = model.dispatcher.launches if hasattr(model, "dispatcher") else {}
 
         def note(_module, _arguments, options, _output):
             metadata = get_forward_context().attn_metadata["model.layers.0.self_attn"]

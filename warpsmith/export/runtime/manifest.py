@@ -11,8 +11,8 @@ import pydantic
 
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.errors import InputError
+from warpsmith.export.runtime.deployment import DeploymentRecord, Dims
 from warpsmith.files import digest
-from warpsmith.models.kimi_k3.deployment import Deployment, Dims, seams_of
 
 FORMAT_VERSION = 2
 PACKAGE = "warpsmith_vllm"
@@ -63,7 +63,7 @@ class Variant(pydantic.BaseModel):
 class Manifest(pydantic.BaseModel):
     format: int = FORMAT_VERSION
     versions: dict[str, str]
-    deployment: Deployment
+    deployment: DeploymentRecord
     kernels: list[Kernel]
     variants: list[Variant]
     files: dict[str, str]
@@ -71,8 +71,8 @@ class Manifest(pydantic.BaseModel):
     draft: dict[str, Any] | None = None
     """The speculative settings that it was made for, and where their inputs came from."""
 
-    def seams(self) -> list[str]:
-        return seams_of(variant.target for variant in self.variants)
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(variant.target for variant in self.variants))
 
     def sealed(self) -> dict[str, Any]:
         fields = self.model_dump(mode="json")

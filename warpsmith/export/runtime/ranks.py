@@ -1,12 +1,13 @@
 """What the tensor-parallel ranks share: facts on the host, and our kernels' mailboxes on the GPUs."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from vllm.distributed import get_tp_group
 
-from warpsmith.models.kimi_k3.deployment import MAX_ROWS
 from warpsmith.export.runtime.card import Card
+from warpsmith.export.runtime.deployment import MAX_ROWS
 
 Value = TypeVar("Value")
 SENTINEL = -0x80000000
@@ -24,20 +25,20 @@ def everyones(value: Value) -> list[Value]:
 class Mailboxes:
     """Two of each mailbox of the contracts. They share one allocation, as a rack has few multicast objects."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, row_words: Mapping[str, int]) -> None:
+        """`row_words` has, by mailbox, its 32-bit words for each row."""
         group = get_tp_group()
-        self.rank, ranks = group.rank_in_group, group.world_size
-        row_words = {"mailbox": ranks * 3584, "logits": 896, "gathered": 1792, "latents": ranks * 1792, "sums": 7168}
+        self.rank = group.rank_in_group
         memory, peers, multicast = card.symmetric(2 * MAX_ROWS * sum(row_words.values()), group.device_group)
         memory.fill_(SENTINEL)
         card.release()  # it waits for the fill, which must end on every rank before any of them sends
         self.usable = all(everyones(bool(multicast)))
-        self._boxes: dict[tuple[str, int], tuple[torch.Tensor, torch.Tensor, int]] = {}
+        self._mailboxes: dict[tuple[str, int], tuple[torch.Tensor, torch.Tensor, int]] = {}
         first = 0
         for name, turn in ((name, turn) for name in row_words for turn in range(2)):
             own = memory[first : first + MAX_ROWS * row_words[name]]
             table = torch.tensor([peer + 4 * first for peer in peers], device=memory.device)
-            self._boxes[name, turn] = own, table, multicast + 4 * first
+            self._mailboxes[name, turn] = own, table, multicast + 4 * first
             first += len(own)
 
     def arguments(self, layer: int, *names: str) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
@@ -45,5 +46,5 @@ class Mailboxes:
         between them have then shown that every rank is done with it."""
         tensors, scalars = {}, {"rank": self.rank}
         for name in names:
-            tensors[name], tensors[f"{name}_peers"], scalars[f"{name}_multicast"] = self._boxes[name, layer % 2]
+            tensors[name], tensors[f"{name}_peers"], scalars[f"{name}_multicast"] = self._mailboxes[name, layer % 2]
         return tensors, scalars

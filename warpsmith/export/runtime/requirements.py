@@ -7,11 +7,9 @@ from typing import Any
 import pydantic
 
 from warpsmith.errors import InputError, unknown
-from warpsmith.models.kimi_k3.deployment import VLLM_VERSION, choice_name
+from warpsmith.export.runtime import KEY, card
+from warpsmith.export.runtime.deployment import VLLM_VERSION, Deployment, ModelDeployment
 from warpsmith.export.runtime.manifest import Export
-from warpsmith.models.kimi_k3.config import ModelShape
-from warpsmith.export.runtime import K3_ARCHITECTURES, KEY
-from warpsmith.export.runtime import card
 
 
 class Settings(pydantic.BaseModel, extra="forbid", strict=True):
@@ -31,23 +29,25 @@ class UnmetRequirements(ValueError):
         return "\n  - ".join(["warpsmith is switched on, but cannot work here:", *self.args[0]])
 
 
-def require(config: Any, on_worker: bool = True) -> tuple[Export, Settings]:
+def require(
+    config: Any, kind: type[ModelDeployment], on_worker: bool = True
+) -> tuple[Export, ModelDeployment, Settings]:
     """Raises UnmetRequirements with all of them at once."""
     settings, problems = _settings(config.additional_config[KEY])
     if (version := importlib.metadata.version("vllm")).split("+")[0] != VLLM_VERSION:
         problems.append(f"vLLM is {version}, and this export is for {VLLM_VERSION}")
-    if config.model_config.architecture not in K3_ARCHITECTURES:
-        problems.append(f"the model is a {config.model_config.architecture}, not Kimi K3")
+    if config.model_config.architecture not in kind.ARCHITECTURES:
+        problems.append(f"the model is a {config.model_config.architecture}, not {kind.TITLE}")
     if str(config.model_config.dtype) != "torch.bfloat16":
         problems.append(f"the model's dtype is {config.model_config.dtype}; pass --dtype bfloat16")
     if config.compilation_config.mode and not config.model_config.enforce_eager:
-        problems.append("torch.compile cannot trace our launches; leave the compilation mode at K3's default, NONE")
+        problems.append("torch.compile cannot trace our launches; leave the compilation mode at NONE")
     try:
         export = Export(Path(__file__).parents[2])
     except InputError as error:
         raise UnmetRequirements([*problems, str(error)]) from None
-    problems += [*export.damage(), *_mismatches(export, config), *_unknown_names(export, settings)]
-    deployment = export.manifest.deployment
+    deployment = kind.model_validate(dict(export.manifest.deployment))
+    problems += [*export.damage(), *_mismatches(deployment, config), *_unknown_names(export, deployment, settings)]
     if on_worker and (arch := card.Card.arch()) != deployment.arch:
         problems.append(f"this export is for {deployment.gpu} ({deployment.arch}), and the GPU is {arch or 'missing'}")
     elif on_worker and (product := card.Card.product())[1] != deployment.sms:  # a grid that waits on itself could hang
@@ -57,7 +57,7 @@ def require(config: Any, on_worker: bool = True) -> tuple[Export, Settings]:
         )
     if problems:
         raise UnmetRequirements(problems)
-    return export, settings
+    return export, deployment, settings
 
 
 def unverified_mode(config: Any) -> str | None:
@@ -89,12 +89,12 @@ def _settings(value: Any) -> tuple[Settings, list[str]]:
         ]
 
 
-def _mismatches(export: Export, config: Any) -> list[str]:
-    deployment, problems = export.manifest.deployment, []
+def _mismatches(deployment: Deployment, config: Any) -> list[str]:
+    problems = []
     if (tp := config.parallel_config.tensor_parallel_size) != deployment.tp:
         problems.append(f"this export is for TP{deployment.tp}, and the server runs TP{tp}")
     try:
-        shape = ModelShape.from_config(config.model_config.hf_text_config.to_dict())
+        shape = deployment.config_class().from_config(config.model_config.hf_text_config.to_dict())
     except ValueError as error:
         return [*problems, f"the model's configuration does not fit: {error}"]
     return problems + [
@@ -104,10 +104,10 @@ def _mismatches(export: Export, config: Any) -> list[str]:
     ]
 
 
-def _unknown_names(export: Export, settings: Settings) -> list[str]:
-    targets = export.manifest.seams()
+def _unknown_names(export: Export, deployment: Deployment, settings: Settings) -> list[str]:
+    targets = deployment.seams_of(export.manifest.targets())
     used = targets if settings.targets is None else settings.targets
-    choices = [choice_name(target, step) for target in used for step in export.manifest.deployment.steps()]
+    choices = [deployment.choice_name(target, step) for target in used for step in deployment.steps()]
     return [unknown("target", name, targets) for name in used if name not in targets] + [
         unknown("pinned choice", name, dict.fromkeys(choices)) for name in settings.pin or () if name not in choices
     ]

@@ -13,8 +13,8 @@ from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
 from warpsmith.device.rounds import interleaved, median_interval
-from warpsmith.models.kimi_k3.deployment import LAYERS, MAX_ROWS, Step, choice_name
-from warpsmith.export.runtime.board import Board
+from warpsmith.export.runtime.deployment import MAX_ROWS, DecodeStep, Deployment
+from warpsmith.export.runtime.dispatcher import Dispatcher
 from warpsmith.export.runtime.ranks import everyones
 from warpsmith.export.runtime.requirements import UnmetRequirements, unverified_mode
 
@@ -31,7 +31,7 @@ KEPT = "NOT FASTER than vLLM's, and kept so that replicas agree"
 class Trial:
     reset: Callable[[], None]
     run: Callable[[], Results]
-    """Goes through the real call site, which the board sends to our kernel or to vLLM's."""
+    """Goes through the real call site, which the dispatcher sends to our kernel or to vLLM's."""
     timed: Callable[[], object] | None = None
     """What to time, if `run` does more than a real step."""
     slack: float = 1
@@ -40,8 +40,8 @@ class Trial:
 class Seam(Protocol):
     target: str
 
-    def obstacle(self, step: Step) -> str | None: ...
-    def trial(self, step: Step) -> AbstractContextManager[Trial]: ...
+    def obstacle(self, step: DecodeStep) -> str | None: ...
+    def trial(self, step: DecodeStep) -> AbstractContextManager[Trial]: ...
 
 
 class Outcome(NamedTuple):
@@ -50,28 +50,28 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
-def choose(board: Board, seams: Sequence[Seam], config: Any) -> dict[str, Outcome]:
+def choose(dispatcher: Dispatcher[Deployment], seams: Sequence[Seam], config: Any) -> dict[str, Outcome]:
     """Switches on what is right on every rank, and logs it.
 
     Unless it is told to race, no clock has a say, so every replica of a deployment makes the same choices.
     """
-    if len(set(everyones((board.export.id, board.settings.model_dump_json())))) > 1:
+    if len(set(everyones((dispatcher.export.id, dispatcher.settings.model_dump_json())))) > 1:
         raise UnmetRequirements(["the ranks have different exports installed, or different settings"])
     with torch.no_grad():
-        own = dict(_judge_all(board, {seam.target: seam for seam in seams}, config))
+        own = dict(_judge_all(dispatcher, {seam.target: seam for seam in seams}, config))
     ranks = everyones(own)
     agreed = {name: _agree([outcomes[name] for outcomes in ranks]) for name in own}
-    if refused := [name for name in board.settings.pin or () if not agreed[name].used]:
+    if refused := [name for name in dispatcher.settings.pin or () if not agreed[name].used]:
         raise UnmetRequirements([f"{name} is pinned, but: {'; '.join(agreed[name][1:])}" for name in refused])
-    if not board.settings.race and (open_ := [name for name, each in agreed.items() if each.reason == UNCHECKED]):
+    if not dispatcher.settings.race and (open_ := [name for name, each in agreed.items() if each.reason == UNCHECKED]):
         advice = "Other replicas may use it. Start again, or leave it out of targets or pin on all of them"
         raise UnmetRequirements([f"the check of {name} failed: {agreed[name].detail}. {advice}" for name in open_])
-    board.active = {name for name, outcome in agreed.items() if outcome.used}
-    board.launches.clear()
-    board.free_unused()
+    dispatcher.active = {name for name, outcome in agreed.items() if outcome.used}
+    dispatcher.launches.clear()
+    dispatcher.free_unused()
     if get_tp_group().rank_in_group == 0:
-        calm = board.active and not any(outcome.reason == KEPT for outcome in agreed.values())
-        (logger.info if calm else logger.warning)("%s", _summary(board, agreed, config))
+        calm = dispatcher.active and not any(outcome.reason == KEPT for outcome in agreed.values())
+        (logger.info if calm else logger.warning)("%s", _summary(dispatcher, agreed, config))
     return agreed
 
 
@@ -79,10 +79,14 @@ def _tokens_verified(config: Any) -> int:
     return int(1 + (config.speculative_config.num_speculative_tokens if config.speculative_config else 0))
 
 
-def _judge_all(board: Board, seams: dict[str, Seam], config: Any) -> Iterator[tuple[str, Outcome]]:
-    settings, mode, verified = board.settings, unverified_mode(config), _tokens_verified(config)
-    for target in board.seams:
-        steps = {choice_name(target, step): step for step in reversed(board.deployment.steps())}
+def _judge_all(
+    dispatcher: Dispatcher[Deployment], seams: dict[str, Seam], config: Any
+) -> Iterator[tuple[str, Outcome]]:
+    settings, mode, verified = dispatcher.settings, unverified_mode(config), _tokens_verified(config)
+    for target in dispatcher.seams:
+        steps = {
+            dispatcher.deployment.choice_name(target, step): step for step in reversed(dispatcher.deployment.steps())
+        }
         for name, step in sorted(steps.items(), key=lambda item: item[1][::-1]):
             if settings.targets is not None and target not in settings.targets:
                 reason: str | None = "left out of targets"
@@ -92,12 +96,13 @@ def _judge_all(board: Board, seams: dict[str, Seam], config: Any) -> Iterator[tu
                 reason = f"the server verifies {verified} tokens a request"
             else:
                 reason = mode or (None if target in seams else "this decode backend has no seam for it")
-            yield name, Outcome(False, reason) if reason else _judge(board, seams[target], step)
+            yield name, Outcome(False, reason) if reason else _judge(dispatcher, seams[target], step)
 
 
-def _judge(board: Board, seam: Seam, step: Step) -> Outcome:
-    """In a trial of the layers the ranks wait for each other, so they agree at each point where one could leave."""
-    name, together = choice_name(seam.target, step), seam.target == LAYERS
+def _judge(dispatcher: Dispatcher[Deployment], seam: Seam, step: DecodeStep) -> Outcome:
+    """In a collective seam's trial the ranks wait for each other, so they agree at each point where one could leave."""
+    name = dispatcher.deployment.choice_name(seam.target, step)
+    together = dispatcher.deployment.is_collective(seam.target)
 
     def anyones(refusal: Outcome | None) -> Outcome | None:
         outcome = _agree(everyones(refusal or Outcome(True, ""))) if together else refusal
@@ -105,17 +110,17 @@ def _judge(board: Board, seam: Seam, step: Step) -> Outcome:
 
     def graphs(trial: Trial, run: Callable[[], Any]) -> dict[str, Callable[[], Any]]:
         def work(active: set[str]) -> Any:
-            board.active, board.step = active, step
+            dispatcher.active, dispatcher.step = active, step
             return run()
 
         trial.reset()
-        return {who: board.card.capture(partial(work, on)) for who, on in (("theirs", set()), ("ours", {name}))}
+        return {who: dispatcher.card.capture(partial(work, on)) for who, on in (("theirs", set()), ("ours", {name}))}
 
     with ExitStack() as stack:
-        stack.callback(board.switch_off)
+        stack.callback(dispatcher.switch_off)
         try:
             if not (refusal := (reason := seam.obstacle(step)) and Outcome(False, reason)):
-                board.load(seam.target, step)
+                dispatcher.load(seam.target, step)
                 trial = stack.enter_context(seam.trial(step))
         except Exception as error:  # the other ranks are waiting to hear from this one
             refusal = _failure(name, error)
@@ -124,11 +129,11 @@ def _judge(board: Board, seam: Seam, step: Step) -> Outcome:
         try:
             checked = graphs(trial, trial.run)
             refusal = _compare(trial, checked)
-            if refusal := anyones(refusal if board.launches[name] else Outcome(False, MISLAID)):
+            if refusal := anyones(refusal if dispatcher.launches[name] else Outcome(False, MISLAID)):
                 return refusal
-            if board.settings.pin is not None:
+            if dispatcher.settings.pin is not None:
                 return Outcome(True, "pinned")
-            return _race(board, graphs(trial, trial.timed) if trial.timed else checked)
+            return _race(dispatcher, graphs(trial, trial.timed) if trial.timed else checked)
         except Exception as error:
             if together:  # the others' kernels would poll for ever
                 raise
@@ -155,10 +160,10 @@ def _compare(trial: Trial, graphs: dict[str, Callable[[], Results]]) -> Outcome 
     return None
 
 
-def _race(board: Board, graphs: dict[str, Callable[[], Results]]) -> Outcome:
-    times = interleaved(board.card.time_us, graphs)
+def _race(dispatcher: Dispatcher[Deployment], graphs: dict[str, Callable[[], Results]]) -> Outcome:
+    times = interleaved(dispatcher.card.time_us, graphs)
     speedup, (low, _) = median_interval([a / b for a, b in zip(times["theirs"], times["ours"], strict=True)])
-    slower = "not faster than vLLM's" if board.settings.race else KEPT
+    slower = "not faster than vLLM's" if dispatcher.settings.race else KEPT
     return Outcome(low > 1 or slower == KEPT, "faster than vLLM's" if low > 1 else slower, f"{speedup:.2f}x measured")
 
 
@@ -169,7 +174,7 @@ def _agree(ranks: Sequence[Outcome]) -> Outcome:
     return worst._replace(detail=f"{worst.detail} on rank {rank}".strip()) if alone else worst
 
 
-def _summary(board: Board, outcomes: dict[str, Outcome], config: Any) -> str:
+def _summary(dispatcher: Dispatcher[Deployment], outcomes: dict[str, Outcome], config: Any) -> str:
     groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
     for name, outcome in outcomes.items():
         target, rows = name.split(":")
@@ -179,16 +184,18 @@ def _summary(board: Board, outcomes: dict[str, Outcome], config: Any) -> str:
         for (off, target, reason), rows in sorted(groups.items())
     ]
     requests = config.compilation_config.decode_cudagraph_capture_request_sizes or ()
-    captured = {count * _tokens_verified(config) for count in requests} - set(board.deployment.rows)
+    captured = {count * _tokens_verified(config) for count in requests} - set(dispatcher.deployment.rows)
     if missed := [str(rows) for rows in sorted(captured) if rows <= MAX_ROWS]:
         lines.append(f"vLLM also captures steps of {', '.join(missed)} rows, which this export's --rows lacks.")
-    if len(winners := sorted(name for name in board.active if outcomes[name].reason != KEPT)) < len(board.active):
+    if len(winners := sorted(name for name in dispatcher.active if outcomes[name].reason != KEPT)) < len(
+        dispatcher.active
+    ):
         lines.append(f'To use only what was faster here, give every replica "pin": {json.dumps(winners)}')
-    elif board.settings.race:
+    elif dispatcher.settings.race:
         lines.append(f'To make these choices on every replica, set "pin": {json.dumps(winners)}')
     return "\n  ".join(
         [
-            f"warpsmith export {board.export.id[:12]}",
+            f"warpsmith export {dispatcher.export.id[:12]}",
             *lines,
             f"Prefill, mixed batches, other row counts and all above {MAX_ROWS} take vLLM's own path.",
         ]

@@ -16,9 +16,9 @@ class Reporter:
     def warpsmith_report(self: Any) -> tuple[dict[str, tuple[bool, str, str]], dict[str, int]]:
         model = self.get_model()
         model = model.get_language_model() if hasattr(model, "get_language_model") else model
-        if not hasattr(model, "board"):
+        if not hasattr(model, "dispatcher"):
             return {}, {}
-        return {name: tuple(outcome) for name, outcome in model.outcomes.items()}, dict(model.board.launches)
+        return {name: tuple(outcome) for name, outcome in model.outcomes.items()}, dict(model.dispatcher.launches)
 
 
 def main() -> int:

@@ -1,72 +1,44 @@
-"""What a model's configuration must say for our kernels to be compiled for it."""
+"""The fields of Kimi K3's config.json that our kernels are compiled for."""
 
-import json
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import pydantic
 
-from warpsmith.errors import InputError
-from warpsmith.files import read_text
-from warpsmith.schema import line_of
+from warpsmith.export.runtime.config import ModelConfig
+from warpsmith.models.kimi_k3 import shapes
 
 
-class ModelShape(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    """The fields of a model's config.json that our kernels are compiled for. The defaults are Kimi K3's."""
-
-    hidden_size: pydantic.PositiveInt = 7168
-    num_hidden_layers: pydantic.PositiveInt = 93
-    attn_res_block_size: pydantic.PositiveInt = 12
-    rms_norm_eps: float = 1e-5
-    num_heads: pydantic.PositiveInt = 96
-    head_dim: int = 128
+class K3Config(ModelConfig, frozen=True):
+    hidden_size: pydantic.PositiveInt = shapes.HIDDEN
+    num_hidden_layers: pydantic.PositiveInt = shapes.NUM_LAYERS
+    attn_res_block_size: pydantic.PositiveInt = shapes.LAYERS_PER_BLOCK
+    rms_norm_eps: float = shapes.EPS
+    num_heads: pydantic.PositiveInt = shapes.HEADS
+    head_dim: int = shapes.KDA_DIM
     short_conv_kernel_size: int = 4
     gate_lower_bound: float | None = -5.0
     use_full_rank_gate: bool | None = True
     # Only the kernels of a whole layer depend on the rest.
-    kda_layers: tuple[int, ...] | None = tuple(number for number in range(1, 93) if number % 4)
+    kda_layers: tuple[int, ...] | None = tuple(number for number in range(1, shapes.NUM_LAYERS) if number % 4)
     """Counted from 1. The others are MLA."""
     first_k_dense_replace: int | None = 1
-    num_attention_heads: int | None = 96
-    q_lora_rank: int | None = 1536
-    kv_lora_rank: int | None = 512
-    qk_nope_head_dim: int | None = 128
-    qk_rope_head_dim: int | None = 64
-    v_head_dim: int | None = 128
-    num_experts: int | None = 896
-    num_experts_per_token: int | None = 16
-    num_shared_experts: int | None = 2
-    moe_intermediate_size: int | None = 3072
-    routed_expert_hidden_size: int | None = 3584
+    num_attention_heads: int | None = shapes.HEADS
+    q_lora_rank: int | None = shapes.Q_RANK
+    kv_lora_rank: int | None = shapes.KV_RANK
+    qk_nope_head_dim: int | None = shapes.NOPE
+    qk_rope_head_dim: int | None = shapes.ROPE
+    v_head_dim: int | None = shapes.VALUE
+    num_experts: int | None = shapes.EXPERTS
+    num_experts_per_token: int | None = shapes.TOP
+    num_shared_experts: int | None = shapes.SHARED_EXPERTS
+    moe_intermediate_size: int | None = shapes.EXPERT_WIDTH
+    routed_expert_hidden_size: int | None = shapes.LATENT
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], source: str = "") -> "ModelShape":
-        """Raises ValueError if it is not the configuration of a model like K3, with the lines in `source`."""
-        text = config.get("text_config") or config
-        if not isinstance(text, Mapping) or not isinstance(text.get("linear_attn_config"), Mapping):
+    def values_in(cls, text_config: Any) -> Mapping[str, Any]:
+        if not isinstance(text_config, Mapping) or not isinstance(
+            kda := text_config.get("linear_attn_config"), Mapping
+        ):
             raise ValueError("it has no linear_attn_config, so it is not a Kimi K3 model")
-        fields = {**text, **text["linear_attn_config"]}
-        fields["head_dim"] = text["linear_attn_config"].get("head_dim")
-        try:
-            return cls.model_validate({name: fields.get(name) for name in cls.model_fields})
-        except pydantic.ValidationError as error:
-            problems = []
-            for each in error.errors():
-                key = json.dumps(name := each["loc"][0])
-                where = f" (line {line_of(source, [key])})" if key in source else ""
-                problems.append(f"{name} is {each['input']!r}{where}: {each['msg']}")
-            raise ValueError("; ".join(problems)) from None
-
-    @classmethod
-    def from_file(cls, path: Path) -> "ModelShape":
-        path = path / "config.json" if path.is_dir() else path
-        text = read_text(path)
-        try:
-            return cls.from_config(dict(json.loads(text)), text)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{path}: {error}") from None
-
-    def differences(self, other: "ModelShape", names: Iterable[str]) -> list[str]:
-        pairs = {name: (getattr(self, name), getattr(other, name)) for name in names}
-        return [f"{name} is {own}, not {wanted}" for name, (own, wanted) in pairs.items() if own != wanted]
+        return {**text_config, **kda, "head_dim": kda.get("head_dim")}

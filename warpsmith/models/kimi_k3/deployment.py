@@ -1,17 +1,14 @@
-"""What an export is built for, and the kernel variants that such a deployment calls."""
+"""The kernel variants that a deployment of Kimi K3 calls, and the seams that they go into."""
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
 
-import pydantic
+from warpsmith.export.runtime import deployment
+from warpsmith.export.runtime.deployment import DecodeStep, Dims
+from warpsmith.models.kimi_k3 import shapes
+from warpsmith.models.kimi_k3.config import K3Config
 
-from warpsmith.models.kimi_k3.config import ModelShape
-
-VLLM_VERSION = "0.35.0"
-MAX_ROWS = 64
-_BLACKWELL_REQUESTS = (*range(1, 7), *range(8, 16, 2), *range(16, 48, 4), *range(48, MAX_ROWS + 1, 8))
-_HOPPER_ROWS = (1, 2, 4, *range(8, MAX_ROWS + 1, 8))
 ATTN_RES, KDA = STOCK_TARGETS = ("attn_res", "kda_decode")
 """They fit models of other sizes too, and have seams on vLLM's stock path."""
 PROJECTION, MLA = "projection", "mla_decode"
@@ -19,53 +16,72 @@ OPROJ, FRONT, EXPERTS, TAIL = COUPLED = ("oproj_allreduce", "moe_front", "moe_ex
 """vLLM's counterparts hand their results on in mailboxes, so they can be replaced only together."""
 LAYER_STEPS = (PROJECTION, KDA, MLA, *COUPLED)
 KDA_LAYER, MLA_LAYER = WHOLE_LAYERS = ("kda_layer", "mla_layer")
-TARGETS = (ATTN_RES, *LAYER_STEPS, *WHOLE_LAYERS)
 LAYERS = "layers"
 """The seam that runs every layer on our kernels."""
-Dims = dict[str, int]
 
 _KDA_FIELDS = ("head_dim", "short_conv_kernel_size", "gate_lower_bound", "use_full_rank_gate")
 _LAYER_FIELDS = (
-    "hidden_size", "rms_norm_eps", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim",
-    "num_experts", "num_experts_per_token", "num_shared_experts", "routed_expert_hidden_size",
-)  # fmt: skip
+    "hidden_size",
+    "rms_norm_eps",
+    "q_lora_rank",
+    "kv_lora_rank",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "v_head_dim",
+    "num_experts",
+    "num_experts_per_token",
+    "num_shared_experts",
+    "routed_expert_hidden_size",
+)
 _SHARDED_FIELDS = ("num_heads", "num_attention_heads", "moe_intermediate_size")
+_MIDDLE = {"num_blocks": 4, "has_prefix": 1, "write_index": -1}  # in a timing, one place in the loop stands for all
 
 
-class Step(NamedTuple):
-    """A decode step: one token for each request, or as many as a speculative verify has."""
+class Deployment(deployment.Deployment, frozen=True):
+    TITLE: ClassVar = "Kimi K3"
+    ARCHITECTURES: ClassVar = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration")
+    TARGETS: ClassVar = (ATTN_RES, *LAYER_STEPS, *WHOLE_LAYERS)
+    STEP_TARGETS: ClassVar = LAYER_STEPS
 
-    requests: int
-    tokens: int = 1
+    model: K3Config
 
-    @property
-    def rows(self) -> int:
-        return self.requests * self.tokens
+    @classmethod
+    def default_targets(cls) -> list[str]:
+        """A whole layer's built-in kernel only launches these one after another, as the plugin does."""
+        return [ATTN_RES, *LAYER_STEPS]
 
+    def fitting_targets(self) -> tuple[list[str], str]:
+        if not (misfits := self.misfits(OPROJ)):
+            return self.default_targets(), ""
+        return list(
+            STOCK_TARGETS
+        ), f"The kernels of a whole layer do not fit this model, and are left out. {misfits[0]}"
 
-def choice_name(seam: str, step: Step) -> str:
-    """The plugin uses all the variants under one name, or none of them."""
-    return f"{seam}:{step.rows}" if seam in (ATTN_RES, PROJECTION) else f"{seam}:{step.requests}x{step.tokens}"
+    def companions(self, targets: Iterable[str]) -> list[str]:
+        given = list(targets)
+        return [name for name in LAYER_STEPS if name not in given and LAYERS in self.seams_of(given)]
 
+    def seams_of(self, targets: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(LAYERS if target in (*COUPLED, *WHOLE_LAYERS) else target for target in targets))
 
-def seams_of(targets: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(LAYERS if target in (*COUPLED, *WHOLE_LAYERS) else target for target in targets))
+    def launches(self, seam: str, target: str) -> bool:
+        return target != ATTN_RES if seam == LAYERS else target == seam
 
+    def is_collective(self, seam: str) -> bool:
+        return seam == LAYERS
 
-class Deployment(pydantic.BaseModel, frozen=True, extra="forbid"):
-    gpu: str
-    arch: str
-    sms: int | None = None
-    """That its kernels were compiled for. The first format did not say."""
-    tp: pydantic.PositiveInt
-    drafts: int = pydantic.Field(ge=0, le=7)
-    rows: tuple[int, ...]
-    model: ModelShape
+    def choice_name(self, seam: str, step: DecodeStep) -> str:
+        return f"{seam}:{step.rows}" if seam in (ATTN_RES, PROJECTION) else super().choice_name(seam, step)
 
-    def steps(self) -> list[Step]:
-        verified = self.drafts + 1
-        verifies = [Step(rows // verified, verified) for rows in self.rows if self.drafts and rows % verified == 0]
-        return [*map(Step, self.rows), *verifies]
+    def step_calls(self, target: str, step: DecodeStep) -> list[Dims]:
+        layers = (self.layer_calls(layer, step) for layer in range(self.model.num_hidden_layers))
+        calls = [layer[target] for layer in layers if target in layer]
+        if target == PROJECTION:  # the head
+            calls.append({"rows": step.rows, "n": shapes.VOCABULARY // self.tp, "k": self.model.hidden_size})
+        return [dims | _MIDDLE if "num_blocks" in dims else dims for dims in calls]
+
+    def context_scalars(self, target: str, tokens: int) -> Mapping[str, int]:
+        return {"pages": math.ceil(tokens / shapes.PAGE)} if target == MLA else {}
 
     def variants(self, target: str) -> list[Dims]:
         layers = range(self.model.num_hidden_layers)
@@ -78,42 +94,42 @@ class Deployment(pydantic.BaseModel, frozen=True, extra="forbid"):
             found = [dims for name, dims in calls if name == target]
         return list({tuple(dims.items()): dims for dims in found}.values())
 
-    def kda_dims(self, step: Step) -> Dims:
+    def kda_dims(self, step: DecodeStep) -> Dims:
         return {"heads": self.model.num_heads // self.tp, **step._asdict(), "rows": step.rows}
 
-    def mla_dims(self, step: Step) -> Dims:
+    def mla_dims(self, step: DecodeStep) -> Dims:
         return self.kda_dims(step) | {"fp8": 1}  # the only cache that `latency_specialized` takes
 
     def attn_res_dims(self, rows: int, num_blocks: int, write_index: int, has_delta: bool) -> Dims:
         call = {"num_blocks": num_blocks, "write_index": write_index, "has_delta": int(has_delta), "output_norm": 1}
         return {"hidden": self.model.hidden_size, "rows": rows, **call}
 
-    def layer_calls(self, layer: int, step: Step) -> dict[str, Dims]:
+    def layer_calls(self, layer: int, step: DecodeStep) -> dict[str, Dims]:
         """By target: the steps of that layer in their order, and then the layer as a whole, unless it is dense."""
         model, rows, is_kda = self.model, step.rows, layer + 1 in (self.model.kda_layers or ())
         heads, size = model.num_heads // self.tp, model.attn_res_block_size
         saved, next_saves = layer // size + 1, (layer + 1) % size == 0 and layer + 1 < model.num_hidden_layers
-        projected = 513 * heads + 128 + -heads % 16 if is_kda else 2112 + 128 * heads
+        projected = shapes.kda_projection_width(heads) if is_kda else shapes.mla_projection_width(heads)
         place = {"num_blocks": saved, "has_prefix": int(layer % size > 0), "write_index": saved if next_saves else -1}
         group = {"ranks": self.tp, "rows": rows}
         calls = {PROJECTION: {"rows": rows, "n": projected, "k": model.hidden_size}}
         calls |= {KDA: self.kda_dims(step)} if is_kda else {MLA: self.mla_dims(step)}
-        calls[OPROJ] = {**group, "k": 128 * heads, **place, "write_index": -1}
+        calls[OPROJ] = {**group, "k": shapes.VALUE * heads, **place, "write_index": -1}
         if layer >= (model.first_k_dense_replace or 0):
             width = (model.moe_intermediate_size or 0) // self.tp
-            calls[FRONT] = {**group, "shared_width": 2 * width}
-            calls[EXPERTS] = {"rows": rows, "experts": 896, "width": width, "padded": max(width, 256)}
+            calls[FRONT] = {**group, "shared_width": shapes.SHARED_EXPERTS * width}
+            calls[EXPERTS] = {"rows": rows, "experts": shapes.EXPERTS, "width": width, "padded": max(width, 256)}
             calls[TAIL] = {**group, **place, "has_prefix": 1}
             calls[KDA_LAYER if is_kda else MLA_LAYER] = {**group, **step._asdict(), **place}
         return calls
 
     def misfits(self, target: str) -> list[str]:
         """Where the model differs from what the target's contract describes."""
-        model, k3, problems = self.model, ModelShape(), []
+        model, k3, problems = self.model, K3Config(), []
         if target != ATTN_RES:
             problems += model.differences(k3, _KDA_FIELDS)
-        if target != KDA and model.num_hidden_layers > 8 * model.attn_res_block_size:
-            problems.append("the model saves more than 8 residual blocks")
+        if target != KDA and model.num_hidden_layers > shapes.SAVED_BLOCKS * model.attn_res_block_size:
+            problems.append(f"the model saves more than {shapes.SAVED_BLOCKS} residual blocks")
         if target == KDA and model.num_heads % self.tp:
             problems.append(f"{model.num_heads} heads do not divide among {self.tp} ranks")
         if target == ATTN_RES:
@@ -125,11 +141,12 @@ class Deployment(pydantic.BaseModel, frozen=True, extra="forbid"):
         return [f"{target}: {problem}" for problem in problems]
 
     def _layer_misfits(self) -> list[str]:
-        if self.tp not in (2, 8, 16):
-            return [f"it needs TP8 or TP16, not TP{self.tp}"]
-        k3 = ModelShape()
-        if self.tp == 2:  # a model that gives each of two ranks the shapes of TP16, as the contracts' quick cases do
+        k3 = K3Config()
+        if self.tp == 2 and self.model.num_heads != k3.num_heads:
+            # A model that gives each of two ranks the shapes of TP16, as the contracts' quick cases do.
             k3 = k3.model_copy(update={name: getattr(k3, name) // 8 for name in _SHARDED_FIELDS})
+        elif self.tp not in (8, 16):
+            return [f"it needs TP8 or TP16, not TP{self.tp}"]
         unlisted = ["the configuration lists no kda_layers"] * (self.model.kda_layers is None)
         return self.model.differences(k3, (*_LAYER_FIELDS, *_SHARDED_FIELDS)) + unlisted
 
@@ -137,16 +154,3 @@ class Deployment(pydantic.BaseModel, frozen=True, extra="forbid"):
         """A layer's two attention residuals on the stock path: saved blocks, write index, and whether it adds."""
         saved, writes = math.ceil(layer / (size := self.model.attn_res_block_size)), layer % size == 0
         return [(saved, saved if writes else -1, layer > 0), (saved + writes, -1, not writes)]
-
-
-def default_rows(drafts: int, arch: str) -> tuple[int, ...]:
-    """Of the decode graphs that vLLM captures by default, and pads each step to.
-
-    On Blackwell it counts them in requests. On Hopper it rounds row counts up to whole requests, and with speculation
-    adds the same numbers of requests.
-    """
-    tokens = drafts + 1
-    requests = (
-        _BLACKWELL_REQUESTS if arch.startswith("sm_10") else (*_HOPPER_ROWS, *(-(-n // tokens) for n in _HOPPER_ROWS))
-    )
-    return tuple(sorted({count * tokens for count in requests if count * tokens <= MAX_ROWS}))

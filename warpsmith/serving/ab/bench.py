@@ -15,17 +15,17 @@ from warpsmith.serving.ab.client import CUT_SHORT
 from warpsmith.serving.ab.endpoint import Endpoint, ServerFault
 from warpsmith.serving.ab.results import Facts, Load, Request, Result, Run
 from warpsmith.serving.ab.scrape import DraftCounts
-from warpsmith.targets import environment
+from warpsmith.targets import upstream
 
 _START_SECONDS = 180  # for its imports and its tokenizer
 
 
 def find_vllm() -> Path:
-    python = environment.vllm_python()
+    python = upstream.vllm_python()
     if found := shutil.which("vllm", path=str(python.parent)) if python else shutil.which("vllm"):
         return Path(found)
     raise InputError(
-        f"a fixed load needs `vllm bench serve`: put vllm on the PATH, or name its Python in ${environment.VARIABLE}. "
+        f"a fixed load needs `vllm bench serve`: put vllm on the PATH, or name its Python in ${upstream.VARIABLE}. "
         "--preset agent, --trace and --prompts need no vLLM here"
     )
 

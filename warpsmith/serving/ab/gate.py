@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 from warpsmith.errors import InputError
+from warpsmith.regress.compare import Comparison, Row, speed_status
 from warpsmith.serving.ab.figures import KINDS
 from warpsmith.serving.ab.report import Pairing, report
 from warpsmith.serving.ab.results import Result
-from warpsmith.regress.compare import Comparison, Row, speed_status
 
 _GATED = {
     "decode_tps": "a token, per user",

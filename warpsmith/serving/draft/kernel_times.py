@@ -1,4 +1,4 @@
-"""What a decode step of Kimi K3 takes by our evaluator, and the tiles that suit its row counts."""
+"""What a model's decode step takes by our evaluator, and the tiles that suit its row counts."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,37 +10,41 @@ import numpy as np
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, Options
-from warpsmith.models.kimi_k3.targets.mla_decode.contract import PAGE
-from warpsmith.targets.space import BUCKETS, bucket_of
-from warpsmith.targets.target import Candidate, dims_key, find_target
+from warpsmith.export.runtime.deployment import DecodeStep, Deployment, Dims
 from warpsmith.search_spaces import tuner
 from warpsmith.search_spaces.drafts import FAST_ROWS, Choice, Goal, Shape, best_of, judged, search
-from warpsmith.models.kimi_k3.deployment import KDA, LAYER_STEPS, MLA, PROJECTION, Deployment, Dims, Step
 from warpsmith.serving.draft.plan import Tiles
 from warpsmith.serving.draft.step_times import Drafter
-from warpsmith.models.kimi_k3.config import ModelShape
+from warpsmith.targets.candidate import Candidate, dims_key
+from warpsmith.targets.space import BUCKETS, bucket_of
+from warpsmith.targets.target import find_target
 
 _ANCHORS = [rows[-1] for rows in BUCKETS.values()]
-_VOCABULARY = 163840
-_MIDDLE = {"num_blocks": 4, "has_prefix": 1, "write_index": -1}  # one place in the loop stands for all
 _FINALISTS = 2
 
 
-def _step(shape: Shape) -> Step:
-    return Step(shape.batch, shape.drafts + 1)
+def _step(shape: Shape) -> DecodeStep:
+    return DecodeStep(shape.batch, shape.drafts + 1)
 
 
 class KernelSteps:
     """A step is the sum of its kernels, each timed alone, and of the head. Sampling is left out."""
 
     def __init__(
-        self, options: Options, tp: int, context: int, drafter: Drafter, status: Callable[[str], None],
-        approved: Mapping[str, Candidate], targets: Sequence[str] = LAYER_STEPS,
-    ) -> None:  # fmt: skip
-        if tp not in (8, 16):
-            raise InputError(f"our kernels need TP8 or TP16, not TP{tp}")
-        gpu = options.gpu
-        self._deployment = Deployment(gpu=gpu.name, arch=gpu.arch, tp=tp, drafts=0, rows=(), model=ModelShape())
+        self,
+        kind: type[Deployment],
+        options: Options,
+        tp: int,
+        context: int,
+        drafter: Drafter,
+        status: Callable[[str], None],
+        approved: Mapping[str, Candidate],
+        targets: Sequence[str] = (),
+    ) -> None:
+        gpu, targets = options.gpu, targets or kind.STEP_TARGETS
+        self._deployment = kind(gpu=gpu.name, arch=gpu.arch, tp=tp, drafts=0, rows=(), model=kind.config_class()())
+        if misfits := [problem for target in kind.STEP_TARGETS for problem in self._deployment.misfits(target)]:
+            raise InputError(f"our kernels do not fit this deployment. {misfits[0]}")
         self._options, self._context, self._drafter, self._status = options, context, drafter, status
         self._approved, self._targets = approved, targets
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
@@ -62,7 +66,7 @@ class KernelSteps:
             )
         blocks = range(min(goal.max_drafts, len(rates)) + 1)
         fitting = [block for block in blocks if max(goal.batches) * (block + 1) <= FAST_ROWS]
-        rough = self._rough({Step(batch, block + 1) for batch in goal.batches for block in fitting})
+        rough = self._rough({DecodeStep(batch, block + 1) for batch in goal.batches for block in fitting})
         choices = search(goal, rates, lambda s: None if s.is_off else self._with_drafter(s, rough.get(_step(s))))
         leaders = sorted((each for each in choices[1:] if each.tps), key=lambda each: -(each.tps or 0))[:_FINALISTS]
         finalists, tiles = [choices[0], *leaders], {}
@@ -79,30 +83,23 @@ class KernelSteps:
     def _with_drafter(self, shape: Shape, target_ms: float | None) -> float | None:
         return target_ms and target_ms + self._drafter.cost(shape, target_ms)
 
-    def _calls(self, target: str, step: Step) -> list[tuple[Dims, int]]:
+    def _calls(self, target: str, step: DecodeStep) -> list[tuple[Dims, int]]:
         """With how often a step makes each."""
-        deployment, found = self._deployment, {}
-        times: Counter[str] = Counter()
-        each = [deployment.layer_calls(i, step).get(target) for i in range(deployment.model.num_hidden_layers)]
-        if target == PROJECTION:
-            each.append({"rows": step.rows, "n": _VOCABULARY // deployment.tp, "k": deployment.model.hidden_size})
-        for dims in filter(None, each):
-            dims = dims | _MIDDLE if "num_blocks" in dims else dims
-            found[dims_key(dims)] = dims
-            times[dims_key(dims)] += 1
-        return [(found[key], count) for key, count in times.items()]
+        calls = self._deployment.step_calls(target, step)
+        times = Counter(map(dims_key, calls))
+        return [(dims, times[key]) for key, dims in {dims_key(dims): dims for dims in calls}.items()]
 
-    def _cases(self, evaluator: Evaluator, steps: Iterable[Step]) -> dict[str, Case]:
+    def _cases(self, evaluator: Evaluator, steps: Iterable[DecodeStep]) -> dict[str, Case]:
         cases = {}
         for dims, _ in (call for step in sorted(steps) for call in self._calls(evaluator.target.name, step)):
             case = evaluator.contract.cases_for(dims, 0)[0]
-            if evaluator.target.name == MLA:
+            if scalars := self._deployment.context_scalars(evaluator.target.name, self._context):
                 name = f"{case.name.rpartition('-')[0]}-{self._context}"
-                case = replace(case, name=name, scalars={"pages": -(-self._context // PAGE)})
+                case = replace(case, name=name, scalars=scalars)
             cases[dims_key(dims)] = case
         return cases
 
-    def _times(self, evaluator: Evaluator, candidate: Candidate, steps: set[Step]) -> dict[Step, float]:
+    def _times(self, evaluator: Evaluator, candidate: Candidate, steps: set[DecodeStep]) -> dict[DecodeStep, float]:
         """This target's milliseconds in each step."""
         name, cases = evaluator.target.name, self._cases(evaluator, steps)
         self._status(f"Timing {name} ({self._targets.index(name) + 1} of {len(self._targets)}) at {len(cases)} shapes")
@@ -121,7 +118,7 @@ class KernelSteps:
     def _candidate(self, evaluator: Evaluator) -> Candidate:
         return self._approved.get(evaluator.target.name) or evaluator.target.candidate()
 
-    def _rough(self, steps: set[Step]) -> dict[Step, float]:
+    def _rough(self, steps: set[DecodeStep]) -> dict[DecodeStep, float]:
         around = {
             rows
             for step in steps
@@ -130,15 +127,20 @@ class KernelSteps:
         total, anchors = dict.fromkeys(steps, 0.0), sorted(around)
         for name in self._targets:
             with Evaluator(find_target(name), self._options) as evaluator:
-                exact = name in (KDA, MLA)  # attention depends on requests and tokens, not on their product
-                times = self._times(evaluator, self._candidate(evaluator), steps if exact else set(map(Step, anchors)))
+                # Attention depends on requests and tokens, and not on their product alone.
+                exact = any("requests" in dims for dims, _ in self._calls(name, DecodeStep(1)))
+                times = self._times(
+                    evaluator, self._candidate(evaluator), steps if exact else set(map(DecodeStep, anchors))
+                )
             for step in steps:
                 total[step] += (
-                    times[step] if exact else np.interp(step.rows, anchors, [times[Step(a)] for a in anchors])
+                    times[step] if exact else np.interp(step.rows, anchors, [times[DecodeStep(a)] for a in anchors])
                 )
         return total
 
-    def _tuned(self, choices: Sequence[Choice], storage: Path, trials: int) -> list[tuple[dict[Step, float], Tiles]]:
+    def _tuned(
+        self, choices: Sequence[Choice], storage: Path, trials: int
+    ) -> list[tuple[dict[DecodeStep, float], Tiles]]:
         found = [(dict.fromkeys(map(_step, choice.shapes()), 0.0), Tiles()) for choice in choices]
         for name in self._targets:
             with Evaluator(find_target(name), self._options) as evaluator:

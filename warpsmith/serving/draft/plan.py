@@ -9,7 +9,6 @@ from typing import Any, Literal
 import pydantic
 
 from warpsmith.errors import InputError
-from warpsmith.targets.target import Candidate
 from warpsmith.schema import read_stored
 from warpsmith.search_spaces.drafts import (
     FAST_ROWS,
@@ -22,6 +21,7 @@ from warpsmith.search_spaces.drafts import (
     graphs,
     schedule,
 )
+from warpsmith.targets.candidate import Candidate
 
 FORMAT_VERSION, FILE = 1, "draft.json"
 Tiles = dict[str, dict[str, dict[str, Any]]]

@@ -10,9 +10,16 @@ from warpsmith.models.kimi_k3.upstream.support import upstream, view
 
 @cute.jit
 def launch(
-    prefix: Pointer, delta: Pointer, blocks: Pointer, norm_weight: Pointer, qk_weight: Pointer, output_weight: Pointer,
-    out: Pointer, cfg: Constexpr, stream: CUstream,
-) -> None:  # fmt: skip
+    prefix: Pointer,
+    delta: Pointer,
+    blocks: Pointer,
+    norm_weight: Pointer,
+    qk_weight: Pointer,
+    output_weight: Pointer,
+    out: Pointer,
+    cfg: Constexpr,
+    stream: CUstream,
+) -> None:
     slots, row = int(getattr(cfg, "mailbox", 0)), (cfg.rows, cfg.hidden)
     kernel = upstream("attn_res.kernel").ClusterAttnRes(cfg.num_blocks, slots=slots, write=cfg.write_index)
     source = view(delta, (1, 64, cfg.hidden)) if slots else view(delta, row, (cfg.delta_stride, 1))

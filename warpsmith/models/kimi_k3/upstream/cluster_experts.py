@@ -25,11 +25,27 @@ def run(*arguments: Any) -> None:
 
 @cute.jit
 def launch(
-    x: Pointer, ids: Pointer, maps: Pointer, w13_scales: Pointer, w2_scales: Pointer, counter: Pointer, out: Pointer,
-    cfg: Constexpr, stream: CUstream,
-) -> None:  # fmt: skip
+    x: Pointer,
+    ids: Pointer,
+    maps: Pointer,
+    w13_scales: Pointer,
+    w2_scales: Pointer,
+    counter: Pointer,
+    out: Pointer,
+    cfg: Constexpr,
+    stream: CUstream,
+) -> None:
     run(
-        view(x, (3584,)), view(ids, (16,)), view(maps + 256, (3, 128), align=64),
-        view(w13_scales, (cfg.experts * 768 * 112,)), view(w2_scales, (cfg.experts * 3584 * 12,)),
-        view(out, (16, 3584)), view(counter, (1,)), Float32(4), Float32(25), Float32(1 / 4), Float32(1 / 25), stream,
-    )  # fmt: skip
+        view(x, (3584,)),
+        view(ids, (16,)),
+        view(maps + 256, (3, 128), align=64),
+        view(w13_scales, (cfg.experts * 768 * 112,)),
+        view(w2_scales, (cfg.experts * 3584 * 12,)),
+        view(out, (16, 3584)),
+        view(counter, (1,)),
+        Float32(4),
+        Float32(25),
+        Float32(1 / 4),
+        Float32(1 / 25),
+        stream,
+    )

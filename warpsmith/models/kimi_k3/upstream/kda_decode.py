@@ -23,10 +23,20 @@ def choose(cfg: Any, tensors: list[cute.Tensor]) -> Any:
 
 @cute.jit
 def launch(
-    projected: Pointer, slots: Pointer, accepted: Pointer, w_fb: Pointer, conv_weight: Pointer, a_log: Pointer,
-    dt_bias: Pointer, norm_weight: Pointer, conv_state: Pointer, state: Pointer, out: Pointer, cfg: Constexpr,
+    projected: Pointer,
+    slots: Pointer,
+    accepted: Pointer,
+    w_fb: Pointer,
+    conv_weight: Pointer,
+    a_log: Pointer,
+    dt_bias: Pointer,
+    norm_weight: Pointer,
+    conv_state: Pointer,
+    state: Pointer,
+    out: Pointer,
+    cfg: Constexpr,
     stream: CUstream,
-) -> None:  # fmt: skip
+) -> None:
     width, verifies = 128 * cfg.heads, cfg.tokens > 1
     parts = ((0, 3 * width), (3 * width, width), (4 * width, 128), (4 * width + 128, cfg.heads))
     qkv, z, f_a, b = [view(projected + first, (cfg.rows, count), (cfg.row_stride, 1)) for first, count in parts]

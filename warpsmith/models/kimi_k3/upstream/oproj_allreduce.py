@@ -7,11 +7,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr
 from cutlass.cute import Pointer
 
+from warpsmith.models.kimi_k3.shapes import HIDDEN
 from warpsmith.models.kimi_k3.upstream.support import upstream, view
 
 COMPLETE_AT_LAUNCH = ("prefix", "blocks", "out")
 """Its consumer polls in place of a PDL wait, and reads the first two at once."""
-HIDDEN, CAPACITY = 7168, 64
+CAPACITY = 64
 
 
 def is_two_shot(cfg: Any) -> bool:
@@ -20,10 +21,21 @@ def is_two_shot(cfg: Any) -> bool:
 
 @cute.jit
 def launch(
-    x: Pointer, weight: Pointer, prefix: Pointer, blocks: Pointer, norm_weight: Pointer, qk_weight: Pointer,
-    output_weight: Pointer, out: Pointer, mailbox: Pointer, mailbox_multicast: Pointer, mailbox_peers: Pointer,
-    rank: Int64, cfg: Constexpr, stream: CUstream,
-) -> None:  # fmt: skip
+    x: Pointer,
+    weight: Pointer,
+    prefix: Pointer,
+    blocks: Pointer,
+    norm_weight: Pointer,
+    qk_weight: Pointer,
+    output_weight: Pointer,
+    out: Pointer,
+    mailbox: Pointer,
+    mailbox_multicast: Pointer,
+    mailbox_peers: Pointer,
+    rank: Int64,
+    cfg: Constexpr,
+    stream: CUstream,
+) -> None:
     tp, k, row, two_shot = cfg.ranks, 96 * 128 // cfg.ranks, (cfg.rows, HIDDEN), is_two_shot(cfg)
     factors, box = [view(x, (cfg.rows, k)), view(weight, (HIDDEN, k))], view(mailbox, (tp, CAPACITY, HIDDEN))
     weights = [view(each, (HIDDEN,)) for each in (norm_weight, qk_weight, output_weight)]

@@ -21,28 +21,53 @@ def engine(cfg: Any) -> Any:
     runtime, rows = upstream("moe.experts_runtime"), cfg.rows
     assert not runtime.pregrouped(8, rows)
     kernel = runtime.ExpertsKernel(
-        8, 1 << (rows - 1).bit_length(), cfg.experts, cfg.blocks, cfg.publishes, runtime.streamed(rows),
-        static=runtime.static(rows), steal=cfg.claims and runtime.stealing(rows),
+        8,
+        1 << (rows - 1).bit_length(),
+        cfg.experts,
+        cfg.blocks,
+        cfg.publishes,
+        runtime.streamed(rows),
+        static=runtime.static(rows),
+        steal=cfg.claims and runtime.stealing(rows),
         dynamic=cfg.claims and runtime.dynamic(rows),
-    )  # fmt: skip
+    )
     assert kernel.workspace_bytes <= cfg.workspace_bytes, kernel.workspace_bytes
     return kernel
 
 
 @cute.jit
 def launch(
-    x: Pointer, ids: Pointer, maps: Pointer, w13_scales: Pointer, w2_scales: Pointer, workspace: Pointer, plan: Pointer,
-    out: Pointer, multicast: Int64, rank: Int64, cfg: Constexpr, stream: CUstream,
-) -> None:  # fmt: skip
+    x: Pointer,
+    ids: Pointer,
+    maps: Pointer,
+    w13_scales: Pointer,
+    w2_scales: Pointer,
+    workspace: Pointer,
+    plan: Pointer,
+    out: Pointer,
+    multicast: Int64,
+    rank: Int64,
+    cfg: Constexpr,
+    stream: CUstream,
+) -> None:
     kernel, routes, source = engine(cfg), 16 * cfg.rows, view(x, (cfg.rows, 3584))
     if const_expr(kernel.grouped):
         quantized = view(plan, (upstream("moe.experts").PLAN_BYTES,))
         upstream("moe.experts").ExpertsPlanKernel(cfg.rows)(source, quantized, stream)
         source = quantized
     kernel(
-        source, view(ids, (routes,)), view(maps, (768 if kernel.paired else 256,), align=64),
+        source,
+        view(ids, (routes,)),
+        view(maps, (768 if kernel.paired else 256,), align=64),
         view(w13_scales, (cfg.experts * kernel.w13_scale_bytes,)),
-        view(w2_scales, (cfg.experts * kernel.w2_scale_bytes,)), view(workspace, (kernel.workspace_bytes,)),
-        view(out, (routes * (1 if cfg.publishes else 3584),)), Int32(cfg.rows), Float32(4), Float32(25), Float32(1 / 4),
-        Float32(1 / 25), *[multicast, Int32(0), Int32(rank)] * cfg.publishes, stream,
-    )  # fmt: skip
+        view(w2_scales, (cfg.experts * kernel.w2_scale_bytes,)),
+        view(workspace, (kernel.workspace_bytes,)),
+        view(out, (routes * (1 if cfg.publishes else 3584),)),
+        Int32(cfg.rows),
+        Float32(4),
+        Float32(25),
+        Float32(1 / 4),
+        Float32(1 / 25),
+        *[multicast, Int32(0), Int32(rank)] * cfg.publishes,
+        stream,
+    )

@@ -6,36 +6,44 @@ from typing import Any
 import torch
 from vllm.logger import init_logger
 
-from warpsmith.models.kimi_k3.deployment import EXPERTS, FRONT, LAYERS, OPROJ, PROJECTION, TAIL, Dims, Step
-from warpsmith.models.kimi_k3.vllm import weights
-from warpsmith.export.runtime.board import Board, Call
+from warpsmith.export.runtime.deployment import DecodeStep, Dims
+from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
 from warpsmith.export.runtime.ranks import Mailboxes, everyones
-from warpsmith.models.kimi_k3.vllm.weights import HIDDEN, LATENT
+from warpsmith.models.kimi_k3 import shapes
+from warpsmith.models.kimi_k3.deployment import EXPERTS, FRONT, LAYERS, OPROJ, PROJECTION, TAIL, Deployment
+from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, SAVED_BLOCKS, TOP
+from warpsmith.models.kimi_k3.vllm import weights
 
 logger = init_logger("vllm.warpsmith")
 Tensor = torch.Tensor
 Tensors = dict[str, Tensor]
-BF16, TOP, SAVED_BLOCKS = torch.bfloat16, 16, 8
+BF16 = torch.bfloat16
 _STEP_NAMES = ("projection", "attention", "oproj", "front", "experts", "tail")  # in a whole layer's contract
 _SCRATCH = (
-    "front_hidden", "experts_hidden", "tail_normed", "attention_q_a", "attention_q", "attention_absorbed",
-    "attention_merged", "attention_partial",
-)  # fmt: skip
+    "front_hidden",
+    "experts_hidden",
+    "tail_normed",
+    "attention_q_a",
+    "attention_q",
+    "attention_absorbed",
+    "attention_merged",
+    "attention_partial",
+)
 
 
 class Chain:
-    def __init__(self, board: Board, executor: Any) -> None:
-        self._board, self._executor = board, executor
-        self._mailboxes = Mailboxes(board.card)
-        place = self._mailboxes.rank, board.deployment.tp
+    def __init__(self, dispatcher: Dispatcher[Deployment], executor: Any) -> None:
+        self._dispatcher, self._executor = dispatcher, executor
+        self._mailboxes = Mailboxes(dispatcher.card, _mailbox_words(dispatcher.deployment.tp))
+        place = self._mailboxes.rank, dispatcher.deployment.tp
         self.moes = {layer.layer_idx: weights.Moe(layer.mlp, *place) for layer in executor.layers if layer.is_moe_layer}
         self.visit: Callable[[int, Tensor, Tensor], None] | None = None
         """For the start-up check: it gets each layer's input and prefix before the layer runs."""
 
-    def obstacle(self, step: Step) -> str | None:
+    def obstacle(self, step: DecodeStep) -> str | None:
         problems = [None if self._mailboxes.usable else "the ranks have no NVLink multicast object"]
         for index, layer in enumerate(self._executor.layers):
-            dims = self._board.deployment.layer_calls(index, step)
+            dims = self._dispatcher.deployment.layer_calls(index, step)
             problems.append(weights.misfit("o_proj", layer.self_attn.o_proj.weight, HIDDEN, dims[OPROJ]["k"]))
             if (index in self.moes) != (EXPERTS in dims):
                 problems.append(f"layer {index} is not of the kind that was exported")
@@ -43,9 +51,9 @@ class Chain:
                 problems.append(self.moes[index].obstacle(dims[EXPERTS]["width"], dims[EXPERTS]["padded"]))
         return next(filter(None, problems), None)
 
-    def run(self, step: Step, plan: Any, embedded: Tensor) -> Any:
+    def run(self, step: DecodeStep, plan: Any, embedded: Tensor) -> Any:
         """What upstream's `run` returns. None on all ranks, having launched nothing, if a tensor does not fit."""
-        executor, board, last = self._executor, self._board, len(self._executor.layers) - 1
+        executor, dispatcher, last = self._executor, self._dispatcher, len(self._executor.layers) - 1
         g, out = self._activations(step, embedded.device), torch.empty_like(embedded)
         inputs = [*(g[f"input{index % 2}"] for index in range(last + 1)), out]
         layers = [self._calls(step, plan, index, g, inputs[index], inputs[index + 1]) for index in range(last + 1)]
@@ -59,7 +67,7 @@ class Chain:
                 self.visit(index, inputs[index], g["prefix"])
             leaves_us = index not in self.moes or index == last
             for call in calls:
-                board.launch(LAYERS, step, call, before_ours=not (leaves_us and call is calls[-1]))
+                dispatcher.launch(LAYERS, step, call, before_ours=not (leaves_us and call is calls[-1]))
             if index not in self.moes:
                 delta = executor.feed_forward[index].run(g["attended"], g["dense"])
                 mix = executor.final if index == last else executor.before[index + 1]
@@ -68,28 +76,30 @@ class Chain:
                 streams[index + 1].copy_(g["prefix"])
         return (out, list(streams.values())) if streams else out
 
-    def _activations(self, step: Step, device: torch.device) -> Tensors:
+    def _activations(self, step: DecodeStep, device: torch.device) -> Tensors:
         hidden = ("input0", "input1", "prefix", "attended", "dense", "shared")
-        shapes = {name: (HIDDEN,) for name in hidden} | {"blocks": (SAVED_BLOCKS, HIDDEN), "routed": (TOP, LATENT)}
-        wanted: dict[str, Any] = {name: (BF16, (step.rows, *shape)) for name, shape in shapes.items()}
+        sizes = {name: (HIDDEN,) for name in hidden} | {"blocks": (SAVED_BLOCKS, HIDDEN), "routed": (TOP, LATENT)}
+        wanted: dict[str, Any] = {name: (BF16, (step.rows, *shape)) for name, shape in sizes.items()}
         wanted |= {"ids": (torch.int32, (step.rows, TOP)), "shares": (torch.float32, (step.rows, TOP))}
-        return self._board.scratch(step, LAYERS, wanted | {"latent": (BF16, (step.rows, LATENT))}, device)
+        return self._dispatcher.scratch(step, LAYERS, wanted | {"latent": (BF16, (step.rows, LATENT))}, device)
 
-    def _calls(self, step: Step, plan: Any, index: int, g: Tensors, x: Tensor, out: Tensor) -> list[Call]:
+    def _calls(self, step: DecodeStep, plan: Any, index: int, g: Tensors, x: Tensor, out: Tensor) -> list[KernelCall]:
         """One layer's, or none if one of them does not fit."""
-        dims = self._board.deployment.layer_calls(index, step)
+        dims = self._dispatcher.deployment.layer_calls(index, step)
         calls = self._attention(step, plan, index, dims, g, x)
         if calls and index in self.moes:
             calls += self._moe(step, index, dims, g, out)
-            if self._board.has(*(whole := [*dims.items()][-1])):
+            if self._dispatcher.has(*(whole := [*dims.items()][-1])):
                 calls = [self._as_one(step, *whole, calls)]
-        return calls if all(map(self._board.fits, calls)) else []
+        return calls if all(map(self._dispatcher.fits, calls)) else []
 
-    def _attention(self, step: Step, plan: Any, index: int, dims: dict[str, Dims], g: Tensors, x: Tensor) -> list[Call]:
+    def _attention(
+        self, step: DecodeStep, plan: Any, index: int, dims: dict[str, Dims], g: Tensors, x: Tensor
+    ) -> list[KernelCall]:
         provider, layer, metadata = self._executor.attention[index], self._executor.layers[index], plan.metadata[index]
         attention, widths = layer.self_attn, {"projected": dims[PROJECTION]["n"], "local": dims[OPROJ]["k"]}
         wanted = {name: (BF16, (step.rows, width)) for name, width in widths.items()}
-        projected, local = self._board.scratch(step, provider.kind, wanted, x.device).values()
+        projected, local = self._dispatcher.scratch(step, provider.kind, wanted, x.device).values()
         indices: tuple[Tensor | None, ...]
         if provider.kind == "mla":
             indices = plan.slot_mapping[attention.layer_name], metadata.decode.block_table, metadata.decode.seq_lens
@@ -103,12 +113,12 @@ class Chain:
         tensors |= weights.residual(layer.mlp_res_norm, layer.mlp_res_proj, layer.post_attention_layernorm)
         return [projection, core, self._shared(OPROJ, dims, index, tensors, "mailbox")] if projection and core else []
 
-    def _moe(self, step: Step, index: int, dims: dict[str, Dims], g: Tensors, out: Tensor) -> list[Call]:
+    def _moe(self, step: DecodeStep, index: int, dims: dict[str, Dims], g: Tensors, out: Tensor) -> list[KernelCall]:
         moe, backbone, width = self.moes[index], self._executor.backbone, dims[EXPERTS]["width"]
 
         def scratch(target: str, name: str, dtype: torch.dtype, *shape: int) -> Tensors:
             owner = target, *dims[target].values()
-            return self._board.scratch(step, owner, {name: (dtype, (step.rows, *shape))}, out.device)
+            return self._dispatcher.scratch(step, owner, {name: (dtype, (step.rows, *shape))}, out.device)
 
         front = {**moe.front, "x": g["attended"], **_pick(g, "ids", "shares", "latent", "shared")}
         front |= scratch(FRONT, "hidden", BF16, 2 * width)
@@ -125,22 +135,33 @@ class Chain:
             tail |= weights.residual(backbone.output_attn_res_norm, backbone.output_attn_res_proj, backbone.norm)
         return [
             self._shared(FRONT, dims, index, front, "logits", "gathered"),
-            Call(EXPERTS, dims[EXPERTS], experts, {}),
+            KernelCall(EXPERTS, dims[EXPERTS], experts, {}),
             self._shared(TAIL, dims, index, tail, "latents", "sums"),
         ]
 
-    def _shared(self, target: str, dims: dict[str, Dims], index: int, tensors: Tensors, *boxes: str) -> Call:
-        mailboxes, scalars = self._mailboxes.arguments(index, *boxes)
-        return Call(target, dims[target], tensors | mailboxes, scalars)
+    def _shared(self, target: str, dims: dict[str, Dims], index: int, tensors: Tensors, *names: str) -> KernelCall:
+        mailboxes, scalars = self._mailboxes.arguments(index, *names)
+        return KernelCall(target, dims[target], tensors | mailboxes, scalars)
 
-    def _as_one(self, step: Step, target: str, dims: Dims, calls: list[Call]) -> Call:
+    def _as_one(self, step: DecodeStep, target: str, dims: Dims, calls: list[KernelCall]) -> KernelCall:
         """The call of a whole layer's kernel, in place of its steps."""
         steps = list(zip(_STEP_NAMES, calls, strict=True))
         tensors = {f"{name}_{own}": tensor for name, call in steps for own, tensor in call.tensors.items()}
         scalars = {f"{name}_{own}": value for name, call in steps for own, value in call.scalars.items()}
         scratch = {name: (each.dtype, tuple(each.shape)) for name, each in tensors.items() if name in _SCRATCH}
-        tensors |= self._board.scratch(step, (target, *dims.values()), scratch, tensors["tail_out"].device)
-        return Call(target, dims, tensors, scalars | {"rank": self._mailboxes.rank})
+        tensors |= self._dispatcher.scratch(step, (target, *dims.values()), scratch, tensors["tail_out"].device)
+        return KernelCall(target, dims, tensors, scalars | {"rank": self._mailboxes.rank})
+
+
+def _mailbox_words(ranks: int) -> dict[str, int]:
+    """For each row. A word is two BF16 values, or one FP32 logit."""
+    return {
+        "mailbox": ranks * HIDDEN // 2,
+        "logits": shapes.EXPERTS,
+        "gathered": LATENT // 2,
+        "latents": ranks * LATENT // 2,
+        "sums": 2 * HIDDEN // 2,
+    }
 
 
 def _pick(tensors: Tensors, *names: str) -> Tensors:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from vllm.models.kimi_k3.nvidia.specialized_decode.runtime import decode
 
-from warpsmith.models.kimi_k3.deployment import LAYERS, Step
-from warpsmith.models.kimi_k3.vllm import kda
-from warpsmith.models.kimi_k3.vllm import mla
-from warpsmith.models.kimi_k3.vllm.chain import TOP, Chain
+from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.export.runtime.selfcheck import FP8_SLACK, Results, Seam, Trial
+from warpsmith.models.kimi_k3.deployment import LAYERS
+from warpsmith.models.kimi_k3.vllm import kda, mla
+from warpsmith.models.kimi_k3.vllm.chain import TOP, Chain
 from warpsmith.models.kimi_k3.vllm.weights import HIDDEN
 
 Tensor = torch.Tensor
@@ -25,18 +25,18 @@ class ChainSeam:
     def __init__(self, executor: Any, chain: Chain, parts: Sequence[Seam]) -> None:
         self._executor, self._chain, self._parts = executor, chain, parts
 
-    def obstacle(self, step: Step) -> str | None:
+    def obstacle(self, step: DecodeStep) -> str | None:
         return next(filter(None, (part.obstacle(step) for part in self._parts)), None) or self._chain.obstacle(step)
 
     @contextlib.contextmanager
-    def trial(self, step: Step) -> Iterator[Trial]:
+    def trial(self, step: DecodeStep) -> Iterator[Trial]:
         """Each of our layers starts from the input that upstream's had, so a difference does not grow with depth."""
         executor = self._executor
         layers = {"kda": list[Any](), "mla": list[Any]()}
         for each in executor.attention.values():
             layers[each.kind].append(each.layer)
-        states = kda.Twin([layers["kda"][0].self_attn], step)
-        pages = [mla.Twin(layer, step, executor.max_context, len(layers["mla"])) for layer in layers["mla"]]
+        states = kda.TrialCache([layers["kda"][0].self_attn], step)
+        pages = [mla.TrialCache(layer, step, executor.max_context, len(layers["mla"])) for layer in layers["mla"]]
         plan, embedded = self._plan(step, states, pages[0]), states.random(step.rows, HIDDEN)
         theirs = embedded.new_empty(len(executor.layers), 2, step.rows, HIDDEN)
 
@@ -58,26 +58,26 @@ class ChainSeam:
                 result = whole_step()
             out, streams = result if isinstance(result, tuple) else (result, [])
             results = {f"input of layer {index}": each for index, each in enumerate(seen)}
-            entries = torch.cat([twin.new_entries() for twin in pages])
+            entries = torch.cat([trial_cache.new_entries() for trial_cache in pages])
             return results | states.results([out, *streams]) | {"MLA cache entry": entries}
 
         def reset() -> None:
             states.reset()
-            for twin in pages:
-                twin.reset()
+            for trial_cache in pages:
+                trial_cache.reset()
 
-        caches = [states.caches] * len(layers["kda"]) + [twin.cache for twin in pages]
+        caches = [states.caches] * len(layers["kda"]) + [trial_cache.cache for trial_cache in pages]
         owners = [layer.self_attn for layer in (*layers["kda"], *layers["mla"])]
         with _replaced(*((owner, "kv_cache", cache) for owner, cache in zip(owners, caches, strict=True))):
             yield Trial(reset, run, whole_step, FP8_SLACK)
 
-    def _plan(self, step: Step, states: kda.Twin, pages: mla.Twin) -> Any:
+    def _plan(self, step: DecodeStep, states: kda.TrialCache, pages: mla.TrialCache) -> Any:
         [slots], layers = states.slots, self._executor.attention.values()
         indices = {"spec_state_indices_tensor": slots, "non_spec_state_indices_tensor": slots[:, 0]}
         paged = SimpleNamespace(block_table=pages.table, seq_lens=pages.lengths, dcp_tot_seq_lens=None)
         metadata = SimpleNamespace(**indices, num_accepted_tokens=states.accepted, decode=paged)
         mapping = {each.layer.self_attn.layer_name: pages.slots for each in layers if each.kind == "mla"}
-        return decode.Step(step.tokens, [metadata] * len(layers), mapping, positions=torch.empty(step.rows))
+        return decode.DecodeStep(step.tokens, [metadata] * len(layers), mapping, positions=torch.empty(step.rows))
 
     def _visited(self, theirs: Visit, ours: Visit) -> contextlib.AbstractContextManager[None]:
         def tapped(index: int, run: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from warpsmith.models.kimi_k3.deployment import KDA, MAX_ROWS, Step
-from warpsmith.export.runtime.board import Board, Call
+from warpsmith.export.runtime.deployment import MAX_ROWS, DecodeStep
+from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
+from warpsmith.models.kimi_k3.deployment import KDA, Deployment
 
 _TRIAL_LAYERS, _TRIAL_BYTES = 4, 1 << 30
 
 
 class Core:
-    def __init__(self, board: Board, attention: Any) -> None:
-        self._board, self._attention = board, attention
+    def __init__(self, dispatcher: Dispatcher[Deployment], attention: Any) -> None:
+        self._dispatcher, self._attention = dispatcher, attention
         self._derived = self._derive()
         self._one_accepted = torch.ones(MAX_ROWS, dtype=torch.int32, device=attention.A_log.device)
 
@@ -24,17 +25,27 @@ class Core:
             self._derived[name].copy_(fresh)
 
     def run(
-        self, step: Step, projected: torch.Tensor, out: torch.Tensor, caches: Sequence[torch.Tensor],
-        slots: torch.Tensor, accepted: torch.Tensor | None,
-    ) -> bool:  # fmt: skip
+        self,
+        step: DecodeStep,
+        projected: torch.Tensor,
+        out: torch.Tensor,
+        caches: Sequence[torch.Tensor],
+        slots: torch.Tensor,
+        accepted: torch.Tensor | None,
+    ) -> bool:
         """False, having done nothing, if vLLM's own kernel must run."""
-        call = self._board.uses(KDA, step) and self.call(step, projected, out, caches, slots, accepted)
-        return bool(call and self._board.launch(KDA, step, call))
+        call = self._dispatcher.uses(KDA, step) and self.call(step, projected, out, caches, slots, accepted)
+        return bool(call and self._dispatcher.launch(KDA, step, call))
 
     def call(
-        self, step: Step, projected: torch.Tensor, out: torch.Tensor, caches: Sequence[torch.Tensor],
-        slots: torch.Tensor, accepted: torch.Tensor | None,
-    ) -> Call | None:  # fmt: skip
+        self,
+        step: DecodeStep,
+        projected: torch.Tensor,
+        out: torch.Tensor,
+        caches: Sequence[torch.Tensor],
+        slots: torch.Tensor,
+        accepted: torch.Tensor | None,
+    ) -> KernelCall | None:
         attention, (conv_state, state) = self._attention, caches[:2]
         accepted = self._one_accepted if accepted is None else accepted
         slots = slots[:, None] if slots.ndim == 1 else slots
@@ -42,17 +53,24 @@ class Core:
         if not (indices_fit and out.is_contiguous()):
             return None
         tensors = {
-            "projected": projected, "slots": slots, "accepted": accepted, "conv_state": conv_state, "state": state,
-            "out": out, "w_fb": attention.f_b_proj.weight, "a_log": attention.A_log, "dt_bias": attention.dt_bias,
+            "projected": projected,
+            "slots": slots,
+            "accepted": accepted,
+            "conv_state": conv_state,
+            "state": state,
+            "out": out,
+            "w_fb": attention.f_b_proj.weight,
+            "a_log": attention.A_log,
+            "dt_bias": attention.dt_bias,
             **self._derived,
-        }  # fmt: skip
+        }
         strides = {
             "row_stride": projected.stride(0),
             "slots_stride": slots.stride(0),
             "conv_stride": conv_state.stride(0),
             "state_stride": state.stride(0),
         }
-        return Call(KDA, self._board.deployment.kda_dims(step), tensors, strides)
+        return KernelCall(KDA, self._dispatcher.deployment.kda_dims(step), tensors, strides)
 
     def _derive(self) -> dict[str, torch.Tensor]:
         taps = self._attention.conv1d.weight.detach()[:, 0].unflatten(0, (3, -1))
@@ -76,14 +94,14 @@ def obstacle(attention: Any) -> str | None:
     return next((f"{problem} is not verified" for problem, present in problems.items() if present), None)
 
 
-class Twin:
+class TrialCache:
     """Caches with the layout and strides of the bound ones, in memory of their own.
 
     By default vLLM backs only the first block of its cache until the graphs are captured, so the
-    bound cache cannot hold a trial. Several layers take turns on the twin, each in its own slots.
+    bound cache cannot hold a trial. Several layers take turns on the trial_cache, each in its own slots.
     """
 
-    def __init__(self, attentions: Sequence[Any], step: Step) -> None:
+    def __init__(self, attentions: Sequence[Any], step: DecodeStep) -> None:
         bound = attentions[0].kv_cache[:2]
         layer_bytes = step.rows * sum(cache.stride(0) * cache.element_size() for cache in bound)
         self.count = max(1, min(len(attentions), _TRIAL_LAYERS, _TRIAL_BYTES // layer_bytes))

@@ -4,18 +4,20 @@ from typing import Any
 
 import torch
 
-from warpsmith.models.kimi_k3.deployment import MLA, Step
-from warpsmith.export.runtime.board import Board, Call
-from warpsmith.models.kimi_k3.vllm.weights import HIDDEN, input_projection, misfit
+from warpsmith.export.runtime.deployment import DecodeStep
+from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
+from warpsmith.models.kimi_k3.deployment import MLA, Deployment
+from warpsmith.models.kimi_k3.shapes import ENTRY, HIDDEN, KV_RANK, PAGE, Q_RANK
+from warpsmith.models.kimi_k3.vllm.weights import input_projection, misfit
 
 Tensor = torch.Tensor
-PAGE, ENTRY, LATENT, Q_RANK, MOST_SPLITS = 64, 576, 512, 1536, 160
+MOST_SPLITS = 160
 _TRIAL_CONTEXT, _TRIAL_TOKENS, _ALL_LAYERS_TOKENS, _E4M3_MAX = 1 << 15, 1 << 18, 1 << 20, 448
 
 
 class Core:
-    def __init__(self, board: Board, attention: Any) -> None:
-        self._board, self._attention = board, attention
+    def __init__(self, dispatcher: Dispatcher[Deployment], attention: Any) -> None:
+        self._dispatcher, self._attention = dispatcher, attention
         self._derived = self._derive()
 
     def refresh(self) -> None:
@@ -24,9 +26,16 @@ class Core:
             self._derived[name].copy_(fresh)
 
     def call(
-        self, step: Step, projected: Tensor, out: Tensor, cache: Tensor, slots: Tensor, table: Tensor, lengths: Tensor
-    ) -> Call | None:
-        attention, dims = self._attention, self._board.deployment.mla_dims(step)
+        self,
+        step: DecodeStep,
+        projected: Tensor,
+        out: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+    ) -> KernelCall | None:
+        attention, dims = self._attention, self._dispatcher.deployment.mla_dims(step)
         indices = (
             (slots, torch.int64, step.rows),
             (table, torch.int32, step.requests),
@@ -36,15 +45,23 @@ class Core:
         if not (indices_fit and projected.is_contiguous() and out.is_contiguous()):
             return None
         heads = dims["heads"]
-        widths = {"q_a": Q_RANK, "q": heads * 192, "absorbed": heads * LATENT, "merged": heads * LATENT}
+        widths = {"q_a": Q_RANK, "q": heads * 192, "absorbed": heads * KV_RANK, "merged": heads * KV_RANK}
         scratch: dict[str, Any] = {name: (torch.bfloat16, (step.rows, width)) for name, width in widths.items()}
-        scratch["partial"] = torch.float32, (MOST_SPLITS, step.tokens * heads, LATENT + 4)
+        scratch["partial"] = torch.float32, (MOST_SPLITS, step.tokens * heads, KV_RANK + 4)
         tensors = {
-            "projected": projected, "out": out, "cache": cache, "slots": slots, "table": table, "lengths": lengths,
-            "q_norm": attention.q_a_layernorm.weight, "kv_norm": attention.kv_a_layernorm.weight,
-            "w_qb": attention.q_b_proj.weight, **self._derived, **self._board.scratch(step, MLA, scratch, out.device),
-        }  # fmt: skip
-        return Call(MLA, dims, tensors, {"pages": table.stride(0)})
+            "projected": projected,
+            "out": out,
+            "cache": cache,
+            "slots": slots,
+            "table": table,
+            "lengths": lengths,
+            "q_norm": attention.q_a_layernorm.weight,
+            "kv_norm": attention.kv_a_layernorm.weight,
+            "w_qb": attention.q_b_proj.weight,
+            **self._derived,
+            **self._dispatcher.scratch(step, MLA, scratch, out.device),
+        }
+        return KernelCall(MLA, dims, tensors, {"pages": table.stride(0)})
 
     def _derive(self) -> dict[str, Tensor]:
         attention = self._attention
@@ -79,19 +96,19 @@ def projected_tokens(layer: Any, count: int, rng: torch.Generator) -> Tensor:
 def cache_entries(layer: Any, count: int, rng: torch.Generator) -> Tensor:
     """As the layer would store them. Larger ones would sharpen the softmax, which magnifies each rounding to FP8."""
     attention = layer.self_attn
-    latent, unrotated = projected_tokens(layer, count, rng)[:, Q_RANK : Q_RANK + ENTRY].float().split(LATENT, 1)
-    normed = torch.nn.functional.rms_norm(latent, (LATENT,), attention.kv_a_layernorm.weight.float(), 1e-5)
+    latent, unrotated = projected_tokens(layer, count, rng)[:, Q_RANK : Q_RANK + ENTRY].float().split(KV_RANK, 1)
+    normed = torch.nn.functional.rms_norm(latent, (KV_RANK,), attention.kv_a_layernorm.weight.float(), 1e-5)
     entries = torch.cat([normed, unrotated], 1) / attention._k_scale_float
     return entries.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
 
 
-class Twin:
+class TrialCache:
     """A cache like a layer's bound one in memory of its own, with requests of one length, and their metadata.
 
-    The twins of the `layers` that take part in one trial have the same metadata.
+    The caches of the `layers` that take part in one trial have the same metadata.
     """
 
-    def __init__(self, layer: Any, step: Step, max_context: int, layers: int = 1) -> None:
+    def __init__(self, layer: Any, step: DecodeStep, max_context: int, layers: int = 1) -> None:
         bound = layer.self_attn.kv_cache
         rng, device = torch.Generator().manual_seed(step.rows), bound.device
         tokens = min(_TRIAL_TOKENS, _ALL_LAYERS_TOKENS // layers)

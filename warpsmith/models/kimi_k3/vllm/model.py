@@ -5,7 +5,8 @@ It imports vLLM's internals only when it is switched on and their version is kno
 
 from typing import Any
 
-from warpsmith.export.runtime import ARCHITECTURE, replaced, switched_on
+from warpsmith.export.runtime import replaced, switched_on
+from warpsmith.models.kimi_k3.vllm import ARCHITECTURE
 
 Stock: Any = replaced[ARCHITECTURE].load_model_cls()
 
@@ -15,12 +16,13 @@ class KimiK3(Stock):
         return super().__new__(cls) if switched_on(vllm_config) else Stock(vllm_config=vllm_config, prefix=prefix)
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        from warpsmith.export.runtime.board import Board
+        from warpsmith.export.runtime.dispatcher import Dispatcher
         from warpsmith.export.runtime.requirements import require
+        from warpsmith.models.kimi_k3.deployment import Deployment
 
-        board = Board(*require(vllm_config))  # before minutes of loading weights
+        dispatcher = Dispatcher(*require(vllm_config, Deployment))  # before minutes of loading weights
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self.board = board
+        self.dispatcher = dispatcher
         self.stock_path: Any = None
         self.outcomes: dict[str, Any] = {}
 
@@ -37,19 +39,19 @@ class KimiK3(Stock):
     def build_specialized_decode(self) -> None:
         from warpsmith.models.kimi_k3.vllm.specialized import Executor
 
-        self.specialized_decode = Executor(self.board, self.model, self.specialized_decode_config)
+        self.specialized_decode = Executor(self.dispatcher, self.model, self.specialized_decode_config)
         self.needs_norm_in_logits = False  # the executor applies the final norm
 
     def cache_was_bound(self) -> None:
         from warpsmith.export.runtime.selfcheck import choose
         from warpsmith.models.kimi_k3.vllm.stock import StockPath
 
-        self.board.switch_off()
+        self.dispatcher.switch_off()
         if self.vllm_config.cache_config.num_gpu_blocks is None:  # the throwaway cache of the memory profile
             return
         if not (self.specialized_decode or self.stock_path):
-            self.stock_path = StockPath(self.board, self.model, self.vllm_config)
-        self.outcomes = choose(self.board, (self.specialized_decode or self.stock_path).seams, self.vllm_config)
+            self.stock_path = StockPath(self.dispatcher, self.model, self.vllm_config)
+        self.outcomes = choose(self.dispatcher, (self.specialized_decode or self.stock_path).seams, self.vllm_config)
 
     def process_weights_after_loading(self) -> None:
         super().process_weights_after_loading()
@@ -57,8 +59,8 @@ class KimiK3(Stock):
             self.stock_path.refresh()
 
     def forward(self, input_ids: Any, positions: Any, *arguments: Any, **options: Any) -> Any:
-        self.board.step = self.stock_path and self.stock_path.plan(len(positions))
+        self.dispatcher.step = self.stock_path and self.stock_path.plan(len(positions))
         try:
             return super().forward(input_ids, positions, *arguments, **options)
         finally:
-            self.board.step = None
+            self.dispatcher.step = None

@@ -16,16 +16,17 @@ from vllm.models.kimi_k3.nvidia.kda import KimiK3DeltaAttention
 from vllm.models.kimi_k3.nvidia.kda_metadata import KimiK3KDAMetadata
 from vllm.models.kimi_k3.nvidia.model import KimiDecoderLayer
 
-from warpsmith.models.kimi_k3.deployment import ATTN_RES, KDA, Step
-from warpsmith.models.kimi_k3.vllm import kda
-from warpsmith.export.runtime.board import Board, Call
+from warpsmith.export.runtime.deployment import DecodeStep
+from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
 from warpsmith.export.runtime.selfcheck import Results, Seam, Trial
+from warpsmith.models.kimi_k3.deployment import ATTN_RES, KDA, Deployment
+from warpsmith.models.kimi_k3.vllm import kda
 
 Tensor = torch.Tensor
 
 
 class Layer(KimiDecoderLayer):
-    board: Board
+    dispatcher: Dispatcher[Deployment]
 
     def _pre_attn_norm(self, delta: Tensor | None, blocks: Tensor, prefix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         modules = self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm
@@ -42,8 +43,8 @@ class Layer(KimiDecoderLayer):
     def _mix(
         self, prefix: Tensor, delta: Tensor | None, blocks: Tensor, modules: Any, num_blocks: int, write_index: int
     ) -> Tensor | None:
-        board, step = self.board, self.board.step
-        if step is None or not board.uses(ATTN_RES, step):
+        dispatcher, step = self.dispatcher, self.dispatcher.step
+        if step is None or not dispatcher.uses(ATTN_RES, step):
             return None
         out, addend = prefix.new_empty(prefix.shape), prefix if delta is None else delta
         names = ("norm_weight", "qk_weight", "output_weight")
@@ -51,16 +52,16 @@ class Layer(KimiDecoderLayer):
         tensors |= {"prefix": prefix, "delta": addend, "blocks": blocks, "out": out}
         strides = {"prefix_stride": prefix.stride(0), "delta_stride": addend.stride(0)}
         strides |= {"blocks_stride": blocks.stride(0), "block_stride": blocks.stride(1)}
-        dims = board.deployment.attn_res_dims(len(prefix), num_blocks, write_index, delta is not None)
-        return out if board.launch(ATTN_RES, step, Call(ATTN_RES, dims, tensors, strides)) else None
+        dims = dispatcher.deployment.attn_res_dims(len(prefix), num_blocks, write_index, delta is not None)
+        return out if dispatcher.launch(ATTN_RES, step, KernelCall(ATTN_RES, dims, tensors, strides)) else None
 
 
 class Attention(KimiK3DeltaAttention):
-    board: Board
+    dispatcher: Dispatcher[Deployment]
     core: kda.Core
 
     def forward(self, hidden_states: Tensor, positions: Tensor) -> Tensor:
-        if (step := self.board.step) and self.board.uses(KDA, step):
+        if (step := self.dispatcher.step) and self.dispatcher.uses(KDA, step):
             metadata = get_forward_context().attn_metadata[self.prefix]
             slots = metadata.spec_state_indices_tensor if step.tokens > 1 else metadata.non_spec_state_indices_tensor
             projected = self.in_proj_qkvgfab(hidden_states)[0]
@@ -71,15 +72,19 @@ class Attention(KimiK3DeltaAttention):
 
 
 class StockPath:
-    """Gives a loaded model's layers our subclasses, which do as vLLM's until the board says otherwise."""
+    """Gives a loaded model's layers our subclasses, which do as vLLM's until the dispatcher says otherwise."""
 
-    def __init__(self, board: Board, backbone: Any, config: Any) -> None:
+    def __init__(self, dispatcher: Dispatcher[Deployment], backbone: Any, config: Any) -> None:
         layers = [layer for layer in backbone.layers if type(layer) is KimiDecoderLayer]
         self._attentions = [layer.self_attn for layer in layers if type(layer.self_attn) is KimiK3DeltaAttention]
         for layer in layers:
-            layer.__class__, layer.board = Layer, board
+            layer.__class__, layer.dispatcher = Layer, dispatcher
         for attention in self._attentions:
-            attention.__class__, attention.board, attention.core = Attention, board, kda.Core(board, attention)
+            attention.__class__, attention.dispatcher, attention.core = (
+                Attention,
+                dispatcher,
+                kda.Core(dispatcher, attention),
+            )
         self.seams: list[Seam] = []
         if self._attentions:  # their metadata tells us what kind of step this is
             self.seams += [AttnResSeam(layers, backbone.num_attn_res_blocks), KdaSeam(self._attentions, config)]
@@ -88,7 +93,7 @@ class StockPath:
         for attention in self._attentions:
             attention.core.refresh()
 
-    def plan(self, rows: int) -> Step | None:
+    def plan(self, rows: int) -> DecodeStep | None:
         """None unless all requests decode one token, or all verify the same number."""
         if not (self._attentions and is_forward_context_available()):
             return None
@@ -100,8 +105,8 @@ class StockPath:
         if metadata is None or metadata.num_prefills or bool(metadata.num_decodes) == bool(metadata.num_spec_decodes):
             return None
         if metadata.num_decodes:
-            return Step(rows) if metadata.num_decode_tokens == metadata.num_decodes else None
-        step = Step(*metadata.spec_state_indices_tensor.shape)
+            return DecodeStep(rows) if metadata.num_decode_tokens == metadata.num_decodes else None
+        step = DecodeStep(*metadata.spec_state_indices_tensor.shape)
         uniform = metadata.num_spec_decode_tokens == metadata.num_spec_decodes * step.tokens
         return step if uniform and step.rows == rows and step.tokens > 1 else None
 
@@ -114,11 +119,11 @@ class AttnResSeam:
         self._layers = list({(each.prev_valid_blocks, each.is_block_write_layer): each for each in layers}.values())
         self._blocks = blocks
 
-    def obstacle(self, step: Step) -> str | None:
+    def obstacle(self, step: DecodeStep) -> str | None:
         return None
 
     @contextlib.contextmanager
-    def trial(self, step: Step) -> Iterator[Trial]:
+    def trial(self, step: DecodeStep) -> Iterator[Trial]:
         like, rng = self._layers[0].input_layernorm.weight, torch.Generator().manual_seed(step.rows)
         row = (len(self._layers), step.rows, len(like))
         saved = (*row[:2], self._blocks, len(like))
@@ -161,36 +166,39 @@ class KdaSeam:
     def __init__(self, attentions: list[Any], config: Any) -> None:
         self._attentions, self._config = attentions, config
 
-    def obstacle(self, step: Step) -> str | None:
+    def obstacle(self, step: DecodeStep) -> str | None:
         return next(filter(None, map(kda.obstacle, self._attentions)), None)
 
     @contextlib.contextmanager
-    def trial(self, step: Step) -> Iterator[Trial]:
+    def trial(self, step: DecodeStep) -> Iterator[Trial]:
         """From the layer's input, since at few rows vLLM overlaps f_b with the input projection."""
-        twin = kda.Twin(self._attentions, step)
-        attentions = self._attentions[: twin.count]
-        x, positions = twin.random(step.rows, attentions[0].hidden_size), torch.zeros(step.rows, device=twin.device)
+        trial_cache = kda.TrialCache(self._attentions, step)
+        attentions = self._attentions[: trial_cache.count]
+        x, positions = (
+            trial_cache.random(step.rows, attentions[0].hidden_size),
+            torch.zeros(step.rows, device=trial_cache.device),
+        )
         metadata = {
-            attention.prefix: _metadata(step, slots, twin.accepted)
-            for attention, slots in zip(attentions, twin.slots, strict=True)
+            attention.prefix: _metadata(step, slots, trial_cache.accepted)
+            for attention, slots in zip(attentions, trial_cache.slots, strict=True)
         }
 
         def run() -> Results:
             outputs = [attention(x, positions) for attention in attentions]
-            return twin.results(outputs)
+            return trial_cache.results(outputs)
 
         bound = [(attention.kv_cache, attention.o_proj) for attention in attentions]
         try:
             for attention in attentions:  # the output projection would need the other ranks
-                attention.kv_cache, attention.o_proj = twin.caches, _NoProjection()
+                attention.kv_cache, attention.o_proj = trial_cache.caches, _NoProjection()
             with override_forward_context(create_forward_context(metadata, self._config)):
-                yield Trial(twin.reset, run)
+                yield Trial(trial_cache.reset, run)
         finally:
             for attention, (caches, projection) in zip(attentions, bound, strict=True):
                 attention.kv_cache, attention.o_proj = caches, projection
 
 
-def _metadata(step: Step, slots: Tensor, accepted: Tensor) -> Any:
+def _metadata(step: DecodeStep, slots: Tensor, accepted: Tensor) -> Any:
     verifies = step.tokens > 1
     starts = torch.arange(0, step.rows + 1, step.tokens, dtype=torch.int32, device=slots.device)
     indices = (

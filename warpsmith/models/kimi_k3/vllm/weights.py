@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from warpsmith.models.kimi_k3.shapes import EXPERTS, HIDDEN, LATENT
+
 Tensor = torch.Tensor
-HIDDEN, LATENT, EXPERTS = 7168, 3584, 896
 
 
 def misfit(name: str, weight: Tensor, *shape: int, dtype: torch.dtype = torch.bfloat16) -> str | None:
@@ -49,12 +50,18 @@ class Moe:
         if self._moe.routed_scaling_factor != 1 or not self._moe.moe_renormalize:
             return "expert shares that do not add up to 1 are not verified"
         shapes = {
-            "w_router": (EXPERTS // self._ranks, HIDDEN), "bias": (EXPERTS,), "w_down": (LATENT // self._ranks, HIDDEN),
-            "w_gate_up": (4 * width, HIDDEN), "w_shared": (HIDDEN, 2 * width),
-            "w13": (EXPERTS, 2 * padded, LATENT // 2), "w2": (EXPERTS, LATENT, padded // 2),
-            "w13_scales": (EXPERTS * 2 * padded * LATENT // 32,), "w2_scales": (EXPERTS * padded * LATENT // 32,),
-            "latent_norm": (LATENT,), "w_up": (HIDDEN // self._ranks, LATENT),
-        }  # fmt: skip
+            "w_router": (EXPERTS // self._ranks, HIDDEN),
+            "bias": (EXPERTS,),
+            "w_down": (LATENT // self._ranks, HIDDEN),
+            "w_gate_up": (4 * width, HIDDEN),
+            "w_shared": (HIDDEN, 2 * width),
+            "w13": (EXPERTS, 2 * padded, LATENT // 2),
+            "w2": (EXPERTS, LATENT, padded // 2),
+            "w13_scales": (EXPERTS * 2 * padded * LATENT // 32,),
+            "w2_scales": (EXPERTS * padded * LATENT // 32,),
+            "latent_norm": (LATENT,),
+            "w_up": (HIDDEN // self._ranks, LATENT),
+        }
         types = {"bias": torch.float32, **dict.fromkeys(self.experts, torch.uint8)}
         problems = (
             misfit(f"the MoE's {name}", weight, *shapes[name], dtype=types.get(name, torch.bfloat16))

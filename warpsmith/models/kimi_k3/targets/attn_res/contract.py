@@ -29,10 +29,11 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Range, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Range, Write
 from warpsmith.contracts.spec import Tensors
+from warpsmith.models.kimi_k3 import inputs, residual
+from warpsmith.models.kimi_k3.shapes import EPS, HIDDEN, SAVED_BLOCKS
 
-HIDDEN, BLOCKS, EPS = 7168, 8, 1e-5
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "saturated", "uneven", "zeros")
 
 
@@ -53,7 +54,7 @@ def make_case(
         "prefix_stride": width + 8 * pad,
         "delta_stride": width + 16 * pad,
         "block_stride": block_stride,
-        "blocks_stride": BLOCKS * block_stride + 24 * pad,
+        "blocks_stride": SAVED_BLOCKS * block_stride + 24 * pad,
     }
     name = f"{rows}x{blocks}-{form}" + (f"-{family}" if family != "normal" else "")
     return Case(name, dims, scalars, family, **options)  # type: ignore[arg-type]
@@ -75,7 +76,9 @@ def cases() -> list[Case]:
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
     form = rng.choice(("first", "add", "add", "write", "fresh", "final"))
-    blocks = {"first": 0, "final": BLOCKS, "write": rng.randint(1, BLOCKS - 1)}.get(form, rng.randint(1, BLOCKS))
+    blocks = {"first": 0, "final": SAVED_BLOCKS, "write": rng.randint(1, SAVED_BLOCKS - 1)}.get(
+        form, rng.randint(1, SAVED_BLOCKS)
+    )
     return make_case(rng.choice(rows), blocks, form, "mixed", pad=rng.randint(1, 40), epochs=2)
 
 
@@ -107,7 +110,7 @@ def buffers(case: Case) -> list[Buffer]:
             "blocks",
             "settled_state",
             bf16,
-            (rows, BLOCKS, hidden),
+            (rows, SAVED_BLOCKS, hidden),
             (stride["blocks_stride"], stride["block_stride"], 1),
         ),
         *(Buffer(name, "constant", bf16, (hidden,)) for name in ("norm_weight", "qk_weight", "output_weight")),
@@ -116,16 +119,16 @@ def buffers(case: Case) -> list[Buffer]:
 
 
 def domain(case: Case) -> Domain:
-    hidden, far, adds = case.dims["hidden"], k3.far_stride(case.dims["rows"]), case.dims["has_delta"]
-    row = BLOCKS * case.scalars["block_stride"]
+    hidden, far, adds = case.dims["hidden"], inputs.far_stride(case.dims["rows"]), case.dims["has_delta"]
+    row = SAVED_BLOCKS * case.scalars["block_stride"]
     return Domain(
         ranges={
             "prefix_stride": Range(hidden, far, step=8),
             "delta_stride": Range(hidden, far, step=8),
-            "block_stride": Range(hidden, min(far // BLOCKS, 1 << 27), step=8),
+            "block_stride": Range(hidden, min(far // SAVED_BLOCKS, 1 << 27), step=8),
             "blocks_stride": Range(row, max(row, far), step=8),
         },
-        undefined=lambda _: {**k3.undefined_residual(case.dims), "delta": torch.tensor(not adds)},
+        undefined=lambda _: {**residual.undefined(case.dims), "delta": torch.tensor(not adds)},
         padded=["prefix", "blocks", "out", *["delta"] * adds],
     )
 
@@ -145,7 +148,7 @@ def generate(case: Case, rng: torch.Generator) -> Tensors:
     if case.family == "cancelling":  # two large sources are opposed, and the logits are nearly equal
         # With no third source, most of the mix would be the weights' difference, which FP32 cannot resolve.
         values["qk_weight"] *= 1e-6 if case.dims["num_blocks"] > 1 else 0
-        values["prefix"] *= k3.OPPOSED
+        values["prefix"] *= inputs.OPPOSED
         values["blocks"][:, 0] = -values["prefix"]
         return values
     order = torch.randperm(len(FAMILIES), generator=rng).tolist()

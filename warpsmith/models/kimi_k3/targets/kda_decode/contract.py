@@ -37,10 +37,11 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write
 from warpsmith.contracts.spec import Tensors
+from warpsmith.models.kimi_k3 import inputs
+from warpsmith.models.kimi_k3.shapes import KDA_DIM as DIM
 
-DIM = 128
 TP8, TP16 = 12, 6  # heads on a rank
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "saturated", "slow", "zeros", "padding")
 MOST_SLOTS, MOST_BYTES = 70_000, 1 << 36  # of the recurrent state
@@ -113,7 +114,7 @@ def domain(case: Case) -> Domain:
     heads, requests, tokens, rows = (case.dims[name] for name in ("heads", "requests", "tokens", "rows"))
     dense = make_case(heads, requests, tokens).scalars
     slots = min(MOST_SLOTS, MOST_BYTES // (4 * dense["state_stride"]))
-    page = k3.far_stride(slots - rows - SPARE_SLOTS)  # both states are views of vLLM's pages, which it pads
+    page = inputs.far_stride(slots - rows - SPARE_SLOTS)  # both states are views of vLLM's pages, which it pads
 
     def undefined(tensors: Tensors) -> Tensors:
         live = tensors["slots"][:, 0] > 0
@@ -124,7 +125,7 @@ def domain(case: Case) -> Domain:
 
     return Domain(
         ranges={
-            "row_stride": Range(dense["row_stride"], k3.far_stride(rows), step=8),
+            "row_stride": Range(dense["row_stride"], inputs.far_stride(rows), step=8),
             "slots_stride": Range(tokens, 1 << 14),
             "conv_stride": Range(dense["conv_stride"], dense["conv_stride"] + page, step=8),
             "state_stride": Range(dense["state_stride"], dense["state_stride"] + page, step=4),

@@ -24,9 +24,11 @@ from dataclasses import replace
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Write, chain, k3
+from warpsmith.contracts import Buffer, Case, Domain, Write, chain
 from warpsmith.contracts.chain import Step
 from warpsmith.contracts.spec import Tensors, Values
+from warpsmith.models.kimi_k3 import residual
+from warpsmith.models.kimi_k3.shapes import EXPERTS, HEADS
 from warpsmith.models.kimi_k3.targets.kda_decode import contract as kda
 from warpsmith.models.kimi_k3.targets.moe_experts import contract as experts
 from warpsmith.models.kimi_k3.targets.moe_front import contract as front
@@ -40,7 +42,7 @@ Attention = Callable[[int, int, int, str], tuple[str, Step]]
 
 
 def kda_attention(tp: int, requests: int, tokens: int, family: str) -> tuple[str, Step]:
-    case = kda.make_case(k3.HEADS // tp, requests, tokens, family)
+    case = kda.make_case(HEADS // tp, requests, tokens, family)
     return f"kda-tp{tp}", Step("attention", kda, case, {"projected": "projection_out"})
 
 
@@ -57,7 +59,7 @@ class Layer:
         return self._case(f"tp{ranks}-{requests}x{tokens}", dims, family, **options)
 
     def cases_for(self, dims: Mapping[str, int], rng: random.Random) -> list[Case]:
-        name = "tp{ranks}-{requests}x{tokens}-".format(**dims) + k3.place_name(dims)
+        name = "tp{ranks}-{requests}x{tokens}-".format(**dims) + residual.place_name(dims)
         return [self._case(name, dims, "few", timed=True), self._case(name, dims, "mixed", epochs=2)]
 
     def parts(self, case: Case) -> dict[str, tuple[str, Mapping[str, int]]]:
@@ -93,14 +95,14 @@ class Layer:
 
     def generate(self, case: Case, rng: torch.Generator) -> Values:
         steps, steady = self._steps(case), torch.Generator().manual_seed(rng.initial_seed())
-        allowed = torch.randperm(k3.EXPERTS, generator=steady)[: k3.EXPERTS if case.family == "normal" else FEW_EXPERTS]
+        allowed = torch.randperm(EXPERTS, generator=steady)[: EXPERTS if case.family == "normal" else FEW_EXPERTS]
         weights = {
             f"experts_{name}": each for name, each in experts.expert_weights(steps[4].case, allowed, rng).items()
         }
         return {
             **chain.generate(steps, rng),
             **weights,
-            "front_bias": torch.full((k3.EXPERTS,), -2.0).index_fill(0, allowed, 0),
+            "front_bias": torch.full((EXPERTS,), -2.0).index_fill(0, allowed, 0),
         }
 
     def reference(self, case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
@@ -112,7 +114,7 @@ class Layer:
 
     def _steps(self, case: Case) -> list[Step]:
         requests, tokens = case.dims["requests"], case.dims["tokens"]
-        family, residual = (case.family if case.family == kind else "normal" for kind in ("mixed", "cancelling"))
+        family, mixing = (case.family if case.family == kind else "normal" for kind in ("mixed", "cancelling"))
         ranks, tp, rows = case.ranks, _tp(case), requests * tokens
         shape, attention = self._attention(tp, requests, tokens, family)
         blocks, has_prefix, writes = case.dims["num_blocks"], case.dims["has_prefix"], case.dims["write_index"] >= 0
@@ -120,12 +122,16 @@ class Layer:
         steps = [
             Step("projection", projection, projection.make_case(shape, rows)),
             attention,
-            Step("oproj", oproj, oproj.make_case(ranks, rows, residual, blocks, has_prefix), {"x": "attention_out"}),
+            Step("oproj", oproj, oproj.make_case(ranks, rows, mixing, blocks, has_prefix), {"x": "attention_out"}),
             Step("front", front, front.make_case(ranks, rows), {"x": "oproj_out"}),
             Step("experts", experts, experts.make_case(tp, rows), {"latent": "front_latent", "ids": "front_ids"}),
-            Step("tail", tail, tail.make_case(ranks, rows, residual, blocks, writes),
-                 {"routed": "experts_routed", "shares": "front_shares", "shared": "front_shared", **carried}),
-        ]  # fmt: skip
+            Step(
+                "tail",
+                tail,
+                tail.make_case(ranks, rows, mixing, blocks, writes),
+                {"routed": "experts_routed", "shares": "front_shares", "shared": "front_shared", **carried},
+            ),
+        ]
         return [step.within(case) for step in steps]
 
 

@@ -29,20 +29,23 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write
 from warpsmith.contracts.spec import Tensors, Values
+from warpsmith.models.kimi_k3 import inputs, maths
+from warpsmith.models.kimi_k3.shapes import ENTRY, HEADS, KV_RANK, NOPE, PAGE, Q_RANK, QUERY, VALUE
 
-Q_RANK, LATENT, ENTRY, NOPE, QUERY, VALUE, PAGE = 1536, 512, 576, 128, 192, 128, 64
 MOST_SPLITS, MOST_TOKENS, CACHE_PAGES, E4M3_MAX = 160, 1 << 20, 1 << 18, 448
 SPARE_PAGES = 2  # that no request owns
-SCORE_ERROR = k3.ROUNDING_RMS * (3 / ENTRY) ** 0.5  # of the query's norm times the key's: the query is rounded thrice
+SCORE_ERROR = (
+    maths.ROUNDING_RMS * (3 / ENTRY) ** 0.5
+)  # of the query's norm times the key's: the query is rounded thrice
 
 
 def make_case(
     tp: int, requests: int, tokens: int, context: int, family: str = "normal", fp8: int = 1, **options: int
 ) -> Case:
     """In the family `normal` every request has `context` tokens. In the others they are ragged, and one is padding."""
-    dims = {"heads": k3.HEADS // tp, "requests": requests, "tokens": tokens, "rows": requests * tokens, "fp8": fp8}
+    dims = {"heads": HEADS // tp, "requests": requests, "tokens": tokens, "rows": requests * tokens, "fp8": fp8}
     name = f"tp{tp}-{requests}x{tokens}-{context}" + "-bf16" * (not fp8) + f"-{family}" * (family != "normal")
     return Case(name, dims, {"pages": -(-context // PAGE)}, family, **options)  # type: ignore[arg-type]
 
@@ -68,7 +71,7 @@ def hidden_case(rng: random.Random, rows: range) -> Case:
 
 
 def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
-    shape = k3.HEADS // dims["heads"], dims["requests"], dims["tokens"]
+    shape = HEADS // dims["heads"], dims["requests"], dims["tokens"]
     ragged = [make_case(*shape, rng.randint(65, 2048), family, dims["fp8"]) for family in ("mixed", "outliers")]
     return [make_case(*shape, max(2048, 32768 // dims["requests"]), fp8=dims["fp8"], timed=True), *ragged]
 
@@ -77,22 +80,22 @@ def buffers(case: Case) -> list[Buffer]:
     heads, requests, tokens, rows = (case.dims[name] for name in ("heads", "requests", "tokens", "rows"))
     pages, bf16, i32 = case.scalars["pages"], torch.bfloat16, torch.int32
     entry = torch.float8_e4m3fn if case.dims["fp8"] else bf16
-    scratch = {"q_a": Q_RANK, "q": heads * QUERY, "absorbed": heads * LATENT, "merged": heads * LATENT}
+    scratch = {"q_a": Q_RANK, "q": heads * QUERY, "absorbed": heads * KV_RANK, "merged": heads * KV_RANK}
     return [
         Buffer("w_qb", "constant", bf16, (heads * QUERY, Q_RANK)),
-        Buffer("w_uk", "constant", bf16, (heads, LATENT, NOPE)),
-        Buffer("w_uv", "constant", bf16, (heads, VALUE, LATENT)),
+        Buffer("w_uk", "constant", bf16, (heads, KV_RANK, NOPE)),
+        Buffer("w_uv", "constant", bf16, (heads, VALUE, KV_RANK)),
         Buffer("projected", "input", bf16, (rows, Q_RANK + ENTRY + heads * VALUE)),
         Buffer("out", "output", bf16, (rows, heads, VALUE)),
         Buffer("slots", "settled_input", torch.int64, (rows,)),
         Buffer("table", "settled_input", i32, (requests, pages)),
         Buffer("lengths", "settled_input", i32, (requests,)),
         Buffer("q_norm", "constant", bf16, (Q_RANK,)),
-        Buffer("kv_norm", "constant", bf16, (LATENT,)),
+        Buffer("kv_norm", "constant", bf16, (KV_RANK,)),
         Buffer("cache_scale", "constant", torch.float32, (1,)),
         Buffer("cache", "settled_state", entry, (_pages_in_use(case) + SPARE_PAGES, PAGE, ENTRY)),
         *(Buffer(name, "scratch", bf16, (rows, width)) for name, width in scratch.items()),
-        Buffer("partial", "scratch", torch.float32, (max(requests, MOST_SPLITS), tokens * heads, LATENT + 4)),
+        Buffer("partial", "scratch", torch.float32, (max(requests, MOST_SPLITS), tokens * heads, KV_RANK + 4)),
     ]
 
 
@@ -155,40 +158,48 @@ def generate(case: Case, rng: torch.Generator) -> Values:
     def cache() -> torch.Tensor:
         kind = named["cache"].dtype
         pool = (torch.randn(1 << 20, generator=rng) / scale).clamp(-E4M3_MAX, E4M3_MAX).to(kind)
-        return k3.windows(pool.view(torch.uint8 if case.dims["fp8"] else kind), named["cache"].shape, rng).view(kind)
+        return inputs.windows(pool.view(torch.uint8 if case.dims["fp8"] else kind), named["cache"].shape, rng).view(
+            kind
+        )
 
     return {
-        **{name: lambda name=name: k3.weights(named[name].shape, rng) for name in ("w_qb", "w_uk", "w_uv")},
-        "projected": k3.activations(named["projected"].shape, case.family, rng).clamp(-150, 150),
-        "slots": slots.flatten(), "table": table, "lengths": lengths, "cache": cache,
-        "q_norm": query_size * k3.norm_weight(Q_RANK, rng), "kv_norm": k3.norm_weight(LATENT, rng),
+        **{name: lambda name=name: inputs.weights(named[name].shape, rng) for name in ("w_qb", "w_uk", "w_uv")},
+        "projected": inputs.activations(named["projected"].shape, case.family, rng).clamp(-150, 150),
+        "slots": slots.flatten(),
+        "table": table,
+        "lengths": lengths,
+        "cache": cache,
+        "q_norm": query_size * inputs.norm_weight(Q_RANK, rng),
+        "kv_norm": inputs.norm_weight(KV_RANK, rng),
         "cache_scale": scale,
-    }  # fmt: skip
+    }
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     """Attention is judged on the entries that the kernel stored, so that a flipped rounding to FP8 is not magnified."""
     heads, scale, slots = case.dims["heads"], tensors["cache_scale"].to(dtype), tensors["slots"]
-    q_a, c, k_pe, z = tensors["projected"].to(dtype).split([Q_RANK, LATENT, ENTRY - LATENT, heads * VALUE], 1)
-    entries, where = torch.cat([k3.rms_norm(c, tensors["kv_norm"]), k_pe], 1) / scale, slots.clamp(min=0)
+    q_a, c, k_pe, z = tensors["projected"].to(dtype).split([Q_RANK, KV_RANK, ENTRY - KV_RANK, heads * VALUE], 1)
+    entries, where = torch.cat([maths.rms_norm(c, tensors["kv_norm"]), k_pe], 1) / scale, slots.clamp(min=0)
     entries, z = (
         entries.clamp(-E4M3_MAX, E4M3_MAX) if case.dims["fp8"] else entries,
         z.masked_fill(slots[:, None] < 0, 0),
     )
     stored = Write("cache", entries, (where // PAGE, where % PAGE), mask=slots >= 0)
 
-    q = k3.rounded(k3.linear(k3.rounded(k3.rms_norm(q_a, tensors["q_norm"])), tensors["w_qb"])).view(-1, heads, QUERY)
-    absorbed = k3.rounded(torch.einsum("rhn,hln->rhl", q[..., :NOPE], tensors["w_uk"].to(dtype)))
+    q = maths.rounded(maths.linear(maths.rounded(maths.rms_norm(q_a, tensors["q_norm"])), tensors["w_qb"])).view(
+        -1, heads, QUERY
+    )
+    absorbed = maths.rounded(torch.einsum("rhn,hln->rhl", q[..., :NOPE], tensors["w_uk"].to(dtype)))
     queries = (torch.cat([absorbed, q[..., NOPE:]], 2) * scale * QUERY**-0.5).unflatten(0, (case.dims["requests"], -1))
     cache = tensors.get("cache after", tensors["cache"])
     requests = zip(queries, tensors["table"], tensors["lengths"].tolist(), strict=True)
     out, *shifts = (
-        torch.einsum("rhl,hvl->rhv", k3.rounded(torch.cat(latents) * scale), tensors["w_uv"].to(dtype))
+        torch.einsum("rhl,hvl->rhv", maths.rounded(torch.cat(latents) * scale), tensors["w_uv"].to(dtype))
         * z.view(-1, heads, VALUE).sigmoid()
         for latents in zip(*(_attend(*each, cache) for each in requests), strict=True)
     )
     # One FP8 key alone has only eight mantissas, so its rounding may be lucky too.
-    sensitivity = torch.stack([*shifts, k3.ROUNDING_RMS * out]).norm(dim=0) if shifts else None
+    sensitivity = torch.stack([*shifts, maths.ROUNDING_RMS * out]).norm(dim=0) if shifts else None
     return [stored, Write("out", out, sensitivity=sensitivity)]
 
 
@@ -198,21 +209,21 @@ def _attend(queries: torch.Tensor, pages: torch.Tensor, length: int, cache: torc
     Where a few keys have most of the weight, an error in one score moves the whole head. So the truth also gives the
     shift from a usual error in each of the two scores that matter most: by weight, times the key's size.
     """
-    sums, weight = queries.new_zeros(*queries.shape[:2], LATENT), queries.new_zeros(*queries.shape[:2], 1)
+    sums, weight = queries.new_zeros(*queries.shape[:2], KV_RANK), queries.new_zeros(*queries.shape[:2], 1)
     highest, last = torch.full_like(weight, -1e30), torch.arange(length - len(queries), length)[:, None, None]
     truth = queries.dtype == torch.float64
-    merits, leaders = highest.repeat(1, 1, 2), queries.new_zeros(*queries.shape[:2], 2, LATENT)
+    merits, leaders = highest.repeat(1, 1, 2), queries.new_zeros(*queries.shape[:2], 2, KV_RANK)
     for first in range(0, length, 64 * PAGE):
         raw = cache.view(torch.uint8)[pages[first // PAGE :][:64]].view(cache.dtype)
         keys = raw.flatten(0, 1)[: length - first].float().to(queries.dtype)
         scores = (queries @ keys.T).masked_fill_(torch.arange(first, first + len(keys)) > last, -torch.inf)
         previous, highest = highest, torch.maximum(highest, scores.amax(2, keepdim=True))
-        weights, factor = k3.rounded((scores - highest).exp()), (previous - highest).exp()
-        sums, weight = sums * factor + weights @ keys[:, :LATENT], weight * factor + weights.sum(2, keepdim=True)
+        weights, factor = maths.rounded((scores - highest).exp()), (previous - highest).exp()
+        sums, weight = sums * factor + weights @ keys[:, :KV_RANK], weight * factor + weights.sum(2, keepdim=True)
         if truth:
             merits, at = torch.cat([merits, scores + keys.norm(dim=1).log()], 2).topk(2)
             earlier = leaders.take_along_dim(at.clamp(max=1)[..., None], 2)
-            leaders = torch.where(at[..., None] < 2, earlier, keys[(at - 2).clamp(min=0), :LATENT])
+            leaders = torch.where(at[..., None] < 2, earlier, keys[(at - 2).clamp(min=0), :KV_RANK])
     latents = sums / weight if length else sums
     if not truth or not length:
         return [latents] * (3 if truth else 1)

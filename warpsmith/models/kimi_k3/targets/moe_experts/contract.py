@@ -26,9 +26,10 @@ from functools import cache
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Range, Write, k3
-from warpsmith.contracts.k3 import EXPERTS, LATENT, TOP
+from warpsmith.contracts import Buffer, Case, Domain, Range, Write
 from warpsmith.contracts.spec import Tensors, Values
+from warpsmith.models.kimi_k3 import inputs, maths
+from warpsmith.models.kimi_k3.shapes import EXPERTS, LATENT, TOP
 
 TANH_ERROR = 2**-11  # relative, of tanh.approx
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float32)
@@ -51,11 +52,11 @@ def cases() -> list[Case]:
 
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
-    return make_case(*k3.hidden_shape(rng, rows), "mixed")
+    return make_case(*inputs.hidden_shape(rng, rows), "mixed")
 
 
 def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
-    return k3.variant_cases(f"tp{3072 // dims['width']}-{dims['rows']}", dims, epochs=1)
+    return inputs.variant_cases(f"tp{3072 // dims['width']}-{dims['rows']}", dims, epochs=1)
 
 
 def buffers(case: Case) -> list[Buffer]:
@@ -107,7 +108,7 @@ def expert_weights(case: Case, used: torch.Tensor, rng: torch.Generator) -> Valu
         low, high = (middle - 1, middle + 2) if "scales" in buffer.name else (0, 256)
         pool, size = torch.randint(low, high, (1 << 22,), generator=rng, dtype=torch.uint8), stored[0].numel()
         for expert in used.tolist():
-            stored[expert] = k3.windows(pool, (size,), rng).view(buffer.shape[1:])
+            stored[expert] = inputs.windows(pool, (size,), rng).view(buffer.shape[1:])
             if "scales" not in buffer.name:
                 (stored[expert, 2 * width :] if buffer.name == "w13" else stored[expert, :, width // 2 :]).zero_()
         return stored
@@ -121,7 +122,7 @@ def generate(case: Case, rng: torch.Generator) -> Values:
     used = case.drawn["ids"].unique() if "ids" in case.drawn else used
     ids = used[torch.randperm(len(used), generator=rng)][routes]
     return {
-        "latent": k3.activations((len(ids), LATENT), case.family, rng),
+        "latent": inputs.activations((len(ids), LATENT), case.family, rng),
         "ids": ids,
         **expert_weights(case, used, rng),
     }
@@ -138,7 +139,7 @@ def _product(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torc
     by_row = scales.permute(0, 3, 2, 1, 4).flatten(0, 2).flatten(1)[: len(codes), : x.shape[1] // 32]
     values = _PAIRS.to(x.device).index_select(0, codes[:, : x.shape[1] // 2].flatten().int()).view(torch.float32)
     matrix = values.view(*by_row.shape, 32).mul_(torch.exp2(by_row.float() - 127)[..., None]).flatten(1)
-    return k3.linear(x, matrix).unflatten(1, (-1, 4, 8)).mT.flatten(1)
+    return maths.linear(x, matrix).unflatten(1, (-1, 4, 8)).mT.flatten(1)
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
@@ -150,7 +151,7 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
         both = _product(
             x[rows].double(), tensors["w13"][expert, : 2 * case.dims["width"]], tensors["w13_scales"][expert]
         )
-        hidden = k3.situ(both[:, 1::2], both[:, ::2])
+        hidden = maths.situ(both[:, 1::2], both[:, ::2])
         quantized = mxfp8(hidden)
         if dtype != torch.float64:  # each rounding that two tanh.approx can flip, flips
             low, high = (mxfp8(hidden * (1 + sign * 2 * TANH_ERROR)) for sign in (-1, 1))

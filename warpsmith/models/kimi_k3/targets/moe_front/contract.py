@@ -28,9 +28,10 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Range, Write, k3
-from warpsmith.contracts.k3 import EXPERTS, HIDDEN, LATENT, MAX_ROWS, TOP
+from warpsmith.contracts import Buffer, Case, Domain, Range, Write
 from warpsmith.contracts.spec import Tensors, Values
+from warpsmith.models.kimi_k3 import inputs, maths
+from warpsmith.models.kimi_k3.shapes import EXPERTS, HIDDEN, LATENT, MAX_ROWS, TOP
 
 
 def make_case(ranks: int, rows: int, family: str = "normal", **options: int) -> Case:
@@ -51,12 +52,12 @@ def cases() -> list[Case]:
 
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
-    return make_case(*k3.hidden_shape(rng, rows), rng.choice(("mixed", "ties")))
+    return make_case(*inputs.hidden_shape(rng, rows), rng.choice(("mixed", "ties")))
 
 
 def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
     name = "tp{ranks}-{rows}".format(**dims)
-    return [*k3.variant_cases(name, dims), Case(f"{name}-ties", dims, family="ties")]
+    return [*inputs.variant_cases(name, dims), Case(f"{name}-ties", dims, family="ties")]
 
 
 def buffers(case: Case) -> list[Buffer]:
@@ -88,7 +89,7 @@ def moved_bytes(case: Case) -> int:
 
 def generate(case: Case, rng: torch.Generator) -> Values:
     def matrix(buffer: Buffer) -> torch.Tensor:
-        weights = k3.weights((case.ranks, *buffer.shape), rng)
+        weights = inputs.weights((case.ranks, *buffer.shape), rng)
         if case.family == "ties" and buffer.name == "w_router":  # in runs of 7, so the 16th and the 17th are equal
             runs = weights.view(-1, 7, HIDDEN)
             runs.copy_(runs[:, :1].clone())
@@ -97,24 +98,24 @@ def generate(case: Case, rng: torch.Generator) -> Values:
     bias = torch.randn(EXPERTS, generator=rng) * (0 if case.family == "ties" else 0.05)
     bias -= 1.5 * torch.rand(1, generator=rng) * (case.family != "normal")  # so score + bias may have either sign
     lazy = {buffer.name: lambda buffer=buffer: matrix(buffer) for buffer in buffers(case)[1:5]}
-    return {"x": k3.activations((case.dims["rows"], HIDDEN), case.family, rng), "bias": bias, **lazy}
+    return {"x": inputs.activations((case.dims["rows"], HIDDEN), case.family, rng), "bias": bias, **lazy}
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     x, router = tensors["x"].to(dtype), tensors["w_router"].flatten(0, 1)
-    logits = k3.linear(x, router)
+    logits = maths.linear(x, router)
     # What FP32 sums of these products may be off by, in any order and on any tensor core.
-    doubt = 2**-20 * k3.linear(x.abs(), router.abs())
+    doubt = 2**-20 * maths.linear(x.abs(), router.abs())
     ids = _choice(logits, doubt, tensors["bias"], tensors.get("ids after"))
     if dtype != torch.float64:
         logits = logits + doubt * (-1) ** torch.zeros_like(logits).scatter_(1, ids[:, ::2], 1)
     scores = logits.sigmoid().gather(1, ids)
-    gate, up = k3.rounded(k3.linear(x, tensors["w_gate_up"])).chunk(2, -1)
+    gate, up = maths.rounded(maths.linear(x, tensors["w_gate_up"])).chunk(2, -1)
     return [
         Write("ids", ids.int()),
         Write("shares", scores / scores.sum(1, keepdim=True)),
-        Write("latent", k3.linear(x, tensors["w_down"].flatten(0, 1))),
-        Write("shared", k3.linear(k3.rounded(k3.situ(gate, up)), tensors["w_shared"])),
+        Write("latent", maths.linear(x, tensors["w_down"].flatten(0, 1))),
+        Write("shared", maths.linear(maths.rounded(maths.situ(gate, up)), tensors["w_shared"])),
     ]
 
 

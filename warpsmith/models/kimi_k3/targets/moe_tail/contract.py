@@ -26,9 +26,10 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Write, k3
-from warpsmith.contracts.k3 import HIDDEN, LATENT, MAX_ROWS, TOP
+from warpsmith.contracts import Buffer, Case, Domain, Write
 from warpsmith.contracts.spec import Tensors, Values
+from warpsmith.models.kimi_k3 import inputs, maths, residual
+from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, MAX_ROWS, TOP
 
 
 def make_case(
@@ -56,11 +57,11 @@ def cases() -> list[Case]:
 
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
-    return make_case(*k3.hidden_shape(rng, rows), "mixed", rng.randint(1, 7), rng.random() < 0.5)
+    return make_case(*inputs.hidden_shape(rng, rows), "mixed", rng.randint(1, 7), rng.random() < 0.5)
 
 
 def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
-    return k3.variant_cases("tp{ranks}-{rows}-".format(**dims) + k3.place_name(dims), dims)
+    return inputs.variant_cases("tp{ranks}-{rows}-".format(**dims) + residual.place_name(dims), dims)
 
 
 def buffers(case: Case) -> list[Buffer]:
@@ -72,7 +73,7 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("latent_norm", "constant", bf16, (LATENT,)),
         Buffer("w_up", "constant", bf16, (HIDDEN // case.ranks, LATENT), sharded=True),
         Buffer("normed", "scratch", bf16, (rows, LATENT)),
-        *k3.residual_buffers(rows),
+        *residual.buffers(rows),
         Buffer("latents", "mailbox", bf16, (case.ranks, MAX_ROWS, LATENT)),
         Buffer("sums", "mailbox", bf16, (2, MAX_ROWS, HIDDEN)),
     ]
@@ -80,28 +81,28 @@ def buffers(case: Case) -> list[Buffer]:
 
 def domain(case: Case) -> Domain:
     padded = ["routed", "shares", "shared", "prefix", "blocks", "out"]
-    return Domain(undefined=lambda _: k3.undefined_residual(case.dims), padded=padded)
+    return Domain(undefined=lambda _: residual.undefined(case.dims), padded=padded)
 
 
 def moved_bytes(case: Case) -> int:
-    return sum(buffer.size_bytes for buffer in buffers(case)[:5]) + k3.residual_bytes(case.dims)
+    return sum(buffer.size_bytes for buffer in buffers(case)[:5]) + residual.moved_bytes(case.dims)
 
 
 def generate(case: Case, rng: torch.Generator) -> Values:
     rows = case.dims["rows"]
     return {
-        "routed": lambda: k3.activations((case.ranks, rows, TOP, LATENT), case.family, rng, row_dim=1),
+        "routed": lambda: inputs.activations((case.ranks, rows, TOP, LATENT), case.family, rng, row_dim=1),
         "shares": torch.randn(rows, TOP, generator=rng).softmax(1),
-        "shared": lambda: k3.activations((case.ranks, rows, HIDDEN), case.family, rng) * case.ranks**-0.5,
-        "latent_norm": k3.norm_weight(LATENT, rng),
-        "w_up": lambda: k3.weights((case.ranks, HIDDEN // case.ranks, LATENT), rng),
-        **k3.residual_values(rows, case.family, rng),
+        "shared": lambda: inputs.activations((case.ranks, rows, HIDDEN), case.family, rng) * case.ranks**-0.5,
+        "latent_norm": inputs.norm_weight(LATENT, rng),
+        "w_up": lambda: inputs.weights((case.ranks, HIDDEN // case.ranks, LATENT), rng),
+        **residual.values(rows, case.family, rng),
     }
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     shares = tensors["shares"].to(dtype)[:, None]
-    latent = torch.stack([k3.rounded((shares @ routed.to(dtype))[:, 0]) for routed in tensors["routed"]]).sum(0)
-    normed = k3.rounded(k3.rms_norm(k3.rounded(latent), tensors["latent_norm"]))
-    delta = k3.linear(normed, tensors["w_up"].flatten(0, 1)) + tensors["shared"].to(dtype).sum(0)
-    return k3.residual_writes(case.dims, tensors, delta)
+    latent = torch.stack([maths.rounded((shares @ routed.to(dtype))[:, 0]) for routed in tensors["routed"]]).sum(0)
+    normed = maths.rounded(maths.rms_norm(maths.rounded(latent), tensors["latent_norm"]))
+    delta = maths.linear(normed, tensors["w_up"].flatten(0, 1)) + tensors["shared"].to(dtype).sum(0)
+    return residual.writes(case.dims, tensors, delta)

@@ -23,8 +23,10 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Write
 from warpsmith.contracts.spec import Tensors, Values
+from warpsmith.models.kimi_k3 import inputs, maths, residual
+from warpsmith.models.kimi_k3.shapes import HIDDEN, MAX_ROWS
 
 
 def make_case(
@@ -48,40 +50,40 @@ def cases() -> list[Case]:
 
 
 def hidden_case(rng: random.Random, rows: range) -> Case:
-    return make_case(*k3.hidden_shape(rng, rows), "mixed", rng.randint(1, 8), rng.randint(0, 1))
+    return make_case(*inputs.hidden_shape(rng, rows), "mixed", rng.randint(1, 8), rng.randint(0, 1))
 
 
 def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
-    return k3.variant_cases("tp{ranks}-{rows}-".format(**dims) + k3.place_name(dims), dims)
+    return inputs.variant_cases("tp{ranks}-{rows}-".format(**dims) + residual.place_name(dims), dims)
 
 
 def buffers(case: Case) -> list[Buffer]:
     rows, k = case.dims["rows"], case.dims["k"]
     return [
         Buffer("x", "input", torch.bfloat16, (rows, k), sharded=True),
-        Buffer("weight", "constant", torch.bfloat16, (k3.HIDDEN, k), sharded=True),
-        *k3.residual_buffers(rows),
-        Buffer("mailbox", "mailbox", torch.bfloat16, (case.ranks, k3.MAX_ROWS, k3.HIDDEN)),
+        Buffer("weight", "constant", torch.bfloat16, (HIDDEN, k), sharded=True),
+        *residual.buffers(rows),
+        Buffer("mailbox", "mailbox", torch.bfloat16, (case.ranks, MAX_ROWS, HIDDEN)),
     ]
 
 
 def domain(case: Case) -> Domain:
-    return Domain(undefined=lambda _: k3.undefined_residual(case.dims), padded=["x", "prefix", "blocks", "out"])
+    return Domain(undefined=lambda _: residual.undefined(case.dims), padded=["x", "prefix", "blocks", "out"])
 
 
 def moved_bytes(case: Case) -> int:
-    return 2 * case.dims["k"] * (k3.HIDDEN + case.dims["rows"]) + k3.residual_bytes(case.dims)
+    return 2 * case.dims["k"] * (HIDDEN + case.dims["rows"]) + residual.moved_bytes(case.dims)
 
 
 def generate(case: Case, rng: torch.Generator) -> Values:
     rows, k = case.dims["rows"], case.dims["k"]
     return {
-        "x": k3.activations((case.ranks, rows, k), case.family, rng),
-        "weight": lambda: k3.weights((case.ranks, k3.HIDDEN, k), rng, case.ranks * k),
-        **k3.residual_values(rows, case.family, rng),
+        "x": inputs.activations((case.ranks, rows, k), case.family, rng),
+        "weight": lambda: inputs.weights((case.ranks, HIDDEN, k), rng, case.ranks * k),
+        **residual.values(rows, case.family, rng),
     }
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
-    parts = k3.rounded(k3.linear(tensors["x"].to(dtype), tensors["weight"]))
-    return k3.residual_writes(case.dims, tensors, parts.sum(0))
+    parts = maths.rounded(maths.linear(tensors["x"].to(dtype), tensors["weight"]))
+    return residual.writes(case.dims, tensors, parts.sum(0))

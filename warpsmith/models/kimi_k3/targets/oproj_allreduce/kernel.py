@@ -15,9 +15,9 @@ from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32, Int64, const_expr
 from cutlass.cute import Pointer
 
-from warpsmith.models.kimi_k3.targets.attn_res import kernel as residual
 from warpsmith.kernels.hardware_ops import Box, matrix_box, receive, send
 from warpsmith.kernels.helpers import fast_exp, fused_dot, load, store, tree_sum
+from warpsmith.models.kimi_k3.targets.attn_res import kernel as residual
 from warpsmith.models.kimi_k3.targets.projection import kernel as gemm
 
 HIDDEN, MAX_ROWS, SAVED_BLOCKS, VECTOR = 7168, 64, 8, 8

@@ -14,14 +14,30 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Write, k3
+from warpsmith.contracts import Buffer, Case, Domain, Write
 from warpsmith.contracts.spec import Tensors, Values
+from warpsmith.models.kimi_k3 import inputs, maths
+from warpsmith.models.kimi_k3.shapes import (
+    HEADS,
+    HIDDEN,
+    Q_RANK,
+    QUERY,
+    VOCABULARY,
+    kda_projection_width,
+    mla_projection_width,
+)
 
 SHAPES = {
-    "kda-tp8": (6288, 7168), "kda-tp16": (3216, 7168), "mla-tp8": (3648, 7168), "mla-tp16": (2880, 7168),
-    "dense-up-tp8": (8448, 7168), "dense-down-tp16": (7168, 2112), "head-tp16": (10240, 7168),
-    "q_b-tp16": (1152, 1536), "shared-down-tp16": (7168, 384),
-}  # fmt: skip
+    "kda-tp8": (kda_projection_width(HEADS // 8), HIDDEN),
+    "kda-tp16": (kda_projection_width(HEADS // 16), HIDDEN),
+    "mla-tp8": (mla_projection_width(HEADS // 8), HIDDEN),
+    "mla-tp16": (mla_projection_width(HEADS // 16), HIDDEN),
+    "dense-up-tp8": (8448, HIDDEN),
+    "dense-down-tp16": (HIDDEN, 2112),
+    "head-tp16": (VOCABULARY // 16, HIDDEN),
+    "q_b-tp16": (QUERY * HEADS // 16, Q_RANK),
+    "shared-down-tp16": (HIDDEN, 384),
+}
 
 
 def make_case(shape: str, rows: int, family: str = "normal", **options: int) -> Case:
@@ -45,7 +61,7 @@ def hidden_case(rng: random.Random, rows: range) -> Case:
 
 
 def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
-    name, families = "{n}x{k}-{rows}".format(**dims), k3.FAMILIES[1:] if dims["rows"] < 4 else ["mixed"]
+    name, families = "{n}x{k}-{rows}".format(**dims), inputs.FAMILIES[1:] if dims["rows"] < 4 else ["mixed"]
     return [Case(name, dims, timed=True), *(Case(f"{name}-{family}", dims, family=family) for family in families)]
 
 
@@ -65,8 +81,8 @@ def moved_bytes(case: Case) -> int:
 
 def generate(case: Case, rng: torch.Generator) -> Values:
     x, weight, _ = buffers(case)
-    return {"x": k3.activations(x.shape, case.family, rng), "weight": lambda: k3.weights(weight.shape, rng)}
+    return {"x": inputs.activations(x.shape, case.family, rng), "weight": lambda: inputs.weights(weight.shape, rng)}
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
-    return [Write("out", k3.linear(tensors["x"].to(dtype), tensors["weight"]))]
+    return [Write("out", maths.linear(tensors["x"].to(dtype), tensors["weight"]))]

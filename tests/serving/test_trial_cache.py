@@ -5,7 +5,7 @@ from types import SimpleNamespace as Module
 import pytest
 import torch
 
-from warpsmith.models.kimi_k3.deployment import Step
+from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.models.kimi_k3.vllm import mla
 
 
@@ -18,6 +18,6 @@ def test_its_entries_are_as_large_as_the_layers_own():
         _k_scale_float=0.25,
     )
     layer = Module(self_attn=attention, input_layernorm=Module(weight=torch.full((7168,), 0.5).bfloat16()))
-    stored = mla.Twin(layer, Step(1), max_context=128).cache.float() * 0.25
+    stored = mla.TrialCache(layer, DecodeStep(1), max_context=128).cache.float() * 0.25
     sizes = [float(part.square().mean().sqrt()) for part in stored.split(512, -1)]
     assert sizes == pytest.approx([0.05, 0.5], rel=0.05)

@@ -1,22 +1,22 @@
-"""The switchboard: which choices are on, and the one place where our kernels are launched."""
+"""Which choices are on, and the one place where our kernels are launched."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import torch
 
 from warpsmith.bundle.format import Bundle
-from warpsmith.models.kimi_k3.deployment import ATTN_RES, LAYERS, Dims, Step, choice_name
-from warpsmith.export.runtime.manifest import Export
 from warpsmith.export.runtime import card
+from warpsmith.export.runtime.deployment import DecodeStep, Dims, ModelDeployment
+from warpsmith.export.runtime.manifest import Export
 from warpsmith.export.runtime.requirements import Settings
 
 Scratch = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """One variant with its arguments, by the names in its contract."""
 
     target: str
@@ -29,31 +29,31 @@ class Call(NamedTuple):
         return _variant(self.target, self.dims)
 
 
-class Board:
-    def __init__(self, export: Export, settings: Settings) -> None:
+class Dispatcher(Generic[ModelDeployment]):
+    def __init__(self, export: Export, deployment: ModelDeployment, settings: Settings) -> None:
         self.export, self.settings, self.card = export, settings, card.Card()
-        self.deployment, self.seams = export.manifest.deployment, export.manifest.seams()
+        self.deployment, self.seams = deployment, deployment.seams_of(export.manifest.targets())
         self.active: set[str] = set()
-        self.step: Step | None = None
+        self.step: DecodeStep | None = None
         """The step that the layer seams are in, if it is one that we may take."""
         self.launches: Counter[str] = Counter()
         """By choice. A graph counts when it is captured, and not when it is replayed."""
         self._bundles: dict[tuple[object, ...], Bundle] = {}
         self._triggers_early: set[tuple[object, ...]] = set()
-        self._scratch: dict[Step, dict[object, dict[str, torch.Tensor]]] = {}
+        self._scratch: dict[DecodeStep, dict[object, dict[str, torch.Tensor]]] = {}
 
-    def load(self, seam: str, step: Step) -> None:
+    def load(self, seam: str, step: DecodeStep) -> None:
         """Loads the variants of one choice. It must come before any graph capture."""
         for variant in self.export.manifest.variants:
             wanted = variant.dims["rows"] == step.rows and variant.dims.get("tokens", step.tokens) == step.tokens
-            if wanted and (variant.target != ATTN_RES if seam == LAYERS else variant.target == seam):
+            if wanted and self.deployment.launches(seam, variant.target):
                 self.card.load(bundle := self.export.bundle(variant))
                 self._bundles[key := _variant(variant.target, variant.dims)] = bundle
                 if variant.triggers_early:
                     self._triggers_early.add(key)
 
-    def uses(self, seam: str, step: Step | None) -> bool:
-        return step is not None and choice_name(seam, step) in self.active
+    def uses(self, seam: str, step: DecodeStep | None) -> bool:
+        return step is not None and self.deployment.choice_name(seam, step) in self.active
 
     def switch_off(self) -> None:
         self.active, self.step = set(), None
@@ -61,11 +61,11 @@ class Board:
     def has(self, target: str, dims: Dims) -> bool:
         return _variant(target, dims) in self._bundles
 
-    def fits(self, call: Call) -> bool:
+    def fits(self, call: KernelCall) -> bool:
         """Whether it was exported, and the tensors are laid out as the contract says."""
         return call.variant in self._bundles and all(map(_aligned, call.tensors.values()))
 
-    def launch(self, seam: str, step: Step, call: Call, *, before_ours: bool = False) -> bool:
+    def launch(self, seam: str, step: DecodeStep, call: KernelCall, *, before_ours: bool = False) -> bool:
         """False, having done nothing, if it does not fit. `before_ours` promises that one of our kernels is next."""
         if not self.fits(call):
             return False
@@ -74,10 +74,12 @@ class Board:
             # Some of vLLM's kernels read, before their wait, what was written two launches back.
             bundle = replace(bundle, launches=(*bundle.launches[:-1], replace(bundle.launches[-1], pdl=False)))
         self.card.launch(bundle, call.tensors, call.scalars)
-        self.launches[choice_name(seam, step)] += 1
+        self.launches[self.deployment.choice_name(seam, step)] += 1
         return True
 
-    def scratch(self, step: Step, owner: object, wanted: Scratch, device: torch.device) -> dict[str, torch.Tensor]:
+    def scratch(
+        self, step: DecodeStep, owner: object, wanted: Scratch, device: torch.device
+    ) -> dict[str, torch.Tensor]:
         """Zeros at first, then kept. Each variant owns its own, since the gates never gave it another's leavings."""
         known = self._scratch.setdefault(step, {})
         if owner not in known:

@@ -1,4 +1,4 @@
-"""`optimize k3`: one run for each target of a decode step, within one budget."""
+"""`optimize MODEL`: one run for each target of its decode step, within one budget."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from warpsmith.evaluators import decode_step
 from warpsmith.evaluators.decode_step import Share
 from warpsmith.evaluators.evaluator import Options
 from warpsmith.files import read_text, write_atomically
+from warpsmith.targets.model import Model
 from warpsmith.targets.target import Target, find_target
 
 RANKING = "ranking.json"
@@ -24,13 +25,20 @@ _SHARES = pydantic.TypeAdapter(list[Share])
 
 
 def optimize_step(
-    folder: Path, options: Options, limits: Limits, as_json: bool, run: Callable[[Target, Path, Limits], Outcome]
+    model: Model,
+    folder: Path,
+    options: Options,
+    limits: Limits,
+    as_json: bool,
+    run: Callable[[Target, Path, Limits], Outcome],
 ) -> Outcome:
     """Each target in turn gets the part of the remaining budget that it has of the remaining saving."""
+    if not model.step:
+        raise InputError(f"{model.title} does not describe its decode step; name one of its targets")
     with Terminal(as_json) as terminal:
-        shares = _ranking(folder, options, terminal)
+        shares = _ranking(model, folder, options, terminal)
     rows = [[each.target, *(f"{us:.0f}" for us in (each.us, each.floor_us, each.saving_us))] for each in shares]
-    title = f"One decode step at {decode_step.STEP}, in us estimated on {options.gpu.name}"
+    title = f"One decode step at {model.step_setting}, in us estimated on {options.gpu.name}"
     terminal.table(title, ["target", "time", "floor", "could save"], rows)
     left, runs, worst = asdict(limits), [], 0
     for index, share in enumerate(shares):
@@ -52,16 +60,16 @@ def optimize_step(
     return {"run_dir": str(folder.resolve()), "ranking": ranking, "runs": runs}, worst
 
 
-def _ranking(folder: Path, options: Options, terminal: Terminal) -> list[Share]:
+def _ranking(model: Model, folder: Path, options: Options, terminal: Terminal) -> list[Share]:
     """It is stored, so that a resumed job shares out its budget in the same way."""
     if (folder / RANKING).exists():
         try:
             return _SHARES.validate_json(read_text(folder / RANKING))
         except pydantic.ValidationError:
             raise InputError(f"{folder / RANKING} is damaged; remove it, and it is made again") from None
-    names = {Path(calls.target).name for calls in decode_step.CALLS}
+    names = {Path(entry.target).name for entry in model.step}
     if folder.exists() and (not folder.is_dir() or any(each.name not in names for each in folder.iterdir())):
-        raise InputError(f"{folder} is not empty, and is not the folder of an `optimize k3`")
-    shares = decode_step.ranked(decode_step.CALLS, options, terminal.status)
+        raise InputError(f"{folder} is not empty, and is not the folder of an `optimize {model.name}`")
+    shares = decode_step.ranked(model.step, options, terminal.status)
     write_atomically(folder / RANKING, _SHARES.dump_json(shares, indent=1))
     return shares

@@ -1,0 +1,29 @@
+"""The pieces of Kimi K3's arithmetic that several contracts need.
+
+In float64 they give the truth. In float32 they round where a faithful kernel may.
+"""
+
+import torch
+
+from warpsmith.models.kimi_k3.shapes import EPS
+
+ROUNDING_RMS = 0.00166  # of the relative error of rounding to BF16
+
+
+def rounded(x: torch.Tensor) -> torch.Tensor:
+    """To BF16, in the faithful version alone."""
+    return x if x.dtype == torch.float64 else x.bfloat16().to(x.dtype)
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight.to(x.dtype)
+
+
+def situ(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """x weight^T in x's type, widening a slice of the weight at a time."""
+    rows = weight.shape[-2] if x.is_cuda else max(1, (1 << 21) // weight[..., 0, :].numel())
+    return torch.cat([x @ part.to(x.dtype).mT for part in weight.split(rows, -2)], -1)
