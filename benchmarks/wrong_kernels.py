@@ -29,7 +29,9 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.requests import compile_request
 from warpsmith.files import digest
 from warpsmith.hardware import GPUS
-from warpsmith.targets.candidate import KERNEL, Candidate, dims_key
+from warpsmith.models.kimi_k3.model import MODEL
+from warpsmith.targets.candidate import Candidate, dims_key
+from warpsmith.targets.library import Library
 from warpsmith.targets.target import find_target
 
 SEED, FIRST_SHAPES = 0, 2
@@ -63,9 +65,9 @@ def mutants_of(evaluator: Evaluator, count: int, seed: int = SEED, cases: Sequen
         with Evaluator(find_target(step), evaluator.options) as inner:
             found = mutants_of(inner, count, seed, inner.contract.cases[:1])
         shapes = {dims_key(case.dims) for case in contract.cases}
+        module = f"{MODEL.package}.targets.{step}.kernel"
         return [
-            Mutant(each.mistake, replace(own, modules={f"{step}/{KERNEL}": each.mistake.source}), shapes)
-            for each in found
+            Mutant(each.mistake, replace(own, library=Library({module: each.mistake.source})), shapes) for each in found
         ]
     by_shape = {dims_key(case.dims): case for case in cases or contract.cases}
     types = {shape: _types(evaluator, own, case) for shape, case in by_shape.items()}

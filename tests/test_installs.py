@@ -46,7 +46,7 @@ def test_packages_that_are_found_only_through_the_environment(tmp_path, variable
 def test_a_half_installed_vllm_is_no_baseline(tmp_path, monkeypatch):
     (python := tmp_path / ".venv-vllm/bin/python").parent.mkdir(parents=True)
     python.symlink_to(sys._base_executable)
-    monkeypatch.setattr(upstream, "__file__", str(tmp_path / "warpsmith/upstream/upstream.py"))
+    monkeypatch.setattr(upstream, "__file__", str(tmp_path / "warpsmith/targets/upstream.py"))
     monkeypatch.delenv(upstream.VARIABLE)
     assert upstream.vllm_python() is None
     monkeypatch.setenv(upstream.VARIABLE, str(python))

@@ -12,7 +12,7 @@ from warpsmith.models.kimi_k3.config import ModelShape
 from warpsmith.serving.ab.scrape import parse_scrape
 from warpsmith.serving.ab.traffic import read_prompts, read_trace
 from warpsmith.targets.space import parse_space
-from warpsmith.targets.target import BUILT_IN
+from warpsmith.targets.target import find_target
 from warpsmith.targets.tuned import checked
 
 LINEAR = {"num_heads": 8, "head_dim": 128, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
@@ -22,7 +22,7 @@ SPACE = parse_space(
     "parameters = {warps = {values = [2, 4], default = 2}, early = {values = [false, true], default = false}}", "", []
 )
 FILES = {
-    "space.toml": (lambda path: parse_space(read_text(path), "", []), read_text(BUILT_IN / "attn_res/space.toml")),
+    "space.toml": (lambda path: parse_space(read_text(path), "", []), find_target("attn_res").candidate().space),
     "tuned.json": (
         lambda path: repr(checked(read_text(path), str(path), SPACE)),
         '{\n"gb300": {\n"2-8": {"config": {\n"warps": 4, "early": true}}}}',

@@ -1,22 +1,26 @@
 """`optimize k3`, with a decode step made of two small targets."""
 
+from dataclasses import replace
+
 import pytest
 from support import RANK_SUM, ROW_NORM, cli
 from support.fake_llm import ScriptedServer, call
 
-from warpsmith.evaluators import decode_step
+from warpsmith.models.kimi_k3.model import MODEL
+from warpsmith.targets import registry
+from warpsmith.targets.model import StepEntry
 from warpsmith.targets.target import find_target
 
 
 def test_the_step_is_made_of_timed_cases():
-    for calls in decode_step.CALLS:
+    for calls in MODEL.step:
         assert [case.timed for case in find_target(calls.target).contract.cases if case.name == calls.case] == [True]
 
 
 @pytest.fixture
 def _small_step(monkeypatch):
-    calls = [decode_step.Calls(str(RANK_SUM), "tp2", 1), decode_step.Calls(str(ROW_NORM), "4-normal", 5)]
-    monkeypatch.setattr(decode_step, "CALLS", calls)
+    calls = [StepEntry(str(RANK_SUM), "tp2", 1), StepEntry(str(ROW_NORM), "4-normal", 5)]
+    monkeypatch.setitem(registry.models(), "k3", replace(MODEL, step=calls))
 
 
 @pytest.mark.usefixtures("_small_step")

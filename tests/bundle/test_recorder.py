@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from warpsmith.bundle.compiler import Compiler, Limits, Request
+from warpsmith.bundle.compiler import Compiler, Installation, Limits, Request
 from warpsmith.errors import CandidateError
 
 SOURCE = """
@@ -28,7 +28,7 @@ def launch(y, x, stride, cfg: cutlass.Constexpr, stream):
 
 @pytest.fixture(scope="module")
 def build():
-    compiler = Compiler((), Limits())
+    compiler = Compiler(Installation(), Limits())
     buffers = {"x": "float32", "y": "float32"}
     yield lambda source: compiler.compile(Request(source, "sm_103a", buffers, ["stride"], {"rows": 4}))
     compiler.close()

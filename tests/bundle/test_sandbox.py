@@ -9,14 +9,14 @@ import pytest
 from support import ROW_NORM
 
 from warpsmith.bundle import sandbox
-from warpsmith.bundle.compiler import Compiler, Limits, Request
+from warpsmith.bundle.compiler import Compiler, Installation, Limits, Request
 from warpsmith.errors import CandidateError, InputError
-from warpsmith.targets.target import BUILT_IN
+from warpsmith.targets.target import find_target
 
 
 @pytest.fixture(scope="module")
 def compiler():
-    opened = Compiler((), Limits(memory_bytes=1 << 30))
+    opened = Compiler(Installation(), Limits(memory_bytes=1 << 30))
     yield opened
     opened.close()
 
@@ -38,7 +38,7 @@ def outcome(compiler, source):
         "os.remove({file!r})",
         "os.symlink({file!r}, 'link')",
         "os.listdir(os.path.dirname({file!r}))",
-        f"open({str(BUILT_IN / 'kda_decode' / 'contract.py')!r})",
+        f"open({str(find_target('kda_decode').folder / 'contract.py')!r})",
         f"open({str(ROW_NORM / 'contract.py')!r})",
         "open('/proc/{pid}/environ')",
         "os.kill({pid}, 0)",
@@ -89,7 +89,7 @@ def test_runaway_python_gets_a_message_and_the_server_lives(compiler, source, me
 
 
 def test_endless_python_is_stopped_and_the_server_lives():
-    with contextlib.closing(Compiler((), Limits(seconds=3))) as hasty:
+    with contextlib.closing(Compiler(Installation(), Limits(seconds=3))) as hasty:
         for source in ("while True: pass", "import time; os.closerange(3, 99); time.sleep(60)"):
             assert "did not finish in 3 s" in outcome(hasty, source)
             assert "allowed" in outcome(hasty, "")
@@ -97,7 +97,7 @@ def test_endless_python_is_stopped_and_the_server_lives():
 
 def test_a_dead_server_is_replaced():
     before = set(psutil.Process().children())
-    compiler = Compiler((), Limits())
+    compiler = Compiler(Installation(), Limits())
     outcome(compiler, "")
     [server] = set(psutil.Process().children()) - before
     server.kill()
@@ -109,7 +109,7 @@ def test_a_dead_server_is_replaced():
 def test_without_a_sandbox_it_takes_a_flag(monkeypatch, tmp_path):
     monkeypatch.setattr(sandbox, "missing_support", lambda: "the kernel offers no Landlock")
     with pytest.raises(InputError, match=r"no Landlock.*--allow-unsandboxed"):
-        Compiler((), Limits())
-    compiler = Compiler((), Limits(), allow_unsandboxed=True)
+        Compiler(Installation(), Limits())
+    compiler = Compiler(Installation(), Limits(), allow_unsandboxed=True)
     assert "allowed" in outcome(compiler, f"os.listdir({str(tmp_path)!r})")
     compiler.close()

@@ -75,7 +75,7 @@ def test_mla_passes_wherever_its_allowed_roundings_fall(family, monkeypatch):
         tensors = {name: value() if callable(value) else value for name, value in values.items()}
         exact, faithful = (mla.reference(case, tensors, dtype)[1] for dtype in (torch.float64, torch.float32))
         with monkeypatch.context() as patch:
-            patch.setattr(k3, "rounded", lambda x: plain(1.37 * x) / 1.37)
+            patch.setattr(maths, "rounded", lambda x: plain(1.37 * x) / 1.37)
             got = mla.reference(case, tensors, torch.float32)[1].value
         assert compare(got.bfloat16(), exact, faithful).problem is None
         got[0, 0] *= 1.25

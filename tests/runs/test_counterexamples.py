@@ -110,7 +110,7 @@ def test_a_run_of_a_built_in_target_goes_on_under_todays_contract(tmp_path, monk
     monkeypatch.setattr(Evaluator, "cases", lambda self, *_: self.contract.cases[:1])
     with monkeypatch.context() as earlier:
         earlier.setattr(evaluator_module, "GATES_VERSION", 1)
-        earlier.setattr(type(target), "has_built_in_contract", True)
+        earlier.setattr(type(target), "model", target.model)
         with Evaluator(find_target(str(old)), Options(GPUS["gb300"])) as weak, shop_in(tmp_path / "run", weak) as shop:
             assert shop.submit(wrong, None, "start", "", full=True) is shop.run.best
     cli("review", tmp_path / "run", "--approve", "c0")

@@ -8,6 +8,7 @@ from support.serving import flag, launch_line, result, starts
 from warpsmith.errors import InputError
 from warpsmith.evaluators.evaluator import Options
 from warpsmith.hardware import GPUS
+from warpsmith.models.kimi_k3.deployment import Deployment
 from warpsmith.search_spaces.drafts import Goal, best_of, search
 from warpsmith.serving.draft import acceptance
 from warpsmith.serving.draft.kernel_times import KernelSteps
@@ -153,7 +154,7 @@ def test_it_says_when_no_speculation_is_best(measured):
 
 def test_the_evaluator_gives_steps_and_tiles_and_the_export_takes_them(tmp_path):
     said = []
-    steps = KernelSteps(Options(GPUS["gb300"]), 16, 1024, Drafter(0.01), said.append, {}, ["kda_decode"])
+    steps = KernelSteps(Deployment, Options(GPUS["gb300"]), 16, 1024, Drafter(0.01), said.append, {}, ["kda_decode"])
     goal = Goal({1: 1}, max_drafts=3)
     choices, tiles = steps.choose(goal, RATES, tmp_path / "studies.log", tile_trials=2)
     best = best_of(choices)

@@ -51,7 +51,7 @@ def serve(preloaded: list[str], roots: list[str], hidden: list[str]) -> None:
         if error := job.build(request, Path(folder)).get("error"):
             sys.exit(f"the CuTe compiler does not work here: {error}")
     _installed_elsewhere()
-    closed = {Path(folder).resolve() for folder in (Path(__file__).parents[1], *hidden)}
+    closed = {Path(folder).resolve() for folder in (str(Path(__file__).parents[1]), *hidden)}
     gc.freeze()  # or each child's collector would walk, and so copy, the whole heap
     for line in sys.stdin:
         try:

@@ -97,7 +97,7 @@ def write_wheel(folder: Path, model: Model, manifest: Manifest, files: Mapping[s
 class _UndatedWheel(WheelFile):
     """Equal contents give equal bytes."""
 
-    def writestr(self, path: str, data: bytes | str) -> None:  # type: ignore[override]
+    def writestr(self, path: str, data: bytes | str) -> None:
         member = zipfile.ZipInfo(path)
         member.external_attr = 0o100644 << 16
         super().writestr(member, data, zipfile.ZIP_DEFLATED)

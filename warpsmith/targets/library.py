@@ -67,8 +67,9 @@ class Library:
 
     def imported_by_contract(self, source: str) -> dict[str, str]:
         def find(name: str) -> str | None:
-            file = installed_host_code().get(name)
-            return self.host[name] if name in self.host else file and read_text(file)
+            if name in self.host:
+                return self.host[name]
+            return read_text(file) if (file := installed_host_code().get(name)) else None
 
         return imported_by(source, find)
 

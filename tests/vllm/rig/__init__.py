@@ -12,7 +12,7 @@ def register():
     from rig import stand_ins  # noqa: F401
 
     if importlib.util.find_spec("warpsmith_vllm") and not os.environ.get("RIG_REAL_CARD"):
-        from warpsmith_vllm.serving.plugin import card
+        from warpsmith_vllm.export.runtime import card
 
         from rig.emulated_card import EmulatedCard
 

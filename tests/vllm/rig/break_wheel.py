@@ -21,4 +21,4 @@ with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
         if variant.target == target.name:
             files[variant.bundle] = evaluator.bundle(wrong, target.contract.cases_for(variant.dims, 0)[0]).to_bytes()
             manifest.files[variant.bundle] = hashlib.sha256(files[variant.bundle]).hexdigest()
-write_wheel(Path(sys.argv[2]), manifest, files)
+write_wheel(Path(sys.argv[2]), target.model, manifest, files)

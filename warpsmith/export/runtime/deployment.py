@@ -62,7 +62,7 @@ class Deployment(DeploymentRecord, frozen=True):
     @classmethod
     def config_class(cls) -> type[ModelConfig]:
         annotation = cls.model_fields["model"].annotation
-        assert annotation and issubclass(annotation, ModelConfig)
+        assert isinstance(annotation, type) and issubclass(annotation, ModelConfig)
         return annotation
 
     @abstractmethod
@@ -108,7 +108,7 @@ class Deployment(DeploymentRecord, frozen=True):
         return {}
 
 
-ModelDeployment = TypeVar("ModelDeployment", bound=Deployment)
+ModelDeployment = TypeVar("ModelDeployment", bound=Deployment, covariant=True)
 
 
 def default_rows(drafts: int, arch: str) -> tuple[int, ...]:

@@ -8,7 +8,8 @@ from support.runs import make_run
 
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
-from warpsmith.targets.target import BUILT_IN, HELPERS
+from warpsmith.runs import store
+from warpsmith.targets.library import device_library
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def statuses(*arguments, status=0):
 def test_faster_and_slower(commit, target_folder, tmp_path):
     commit(target_folder / "kernel.py", *FASTER)
     assert statuses("HEAD~1", "HEAD:row_norm")["4-normal"] == "faster"
-    assert statuses("HEAD", ".")["4-normal"] == "same"
+    assert statuses("HEAD", ".", "--all")["4-normal"] == "same"
     reports = ["--markdown", tmp_path / "report.md", "--junit", tmp_path / "junit.xml"]
     assert statuses("HEAD", "HEAD~1", *reports, status=1)["4-normal"] == "slower"
     assert "# REGRESSION" in (text := (tmp_path / "report.md").read_text()) and "estimated on gb300" in text
@@ -57,22 +58,54 @@ def test_a_failed_gate_and_a_dropped_case(commit, target_folder):
 
 def test_a_revision_is_compiled_with_its_own_helpers(commit, target_folder):
     (helpers := target_folder.parent / "warpsmith/kernels/helpers.py").parent.mkdir(parents=True)
-    shutil.copy(HELPERS, helpers)
+    shutil.copy(device_library()["warpsmith.kernels.helpers"], helpers)
     commit(helpers, "threads_in_group=lanes", "threads_in_group=lanes // 2")
     assert set(statuses("HEAD~1", "HEAD", status=1).values()) == {"failed"}
 
 
-def test_a_revision_is_compiled_with_its_own_version_of_an_imported_kernel(commit, target_folder):
-    (imported := target_folder.parent / "warpsmith/kernels/projection/kernel.py").parent.mkdir(parents=True)
-    shutil.copy(BUILT_IN / "projection/kernel.py", imported)
-    commit(
-        target_folder / "kernel.py",
-        "\nfrom warp",
-        "\nfrom warpsmith.models.kimi_k3.targets.moe_tail.kernel import gemm\nfrom warp",
-    )
-    commit(target_folder / "kernel.py", "0.5 * cute", "32 / gemm.SLAB * cute")
+@pytest.mark.parametrize("module", ["kernels.projection.kernel", "models.kimi_k3.device.sizes"])
+def test_a_revision_is_compiled_with_its_own_version_of_what_it_imports(commit, target_folder, module):
+    (imported := target_folder.parent / f"warpsmith/{module.replace('.', '/')}.py").parent.mkdir(parents=True)
+    imported.write_text("SLAB = 64\n")
+    commit(target_folder / "kernel.py", "\nfrom warp", f"\nfrom warpsmith.{module} import SLAB\nfrom warp")
+    commit(target_folder / "kernel.py", "0.5 * cute", "32 / SLAB * cute")
     commit(imported, "SLAB = 64", "SLAB = 32")
     assert statuses("HEAD", "HEAD~1")["4-normal"] == "added"  # only the older one passes
+
+
+def test_equal_sources_are_neither_compiled_nor_judged(commit, tmp_path, monkeypatch):
+    monkeypatch.setattr(Evaluator, "bundle", lambda *_: pytest.fail("it compiled"))
+    result, shown = cli("regress", "HEAD", "HEAD", "--estimate", "--junit", tmp_path / "junit.xml")
+    assert [row["status"] for row in result["cases"]] == ["unchanged"] * 5 and "5 cases" in shown
+    assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//skipped")) == 5
+    assert set(statuses("built-in", "built-in").values()) == {"unchanged"}
+
+
+def test_only_what_differs_in_code_contract_or_gates_is_judged(commit, target_folder):
+    def judged():
+        return {case for case, status in statuses("HEAD~1", "HEAD", "--seed", 1).items() if status != "unchanged"}
+
+    commit(target_folder / "kernel.py", "import cutlass\n", "# Lines move, and the PTX stays.\nimport cutlass\n")
+    assert not judged()
+    (tuned := target_folder / "tuned.json").write_text('{"gb300": {"9-16": {"config": {"warps": 4}}}}')
+    commit()
+    assert not judged(), "no case has that many rows"
+    commit(target_folder / "contract.py", "def cases():\n    return [", "def cases():\n    return [make_case(9), ")
+    assert {"4-normal", "9-normal"} <= judged()
+    commit(tuned, '"warps": 4', '"warps": 8')
+    assert "9-normal" in (cases := judged()) and "4-normal" not in cases
+    (gates := target_folder.parent / "warpsmith/evaluators/gates.py").parent.mkdir(parents=True)
+    gates.write_text("BOUND = 1\n")
+    commit()
+    commit(gates, "1", "2")
+    assert {"4-normal", "9-normal"} <= judged()
+
+
+def test_a_run_that_passed_weaker_gates_is_judged_again(evaluator, tmp_path, monkeypatch):
+    run = make_run(tmp_path / "run", evaluator, row_norm(), [])
+    assert set(statuses(run, run).values()) == {"unchanged"}
+    monkeypatch.setattr(store, "GATES_VERSION", store.GATES_VERSION + 1)
+    assert "unchanged" not in statuses(run, run).values()
 
 
 def test_unlike_times_are_refused_and_measured_ones_compared(evaluator, target_folder, tmp_path, monkeypatch):

@@ -123,16 +123,19 @@ def test_bad_input(export, model, tmp_path):
 
 
 def test_a_coupled_kernel_brings_the_other_steps_and_needs_k3s_sizes(export):
-    chosen = selection.completed(selection.built_in(["moe_experts"]))
+    deployment = Deployment(gpu="gb300", arch="sm_103a", tp=8, drafts=0, rows=(8,), model=K3Config())
+    chosen = selection.completed(selection.built_in(["moe_experts"]), deployment)
     assert sorted(each.target for each in chosen) == sorted(LAYER_STEPS)
-    assert [each.target for each in selection.completed(selection.built_in(["projection"]))] == ["projection"]
+    assert [each.target for each in selection.completed(selection.built_in(["projection"]), deployment)] == [
+        "projection"
+    ]
     assert "moe_experts: num_experts is None, not 896" in export("--target", "moe_experts", status=2)
 
 
 @pytest.mark.parametrize("tp", [8, 16])
 def test_the_layers_call_what_the_contracts_describe(tp):
     deployment = Deployment(gpu="gb300", arch="sm_103a", tp=tp, drafts=7, rows=(8,), model=K3Config())
-    assert selection.default_targets(deployment) == ["attn_res", *LAYER_STEPS]
+    assert deployment.fitting_targets() == (["attn_res", *LAYER_STEPS], "")
     counts = [len(deployment.variants(name)) for name in (*LAYER_STEPS, *WHOLE_LAYERS)]
     assert counts == [2, 2, 2, 16, 1, 1, 15, 30, 30]
     contracts = {name: find_target(name).contract for name in (*LAYER_STEPS, *WHOLE_LAYERS)}

@@ -1,0 +1,2 @@
+def gated(x, weight):
+    return x * weight

@@ -1,0 +1,1 @@
+HIDDEN, LAYERS = 256, 2
