@@ -2,7 +2,9 @@
 
 import ast
 import builtins
+import gc
 import sys
+import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
@@ -13,6 +15,17 @@ from warpsmith.files import digest, read_text, write_atomically
 
 Sources = Mapping[str, str]
 """By module name."""
+_PARSING = threading.Lock()
+
+
+def parse(source: str) -> ast.Module:
+    """`ast.parse` for any thread. In Python 3.11 it fails if a garbage collection lets a second thread parse."""
+    with _PARSING:
+        gc.disable()
+        try:
+            return ast.parse(source)
+        finally:
+            gc.enable()
 
 
 def path_of(module: str) -> str:
@@ -51,7 +64,7 @@ def imported_by(source: str, find: Callable[[str], str | None]) -> dict[str, str
 def _named_in(source: str) -> tuple[str, ...]:
     """`from a import b` names both a and a.b, as either may be the module. Bad source is the compiler's to refuse."""
     try:
-        nodes = list(ast.walk(ast.parse(source)))
+        nodes = list(ast.walk(parse(source)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return ()
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]

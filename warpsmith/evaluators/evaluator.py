@@ -16,6 +16,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
+from warpsmith import sources
 from warpsmith.bundle.compiler import Limits, Request
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.contracts import search
@@ -169,7 +170,7 @@ class Evaluator:
         """Drawn afresh for each new kernel, then kept. Other comments or another layout make no new kernel."""
         code = candidate.kernel
         with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-            code = ast.dump(ast.parse(code))
+            code = ast.dump(sources.parse(code))
         key = digest("seed", self.contract.source, code)
         if fixed := os.environ.get("WARPSMITH_SEED"):
             return int(digest(key, fixed)[:8], 16)
