@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support import BARRIER, ROW_NORM, cli, command, row_norm
 
-from warpsmith.files import held
+from warpsmith.locks import held
 from warpsmith.runs.store import Run
 
 ESTIMATED = ("--estimate", "--gpu", "gb300")

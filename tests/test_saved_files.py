@@ -53,9 +53,15 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_marks_line_ends_and_blank_lines(read, name, encoding):
-    assert read(name, "\n", "\r\n\r\n", encoding) == read(name)
+def test_marks_line_ends_and_blank_lines(read, name):
+    assert read(name, "\n", "\r\n\r\n", "utf-8-sig") == read(name)
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])  # only the first has a byte-order mark
+def test_utf_16_is_refused_with_the_remedy(read, name, encoding):
+    with pytest.raises(InputError, match=re.escape(f"{name}:1: not UTF-8 text; save the file as UTF-8")):
+        read(name, encoding=encoding)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +96,7 @@ def test_other_spellings(read, change):
         (("prices.toml", "input = 3", "input =\xa03"), r"(at line 9, column 8): 'input =\xa03.00'"),
         (("prompts.jsonl", '"user"', '"usr"'), "prompts.jsonl:2: unknown role 'usr'; did you mean 'user'"),
         (("prompts.txt", "", "", "latin-1"), "prompts.txt:1: not UTF-8"),
+        (("prompts.txt", "Café?\nTea", "Tea?\nCafé", "latin-1"), "prompts.txt:2: not UTF-8"),
         (("trace.jsonl", "300", "300.5"), "trace.jsonl:1: turns.output_tokens: Input should be a valid integer"),
         (("config.json", "-5.0", "NaN"), "config.json: gate_lower_bound is nan (line 10)"),
     ],

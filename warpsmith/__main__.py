@@ -4,7 +4,7 @@ from warpsmith.errors import NEEDS_LINUX
 
 
 def main() -> None:
-    if sys.platform == "win32":  # the commands cannot even be imported: every one of them locks files with fcntl
+    if sys.platform == "win32":  # the commands cannot even be imported: they use POSIX signals
         print(f"error: {NEEDS_LINUX}", file=sys.stderr)
         sys.exit(2)
     try:

@@ -1,7 +1,6 @@
 """Reading the files that people write, and writing ours so that a kill leaves none half done."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -13,16 +12,20 @@ from warpsmith.errors import InputError
 
 
 def read_text(path: Path) -> str:
-    """The file's text with plain newlines, whatever byte-order mark it was saved with."""
+    """A UTF-8 file's text, with plain newlines and no byte-order mark."""
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise _not_utf8(path, lines_before=error.object.count(b"\n", 0, error.start)) from error
+    if "\0" in text:  # UTF-16 with no byte-order mark decodes, with a NUL beside each letter
+        raise _not_utf8(path, lines_before=text.count("\n", 0, text.index("\0")))
+    return text
+
+
+def _not_utf8(path: Path, lines_before: int) -> InputError:
+    return InputError(f"{path}:{lines_before + 1}: not UTF-8 text; save the file as UTF-8")
 
 
 def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
@@ -64,22 +67,6 @@ def require_writable(path: Path) -> None:
         raise InputError(f"{nearest} is a file, and a folder is needed")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"cannot write to {nearest}: it is read-only")
-
-
-@contextlib.contextmanager
-def held(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other commands out of it."""
-    require_writable(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another warpsmith command is using {folder}") from None
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def drop_torn_line(path: Path) -> None:

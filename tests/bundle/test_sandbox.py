@@ -1,12 +1,14 @@
 """What candidate Python can and cannot do, tried on files and a loopback socket that the tests set up."""
 
 import contextlib
+import ctypes.util
 import os
 import socket
+import sys
 
 import psutil
 import pytest
-from support import ROW_NORM
+from support import ROW_NORM, cli
 
 from warpsmith.bundle import sandbox
 from warpsmith.bundle.compiler import Compiler, Installation, Limits, Request
@@ -113,3 +115,14 @@ def test_without_a_sandbox_it_takes_a_flag(monkeypatch, tmp_path):
     compiler = Compiler(Installation(), Limits(), allow_unsandboxed=True)
     assert "allowed" in outcome(compiler, f"os.listdir({str(tmp_path)!r})")
     compiler.close()
+
+
+def test_without_libseccomp_it_says_what_to_install_and_runs_nothing(monkeypatch):
+    monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
+    for module in ("pyseccomp", "warpsmith.bundle.syscall_filter"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    monkeypatch.delattr("warpsmith.bundle.syscall_filter", raising=False)
+    with pytest.raises(InputError, match=r"refusing to run.*libseccomp cannot be loaded.*apt-get install libseccomp2"):
+        Compiler((), Limits())
+    [check] = [each for each in cli("doctor", status=1)[0]["checks"] if each["name"] == "Sandbox"]
+    assert check["state"] == "missing" and "apt-get install libseccomp2" in check["found"]

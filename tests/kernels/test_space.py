@@ -33,12 +33,14 @@ def test_tuned_values_that_no_longer_hold_give_way_to_the_defaults():
     assert space.resolve({"warps": 4}, {"rows": 32}) == space.resolve({"warps": 3}, {"rows": 1}) == {"warps": 1}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(target_folder, encoding):
+def test_files_as_windows_saves_them(target_folder):
     before = find_target(str(target_folder)).candidate()
     for file in target_folder.glob("*.*"):
-        file.write_bytes(file.read_text().replace("\n", "\r\n").encode(encoding))
+        file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     assert find_target(str(target_folder)).candidate() == before
+    (target_folder / "kernel.py").write_text(before.kernel, encoding="utf-16")
+    with pytest.raises(InputError, match=r"kernel\.py:1: not UTF-8 text"):
+        find_target(str(target_folder)).candidate()
 
 
 def test_a_fault_in_a_contract_is_named_with_its_line(target_folder):

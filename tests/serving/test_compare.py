@@ -1,4 +1,5 @@
 import json
+import math
 import shlex
 import signal
 import socket
@@ -11,9 +12,11 @@ from support import cli, command
 from support.fake_server import FakeServer
 from support.serving import flag, launch_line, result, save_pair, starts
 
+from warpsmith.errors import InputError
 from warpsmith.serving.ab import figures
 from warpsmith.serving.ab.results import Request, Run
 from warpsmith.serving.ab.saved import read_pair
+from warpsmith.serving.compare import LoadOptions, compare
 
 AGENT = ("--preset", "agent", "--input-tokens", 128, "--output-tokens", 8, "--turns", 3, "--pause-seconds", 0.02)
 SMALL = (*AGENT, "--concurrency", 1, "--tasks", 1)
@@ -41,14 +44,27 @@ def test_figures_leave_out_prefill_idle_time_and_failures():
     assert (found["cold_ttft_s"], found["warm_ttft_s"], found["task_s"]) == (5, 1, (23 + 7) / 2)
 
 
+@pytest.mark.filterwarnings("error")
 def test_intervals_are_students_and_welchs():
-    import numpy as np
-    from scipy import stats
+    """The quantiles are from a table of Student's t at 97.5%: 12.706, 4.303 and 2.776 for 1, 2 and 4 degrees."""
 
-    a, b = [100, 104, 99], [170, 181, 166, 175]
-    assert figures.mean(a).interval == pytest.approx(np.exp(stats.ttest_1samp(np.log(a), 0).confidence_interval()))
-    welch = stats.ttest_ind(np.log(b), np.log(a), equal_var=False).confidence_interval()
-    assert figures.ratio(b, a).interval == pytest.approx(np.exp(welch)) and figures.ratio(b, [1]).interval is None
+    def runs(*logarithms):
+        return [math.exp(each) for each in logarithms]
+
+    def logarithms(figure):
+        return pytest.approx([math.log(each) for each in (figure.value, *figure.interval)], abs=1e-4)
+
+    def around(centre, half_width):
+        return [centre, centre - half_width, centre + half_width]
+
+    slow, fast = runs(4.1, 3.9, 4.0), runs(4.9, 5.0, 5.1)  # each has a standard deviation of 0.1
+    assert logarithms(figures.mean(slow)) == around(4, 4.303 * 0.1 / math.sqrt(3))
+    assert logarithms(figures.ratio(fast, slow)) == around(1, 2.776 * 0.1 * math.sqrt(2 / 3))
+    # Only the side that varies gives degrees of freedom: 1, where a pooled variance would have 4.
+    assert logarithms(figures.ratio(runs(4.9, 5.1), runs(4, 4, 4, 4))) == around(1, 12.706 * 0.1)
+    assert logarithms(figures.mean(runs(4, 4, 4))) == around(4, 0)
+    assert logarithms(figures.ratio(runs(5, 5), runs(4, 4, 4))) == around(1, 0)
+    assert figures.mean([1]).interval is None and figures.ratio(fast, [1]).interval is None
 
 
 def test_agents_are_closed_loop_and_both_sides_get_the_same_prompts(tmp_path):
@@ -70,6 +86,20 @@ def test_agents_are_closed_loop_and_both_sides_get_the_same_prompts(tmp_path):
     assert "GPU count 8 against 16" in load["headline"] and load["headline"] in shown
     assert found["candidate"]["facts"]["vllm"] == "0.35.0" and found["candidate"]["gpu_hours"] > 0
     assert cli("compare", tmp_path)[0]["loads"] == found["loads"]
+
+
+def test_a_comparison_from_python(tmp_path, prompts, capsys):
+    load, statuses = LoadOptions(prompts=str(prompts), output_tokens=5), []
+    with FakeServer() as a, FakeServer(drafts=2) as b:
+        with pytest.raises(InputError, match="needs `out`"):
+            compare(a.url, b.url, load=load)
+        options = {"candidate_facts": {"gpus": 16}, "repeats": 1, "quality_prompts": 2}
+        outcome = compare(a.url, b.url, out=str(tmp_path / "ab"), load=load, on_status=statuses.append, **options)
+    [pairing] = outcome.report.loads
+    assert outcome.error is None and pairing.quality.verdict == "pass" and pairing.speedups["decode_tps"].value > 0
+    assert outcome.report.candidate.facts.gpus == 16 and "candidate: prompts-1, run 1" in statuses
+    assert compare(outcome.folder).report.loads == [pairing] and capsys.readouterr() == ("", "")
+    assert json.loads((outcome.folder / "comparison.json").read_text()) == json.loads(outcome.to_json())
 
 
 def _continues(early, late):

@@ -63,7 +63,7 @@ def rates_of(tmp_path, text, earlier=None):
 
 
 def test_acceptance_by_position(tmp_path):
-    assert rates_of(tmp_path, SCRAPE.replace("\n", "\r\n\r\n").encode("utf-16")) == [0.8, 0.6, 0.45]
+    assert rates_of(tmp_path, SCRAPE.replace("\n", "\r\n\r\n").encode("utf-8-sig")) == [0.8, 0.6, 0.45]
     assert rates_of(tmp_path, SCRAPE + scrape_text([400, 200, 150], [1000] * 3, 1000, engine=1)) == [0.6, 0.4, 0.3]
     assert rates_of(tmp_path, SCRAPE, scrape_text([500, 400, 350], [500] * 3, 500)) == [0.6, 0.4, 0.2]
     # Under a schedule, few drafts or none reach the last positions.

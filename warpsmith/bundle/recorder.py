@@ -30,11 +30,23 @@ from warpsmith.errors import CandidateError
 from warpsmith.hardware import MAX_SHARED_PER_BLOCK, SHARED_PER_SM, gpu_for_arch
 
 _TYPES = {
-    "bool": "Boolean", "uint8": "Uint8", "int8": "Int8", "uint16": "Uint16", "int16": "Int16", "uint32": "Uint32",
-    "int32": "Int32", "uint64": "Uint64", "int64": "Int64", "float16": "Float16", "bfloat16": "BFloat16",
-    "float32": "Float32", "float64": "Float64", "float8_e4m3fn": "Float8E4M3FN", "float8_e5m2": "Float8E5M2",
+    "bool": "Boolean",
+    "uint8": "Uint8",
+    "int8": "Int8",
+    "uint16": "Uint16",
+    "int16": "Int16",
+    "uint32": "Uint32",
+    "int32": "Int32",
+    "uint64": "Uint64",
+    "int64": "Int64",
+    "float16": "Float16",
+    "bfloat16": "BFloat16",
+    "float32": "Float32",
+    "float64": "Float64",
+    "float8_e4m3fn": "Float8E4M3FN",
+    "float8_e5m2": "Float8E5M2",
     "float8_e8m0fnu": "Float8E8M0FNU",
-}  # fmt: skip
+}
 _COOPERATIVE, _CLUSTER, _PDL = 2, 4, 6  # cudaLaunchAttributeID
 # DSL 4.9 announces a new meaning for the % of negative integers. A kernel must mean the same under each version.
 _SAME_MEANING = " --divmod-semantics=legacy" if Version(cutlass.__version__) >= Version("4.9") else ""

@@ -62,6 +62,8 @@ def serve(preloaded: list[str], roots: list[str], hidden: list[str]) -> None:
 
 
 def _run(request: dict[str, Any], readable: list[Path]) -> dict[str, Any]:
+    if request["confine"] and (missing := sandbox.missing_support()):  # so each child inherits libseccomp, loaded
+        return {"fault": f"the sandbox could not be set up: {missing}"}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as log:
         alive, child_end = os.pipe()
         pid = os.fork()

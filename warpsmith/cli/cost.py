@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from warpsmith.cli import common
+from warpsmith.cli import serving_options as shared
 from warpsmith.errors import GateFailure, InputError, unknown
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 _TASK = "Of one task. Any of these sets self-hosting beside the APIs."
 Tokens = Annotated[int, typer.Option(min=0, help=_TASK)]
 Rate = Annotated[float | None, typer.Option(min=1e-9, help="Decode tokens a second, of all users.")]
-Count = Annotated[int | None, typer.Option(min=1)]
 
 
 def cost(
@@ -23,8 +23,8 @@ def cost(
     load: Annotated[str | None, typer.Option(help="Which of its loads. Default: the first.")] = None,
     baseline_tps: Rate = None,
     candidate_tps: Rate = None,
-    baseline_gpus: Count = None,
-    candidate_gpus: Count = None,
+    baseline_gpus: shared.GpusOption = None,
+    candidate_gpus: shared.GpusOption = None,
     gpu_hour_price: Annotated[float | None, typer.Option(min=1e-9, help="US dollars.")] = None,
     candidate_gpu_hour_price: Annotated[float | None, typer.Option(min=1e-9, help="If its GPUs differ.")] = None,
     prefill_share: Annotated[float, typer.Option(min=0, max=0.999, help="Of the baseline's busy time.")] = 0,
@@ -100,11 +100,14 @@ def _compared(folder: Path, load: str | None) -> tuple[list[dict[str, Any]], str
         raise InputError(f"{folder} has no decode rate for both sides under {pairing.name}")
     sides = [
         {
-            "name": side.name, "gpus": side.facts.gpus, "pass_rate": own.pass_rate,
-            "tps": own.figures["total_decode_tps"].value, "user_tps": own.figures["decode_tps"].value,
+            "name": side.name,
+            "gpus": side.facts.gpus,
+            "pass_rate": own.pass_rate,
+            "tps": own.figures["total_decode_tps"].value,
+            "user_tps": own.figures["decode_tps"].value,
         }
         for side, own in ((found.baseline, pairing.baseline), (found.candidate, pairing.candidate))
-    ]  # fmt: skip
+    ]
     others = [f"--load chooses among {', '.join(loads)}."] * (len(loads) > 1 and not load)
     return sides, f"the rates measured under {pairing.name}", [pairing.headline, *others]
 

@@ -43,10 +43,11 @@ def examine() -> Iterator[Check]:
     yield optional("compute-sanitizer", _sanitizer, "--accept-unknown needs it. It comes with the CUDA toolkit.")
     yield optional("Model key", _key, "Set it for --model. Without a model, `optimize` replays patches and tunes.")
     yield optional(
-        "vLLM", _vllm,
-        "For upstream's baselines and fixed loads, install vllm==0.35.0 in another upstream, and name its Python "
+        "vLLM",
+        _vllm,
+        "For upstream's baselines and fixed loads, install vllm==0.35.0 in another environment, and name its Python "
         "in WARPSMITH_VLLM_PYTHON.",
-    )  # fmt: skip
+    )
     for name, use in (("mcp", "`warpsmith mcp`"), ("ray", "--ray")):
         yield optional(name, partial(_package, name), f"For {use}: pip install '{_requirement(name)}'")
 

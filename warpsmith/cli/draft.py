@@ -9,7 +9,8 @@ import typer
 from warpsmith.cli import common
 from warpsmith.cli import serving_options as shared
 from warpsmith.errors import GateFailure, InputError
-from warpsmith.files import held, write_atomically
+from warpsmith.files import write_atomically
+from warpsmith.serving.ab.options import LoadOptions, ServerOptions
 from warpsmith.targets.registry import default_model
 
 if TYPE_CHECKING:
@@ -60,9 +61,9 @@ def draft(
     temperature: Annotated[float | None, typer.Option(min=0, help="Default: the server's.")] = None,
     model: shared.ModelOption = None,
     key_env: shared.KeyOption = None,
-    timeout: shared.TimeoutOption = 600,
-    start_timeout: shared.StartTimeoutOption = 3600,
-    host: shared.HostOption = "127.0.0.1",
+    timeout: shared.TimeoutOption = ServerOptions.timeout,
+    start_timeout: shared.StartTimeoutOption = ServerOptions.start_timeout,
+    host: shared.HostOption = ServerOptions.host,
     bench_arg: shared.BenchArgumentOption = None,
     out: shared.OutOption = None,
     gpu: common.GpuOption = None,
@@ -78,11 +79,12 @@ def draft(
     from warpsmith.cli.draft_text import show
     from warpsmith.cli.screen import Screen
     from warpsmith.connections import read_key
+    from warpsmith.locks import held
     from warpsmith.search_spaces.drafts import MAX_DRAFTS, Goal, best_of, search
     from warpsmith.serving.ab import facts
     from warpsmith.serving.ab.endpoint import Endpoint
     from warpsmith.serving.ab.launcher import BACKENDS, Command, Launch
-    from warpsmith.serving.ab.loads import Wishes, workloads
+    from warpsmith.serving.ab.loads import workloads
     from warpsmith.serving.ab.runner import Side
     from warpsmith.serving.draft import acceptance, plot
     from warpsmith.serving.draft.plan import FILE, make_plan
@@ -122,12 +124,16 @@ def draft(
                 raise InputError("--live needs --gpu-hours, and --gpus unless its command is a plain `vllm serve`")
             launch = Launch(command.merged(BACKENDS[backend], "--additional-config"), host, start_timeout)
             endpoint = Endpoint("", read_key(key_env), model, timeout)
-            wishes = Wishes(
-                None, prompts, None, list(goal.batches), None, output_tokens, tasks, temperature=temperature
+            load_options = LoadOptions(
+                prompts=prompts,
+                concurrency=list(goal.batches),
+                output_tokens=output_tokens,
+                tasks=tasks,
+                temperature=temperature,
             )
             side = Side("", endpoint, launch, {"gpus": gpus}, tuple(bench_arg or ()))
             trying = LiveSearch(
-                goal, side, workloads(wishes), base, gpus, folder, screen.say, screen.status, acceptance_length
+                goal, side, workloads(load_options), base, gpus, folder, screen.say, screen.status, acceptance_length
             )
             with held(folder):
                 choices, stopped = trying.run(gpu_hours, trials)

@@ -137,7 +137,13 @@ def _say_risks(terminal: Terminal, title: str, risks: list[Risk]) -> None:
 def _facts(reviews: Reviews, entry: Entry, risks: list[Risk]) -> dict[str, Any]:
     decision = reviews.decision(entry)
     return {
-        "id": entry.id, "parent": entry.parent, "hash": entry.content, "verdict": entry.outcome, "us": entry.quick_us,
-        "reason": entry.reason, "decision": decision and decision.model_dump(), "risks": list(map(asdict, risks)),
+        "id": entry.id,
+        "parent": entry.parent,
+        "hash": entry.content,
+        "verdict": entry.outcome,
+        "us": entry.quick_us,
+        "reason": entry.reason,
+        "decision": decision and decision.model_dump(),
+        "risks": list(map(asdict, risks)),
         "rejected_ancestors": [each.candidate for each in reviews.rejected_ancestors(entry)],
-    }  # fmt: skip
+    }

@@ -1,4 +1,4 @@
-"""Options of the commands that talk to a user's server."""
+"""Options of the commands about a user's servers: `compare`, `draft` and `cost`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +9,7 @@ PromptsOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Your p
 TraceOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Your agents' turns, as lengths and pauses.")]
 OutputTokensOption = Annotated[int | None, typer.Option(min=2, help="Of a request; an agent's mean.")]
 TasksOption = Annotated[int | None, typer.Option(min=1, max=100_000, help="Requests, or agents' tasks, in a run.")]
+GpusOption = Annotated[int | None, typer.Option(min=1, help="How many GPUs that side holds.")]
 ModelOption = Annotated[str | None, typer.Option(help="The served name. Default: the only one listed.")]
 KeyOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="The variable that holds the server's key. Default: send none.")

@@ -12,9 +12,18 @@ from warpsmith.bundle.format import Bundle, Launch
 
 # What a kernel can cause, as against a fault of the machine or of ours.
 _KERNEL_FAULTS = (
-    "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "INVALID_PC", "ASSERT",
-    "LAUNCH_FAILED", "LAUNCH_OUT_OF_RESOURCES", "HARDWARE_STACK_ERROR", "INVALID_CLUSTER_SIZE", "LAUNCH_TOO_LARGE",
-)  # fmt: skip
+    "ILLEGAL_ADDRESS",
+    "ILLEGAL_INSTRUCTION",
+    "MISALIGNED_ADDRESS",
+    "INVALID_ADDRESS_SPACE",
+    "INVALID_PC",
+    "ASSERT",
+    "LAUNCH_FAILED",
+    "LAUNCH_OUT_OF_RESOURCES",
+    "HARDWARE_STACK_ERROR",
+    "INVALID_CLUSTER_SIZE",
+    "LAUNCH_TOO_LARGE",
+)
 
 
 class CudaError(RuntimeError):

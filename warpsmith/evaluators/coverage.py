@@ -13,9 +13,16 @@ from warpsmith.evaluators.verdict import CaseResult, Coverage, Store
 from warpsmith.targets.candidate import KERNEL
 
 _STORES = {
-    Op.Store, Op.Atomic, Op.CopyAsync, Op.StoreAsync, Op.BulkCopy, Op.TensorCopy, Op.StoreMatrix, Op.TensorStore,
+    Op.Store,
+    Op.Atomic,
+    Op.CopyAsync,
+    Op.StoreAsync,
+    Op.BulkCopy,
+    Op.TensorCopy,
+    Op.StoreMatrix,
+    Op.TensorStore,
     Op.TensorFill,
-}  # fmt: skip
+}
 
 
 def coverage_of(machine: Machine) -> Coverage:

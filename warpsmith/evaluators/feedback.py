@@ -54,8 +54,10 @@ def notes(verdict: Verdict) -> list[str]:
     """Advisory findings and compiler warnings, each once."""
     advisories = {
         (finding.kind, *finding.locations): f"advisory: {finding}"
-        for case in verdict.cases for finding in case.findings if finding.severity == "advisory"
-    }  # fmt: skip
+        for case in verdict.cases
+        for finding in case.findings
+        if finding.severity == "advisory"
+    }
     warnings = dict.fromkeys(warning[:600] for case in verdict.cases for warning in case.warnings)
     return [*advisories.values(), *warnings][:SHOWN_FINDINGS]
 

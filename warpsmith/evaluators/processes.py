@@ -1,26 +1,37 @@
-"""Calls functions in worker processes of this machine. Run as a module, it is such a worker.
+"""Calls functions in worker processes of this machine, which loky runs.
 
 Threads would share the interpreter's lock, and a crash or the system's memory killer would end the whole run.
+The standard library's pool would run the user's script again in each worker.
 """
 
 import contextlib
+import functools
 import gc
+import multiprocessing.resource_tracker
 import os
-import pickle
-import subprocess
-import sys
+import signal
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
-from warpsmith.device.jobs import python_module
+import cloudpickle
+import loky
+import loky.backend.resource_tracker
+
 from warpsmith.errors import CandidateError, InputError, ToolFault, describe
 
 RETRIES = 2
 Outcome = tuple[Any, Exception | None]
+_SAFE_PATH = {"PYTHONSAFEPATH": "1"}  # or a random.py in the user's folder would replace Python's
+_WORKER_ENVIRONMENT = _SAFE_PATH | {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # loky would restart a worker that has grown by 300 MB
+}
 
 
 def guarded(function: Callable[..., Any], *arguments: Any) -> Outcome:
@@ -40,28 +51,36 @@ def unwrapped(outcome: Outcome) -> Any:
 
 
 class _Worker:
-    def __init__(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            python_module(__name__), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}, start_new_session=True,
-        )  # fmt: skip
+    """An executor of one process, since a death fails every job of its executor."""
 
-    def call(self, *call: Any) -> Outcome | None:
+    def __init__(self) -> None:
+        _start_resource_trackers()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        log = Connection(os.dup(self._log.fileno()))  # the form in which a descriptor can go to a new process
+        self._executor = loky.ProcessPoolExecutor(
+            1, initializer=_prepare_worker, initargs=(os.getpid(), log), env=_WORKER_ENVIRONMENT
+        )
+        with _ctrl_c_blocked():
+            self.started = self._executor.submit(os.getpid)  # the first job starts the process
+        # Both are private to loky. With our copy of the writing end open, it would wait for ever on half a reply.
+        [self.process] = self._executor._processes.values()
+        self._executor._result_queue._writer.close()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Outcome | None:
         """None if it died."""
-        assert self.process.stdin and self.process.stdout
-        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-            self.process.stdin.write(pickle.dumps(call))
-            self.process.stdin.flush()
-            return pickle.load(self.process.stdout)
-        return None
+        try:
+            return self._executor.submit(guarded, _run_job, cloudpickle.dumps((function, arguments))).result()
+        except loky.BrokenProcessPool:
+            return None
+        except SystemExit as error:  # of a contract, which loky raises again here
+            return None, ToolFault(f"the emulator's worker was told to exit, with {error.code!r}")
 
     def bury(self) -> str:
-        with contextlib.suppress(OSError), self.process:
-            self.process.kill()
+        """Its exit status and last output."""
+        self._executor.shutdown(kill_workers=True)
         with self._log:
             self._log.seek(0)
-            return f"status {self.process.wait()}. {self._log.read()[-1000:].decode(errors='replace')}".strip()
+            return f"status {self.process.exitcode}. {self._log.read()[-1000:].decode(errors='replace')}".strip()
 
 
 _idle: list[_Worker] = []
@@ -76,7 +95,7 @@ class Pool:
         self._closed = False
 
     def warm_up(self, count: int) -> None:
-        while len(_idle) + len(self._busy) < count:
+        while len(_idle) + len(self._busy) < count and not self._closed:
             _idle.append(_Worker())
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -86,7 +105,7 @@ class Pool:
                 worker = _idle.pop()
             except IndexError:
                 worker = _Worker()
-            was_alive = worker.process.poll() is None
+            was_alive = worker.process.is_alive()
             self._busy.add(worker)
             outcome = worker.call(function, *arguments)
             self._busy.discard(worker)
@@ -97,28 +116,50 @@ class Pool:
         raise ToolFault(f"the emulator's worker died {deaths} times, perhaps for want of memory: {problem}")
 
     def close(self) -> None:
+        """Ends the workers that the exit would wait for: those at work, and those that are still starting."""
         self._closed = True
-        for worker in list(self._busy):
-            worker.process.kill()
+        for worker in [*self._busy, *(each for each in _idle if not each.started.done())]:
+            worker.process.terminate()
 
 
-def _serve() -> None:
-    def end_with(parent: int) -> None:
+@functools.cache
+def _start_resource_trackers() -> None:
+    """Two processes that remove loky's semaphores if we are killed. Starting one unblocks Ctrl-C, so they go first."""
+    wanted = _SAFE_PATH | {"PYTHONWARNINGS": "ignore"}  # they take no environment but ours
+    before = {name: os.environ.get(name, "") for name in wanted}  # to Python, an empty one is not set
+    os.environ.update(wanted)
+    try:
+        multiprocessing.resource_tracker.ensure_running()
+        loky.backend.resource_tracker.ensure_running()
+    finally:
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """A process that starts meanwhile keeps the mask, so the terminal's Ctrl-C never gives a traceback there."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _prepare_worker(parent: int, log: Connection) -> None:
+    def end_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(0)
 
-    threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # a contract may print
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    os.dup2(log.fileno(), 1)  # a contract may print
+    os.dup2(log.fileno(), 2)
     import warpsmith.evaluators.gates  # noqa: F401  while the first kernel compiles
 
     gc.freeze()  # or each collection would walk all of torch
-    with contextlib.suppress(EOFError):
-        while call := pickle.load(sys.stdin.buffer):
-            replies.write(pickle.dumps(guarded(*call)))
-            replies.flush()
 
 
-if __name__ == "__main__":
-    _serve()
+def _run_job(job: bytes) -> Any:
+    """Unpickling runs a contract's code. An error there must be the job's, and not a death of the worker."""
+    function, arguments = cloudpickle.loads(job)
+    return function(*arguments)

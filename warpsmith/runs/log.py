@@ -4,7 +4,6 @@ Each line's sum covers it and all before it. A second file holds the number of l
 written whole, which tells a cut file from one whose writer was killed.
 """
 
-import fcntl
 import json
 import os
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from warpsmith.errors import InputError
 from warpsmith.files import digest, drop_torn_line, naming, write_atomically
+from warpsmith.locks import in_turn
 
 
 class Log:
@@ -62,6 +62,5 @@ class Log:
 
 def append_shared(path: Path, **fields: Any) -> None:
     """To a log that any number of commands may be writing to."""
-    with path.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with in_turn(path.with_suffix(".lock")):
         Log(path).append(**fields)

@@ -51,9 +51,13 @@ class Reviews:
         if last and (last.approved, last.reviewer) == (approved, _user()) and note in ("", last.note):
             return last
         decision = Decision(
-            candidate=entry.id, content=entry.content, approved=approved, note=note, reviewer=_user(),
+            candidate=entry.id,
+            content=entry.content,
+            approved=approved,
+            note=note,
+            reviewer=_user(),
             date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        )  # fmt: skip
+        )
         append_shared(self._path, **decision.model_dump())
         self._latest[entry.content], self._any_rejected = decision, self._any_rejected or not approved
         return decision

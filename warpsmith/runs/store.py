@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import fcntl
 import math
 import shutil
 import threading
@@ -12,6 +11,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
+import filelock
 import pydantic
 
 from warpsmith.device.jobs import CODE_DIGITS
@@ -77,7 +77,7 @@ class Run:
         self._candidates: dict[str, Candidate] = {}
         self._by_content: dict[str, Entry] = {}
         self._spent: Counter[str] = Counter()
-        self._lock = (folder / "lock").open("w") if writable else None
+        self._lock = (folder / "lock").open("a") if writable else None
         try:
             self._load()
         except BaseException:
@@ -335,11 +335,8 @@ class Run:
             raise InputError(f"the run in {folder} was made with another version of {contract.path}; start a new one")
 
     def _load(self) -> None:
-        try:
-            if self._lock:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another warpsmith command is using the run in {self.folder}") from None
+        if self._lock and not filelock.lock_descriptor(self._lock.fileno(), blocking=False):
+            raise InputError(f"another warpsmith command is using the run in {self.folder}")
         try:
             self.header = Header.model_validate_json(read_text(self.folder / HEADER))
         except pydantic.ValidationError as error:

@@ -74,18 +74,25 @@ def costs(baseline: Rig, candidate: Rig, operation: Operation) -> Costs:
     def per_million(rig: Rig) -> PerMillion:
         hours, hourly = 1e6 * (1 / rig.tps + prefill) * (1 + operation.retries) / 3600, _hourly(rig, operation)
         return PerMillion(
-            name=rig.name, tps=rig.tps, gpus=rig.gpus, minutes=60 * hours,
+            name=rig.name,
+            tps=rig.tps,
+            gpus=rig.gpus,
+            minutes=60 * hours,
             gpu_hours=rig.gpus and rig.gpus * hours / operation.utilisation,
             dollars=None if hourly is None else hourly * hours,
-        )  # fmt: skip
+        )
 
     old, new = per_million(baseline), per_million(candidate)
     a, b = (_hourly(rig, operation) or (rig.gpus or 1) * (rig.gpu_hour_price or 1) for rig in (baseline, candidate))
     speedup, saving = old.minutes / new.minutes, 1 - b * new.minutes / (a * old.minutes)
     return Costs(
-        speedup=speedup, decode_speedup=candidate.tps / baseline.tps, cost_saving=saving, baseline=old, candidate=new,
+        speedup=speedup,
+        decode_speedup=candidate.tps / baseline.tps,
+        cost_saving=saving,
+        baseline=old,
+        candidate=new,
         summary=_summary(old, new, speedup, saving),
-    )  # fmt: skip
+    )
 
 
 def _prefill_seconds(baseline: Rig, operation: Operation) -> float:

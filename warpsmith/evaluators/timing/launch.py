@@ -52,10 +52,13 @@ class TracedLaunch:
         launch, resources = queued.launch, queued.resources
         self.pdl, self.instructions, self._stages = launch.pdl, int(trace.instructions), Stages(queued.program, file)
         self.shape = LaunchProfile(
-            blocks=math.prod(launch.grid), threads=math.prod(launch.block), registers=resources.registers,
-            spill_bytes=resources.spill_bytes, shared_bytes=launch.shared_bytes + resources.static_shared_bytes,
+            blocks=math.prod(launch.grid),
+            threads=math.prod(launch.block),
+            registers=resources.registers,
+            spill_bytes=resources.spill_bytes,
+            shared_bytes=launch.shared_bytes + resources.static_shared_bytes,
             blocks_per_sm=queued.blocks_per_sm,
-        )  # fmt: skip
+        )
         self.sm_shares = sm_shares(self.shape.threads, self.shape.registers, self.shape.shared_bytes)
         self._counters = list(map(_Counters._make, struct.iter_unpack("<8Q", trace.counters)))
         self._totals = _Counters._make(map(sum, zip(*self._counters, strict=True)))
@@ -111,9 +114,10 @@ class TracedLaunch:
         profiles = []
         for (line, kind), group in totals.items():
             total = _Counters._make(map(sum, zip(*group, strict=True)))
-            needed, spent = (total.bytes / SECTOR, total.requested_sectors) if total.requested_sectors else (
-                max(total.accesses, total.bytes / 128), total.wavefronts
-            )  # fmt: skip
+            if total.requested_sectors:
+                needed, spent = total.bytes / SECTOR, total.requested_sectors
+            else:
+                needed, spent = max(total.accesses, total.bytes / 128), total.wavefronts
             sizes = {"bytes": total.bytes, "l2_bytes": total.l2_sectors * SECTOR}
             profiles.append(AccessProfile(line=line, kind=kind, efficiency=min(1, needed / spent), **sizes))
         return profiles

@@ -25,10 +25,14 @@ def figure(run: Run) -> dict[str, Any] | None:
 
     def points(label: str, names: list[str], colour: str, symbol: str, size: int) -> dict[str, Any]:
         return {
-            "name": label, "mode": "markers", "x": [order[name] for name in names], "customdata": names,
-            "y": [times.get(name, top) for name in names], "marker": {"color": colour, "symbol": symbol, "size": size},
+            "name": label,
+            "mode": "markers",
+            "x": [order[name] for name in names],
+            "customdata": names,
+            "y": [times.get(name, top) for name in names],
+            "marker": {"color": colour, "symbol": symbol, "size": size},
             "hovertemplate": "%{customdata}" + (": %{y:.2f} µs" if label != "did not pass" else "") + "<extra></extra>",
-        }  # fmt: skip
+        }
 
     failed = [name for name, entry in run.entries.items() if run.failure(entry)]
     lineage = {"x": [x for x, _ in edges], "y": [y for _, y in edges], "line": {"color": _BLUE, "width": 1}}
@@ -45,11 +49,16 @@ def figure(run: Run) -> dict[str, Any] | None:
             | {"hoverinfo": "skip"}
         )
     axis = {"gridcolor": "#8b949e26", "zeroline": False, "fixedrange": len(order) < 60}
+    ticks = {"tickprefix": "c", "showgrid": False, "dtick": max(1, len(order) // 20)}
     layout = {
-        "height": 250, "margin": {"l": 52, "r": 8, "t": 8, "b": 26}, "font": {"color": _GREY, "size": 12},
-        "paper_bgcolor": "#0000", "plot_bgcolor": "#0000", "hovermode": "closest", "legend": {"y": 0.5},
-        "xaxis": axis | {"tickprefix": "c", "showgrid": False, "dtick": max(1, len(order) // 20),
-                         "range": [-0.5, len(order) - 0.5]},
+        "height": 250,
+        "margin": {"l": 52, "r": 8, "t": 8, "b": 26},
+        "font": {"color": _GREY, "size": 12},
+        "paper_bgcolor": "#0000",
+        "plot_bgcolor": "#0000",
+        "hovermode": "closest",
+        "legend": {"y": 0.5},
+        "xaxis": axis | ticks | {"range": [-0.5, len(order) - 0.5]},
         "yaxis": axis | {"title": {"text": f"µs, {run.header.source}"}, "range": [0, 1.06 * top]},
-    }  # fmt: skip
+    }
     return {"data": data, "layout": layout}

@@ -34,12 +34,21 @@ def play(endpoint: Endpoint, load: Load, repeat: int, salt: str, extra: tuple[st
     """`extra` are the user's own arguments for it, such as a tokenizer."""
     model, limit = endpoint.model, _START_SECONDS + endpoint.timeout_seconds * math.ceil(load.tasks / load.concurrency)
     flags = {
-        "backend": "openai", "base-url": endpoint.root, "model": model.get("root") or model["id"],
-        "served-model-name": model["id"], "dataset-name": "random", "random-input-len": load.input_tokens,
-        "random-output-len": load.output_tokens, "random-range-ratio": 0, "num-prompts": load.tasks,
-        "max-concurrency": load.concurrency, "seed": 1000 * load.seed + repeat, "temperature": load.temperature,
-        "ready-check-timeout-sec": 0, "extra-body": endpoint.vllm_version and json.dumps({"cache_salt": salt}),
-    }  # fmt: skip
+        "backend": "openai",
+        "base-url": endpoint.root,
+        "model": model.get("root") or model["id"],
+        "served-model-name": model["id"],
+        "dataset-name": "random",
+        "random-input-len": load.input_tokens,
+        "random-output-len": load.output_tokens,
+        "random-range-ratio": 0,
+        "num-prompts": load.tasks,
+        "max-concurrency": load.concurrency,
+        "seed": 1000 * load.seed + repeat,
+        "temperature": load.temperature,
+        "ready-check-timeout-sec": 0,
+        "extra-body": endpoint.vllm_version and json.dumps({"cache_salt": salt}),
+    }
     variables = {"OPENAI_API_KEY": endpoint.key, "VLLM_NO_USAGE_STATS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         command = [str(find_vllm()), "bench", "serve", "--ignore-eos", "--disable-tqdm", "--save-result"]
@@ -47,9 +56,15 @@ def play(endpoint: Endpoint, load: Load, repeat: int, salt: str, extra: tuple[st
         command += [f"--{name}={value}" for name, value in flags.items() if value is not None]
         try:
             done = subprocess.run(
-                [*command, *extra], env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT, text=True, errors="replace", timeout=limit,
-            )  # fmt: skip
+                [*command, *extra],
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                timeout=limit,
+            )
         except subprocess.TimeoutExpired:
             return [Request(task=i, error=f"the run had not ended after {limit:g} s") for i in range(load.tasks)]
         if not (saved := Path(folder, "result.json")).exists():
@@ -74,10 +89,13 @@ def as_result(saved: Mapping[str, Any], path: Path) -> Result:
         users = saved.get("max_concurrency") or len(requests)
         load = Load(name=f"bench-{users}", kind="fixed", concurrency=users, tasks=len(requests), temperature=None)
         return Result(
-            name=saved.get("label") or path.stem, origin=str(path), loads=[load], held_seconds=saved["duration"],
+            name=saved.get("label") or path.stem,
+            origin=str(path),
+            loads=[load],
+            held_seconds=saved["duration"],
             facts=Facts(model=saved.get("model_id"), drafts=len(counts.accepted) if counts else 0),
             runs=[Run(load=load.name, repeat=0, at=saved.get("date", ""), requests=requests, counts=counts)],
-        )  # fmt: skip
+        )
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"{path} is not a whole result of `vllm bench serve`: {error!r}") from None
 
@@ -93,8 +111,13 @@ def _requests(saved: Mapping[str, Any], expected_tokens: int) -> list[Request]:
             error = f"{CUT_SHORT}, or the server does not honour ignore_eos"
         requests.append(
             Request(
-                task=len(requests), start=start - origin, first_token=first, latency=first + sum(gaps),
-                input_tokens=sent, output_tokens=received, error=error,
+                task=len(requests),
+                start=start - origin,
+                first_token=first,
+                latency=first + sum(gaps),
+                input_tokens=sent,
+                output_tokens=received,
+                error=error,
             )
-        )  # fmt: skip
+        )
     return requests

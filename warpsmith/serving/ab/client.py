@@ -13,7 +13,7 @@ import openai
 from warpsmith.connections import client_for
 from warpsmith.serving.ab.endpoint import Endpoint
 from warpsmith.serving.ab.results import Load, Request
-from warpsmith.serving.ab.traffic import Call, Task
+from warpsmith.serving.ab.traffic import ChatRequest, Task
 
 CUT_SHORT = "the stream was cut short"
 _LIKELIEST, _LEAST_LOGPROB = 5, -30.0
@@ -25,7 +25,7 @@ class _BadStream(Exception):
 
 
 def play(endpoint: Endpoint, load: Load, tasks: Iterable[Task], salt: str) -> list[Request]:
-    """A request for every call of every task, failed or not. vLLM shares its prefix cache only within one `salt`."""
+    """A record of every request of every task, failed or not. vLLM shares its prefix cache only within one `salt`."""
     return asyncio.run(_Loop(endpoint, load, salt).play(enumerate(tasks)))
 
 
@@ -58,18 +58,18 @@ class _Loop:
     async def _user(self, tasks: Iterator[tuple[int, Task]]) -> None:
         for index, task in tasks:
             for turn in task.turns:
-                await asyncio.gather(*(self._send(index, call) for call in turn.calls))
+                await asyncio.gather(*(self._send(index, chat) for chat in turn.requests))
                 await asyncio.sleep(turn.pause_seconds * (self._silences < _SILENCES))
 
-    async def _send(self, task: int, call: Call) -> None:
-        self._requests.append(request := Request(task=task, warm=call.warm, start=self._now()))
+    async def _send(self, task: int, chat: ChatRequest) -> None:
+        self._requests.append(request := Request(task=task, warm=chat.warm, start=self._now()))
         if self._silences >= _SILENCES:
             request.error = "not sent, since the endpoint had stopped answering"
             return
         silent = False
         try:
             async with asyncio.timeout(self._endpoint.timeout_seconds):
-                await self._stream(call, request)
+                await self._stream(chat, request)
         except TimeoutError:
             request.error, silent = f"no whole reply in {self._endpoint.timeout_seconds:g} s", True
         except (openai.APIConnectionError, httpx2.HTTPError) as error:
@@ -81,10 +81,10 @@ class _Loop:
         request.error = self._endpoint.redacted(request.error)[:300]
         self._silences = self._silences + 1 if silent else 0
 
-    async def _stream(self, call: Call, request: Request) -> None:
+    async def _stream(self, chat: ChatRequest, request: Request) -> None:
         """It reads the events itself: the SDK's objects cost time for each token, and hide a missing end."""
         pieces, thoughts, finished, usage = [], [], False, None
-        async with self._client.chat.completions.with_streaming_response.create(**self._body(call)) as reply:
+        async with self._client.chat.completions.with_streaming_response.create(**self._body(chat)) as reply:
             async for line in reply.iter_lines():
                 if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
                     continue
@@ -99,7 +99,7 @@ class _Loop:
                 for choice in event.get("choices") or ():
                     delta = choice.get("delta") or {}
                     finished |= bool(choice.get("finish_reason"))
-                    if call.logprobs:
+                    if chat.logprobs:
                         request.logprobs += map(_position, (choice.get("logprobs") or {}).get("content") or ())
                     if not delta.get("role") or any(value for key, value in delta.items() if key != "role"):
                         request.first_token, request.latency = request.first_token or elapsed, elapsed
@@ -113,18 +113,18 @@ class _Loop:
         request.cached_tokens = (usage.get("prompt_tokens_details") or {}).get(
             "cached_tokens", usage.get("cached_tokens")
         )
-        if not call.exact:
+        if not chat.exact:
             request.text, request.reasoning = "".join(pieces), "".join(thoughts)
 
-    def _body(self, call: Call) -> dict[str, Any]:
-        body = {"model": self._model, "messages": call.messages, "max_completion_tokens": call.output_tokens}
+    def _body(self, chat: ChatRequest) -> dict[str, Any]:
+        body = {"model": self._model, "messages": chat.messages, "max_completion_tokens": chat.output_tokens}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if self._load.temperature is not None:
             body["temperature"] = self._load.temperature
-        if call.logprobs:
+        if chat.logprobs:
             body |= {"logprobs": True, "top_logprobs": _LIKELIEST}
         if self._salt:  # other servers may refuse these keys
-            body["extra_body"] = {"cache_salt": self._salt, "ignore_eos": call.exact}
+            body["extra_body"] = {"cache_salt": self._salt, "ignore_eos": chat.exact}
         return body
 
     def _now(self) -> float:

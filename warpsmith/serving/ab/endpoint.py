@@ -9,6 +9,7 @@ import httpx2
 
 from warpsmith.connections import tls
 from warpsmith.errors import InputError
+from warpsmith.serving.ab.options import ServerOptions
 from warpsmith.serving.ab.scrape import Scrape, parse_scrape
 
 _PAGE_SECONDS = 30
@@ -32,7 +33,7 @@ class Endpoint:
     url: str
     key: str = field(default="", repr=False)
     wanted_model: str | None = None
-    timeout_seconds: float = 600
+    timeout_seconds: float = ServerOptions.timeout
 
     @property
     def root(self) -> str:

@@ -4,11 +4,11 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pydantic
-from scipy.special import stdtrit
+from scipy import stats
 
 from warpsmith.serving.ab.results import Request, Run
 
@@ -53,10 +53,13 @@ def of_run(run: Run) -> dict[str, float]:
     tasks = defaultdict(list)
     for request in (each for each in run.requests if not each.probe):
         tasks[request.task].append(request)
-    whole = [calls for calls in tasks.values() if not any(each.error for each in calls)]
-    if spans := [max(c.start + c.latency for c in calls) - min(c.start for c in calls) for calls in whole]:
+    if spans := [_seconds_in_all(task) for task in tasks.values() if not any(each.error for each in task)]:
         found |= {"task_s": statistics.median(spans), "task_p90_s": float(np.percentile(spans, 90))}
     return {name: value for name, value in found.items() if value > 0}
+
+
+def _seconds_in_all(requests: Sequence[Request]) -> float:
+    return max(each.start + each.latency for each in requests) - min(each.start for each in requests)
 
 
 def _seconds_decoding(requests: Sequence[Request]) -> float:
@@ -74,20 +77,27 @@ def samples(runs: Sequence[Run]) -> dict[str, list[float]]:
 
 def mean(values: Sequence[float]) -> Figure:
     """Geometric, with Student's interval."""
-    return _figure(statistics.geometric_mean(values), [values])
+    value = statistics.geometric_mean(values)
+    if len(values) < 2:
+        return Figure(value=value, interval=None)
+    return _with_interval(value, stats.ttest_1samp(_logarithms(values), 0))
 
 
 def ratio(over: Sequence[float], under: Sequence[float]) -> Figure:
     """With Welch's interval, which holds for runs that were not made in pairs too."""
-    return _figure(statistics.geometric_mean(over) / statistics.geometric_mean(under), [over, under])
-
-
-def _figure(value: float, groups: Sequence[Sequence[float]]) -> Figure:
-    if min(map(len, groups)) < 2:
+    value = statistics.geometric_mean(over) / statistics.geometric_mean(under)
+    if min(len(over), len(under)) < 2:
         return Figure(value=value, interval=None)
-    parts = [(statistics.variance(map(math.log, each)) / len(each), len(each) - 1) for each in groups]
-    variance, factor = sum(part for part, _ in parts), 1.0
-    if variance > 1e-24:
-        freedom = variance**2 / sum(part**2 / count for part, count in parts)
-        factor = math.exp(stdtrit(freedom, 0.975) * math.sqrt(variance))
+    return _with_interval(value, stats.ttest_ind(_logarithms(over), _logarithms(under), equal_var=False))
+
+
+def _logarithms(values: Sequence[float]) -> np.ndarray:
+    """Relative to the first, which keeps their spread. scipy warns of equal values unless they are zeros."""
+    return np.log(np.divide(values, values[0]))
+
+
+def _with_interval(value: float, test: Any) -> Figure:
+    """`test` is a t-test on logarithms. Its interval is NaN if no run differs from another."""
+    low, high = test.confidence_interval(0.95)
+    factor = 1.0 if math.isnan(low) else math.exp((high - low) / 2)
     return Figure(value=value, interval=(value / factor, value * factor))

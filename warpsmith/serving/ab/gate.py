@@ -24,9 +24,14 @@ _MAY_DIFFER = ("drafts", "model", "context limit")
 def compare(old: Result, new: Result, tolerance: float) -> Comparison:
     found = report(old, new)
     result = Comparison(
-        old=old.name, new=new.name, source="measured", hardware=new.facts.gpu or "unrecorded hardware", seed=None,
-        tolerance=tolerance, notes=[pairing.headline for pairing in found.loads],
-    )  # fmt: skip
+        old=old.name,
+        new=new.name,
+        source="measured",
+        hardware=new.facts.gpu or "unrecorded hardware",
+        seed=None,
+        tolerance=tolerance,
+        notes=[pairing.headline for pairing in found.loads],
+    )
     for pairing in found.loads:
         unlike = [f"{what} ({how})" for what, how in pairing.differences.items() if what not in _MAY_DIFFER]
         if pairing.baseline.synthetic_acceptance != pairing.candidate.synthetic_acceptance:

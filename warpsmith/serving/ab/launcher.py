@@ -17,6 +17,7 @@ from typing import Any, Self
 
 from warpsmith.errors import InputError
 from warpsmith.serving.ab.endpoint import Endpoint, ServerFault, without_login
+from warpsmith.serving.ab.options import ServerOptions
 
 BACKENDS: Mapping[str, dict[str, Any]] = {
     "stock": {},
@@ -81,8 +82,8 @@ class Command:
 @dataclass(frozen=True)
 class Launch:
     command: Command
-    host: str = "127.0.0.1"
-    start_seconds: float = 3600
+    host: str = ServerOptions.host
+    start_seconds: float = ServerOptions.start_timeout
 
     @contextlib.contextmanager
     def running(self, like: Endpoint, log: Path) -> Iterator[Endpoint]:
@@ -95,9 +96,13 @@ class Launch:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("wb") as file, _interruptible():
             process = subprocess.Popen(
-                line.replace("{port}", str(port)), shell=True, stdin=subprocess.DEVNULL, stdout=file,
-                stderr=subprocess.STDOUT, start_new_session=True,
-            )  # fmt: skip
+                line.replace("{port}", str(port)),
+                shell=True,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
             try:
                 endpoint = replace(like, url=f"http://{self.host}:{port}")
                 self._await(endpoint, process, log)

@@ -9,7 +9,7 @@ from warpsmith.serving.ab import client
 from warpsmith.serving.ab.endpoint import Endpoint, ServerFault
 from warpsmith.serving.ab.loads import Workload
 from warpsmith.serving.ab.results import Answers, Request
-from warpsmith.serving.ab.traffic import Call, Task, Turn
+from warpsmith.serving.ab.traffic import ChatRequest, Task, Turn
 
 TOKENS = 32
 _QUESTIONS = (
@@ -32,34 +32,34 @@ _PASSAGES = (
 
 def ask(endpoint: Endpoint, workload: Workload, prompts: int, synthetic: bool) -> Answers:
     """Twice: with the load's users, so that its kernels run, and with other batches, which round in other ways."""
-    load, calls = workload.load, _calls(workload, max(prompts, workload.load.concurrency))
+    load, chats = workload.load, _questions(workload, max(prompts, workload.load.concurrency))
     other_users = 4 if load.concurrency < 4 else load.concurrency // 2 + 1
 
     def once(users: int) -> list[Request]:
         greedy = load.model_copy(update={"concurrency": users, "temperature": 0})
-        return client.play(endpoint, greedy, [Task([Turn([call])]) for call in calls], secrets.token_hex(16))
+        return client.play(endpoint, greedy, [Task([Turn([chat])]) for chat in chats], secrets.token_hex(16))
 
     first = once(load.concurrency)
     if all(request.error for request in first):  # perhaps for want of log-probabilities
-        calls = [replace(call, logprobs=False) for call in calls]
+        chats = [replace(chat, logprobs=False) for chat in chats]
         first = once(load.concurrency)
     return Answers(
         load=load.name,
-        content=digest([call.messages for call in calls], _PASSAGES)[:16],
+        content=digest([chat.messages for chat in chats], _PASSAGES)[:16],
         synthetic=synthetic,
         decoded=[first, once(other_users)],
         forced=[_forced(endpoint) for _ in range(2)],
     )
 
 
-def _calls(workload: Workload, count: int) -> list[Call]:
+def _questions(workload: Workload, count: int) -> list[ChatRequest]:
     """The user's prompts, if the load has any."""
     if workload.load.kind == "prompts":
-        prompts = [task.turns[0].calls[0].messages for task in islice(workload.tasks(0), count)]
+        prompts = [task.turns[0].requests[0].messages for task in islice(workload.tasks(0), count)]
     else:
         questions = enumerate(islice(cycle(_QUESTIONS), count), 1)
         prompts = [[{"role": "user", "content": f"Question {number}. {text}"}] for number, text in questions]
-    return [Call(messages, TOKENS, logprobs=True) for messages in prompts]
+    return [ChatRequest(messages, TOKENS, logprobs=True) for messages in prompts]
 
 
 def _forced(endpoint: Endpoint) -> list[tuple[str, float]]:

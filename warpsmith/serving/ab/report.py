@@ -8,7 +8,7 @@ import pydantic
 from warpsmith.errors import InputError
 from warpsmith.serving.ab import figures, quality
 from warpsmith.serving.ab.figures import KINDS, Figure
-from warpsmith.serving.ab.loads import Wishes
+from warpsmith.serving.ab.options import LoadOptions
 from warpsmith.serving.ab.quality import Quality
 from warpsmith.serving.ab.results import Facts, Load, Request, Result, reasons
 from warpsmith.serving.ab.scrape import DraftCounts
@@ -131,8 +131,9 @@ def _pairing(baseline: Result, first: Load, candidate: Result, second: Load) -> 
     old, new = figures.samples(baseline.finished(first)), figures.samples(candidate.finished(second))
     speedups = {
         name: figures.ratio(new[name], old[name]) if kind.is_rate else figures.ratio(old[name], new[name])
-        for name, kind in KINDS.items() if name in old and name in new
-    }  # fmt: skip
+        for name, kind in KINDS.items()
+        if name in old and name in new
+    }
     comparable = first.temperature == second.temperature == 0 and first.content == second.content
     synthetic = a.synthetic_acceptance or b.synthetic_acceptance
     real = first.kind == "prompts" and comparable and not synthetic
@@ -229,16 +230,17 @@ def _notes(results: Sequence[Result], pairs: Sequence[tuple[Load, Load]]) -> Ite
             yield f"{result.name}, {run.load}, run {run.repeat + 1} did not finish, and gives no times: {run.problem}"
 
 
-def unmet_preset(result: Result, wishes: Wishes) -> list[str]:
+def unmet_preset(result: Result, options: LoadOptions) -> list[str]:
     """Speculation is the server's setting, so a preset can only ask for it."""
-    preset, drafts = wishes.defaults, result.facts.drafts
+    preset, drafts = options.defaults, result.facts.drafts
     if None in (preset.drafts, drafts):
         return []
     if drafts != preset.drafts:
-        return [f"The {wishes.name} preset stands for {preset.drafts} drafts, and {result.name} has {drafts}."]
+        return [f"The {options.name} preset stands for {preset.drafts} drafts, and {result.name} has {drafts}."]
     lengths = [counts.length for load in result.loads if (counts := draft_counts(result, load))]
     wanted = preset.acceptance_length
     return [
-        f"The {wishes.name} preset stands for an acceptance length of {wanted:g}, and {result.name} had {length:.2f}."
-        for length in lengths if wanted and abs(length - wanted) > 0.1
-    ]  # fmt: skip
+        f"The {options.name} preset stands for an acceptance length of {wanted:g}, and {result.name} had {length:.2f}."
+        for length in lengths
+        if wanted and abs(length - wanted) > 0.1
+    ]

@@ -20,7 +20,7 @@ from warpsmith.serving.ab.results import Request, Result, Run, reasons
 from warpsmith.serving.ab.saved import read_result
 from warpsmith.serving.ab.scorer import score
 from warpsmith.serving.ab.scrape import Scrape
-from warpsmith.serving.ab.traffic import Call, Task, Turn
+from warpsmith.serving.ab.traffic import ChatRequest, Task, Turn
 
 _CACHEABLE_TOKENS = 64
 _WARM_UP_TOKENS = 8
@@ -157,8 +157,8 @@ class Runner:
         """A task of one turn is never warm, so its prompt is sent again for one token."""
         load, again = workload.load, []
         if load.kind == "prompts":
-            calls = (replace(task.turns[0].calls[0], output_tokens=1, exact=True) for task in workload.tasks(repeat))
-            again = client.play(endpoint, load, (Task([Turn([call])]) for call in calls), salt)
+            chats = (replace(task.turns[0].requests[0], output_tokens=1, exact=True) for task in workload.tasks(repeat))
+            again = client.play(endpoint, load, (Task([Turn([chat])]) for chat in chats), salt)
         elif load.kind == "fixed" and (load.input_tokens or 0) >= _CACHEABLE_TOKENS:
             short = load.model_copy(update={"output_tokens": 1})
             again = bench.play(endpoint, short, repeat, salt, self._side.bench_arguments)
@@ -167,8 +167,8 @@ class Runner:
 
 def _warm_up(endpoint: Endpoint, workload: Workload) -> None:
     """Not counted. What fails here fails in the run too, and is counted there."""
-    call = Call([{"role": "user", "content": "Count to ten."}], _WARM_UP_TOKENS, exact=True)
-    client.play(endpoint, workload.load, [Task([Turn([call])])] * workload.load.concurrency, "warm-up")
+    chat = ChatRequest([{"role": "user", "content": "Count to ten."}], _WARM_UP_TOKENS, exact=True)
+    client.play(endpoint, workload.load, [Task([Turn([chat])])] * workload.load.concurrency, "warm-up")
 
 
 def alternate(runners: Sequence[Runner], repeats: int) -> None:

@@ -27,7 +27,9 @@ _WORDS = """
 
 
 @dataclass(frozen=True)
-class Call:
+class ChatRequest:
+    """A chat completion to ask for. `results.Request` is the record of how it went."""
+
     messages: list[Message]
     output_tokens: int
     exact: bool = False
@@ -38,7 +40,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Turn:
-    calls: list[Call]
+    requests: list[ChatRequest]
     """They are sent side by side, and the next turn waits for all of them."""
     pause_seconds: float = 0
 
@@ -135,8 +137,10 @@ def coding_agents(tasks: int, turns: int, prefix: int, output: int, pause_second
 
 
 def from_prompt(prompt: Prompt, output_tokens: int) -> Task:
-    call = Call(prompt.messages or [{"role": "user", "content": prompt.prompt}], prompt.max_tokens or output_tokens)
-    return Task([Turn([call])], prompt.model_dump(exclude_unset=True))
+    chat = ChatRequest(
+        prompt.messages or [{"role": "user", "content": prompt.prompt}], prompt.max_tokens or output_tokens
+    )
+    return Task([Turn([chat])], prompt.model_dump(exclude_unset=True))
 
 
 def from_trace(trace: TraceTask, index: int, seed: str) -> Task:
@@ -150,10 +154,12 @@ def from_trace(trace: TraceTask, index: int, seed: str) -> Task:
     for number, turn in enumerate(trace.turns):
         pause = turn.pause_seconds if number + 1 < len(trace.turns) else 0
         history = [*history, message("user", turn.input_tokens)]
-        turns.append(Turn([Call(history, turn.output_tokens, True, number > 0)], 0 if turn.subrequests else pause))
+        turns.append(
+            Turn([ChatRequest(history, turn.output_tokens, True, number > 0)], 0 if turn.subrequests else pause)
+        )
         history = [*history, message("assistant", turn.output_tokens)]
         helpers = [
-            Call([*history, message("user", each.input_tokens)], each.output_tokens, True, True)
+            ChatRequest([*history, message("user", each.input_tokens)], each.output_tokens, True, True)
             for each in turn.subrequests
         ]
         turns += [Turn(helpers, pause)] * bool(helpers)

@@ -48,9 +48,12 @@ class LiveSearch:
         name = digest(self.side.origin, loads, self.base, self.synthetic_length, repr(self.goal))[:16]
         sampler = optuna.samplers.TPESampler(n_startup_trials=4, seed=0)
         study = optuna.create_study(
-            storage=open_storage(self.folder / "studies.log"), study_name=f"live {name}", sampler=sampler,
-            direction="maximize", load_if_exists=True,
-        )  # fmt: skip
+            storage=open_storage(self.folder / "studies.log"),
+            study_name=f"live {name}",
+            sampler=sampler,
+            direction="maximize",
+            load_if_exists=True,
+        )
         done = study.get_trials(states=[optuna.trial.TrialState.COMPLETE])
         tried = {digest(t.params): Choice(**t.user_attrs["choice"]) for t in done if "choice" in t.user_attrs}
         space, stopped = self._space(), ""

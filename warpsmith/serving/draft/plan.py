@@ -27,9 +27,11 @@ FORMAT_VERSION, FILE = 1, "draft.json"
 Tiles = dict[str, dict[str, dict[str, Any]]]
 """By target and row bucket, as in tuned.json."""
 _OURS_TO_SET = (
-    "num_speculative_tokens", "num_speculative_tokens_per_batch_size", "synthetic_acceptance_length",
+    "num_speculative_tokens",
+    "num_speculative_tokens_per_batch_size",
+    "synthetic_acceptance_length",
     "synthetic_acceptance_rates",
-)  # fmt: skip
+)
 
 
 class Plan(pydantic.BaseModel):
@@ -111,11 +113,19 @@ def make_plan(goal: Goal, base: Mapping[str, Any], trials: Sequence[Choice], bes
     rows = sorted({each.rows for each in graphs(shapes) if goal.backend == "stock" or not each.is_off})
     assert best.tps and best is best_of(trials)
     plan = Plan(
-        summary="", objective=goal.objective, backend=goal.backend, drafts=best.block, tps=best.tps, best=best,
-        speedup=plain and best.tps / plain, trials=list(trials), rows=[each for each in rows if each <= FAST_ROWS],
+        summary="",
+        objective=goal.objective,
+        backend=goal.backend,
+        drafts=best.block,
+        tps=best.tps,
+        best=best,
+        speedup=plain and best.tps / plain,
+        trials=list(trials),
+        rows=[each for each in rows if each <= FAST_ROWS],
         speculative_config=speculative_config(base, shapes, best.options),
-        compilation_config=compilation_config(shapes), **fields,
-    )  # fmt: skip
+        compilation_config=compilation_config(shapes),
+        **fields,
+    )
     rate = f"{best.tps:.1f} tok/s {'in total' if goal.objective == 'total' else 'per user'}, {plan.source}"
     gain = f", {plan.speedup:.2f}x no speculation" if plan.speedup else ""
     count = f"{best.block} drafts are" if best.block > 1 else "1 draft is"
