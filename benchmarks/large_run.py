@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
-from warpsmith.agent.workshop import Workshop
+from warpsmith.agent.controller import RunController
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
 from warpsmith.runs.store import Run
@@ -33,9 +33,9 @@ def build(folder: Path) -> None:
         Evaluator(target, Options(GPUS["gb300"])) as evaluator,
         Run.open_or_create(folder, target, "gb300", "estimated") as run,
     ):
-        shop, shipped = Workshop(run, evaluator, Mock(), 0), target.candidate()
-        start = shop.submit(shipped, None, "start", "The kernel to start from", full=True)
-        shop.time_baselines()
+        controller, shipped = RunController(run, evaluator, Mock(), 0), target.candidate()
+        start = controller.submit(shipped, None, "start", "The kernel to start from", full=True)
+        controller.time_baselines()
         heads, lines = [start] * LINEAGES, shipped.kernel.split("\n")
         for number in range(1, CANDIDATES):
             at, parent = number * 37 % len(lines), heads[number % LINEAGES]
@@ -43,7 +43,7 @@ def build(folder: Path) -> None:
             entry = run.add(replace(shipped, kernel=kernel), parent, "a model", f"Edit {number}", f"a{number // 5}")
             run.record("spent", steps=3, seconds=0, tokens=0, dollars=0)
             for tier in ("quick", "full")[: 1 + (number % 10 == 0)]:
-                shop.keep(entry, start.verdicts[tier], approach=start.approach, length=start.length + 5)
+                controller.keep(entry, start.verdicts[tier], approach=start.approach, length=start.length + 5)
             heads[number % LINEAGES] = entry if number % 5 == 0 else parent
 
 

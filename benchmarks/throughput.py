@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
-from warpsmith.agent.workshop import Workshop
+from warpsmith.agent.controller import RunController
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
 from warpsmith.runs.store import Run
@@ -30,12 +30,12 @@ def an_hour(name: str, workers: int) -> float:
         Run.open_or_create(Path(scratch, "run"), target, "gb300", "estimated") as run,
         ThreadPoolExecutor(workers + 1) as lineages,
     ):
-        shop, shipped = Workshop(run, evaluator, Mock(), 0), target.candidate()
-        start = shop.submit(shipped, None, "start", "Warms the workers")
+        controller, shipped = RunController(run, evaluator, Mock(), 0), target.candidate()
+        start = controller.submit(shipped, None, "start", "Warms the workers")
         # A new first line changes every key of every cache, and every line number in the PTX.
         edited = [replace(shipped, kernel="#\n" * (1 + i) + shipped.kernel) for i in range(VERDICTS)]
         began = time.perf_counter()
-        entries = list(lineages.map(lambda each: shop.submit(each, start, "a model", "An edit"), edited))
+        entries = list(lineages.map(lambda each: controller.submit(each, start, "a model", "An edit"), edited))
         assert all(entry.outcome == "pass" for entry in entries)
         return 3600 * VERDICTS / (time.perf_counter() - began)
 

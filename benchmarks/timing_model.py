@@ -37,9 +37,15 @@ ALL_REDUCE: dict[int, dict[int, tuple[float, ...]]] = {
 KDA = {(12, 64, 1): 23.1, (96, 16, 1): 46.8, (12, 10, 5): 15.9, (12, 64, 5): 73.8}  # by heads, requests, tokens
 # Where the fit starts, and by how many percent we doubt each.
 PRIORS = {
-    "sustained_tb_s": (7.1, 5), "hbm_write_cost": (1.2, 30), "l2_tb_s": (14, 40), "dram_cycles": (800, 30),
-    "l2_cycles": (300, 30), "pdl_boundary_us": (0.55, 60), "nvlink_tb_s": (0.7, 30), "nvlink_cycles": (1600, 50),
-}  # fmt: skip
+    "sustained_tb_s": (7.1, 5),
+    "hbm_write_cost": (1.2, 30),
+    "l2_tb_s": (14, 40),
+    "dram_cycles": (800, 30),
+    "l2_cycles": (300, 30),
+    "pdl_boundary_us": (0.55, 60),
+    "nvlink_tb_s": (0.7, 30),
+    "nvlink_cycles": (1600, 50),
+}
 NOISE_PERCENT = 10  # what the fit expects of a point's error
 
 

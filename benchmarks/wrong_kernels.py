@@ -36,9 +36,17 @@ from warpsmith.targets.target import find_target
 
 SEED, FIRST_SHAPES = 0, 2
 COUNTS = {
-    "attn_res": 70, "kda_decode": 150, "mla_decode": 75, "projection": 60, "oproj_allreduce": 40, "moe_front": 45,
-    "moe_experts": 38, "moe_tail": 45, "kda_layer": 2, "mla_layer": 2,
-}  # fmt: skip
+    "attn_res": 70,
+    "kda_decode": 150,
+    "mla_decode": 75,
+    "projection": 60,
+    "oproj_allreduce": 40,
+    "moe_front": 45,
+    "moe_experts": 38,
+    "moe_tail": 45,
+    "kda_layer": 2,
+    "mla_layer": 2,
+}
 """More of the kernels that are quicker to check."""
 ATTENTION = {"kda_layer": "kda_decode", "mla_layer": "mla_decode"}
 """A layer has no device code of its own, so its mutants are in that step."""

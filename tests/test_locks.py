@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from support import ROW_NORM
+from warpsmith.kernels.target import find_target
 
 from warpsmith.errors import InputError
-from warpsmith.kernels.target import find_target
 from warpsmith.locks import held, in_turn
 from warpsmith.runs.log import Log, append_shared
 from warpsmith.runs.store import Run

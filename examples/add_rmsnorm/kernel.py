@@ -17,9 +17,13 @@ def launch(
 
 @cute.jit
 def add_rmsnorm(
-    mX: cute.Tensor, mResidual: cute.Tensor, mWeight: cute.Tensor, mOut: cute.Tensor, threads: Constexpr,
+    mX: cute.Tensor,
+    mResidual: cute.Tensor,
+    mWeight: cute.Tensor,
+    mOut: cute.Tensor,
+    threads: Constexpr,
     stream: CUstream,
-) -> None:  # fmt: skip
+) -> None:
     kernel(mX, mResidual, mWeight, mOut, threads).launch(grid=(mX.shape[0], 1, 1), block=(threads, 1, 1), stream=stream)
 
 

@@ -1,10 +1,11 @@
 import pytest
 
 from warpsmith.agent import loop
-from warpsmith.agent.budget import Budget, Limits
+from warpsmith.agent.budget import Budget
 from warpsmith.agent.campaign import Search
+from warpsmith.agent.controller import RunController
 from warpsmith.agent.models import MODELS, Endpoint
-from warpsmith.agent.workshop import Workshop
+from warpsmith.agent.options import Limits
 from warpsmith.billing import Prices
 from warpsmith.cli.terminal import Terminal
 from warpsmith.runs.store import Run
@@ -21,7 +22,7 @@ def optimize(evaluator, tmp_path):
                     | (endpoint or {})
                 )
             )
-            shop = Workshop(run, evaluator, Terminal(False), trials)
-            return run, loop.optimize(shop, budget, model, None, lambda _: search or Search()), budget
+            controller = RunController(run, evaluator, Terminal(False), trials)
+            return run, loop.optimize(controller, budget, model, None, lambda _: search or Search()), budget
 
     return go

@@ -4,7 +4,8 @@ import pytest
 from support import BARRIER, FASTER, HOSTILE, row_norm
 from support.runs import make_run
 
-from warpsmith.agent.budget import Budget, Limits
+from warpsmith.agent.budget import Budget
+from warpsmith.agent.options import Limits
 from warpsmith.billing import Usage, read_prices
 from warpsmith.runs.store import Run
 

@@ -11,7 +11,7 @@ import pytest
 from support import BARRIER, FASTER, WAIT, cli, row_norm
 
 from warpsmith.agent import loop
-from warpsmith.agent.workshop import Workshop
+from warpsmith.agent.controller import RunController
 from warpsmith.evaluators import evaluator as evaluator_module
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
@@ -26,9 +26,9 @@ UNLUCKY = (INVERSE, "    total *= 1 + Float32(load(weight, 1)[0] > 1.2)\n" + INV
 
 
 @contextlib.contextmanager
-def shop_in(folder, evaluator):
+def controller_in(folder, evaluator):
     with Run.open_or_create(folder, evaluator.target, "gb300", "estimated") as run:
-        yield Workshop(run, evaluator, Mock(), 0)
+        yield RunController(run, evaluator, Mock(), 0)
 
 
 def seeds_where(evaluator, candidate, full=False):
@@ -44,42 +44,44 @@ def seeds_where(evaluator, candidate, full=False):
 def test_a_new_seed_does_not_roll_a_failure_again(evaluator, tmp_path, monkeypatch):
     wrong = row_norm(UNLUCKY)
     lucky, unlucky = seeds_where(evaluator, wrong)
-    with shop_in(tmp_path / "run", evaluator) as shop:
-        start = shop.submit(row_norm(), None, "start", "", full=True)
+    with controller_in(tmp_path / "run", evaluator) as controller:
+        start = controller.submit(row_norm(), None, "start", "", full=True)
         monkeypatch.setattr(Evaluator, "seed_for", lambda *_: unlucky)
-        first = shop.submit(wrong, start, "a model", "")
+        first = controller.submit(wrong, start, "a model", "")
     monkeypatch.setattr(Evaluator, "seed_for", lambda *_: lucky)
     wiped = replace(evaluator.options, cache_folder=tmp_path / "empty")
-    with Evaluator(evaluator.target, wiped) as fresh, shop_in(tmp_path / "run", fresh) as shop:
-        again = shop.submit(replace(wrong, kernel=wrong.kernel + "# once more\n"), shop.run.start, "a model", "")
+    with Evaluator(evaluator.target, wiped) as fresh, controller_in(tmp_path / "run", fresh) as controller:
+        again = controller.submit(
+            replace(wrong, kernel=wrong.kernel + "# once more\n"), controller.run.start, "a model", ""
+        )
         assert again.verdict.failure.problem == first.verdict.failure.problem
-        right = shop.submit(row_norm(FASTER), shop.run.start, "a model", "", full=True)
-        assert right is shop.run.best and right.verdict.counterexamples == 1 and len(right.verdict.timings) == 1
+        right = controller.submit(row_norm(FASTER), controller.run.start, "a model", "", full=True)
+        assert right is controller.run.best and right.verdict.counterexamples == 1 and len(right.verdict.timings) == 1
     assert len(counterexamples.read(tmp_path / "run")) == 1
 
 
 def test_only_a_failure_that_none_of_them_shows_is_added(evaluator, tmp_path):
-    with shop_in(tmp_path / "run", evaluator) as shop:
-        start = shop.submit(row_norm(), None, "start", "", full=True)
-        assert shop.submit(row_norm(("count = cfg", "count = = cfg")), start, "a model", "").outcome == "fail"
-        assert counterexamples.read(shop.run.folder) == []
-        assert [shop.submit(row_norm((line, "")), start, "a model", "").outcome for line in (BARRIER, WAIT)] == [
+    with controller_in(tmp_path / "run", evaluator) as controller:
+        start = controller.submit(row_norm(), None, "start", "", full=True)
+        assert controller.submit(row_norm(("count = cfg", "count = = cfg")), start, "a model", "").outcome == "fail"
+        assert counterexamples.read(controller.run.folder) == []
+        assert [controller.submit(row_norm((line, "")), start, "a model", "").outcome for line in (BARRIER, WAIT)] == [
             "fail"
         ] * 2
-        assert len(counterexamples.read(shop.run.folder)) == 1
+        assert len(counterexamples.read(controller.run.folder)) == 1
 
 
 def test_a_best_that_fails_a_later_counterexample_gives_way(evaluator, tmp_path, monkeypatch):
     wrong = row_norm(UNLUCKY, FASTER)
     lucky, unlucky = seeds_where(evaluator, wrong, full=True)
-    with shop_in(tmp_path / "run", evaluator) as shop:
-        start = shop.submit(row_norm(), None, "start", "", full=True)
+    with controller_in(tmp_path / "run", evaluator) as controller:
+        start = controller.submit(row_norm(), None, "start", "", full=True)
         monkeypatch.setattr(Evaluator, "seed_for", lambda *_: lucky)
-        assert shop.submit(wrong, start, "a model", "", full=True) is shop.run.best
+        assert controller.submit(wrong, start, "a model", "", full=True) is controller.run.best
         monkeypatch.setattr(Evaluator, "seed_for", lambda *_: unlucky)
-        assert shop.submit(row_norm(UNLUCKY), start, "a model", "", full=True).outcome == "fail"
+        assert controller.submit(row_norm(UNLUCKY), start, "a model", "", full=True).outcome == "fail"
         monkeypatch.setattr(Evaluator, "seed_for", lambda *_: lucky)
-        shop.settle(0)
+        controller.settle(0)
     assert cli("review", tmp_path / "run")[0]["best"] == "c0"
     assert (tmp_path / "run/best/kernel.py").read_text() == row_norm().kernel
 
@@ -111,16 +113,22 @@ def test_a_run_of_a_built_in_target_goes_on_under_todays_contract(tmp_path, monk
     with monkeypatch.context() as earlier:
         earlier.setattr(evaluator_module, "GATES_VERSION", 1)
         earlier.setattr(type(target), "model", target.model)
-        with Evaluator(find_target(str(old)), Options(GPUS["gb300"])) as weak, shop_in(tmp_path / "run", weak) as shop:
-            assert shop.submit(wrong, None, "start", "", full=True) is shop.run.best
+        with (
+            Evaluator(find_target(str(old)), Options(GPUS["gb300"])) as weak,
+            controller_in(tmp_path / "run", weak) as controller,
+        ):
+            assert controller.submit(wrong, None, "start", "", full=True) is controller.run.best
     cli("review", tmp_path / "run", "--approve", "c0")
     refusal, _ = cli(
         "export", tmp_path / "run", "--out", tmp_path / "out", "--rows", 1, "--estimate", "--allow-estimated", status=1
     )
     assert "is nan" in refusal["error"] and len(counterexamples.read(tmp_path / "run")) == 1
-    with Evaluator(target, Options(GPUS["gb300"])) as today, shop_in(tmp_path / "run", today) as shop:
-        assert shop.run.outdated(shop.run.start) and loop.catch_up(shop)
-        assert shop.run.start.outcome == "fail" and shop.run.candidate(shop.run.best) == target.candidate()
+    with Evaluator(target, Options(GPUS["gb300"])) as today, controller_in(tmp_path / "run", today) as controller:
+        assert controller.run.outdated(controller.run.start) and loop.catch_up(controller)
+        assert (
+            controller.run.start.outcome == "fail"
+            and controller.run.candidate(controller.run.best) == target.candidate()
+        )
     cli("review", tmp_path / "run", "--html", tmp_path / "page.html")
 
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 
 from warpsmith.agent.budget import Budget
+from warpsmith.agent.controller import RunController
 from warpsmith.agent.models import EndpointError, Item, Meter, Model, Reply
 from warpsmith.agent.tools import schemas
-from warpsmith.agent.workshop import Workshop
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 120.0
 
@@ -18,13 +18,18 @@ class Asker:
     def __init__(
         self,
         model: Model,
-        shop: Workshop,
+        controller: RunController,
         budget: Budget,
         outage_seconds: float,
         stopping: Callable[[], bool],
         halt: threading.Event,
     ) -> None:
-        self._model, self._mutex, self._observer, self._budget = model, shop.run.mutex, shop.observer, budget
+        self._model, self._mutex, self._observer, self._budget = (
+            model,
+            controller.run.mutex,
+            controller.observer,
+            budget,
+        )
         self._outage_seconds, self._stopping, self._halt = outage_seconds, stopping, halt
         self._meters: set[Meter] = set()
         self._reached = False

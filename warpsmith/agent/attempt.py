@@ -8,8 +8,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from warpsmith.agent.briefing import Example, briefing
-from warpsmith.agent.models import Call, ContextFull, EndpointError, Item, Model, Reply
-from warpsmith.agent.tools import Desk, call_tool
+from warpsmith.agent.models import ContextFull, EndpointError, Item, Model, Reply, ToolCall
+from warpsmith.agent.tools import WorkingCopy, call_tool
 from warpsmith.runs import hints
 from warpsmith.runs.log import Log
 from warpsmith.targets.candidate import Candidate
@@ -23,21 +23,23 @@ _NUDGES = {
 
 
 class Attempt:
-    def __init__(self, name: str, model: Model, desk: Desk, examples: Sequence[Example], replies: int) -> None:
-        self._name, self._model, self._desk, self._examples, self._limit = name, model, desk, examples, replies
-        self._run, self._observer = desk.shop.run, desk.shop.observer
+    def __init__(
+        self, name: str, model: Model, working: WorkingCopy, examples: Sequence[Example], replies: int
+    ) -> None:
+        self._name, self._model, self._working, self._examples, self._limit = name, model, working, examples, replies
+        self._run, self._observer = working.controller.run, working.controller.observer
         (self._run.folder / FOLDER).mkdir(exist_ok=True)
         self._log = Log(self._run.folder / FOLDER / f"{name}.jsonl")
         self._items: list[Item] = []
-        self._pending: list[Call] = []
+        self._pending: list[ToolCall] = []
         self._saved: dict[str, Any] = {}
         self._hints = 0
         for record in self._log.records:
             self._apply(record)
         if self._saved:
-            desk.base = self._run.entries[self._saved["base"]]
-            desk.draft = replace(Candidate.from_files(self._saved["files"]), library=self._run.library)
-            desk.finished = self._saved["finished"]
+            working.base = self._run.entries[self._saved["base"]]
+            working.candidate = replace(Candidate.from_files(self._saved["files"]), library=self._run.library)
+            working.finished = self._saved["finished"]
         contexts = self._log.events("context")
         if not contexts or (contexts[-1]["api"], contexts[-1]["model"]) != (model.api, model.endpoint.model):
             self._fresh_context()
@@ -48,7 +50,7 @@ class Attempt:
         while True:
             while self._pending:
                 self._answer(self._pending[0])
-            if self._desk.finished or useless >= PATIENCE or len(self._log.events("reply")) >= self._limit:
+            if self._working.finished or useless >= PATIENCE or len(self._log.events("reply")) >= self._limit:
                 return True
             if news := hints.read(self._run.folder)[self._hints :]:
                 items = [{"role": "user", "content": f"A hint from the user: {text}"} for text in news]
@@ -69,21 +71,21 @@ class Attempt:
             self._record("reply", items=reply.items + nudge, calls=[asdict(call) for call in reply.calls])
             useless = 0 if reply.calls else useless + 1
 
-    def _answer(self, call: Call) -> None:
-        desk = self._desk
+    def _answer(self, call: ToolCall) -> None:
+        working = self._working
         self._observer.status(f"{self._name}: {call.name}")
-        text = call_tool(desk, call.name, call.arguments)
+        text = call_tool(working, call.name, call.arguments)
         if text.startswith("error: "):
             self._observer.say(
                 f"The model's call of {call.name} failed: {text.splitlines()[0].removeprefix('error: ')}"
             )
-        state = {"base": desk.base.id, "files": desk.draft.files(), "finished": desk.finished}
-        changed = {"desk": state} if state != self._saved else {}
+        state = {"base": working.base.id, "files": working.candidate.files(), "finished": working.finished}
+        changed = {"working_copy": state} if state != self._saved else {}
         self._record("result", items=[self._model.tool_result(call, text)], **changed)
 
     def _fresh_context(self) -> None:
         known = len(hints.read(self._run.folder))
-        parts = zip(("system", "user", "user"), briefing(self._desk, self._examples, self._limit), strict=True)
+        parts = zip(("system", "user", "user"), briefing(self._working, self._examples, self._limit), strict=True)
         items = [{"role": role, "content": text} for role, text in parts]
         self._record("context", api=self._model.api, model=self._model.endpoint.model, items=items, hints=known)
 
@@ -95,6 +97,7 @@ class Attempt:
     def _apply(self, record: dict[str, Any]) -> None:
         self._items = [*(self._items if record["event"] != "context" else ()), *record["items"]]
         self._pending = (
-            self._pending[1:] if record["event"] == "result" else [Call(**call) for call in record.get("calls", ())]
+            self._pending[1:] if record["event"] == "result" else [ToolCall(**call) for call in record.get("calls", ())]
         )
-        self._saved, self._hints = record.get("desk", self._saved), record.get("hints", self._hints)
+        self._saved = record.get("working_copy") or record.get("desk") or self._saved  # the second in run format 2
+        self._hints = record.get("hints", self._hints)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jinja2
 
-from warpsmith.agent.tools import Desk, Refused, numbered
-from warpsmith.agent.workshop import Workshop
+from warpsmith.agent.controller import RunController
+from warpsmith.agent.tools import Refused, WorkingCopy, numbered
 from warpsmith.contracts.contract import Contract
 from warpsmith.errors import InputError
 from warpsmith.evaluators import feedback
@@ -68,11 +68,11 @@ def _result_of(run: Run) -> str:
     return f"It passed in full on {run.header.gpu}" + (f", {gain.speedup:.2f}x as fast as its start." if gain else ".")
 
 
-def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[str]:
+def briefing(working: WorkingCopy, shown: Sequence[Example], replies: int | None) -> list[str]:
     """The system prompt, the task, and where this attempt stands."""
-    run, evaluator = desk.shop.run, desk.shop.evaluator
+    run, evaluator = working.controller.run, working.controller.evaluator
     try:
-        profile = feedback.describe_profile(desk.timed_case(None), desk.draft.kernel)
+        profile = feedback.describe_profile(working.timed_case(None), working.candidate.kernel)
     except Refused:
         profile = ""
     values = {
@@ -84,13 +84,13 @@ def briefing(desk: Desk, shown: Sequence[Example], replies: int | None) -> list[
         "contract": evaluator.contract.description,
         "replies": replies,
         "domain": _domain(evaluator.contract),
-        "kernel": numbered(desk.draft.kernel),
-        "space": desk.draft.space,
-        "base": desk.base.id,
-        "shape": desk.shape,
-        "standing": desk.standing(desk.base) if desk.base.verdict else "",
+        "kernel": numbered(working.candidate.kernel),
+        "space": working.candidate.space,
+        "base": working.base.id,
+        "shape": working.shape,
+        "standing": working.standing(working.base) if working.base.verdict else "",
         "profile": profile,
-        "tried": [_lesson(desk.shop, entry) for entry in _tried(run, desk.base)],
+        "tried": [_lesson(working.controller, entry) for entry in _tried(run, working.base)],
         "hints": hints.read(run.folder)[-HINTS:],
     }
     return [_PROMPTS.get_template(f"{name}.md").render(values) for name in ("system", "task", "attempt")]
@@ -121,8 +121,8 @@ def _tried(run: Run, base: Entry) -> list[Entry]:
     return [*[entry for entry in edits if entry.id not in chosen][len(own) - TRIED :], *own]
 
 
-def _lesson(shop: Workshop, entry: Entry) -> str:
-    parent, failure = shop.run.parent(entry), entry.verdict and shop.for_the_model(entry.verdict).failure
+def _lesson(controller: RunController, entry: Entry) -> str:
+    parent, failure = controller.run.parent(entry), entry.verdict and controller.for_the_model(entry.verdict).failure
     if entry.failed_on_gpu:
         result = "fail on the GPU"
     elif failure:

@@ -1,9 +1,10 @@
 """Limits on steps, time, tokens and dollars. What is spent is in the ledger, so a resumed run counts on."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import NamedTuple
 
+from warpsmith.agent.options import Limits
 from warpsmith.billing import Prices, Usage
 from warpsmith.runs.store import Run
 
@@ -12,14 +13,6 @@ class Stop(NamedTuple):
     cause: str
     """budget, floor, or done when the proposer has nothing more."""
     reason: str
-
-
-@dataclass(frozen=True)
-class Limits:
-    steps: int = 40
-    minutes: float = 30
-    tokens: int = 2_000_000
-    dollars: float = 5
 
 
 class Budget:
@@ -49,6 +42,6 @@ class Budget:
     def exhausted(self, steps_under_way: int = 0) -> str | None:
         """Checked between steps, so the last step may pass a limit. Only the time also ends a reply."""
         for what in ("steps", "tokens", "dollars"):
-            if self.total(what) + steps_under_way * (what == "steps") >= (limit := getattr(self.limits, what)):
+            if self.total(what) + steps_under_way * (what == "steps") >= (limit := self.limits.amounts()[what]):
                 return f"the budget of {limit:g} {what} is spent"
         return f"the budget of {self.limits.minutes:g} minutes is spent" if time.monotonic() >= self.deadline else None

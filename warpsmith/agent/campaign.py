@@ -12,10 +12,11 @@ from warpsmith.agent.asking import Asker
 from warpsmith.agent.attempt import Attempt
 from warpsmith.agent.briefing import Example
 from warpsmith.agent.budget import Budget, Stop
+from warpsmith.agent.controller import RunController
 from warpsmith.agent.lineages import Lineage, Lineages
 from warpsmith.agent.models import EndpointError, Model
-from warpsmith.agent.tools import Desk
-from warpsmith.agent.workshop import Workshop
+from warpsmith.agent.options import SearchOptions
+from warpsmith.agent.tools import WorkingCopy
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN
 from warpsmith.runs.entries import Entry
 
@@ -24,22 +25,29 @@ _IDLE_ATTEMPTS = 2  # in a row, for each lineage that runs
 
 @dataclass(frozen=True)
 class Search:
+    """SearchOptions, with nothing left open."""
+
     lineages: int = 1
-    attempt_steps: int = 15
-    near_floor: float = 1.15
-    """HBM sustains about 89% of the nominal bandwidth that sets the floor."""
+    attempt_steps: int = SearchOptions.attempt_steps
+    near_floor: float = SearchOptions.near_floor
     outage_seconds: float = 60
     examples: Sequence[Example] = ()
 
 
 class Campaign:
-    def __init__(self, model: Model, shop: Workshop, budget: Budget, search: Search) -> None:
-        self._model, self._shop, self._run, self._budget, self._search = model, shop, shop.run, budget, search
-        self._lineages, self._taken = Lineages(shop.run), set[str]()
+    def __init__(self, model: Model, controller: RunController, budget: Budget, search: Search) -> None:
+        self._model, self._controller, self._run, self._budget, self._search = (
+            model,
+            controller,
+            controller.run,
+            budget,
+            search,
+        )
+        self._lineages, self._taken = Lineages(controller.run), set[str]()
         self._stop: Stop | None = None
         self._halt = threading.Event()
         self._idle = 0
-        self._asker = Asker(model, shop, budget, search.outage_seconds, self._stopping, self._halt)
+        self._asker = Asker(model, controller, budget, search.outage_seconds, self._stopping, self._halt)
 
     def run(self) -> Stop:
         """Raises the first error of any lineage, once the others have ended their step. Ctrl-C does not wait."""
@@ -97,33 +105,33 @@ class Campaign:
     def _attempt(self, lineage: Lineage) -> None:
         with self._run.mutex:
             name = self._lineages.begin_attempt(lineage)
-        shop, head, search = self._shop, lineage.head, self._search
-        shop.observer.say(
+        controller, head, search = self._controller, lineage.head, self._search
+        controller.observer.say(
             f"\n{name}: lineage {lineage.id} goes on from {head.id}, for {lineage.shape or 'all shapes'}."
         )
-        shop.judge(head, full=not lineage.shape)
-        desk = Desk(
-            shop, self._budget, self._model.endpoint.model, head, self._run.candidate(head), name, lineage.shape
+        controller.judge(head, full=not lineage.shape)
+        working = WorkingCopy(
+            controller, self._budget, self._model.endpoint.model, head, self._run.candidate(head), name, lineage.shape
         )
         try:
             ended = head.outcome != "pass" or Attempt(
-                name, self._model, desk, search.examples, search.attempt_steps
+                name, self._model, working, search.examples, search.attempt_steps
             ).run(self._asker.ask)
         except EndpointError:
-            desk.keep_edits()
+            working.keep_edits()
             raise
-        desk.keep_edits()
+        working.keep_edits()
         if ended:
             self._conclude(lineage, [entry for entry in self._run.listed() if entry.attempt == name])
 
     def _conclude(self, lineage: Lineage, made: list[Entry]) -> None:
-        shop, head = self._shop, lineage.head
+        controller, head = self._controller, lineage.head
         passed = [entry for entry in made if entry.outcome == "pass"]
         passed += self._tune_new_structures(lineage, passed)
         hopeful, best = archive.by_quick_tier(passed), self._run.require_best()
         assert best.quick_us
         if hopeful and (not lineage.shape or (hopeful.quick_us or math.inf) <= best.quick_us * MIN_ESTIMATED_GAIN):
-            shop.judge(hopeful, full=True)
+            controller.judge(hopeful, full=True)
         winner = archive.leader((entry, lineage.score(entry)) for entry in (head, *passed)) or head
         gained = lineage.score(winner) * MIN_ESTIMATED_GAIN < lineage.score(head)
         with self._run.mutex:
@@ -131,17 +139,19 @@ class Campaign:
             self._idle = 0 if made else self._idle + (head.outcome == "pass")
             self._taken.discard(lineage.id)
         if lineage.dropped:
-            shop.observer.say(f"Lineage {lineage.id} has stalled at {winner.id}, and is dropped.")
+            controller.observer.say(f"Lineage {lineage.id} has stalled at {winner.id}, and is dropped.")
 
     def _tune_new_structures(self, lineage: Lineage, passed: list[Entry]) -> list[Entry]:
         """Its parent's parameters say nothing of another approach or another space, so it is judged only when tuned."""
-        shop, run, head = self._shop, self._run, lineage.head
+        controller, run, head = self._controller, self._run, lineage.head
         structures: dict[tuple[str, str], list[Entry]] = {}
         for entry in passed:
             structures.setdefault((entry.approach, run.candidate(entry).space), []).append(entry)
         structures.pop((head.approach, run.candidate(head).space), None)
         tuned = []
         for entry in filter(None, map(archive.by_quick_tier, structures.values())):
-            if shop.trials and not entry.tuned and time.monotonic() < self._budget.deadline:
-                tuned.append(shop.tune(entry, shop.trials, self._budget.deadline, quick=bool(lineage.shape))[0])
+            if controller.trials and not entry.tuned and time.monotonic() < self._budget.deadline:
+                tuned.append(
+                    controller.tune(entry, controller.trials, self._budget.deadline, quick=bool(lineage.shape))[0]
+                )
         return tuned

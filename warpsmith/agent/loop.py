@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from warpsmith.agent.budget import Budget, Stop
 from warpsmith.agent.campaign import Campaign, Search
+from warpsmith.agent.controller import RunController
 from warpsmith.agent.models import EndpointError, Model
 from warpsmith.agent.replay import Series, load_series, replay
-from warpsmith.agent.workshop import Workshop
 from warpsmith.errors import GateFailure, ToolFault
 from warpsmith.runs.store import Run
 from warpsmith.targets.candidate import Candidate
@@ -25,34 +25,34 @@ class Ending:
 
 
 def optimize(
-    shop: Workshop,
+    controller: RunController,
     budget: Budget,
     model: Model | None,
     start: Candidate | None,
     search: Callable[[Run], Search] = lambda run: Search(),
 ) -> Ending:
     """`start` replaces the target's own kernel in a new run."""
-    run, target = shop.run, shop.evaluator.target
+    run, target = controller.run, controller.evaluator.target
     series = None if model or start else load_series(target)
     if series and run.entries and not run.find(series.start):
         series = None
     proposer = "model" if model else "replay" if series else "none"
     if model:
-        shop.observer.say(f"Proposer: {model.endpoint.model}, through the {model.api} API.")
+        controller.observer.say(f"Proposer: {model.endpoint.model}, through the {model.api} API.")
     elif series:
-        shop.observer.say(
+        controller.observer.say(
             f"No --model, so this replays {len(series.steps)} shipped, model-written patches on the kernel's plain "
             "first version. Only the proposals are replayed: every gate and the tuner run live."
         )
     else:
-        shop.observer.say("No --model, and no series of patches to replay for this kernel, so it is only tuned.")
+        controller.observer.say("No --model, and no series of patches to replay for this kernel, so it is only tuned.")
 
     if run.entries:
-        shop.observer.say(f"Resuming with {len(run.entries)} candidates.")
+        controller.observer.say(f"Resuming with {len(run.entries)} candidates.")
     else:
         add_start(run, start or (series.start if series else target.candidate()))
     try:
-        return Ending(proposer, *_work(shop, budget, model, series, search(run)))
+        return Ending(proposer, *_work(controller, budget, model, series, search(run)))
     except ToolFault as error:
         return Ending(proposer, "error", str(error), 3)
     except GateFailure as error:
@@ -67,33 +67,35 @@ def add_start(run: Run, candidate: Candidate) -> None:
     run.add(candidate, None, "start", "The kernel to start from")
 
 
-def catch_up(shop: Workshop) -> bool:
+def catch_up(controller: RunController) -> bool:
     """Gives the verdicts that a new or killed run lacks. Returns whether it has a kernel to go on from."""
-    run = shop.run
-    shop.renew_best()
+    run = controller.run
+    controller.renew_best()
     for entry in run.listed():
-        shop.judge(entry, full=entry is run.start, renew=entry is run.start)
+        controller.judge(entry, full=entry is run.start, renew=entry is run.start)
     if run.promoted and not run.best:  # today's gates refuse all that the run had, but its target may be mended
-        shop.submit(shop.evaluator.target.candidate(), run.start, "start", "The target's kernel of today", full=True)
-    if shop.run.best:
-        shop.retime_leaders()
-        shop.time_baselines()
-    return shop.run.best is not None
+        controller.submit(
+            controller.evaluator.target.candidate(), run.start, "start", "The target's kernel of today", full=True
+        )
+    if controller.run.best:
+        controller.retime_leaders()
+        controller.time_baselines()
+    return controller.run.best is not None
 
 
 def _work(
-    shop: Workshop, budget: Budget, model: Model | None, series: Series | None, search: Search
+    controller: RunController, budget: Budget, model: Model | None, series: Series | None, search: Search
 ) -> tuple[str, str, int]:
-    if not catch_up(shop):
-        return "error", "the start does not pass the gates", 3 if shop.run.start.outcome == "error" else 1
+    if not catch_up(controller):
+        return "error", "the start does not pass the gates", 3 if controller.run.start.outcome == "error" else 1
     stop = Stop("done", "the kernel is tuned")
     try:
         if model:
-            stop = Campaign(model, shop, budget, search).run()
+            stop = Campaign(model, controller, budget, search).run()
         elif series:
-            stop = replay(series, shop, budget)
+            stop = replay(series, controller, budget)
     except EndpointError as error:
-        shop.settle(deadline=0)
+        controller.settle(deadline=0)
         return "error", str(error), 2 if error.users_fault else 3
-    shop.settle(budget.deadline)
+    controller.settle(budget.deadline)
     return *stop, 0

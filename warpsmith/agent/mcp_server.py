@@ -12,9 +12,10 @@ import pydantic
 
 from warpsmith import __version__
 from warpsmith.agent import briefing, loop
-from warpsmith.agent.budget import Budget, Limits
-from warpsmith.agent.tools import Desk, call_tool, schemas
-from warpsmith.agent.workshop import Workshop
+from warpsmith.agent.budget import Budget
+from warpsmith.agent.controller import RunController
+from warpsmith.agent.options import Limits
+from warpsmith.agent.tools import WorkingCopy, call_tool, schemas
 from warpsmith.bundle.compiler import plain
 from warpsmith.errors import GateFailure, InputError, ToolFault, unknown
 from warpsmith.evaluators import feedback
@@ -29,7 +30,7 @@ try:
 except ImportError:
     raise InputError("this command needs the MCP library: pip install 'mcp>=2'") from None
 
-Opener = Callable[[Target], contextlib.AbstractContextManager[Workshop]]
+Opener = Callable[[Target], contextlib.AbstractContextManager[RunController]]
 _INSTRUCTIONS = (
     "Optimize a CuTe DSL GPU kernel. Call `start` first: it gives the rules, the contract and the kernel. "
     "Edit only through these tools. Each evaluation is checked for races and numerics, and kept for a person to review."
@@ -48,21 +49,23 @@ class Service:
 
     def __init__(self, target: Target | None, opener: Opener, stack: contextlib.ExitStack) -> None:
         self._target, self._opener, self._stack = target, opener, stack
-        self._shop: Workshop | None = None
-        self._desk: Desk | None = None
+        self._controller: RunController | None = None
+        self._working: WorkingCopy | None = None
         self._hints, self._turn = 0, threading.Lock()
 
     def call(self, name: str, arguments: dict[str, Any], client: str) -> str:
         with self._turn:
             try:
                 wanted = Start.model_validate(arguments).target if name == "start" else None
-                desk = self._open(wanted, client)
+                working = self._open(wanted, client)
                 if name == "start":
-                    self._hints = len(hints.read(desk.shop.run.folder))
-                    return "\n\n".join(briefing.briefing(desk, briefing.examples(desk.shop.run, None), None))
-                text = call_tool(desk, name, json.dumps(arguments))
-                text = self._finish(desk) if desk.finished else text
-                news = hints.read(desk.shop.run.folder)[self._hints :]
+                    self._hints = len(hints.read(working.controller.run.folder))
+                    return "\n\n".join(
+                        briefing.briefing(working, briefing.examples(working.controller.run, None), None)
+                    )
+                text = call_tool(working, name, json.dumps(arguments))
+                text = self._finish(working) if working.finished else text
+                news = hints.read(working.controller.run.folder)[self._hints :]
             except (GateFailure, InputError, ToolFault, OSError, pydantic.ValidationError) as error:
                 return f"error: {error}"
             self._hints += len(news)
@@ -70,11 +73,13 @@ class Service:
 
     def leave(self) -> None:
         """The client may kill us in a moment, so its last edits are committed and not evaluated."""
-        if desk := self._desk:
-            desk.shop.run.add(desk.draft, desk.base, desk.author, "Edits that the agent had not yet evaluated")
-            desk.budget.spend()
+        if working := self._working:
+            working.controller.run.add(
+                working.candidate, working.base, working.author, "Edits that the agent had not yet evaluated"
+            )
+            working.budget.spend()
 
-    def _open(self, wanted: str | None, client: str) -> Desk:
+    def _open(self, wanted: str | None, client: str) -> WorkingCopy:
         # Never a folder: its contract.py would run outside the sandbox on the client's word.
         known = {each.name: each for each in ([self._target] if self._target else built_in_targets())}
         if wanted is not None and wanted.lower() not in map(str.lower, known):
@@ -82,26 +87,28 @@ class Service:
         if not (target := self._target or known.get((wanted or "").lower())):
             raise InputError(f"call start with a target: {', '.join(known)}")
         self._target = target
-        shop = self._shop = self._shop or self._stack.enter_context(self._opener(target))
-        if not self._desk:
-            run = shop.run
+        controller = self._controller = self._controller or self._stack.enter_context(self._opener(target))
+        if not self._working:
+            run = controller.run
             if not run.entries:
                 loop.add_start(run, target.candidate())
-            if not loop.catch_up(shop):
+            if not loop.catch_up(controller):
                 assert run.start.verdict
-                said = feedback.describe(shop.for_the_model(run.start.verdict))
+                said = feedback.describe(controller.for_the_model(run.start.verdict))
                 raise InputError(f"the start does not pass the gates: {said}")
             assert run.best
             unlimited = Budget(run, Limits(minutes=math.inf))
-            self._desk = Desk(shop, unlimited, f"{plain(client)[:80]} over MCP", run.best, run.candidate(run.best))
-        return self._desk
+            self._working = WorkingCopy(
+                controller, unlimited, f"{plain(client)[:80]} over MCP", run.best, run.candidate(run.best)
+            )
+        return self._working
 
-    def _finish(self, desk: Desk) -> str:
-        desk.finished = False
-        desk.keep_edits()
-        desk.shop.settle(math.inf)
-        run = desk.shop.run
-        return f"{desk.standing(run.require_best())}\nA person can now run: warpsmith review {run.folder}"
+    def _finish(self, working: WorkingCopy) -> str:
+        working.finished = False
+        working.keep_edits()
+        working.controller.settle(math.inf)
+        run = working.controller.run
+        return f"{working.standing(run.require_best())}\nA person can now run: warpsmith review {run.folder}"
 
 
 def serve(target: Target | None, opener: Opener) -> None:
@@ -109,11 +116,12 @@ def serve(target: Target | None, opener: Opener) -> None:
     start = {"name": "start", "description": Start.__doc__, "parameters": Start.model_json_schema()}
     tools = [
         types.Tool(
-            name=each["name"], input_schema=each["parameters"],
+            name=each["name"],
+            input_schema=each["parameters"],
             description=_FINISH if each["name"] == "finish" else each["description"],
         )
         for each in (start, *schemas())
-    ]  # fmt: skip
+    ]
 
     async def list_tools(*_: Any) -> types.ListToolsResult:
         return types.ListToolsResult(tools=tools)

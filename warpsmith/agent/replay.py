@@ -12,7 +12,7 @@ from pathlib import Path
 import pydantic
 
 from warpsmith.agent.budget import Budget, Stop
-from warpsmith.agent.workshop import Workshop
+from warpsmith.agent.controller import RunController
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
 from warpsmith.targets.candidate import KERNEL, SPACE, Candidate
@@ -65,15 +65,15 @@ def _apply(patch: Path, candidate: Candidate) -> Candidate:
         return Candidate.from_folder(Path(folder))
 
 
-def replay(series: Series, shop: Workshop, budget: Budget) -> Stop:
+def replay(series: Series, controller: RunController, budget: Budget) -> Stop:
     """On a resumed run, the patches that the ledger has cost nothing."""
-    parent = shop.run.start
+    parent = controller.run.start
     for patch, candidate in series.steps:
-        entry = shop.run.find(candidate)
+        entry = controller.run.find(candidate)
         if not entry:
             if reason := budget.exhausted():
                 return Stop("budget", reason)
-            entry = shop.submit(candidate, parent, AUTHOR, "[planted fault] " * patch.planted + patch.reason)
+            entry = controller.submit(candidate, parent, AUTHOR, "[planted fault] " * patch.planted + patch.reason)
             budget.spend(steps=1)
         parent = parent if patch.dead_end else entry
     return Stop("done", "the series is replayed to its end")

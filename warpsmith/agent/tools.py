@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from warpsmith.agent import dsl_search
 from warpsmith.agent.budget import Budget
-from warpsmith.agent.workshop import Workshop
+from warpsmith.agent.controller import RunController
 from warpsmith.bundle.assembler import disassemble
 from warpsmith.bundle.compiler import MAX_SOURCE_BYTES, plain
 from warpsmith.errors import CandidateError, ToolFault, unknown
@@ -29,49 +29,53 @@ class Refused(Exception):
 
 
 @dataclass
-class Desk:
-    """The model's working copy."""
+class WorkingCopy:
+    """The files that the model is editing, and the candidate that they began as."""
 
-    shop: Workshop
+    controller: RunController
     budget: Budget
     author: str
     base: Entry
-    draft: Candidate
+    candidate: Candidate
     attempt: str | None = None
     shape: str | None = None
     """The one case that it is working on."""
     finished: bool = False
 
     def text(self, file: File) -> str:
-        return self.draft.kernel if file == KERNEL else self.draft.space
+        return self.candidate.kernel if file == KERNEL else self.candidate.space
 
     def put(self, file: File, text: str) -> None:
         if len(data := text.encode(errors="replace")) > MAX_SOURCE_BYTES:
             raise Refused(f"{file} would be larger than {MAX_SOURCE_BYTES >> 10} KB")
-        self.draft = (
-            replace(self.draft, kernel=data.decode()) if file == KERNEL else replace(self.draft, space=data.decode())
+        self.candidate = (
+            replace(self.candidate, kernel=data.decode())
+            if file == KERNEL
+            else replace(self.candidate, space=data.decode())
         )
 
     def check_out(self, entry: Entry) -> None:
-        self.base, self.draft = entry, self.shop.run.candidate(entry)
+        self.base, self.candidate = entry, self.controller.run.candidate(entry)
 
     def submit(self, reason: str, *, full: bool = False) -> Entry:
         reason = plain(reason).strip()[:2000] or "No reason given"
-        self.base = self.shop.submit(self.draft, self.base, self.author, reason, full=full, attempt=self.attempt)
+        self.base = self.controller.submit(
+            self.candidate, self.base, self.author, reason, full=full, attempt=self.attempt
+        )
         return self.base
 
     def keep_edits(self) -> None:
-        if not self.shop.run.find(self.draft):
+        if not self.controller.run.find(self.candidate):
             self.submit("Edits that the model had not yet evaluated")
 
     def passing(self) -> Entry:
-        entry = self.shop.run.find(self.draft)
+        entry = self.controller.run.find(self.candidate)
         if not entry or entry.outcome != "pass":
             raise Refused("the working copy has not passed; call evaluate first")
         return entry
 
     def timed_case(self, name: str | None) -> CaseResult:
-        """By default, the desk's shape, or the one that is furthest above its floor."""
+        """By default, the shape that it is working on, or the one that is furthest above its floor."""
         verdict, name = self.passing().verdict, name or self.shape
         timed = {case.case: case for case in (verdict.cases if verdict else ()) if case.timing}
         if name and name not in timed:
@@ -83,10 +87,10 @@ class Desk:
         )
 
     def standing(self, entry: Entry) -> str:
-        run = self.shop.run
+        run = self.controller.run
         verdict = entry.comparable("full") or entry.comparable("quick") or entry.verdict
         assert verdict
-        lines = [f"{entry.id}: {feedback.describe(self.shop.for_the_model(verdict))}"]
+        lines = [f"{entry.id}: {feedback.describe(self.controller.for_the_model(verdict))}"]
         lines += [feedback.OUTDATED] * run.outdated(entry) + [
             "Since then it has failed on the GPU."
         ] * entry.failed_on_gpu
@@ -101,7 +105,7 @@ class Desk:
 
 class Tool(BaseModel, extra="forbid"):
     @abstractmethod
-    def run(self, desk: Desk) -> str: ...
+    def run(self, working: WorkingCopy) -> str: ...
 
 
 class Read(Tool):
@@ -109,8 +113,8 @@ class Read(Tool):
 
     file: File = "kernel.py"
 
-    def run(self, desk: Desk) -> str:
-        return numbered(desk.text(self.file))
+    def run(self, working: WorkingCopy) -> str:
+        return numbered(working.text(self.file))
 
 
 class Edit(Tool):
@@ -120,13 +124,13 @@ class Edit(Tool):
     old: str = Field(min_length=1)
     new: str
 
-    def run(self, desk: Desk) -> str:
-        text = desk.text(self.file)
+    def run(self, working: WorkingCopy) -> str:
+        text = working.text(self.file)
         if (count := text.count(self.old)) != 1:
             raise Refused(
                 f"`old` occurs {count} times in {self.file}; it must occur once. Read the file, or give more of it."
             )
-        desk.put(self.file, text.replace(self.old, self.new))
+        working.put(self.file, text.replace(self.old, self.new))
         return f"Edited {self.file} at line {text.count(chr(10), 0, text.index(self.old)) + 1}."
 
 
@@ -136,8 +140,8 @@ class Write(Tool):
     file: File = "kernel.py"
     content: str
 
-    def run(self, desk: Desk) -> str:
-        desk.put(self.file, self.content)
+    def run(self, working: WorkingCopy) -> str:
+        working.put(self.file, self.content)
         return f"Wrote {self.file}."
 
 
@@ -147,8 +151,8 @@ class Evaluate(Tool):
     reason: str = Field(description="What you changed and why, in a sentence, for the reviewer.")
     full: bool = Field(False, description="All shapes and hidden cases. Slower, and needed to become the best.")
 
-    def run(self, desk: Desk) -> str:
-        return desk.standing(desk.submit(self.reason, full=self.full))
+    def run(self, working: WorkingCopy) -> str:
+        return working.standing(working.submit(self.reason, full=self.full))
 
 
 class Tune(Tool):
@@ -156,15 +160,15 @@ class Tune(Tool):
 
     trials: int = Field(6, ge=1, le=32, description="Configurations for each bucket of row counts.")
 
-    def run(self, desk: Desk) -> str:
-        entry, tuning = desk.shop.tune(desk.passing(), self.trials, desk.budget.deadline)
-        desk.check_out(entry)
+    def run(self, working: WorkingCopy) -> str:
+        entry, tuning = working.controller.tune(working.passing(), self.trials, working.budget.deadline)
+        working.check_out(entry)
         rows = [
             f"rows {bucket.bucket}: {feedback.format_config(bucket.best.config) if bucket.best else 'nothing passes'}; "
             f"{sum(trial.us is None for trial in bucket.trials)} of {len(bucket.trials)} infeasible"
             for bucket in tuning.buckets
         ]
-        return "\n".join([*rows, desk.standing(entry)])
+        return "\n".join([*rows, working.standing(entry)])
 
 
 class Profile(Tool):
@@ -172,8 +176,8 @@ class Profile(Tool):
 
     case: str | None = None
 
-    def run(self, desk: Desk) -> str:
-        return feedback.describe_profile(desk.timed_case(self.case), desk.draft.kernel)
+    def run(self, working: WorkingCopy) -> str:
+        return feedback.describe_profile(working.timed_case(self.case), working.candidate.kernel)
 
 
 class Sass(Tool):
@@ -183,10 +187,10 @@ class Sass(Tool):
     first_line: int = 0
     last_line: int = 1_000_000
 
-    def run(self, desk: Desk) -> str:
-        evaluator, name = desk.shop.evaluator, desk.timed_case(self.case).case
+    def run(self, working: WorkingCopy) -> str:
+        evaluator, name = working.controller.evaluator, working.timed_case(self.case).case
         case = next(case for case in evaluator.contract.cases if case.name == name)
-        listing = disassemble(evaluator.bundle(desk.draft, case).cubin)
+        listing = disassemble(evaluator.bundle(working.candidate, case).cubin)
         mix = Counter(
             re.sub(r"^@\S+\s+", "", text).split()[0].split(".")[0] for _, text in listing if not text.endswith(":")
         )
@@ -201,7 +205,7 @@ class SearchDsl(Tool):
 
     query: str
 
-    def run(self, desk: Desk) -> str:
+    def run(self, working: WorkingCopy) -> str:
         return dsl_search.search(self.query)
 
 
@@ -210,19 +214,19 @@ class Checkout(Tool):
 
     candidate: str
 
-    def run(self, desk: Desk) -> str:
-        run = desk.shop.run
+    def run(self, working: WorkingCopy) -> str:
+        run = working.controller.run
         if not (entry := run.best if self.candidate == "best" else run.entries.get(self.candidate)):
             raise Refused(unknown("candidate", self.candidate, ["best", *(each.id for each in run.listed()[-20:])]))
-        desk.check_out(entry)
+        working.check_out(entry)
         return f"The working copy is {entry.id}."
 
 
 class Finish(Tool):
     """End this attempt. Its fastest candidate is judged, and the next attempt starts from a fresh context."""
 
-    def run(self, desk: Desk) -> str:
-        desk.finished = True
+    def run(self, working: WorkingCopy) -> str:
+        working.finished = True
         return "Finished."
 
 
@@ -236,7 +240,7 @@ def schemas() -> list[dict[str, Any]]:
     ]
 
 
-def call_tool(desk: Desk, name: str, arguments: str) -> str:
+def call_tool(working: WorkingCopy, name: str, arguments: str) -> str:
     """Whatever the model sent, it gets an answer that says what to do next."""
     try:
         if name not in TOOLS:
@@ -247,7 +251,7 @@ def call_tool(desk: Desk, name: str, arguments: str) -> str:
             raise Refused("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())) from None
         except (ValueError, RecursionError) as error:
             raise Refused(f"the arguments are not valid JSON ({error})") from None
-        return tool.run(desk)
+        return tool.run(working)
     except (Refused, CandidateError) as error:
         return f"error: {error}"
     except ToolFault as error:

@@ -26,6 +26,7 @@ from warpsmith.cli import (
     targets,
     tune,
 )
+from warpsmith.cli.groups import expanded
 from warpsmith.errors import describe, exit_status
 
 app = typer.Typer(
@@ -53,7 +54,7 @@ for command in (
     doctor.doctor,
     mcp.mcp,
 ):
-    app.command()(command)
+    app.command()(expanded(command))
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import typer
 from warpsmith.cli import common
 from warpsmith.cli import serving_options as shared
 from warpsmith.errors import InputError, unknown
-from warpsmith.serving.ab.options import QUALITY_PROMPTS, REPEATS, LoadOptions, ServerOptions
+from warpsmith.serving.ab.options import QUALITY_PROMPTS, REPEATS, LoadOptions
 
 _SIDE = "An address, a launch command, a saved result, or with --serve: stock, latency_specialized or ours."
 
@@ -46,14 +46,10 @@ def compare(
     fact: Annotated[
         list[str] | None, typer.Option(metavar="[SIDE.]NAME=VALUE", help="For the record, such as gpu=GB300.")
     ] = None,
-    model: shared.ModelOption = None,
-    candidate_model: Annotated[str | None, typer.Option(help="If it differs.")] = None,
-    key_env: shared.KeyOption = None,
-    candidate_key_env: Annotated[str | None, typer.Option(metavar="NAME", help="If it differs.")] = None,
-    timeout: shared.TimeoutOption = ServerOptions.timeout,
-    start_timeout: shared.StartTimeoutOption = ServerOptions.start_timeout,
-    host: shared.HostOption = ServerOptions.host,
-    bench_arg: shared.BenchArgumentOption = None,
+    *,
+    server: shared.ServerGroup,
+    candidate_model: Annotated[str | None, typer.Option(help="If it differs from --model.")] = None,
+    candidate_key_env: Annotated[str | None, typer.Option(metavar="NAME", help="If it differs from --key-env.")] = None,
     out: shared.OutOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -78,7 +74,8 @@ def compare(
         temperature=temperature,
         seed=seed,
     )
-    server = ServerOptions(serve, model, key_env, timeout, start_timeout, host, bench_arg or ())
+    server = replace(server, serve=serve)
+    other = replace(server, model=candidate_model or server.model, key_env=candidate_key_env or server.key_env)
     facts = _facts(fact or [], baseline_gpus, candidate_gpus)
     measures = candidate is not None and not (is_saved(baseline) and is_saved(candidate))
     with Screen(as_json) as screen:
@@ -88,7 +85,7 @@ def compare(
             out=out or (common.new_folder("compare") if measures else None),
             load=load,
             server=server,
-            candidate_server=replace(server, model=candidate_model or model, key_env=candidate_key_env or key_env),
+            candidate_server=other,
             baseline_facts=facts["baseline"],
             candidate_facts=facts["candidate"],
             repeats=repeats,

@@ -10,7 +10,7 @@ from warpsmith.cli import common
 from warpsmith.cli import serving_options as shared
 from warpsmith.errors import GateFailure, InputError
 from warpsmith.files import write_atomically
-from warpsmith.serving.ab.options import LoadOptions, ServerOptions
+from warpsmith.serving.ab.options import LoadOptions
 from warpsmith.targets.registry import default_model
 
 if TYPE_CHECKING:
@@ -59,18 +59,10 @@ def draft(
     output_tokens: shared.OutputTokensOption = None,
     tasks: shared.TasksOption = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="Default: the server's.")] = None,
-    model: shared.ModelOption = None,
-    key_env: shared.KeyOption = None,
-    timeout: shared.TimeoutOption = ServerOptions.timeout,
-    start_timeout: shared.StartTimeoutOption = ServerOptions.start_timeout,
-    host: shared.HostOption = ServerOptions.host,
-    bench_arg: shared.BenchArgumentOption = None,
+    *,
+    server: shared.ServerGroup,
     out: shared.OutOption = None,
-    gpu: common.GpuOption = None,
-    estimate: common.EstimateOption = False,
-    compile_seconds: common.CompileSecondsOption = 60,
-    allow_unsandboxed: common.UnsandboxedOption = False,
-    ray: common.RayOption = None,
+    judging: common.TimerGroup,
     as_json: common.JsonOption = False,
 ) -> None:
     """Tune speculative decoding, together with the tile parameters of the rows that it gives."""
@@ -105,7 +97,7 @@ def draft(
     bounds = max_token_ms or math.inf, max_step_ms or math.inf
     goal = Goal(_batches(batch_sizes), objective, backend, max_drafts, *bounds)
     base, drafter = _base(speculative_config, backend), Drafter(drafter_ms, drafter_ms_per_draft)
-    accepted = acceptance.from_metrics(metrics, since, window, read_key(key_env)) if metrics else None
+    accepted = acceptance.from_metrics(metrics, since, window, read_key(server.key_env)) if metrics else None
     accepted = accepted if acceptance_length is None else acceptance.synthetic(acceptance_length, max_drafts)
     fields: dict[str, Any] = {"synthetic_acceptance": bool(accepted and accepted.synthetic), "notes": []}
     inputs = {"acceptance": accepted.origin if accepted else f"measured on {prompts}"}
@@ -122,8 +114,8 @@ def draft(
                 )
             if not gpu_hours or not (gpus := gpus or facts.gpu_count(command)):
                 raise InputError("--live needs --gpu-hours, and --gpus unless its command is a plain `vllm serve`")
-            launch = Launch(command.merged(BACKENDS[backend], "--additional-config"), host, start_timeout)
-            endpoint = Endpoint("", read_key(key_env), model, timeout)
+            launch = Launch(command.merged(BACKENDS[backend], "--additional-config"), server.host, server.start_timeout)
+            endpoint = Endpoint("", read_key(server.key_env), server.model, server.timeout)
             load_options = LoadOptions(
                 prompts=prompts,
                 concurrency=list(goal.batches),
@@ -131,7 +123,7 @@ def draft(
                 tasks=tasks,
                 temperature=temperature,
             )
-            side = Side("", endpoint, launch, {"gpus": gpus}, tuple(bench_arg or ()))
+            side = Side("", endpoint, launch, {"gpus": gpus}, tuple(server.bench_arguments))
             trying = LiveSearch(
                 goal, side, workloads(load_options), base, gpus, folder, screen.say, screen.status, acceptance_length
             )
@@ -161,7 +153,7 @@ def draft(
             from warpsmith.export.selection import deployment_class
             from warpsmith.serving.draft.kernel_times import KernelSteps
 
-            options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, ray=ray)
+            options = judging.resolve()
             kind = deployment_class(default_model())
             approved = _approved(run or [], options.gpu.name, kind.STEP_TARGETS)
             kernels = KernelSteps(kind, options, tp, context, drafter, screen.announce, approved)

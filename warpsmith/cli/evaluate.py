@@ -18,17 +18,13 @@ def evaluate(
     seed: Annotated[
         int | None, typer.Option(min=0, max=2**32 - 1, help="Repeat a verdict's inputs and schedules.")
     ] = None,
-    gpu: common.GpuOption = None,
-    estimate: common.EstimateOption = False,
-    compile_seconds: common.CompileSecondsOption = 60,
-    allow_unsandboxed: common.UnsandboxedOption = False,
-    accept_unknown: common.AcceptUnknownOption = False,
-    ray: common.RayOption = None,
+    *,
+    judging: common.EvaluatorGroup,
     as_json: common.JsonOption = False,
 ) -> None:
     """Give one verdict: compile, synchronization, numerics, time."""
     target = find_target(name)
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
+    options = judging.resolve()
 
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators import feedback

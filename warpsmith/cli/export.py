@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -29,12 +30,8 @@ def export(
     allow_estimated: Annotated[
         bool, typer.Option("--allow-estimated", help="Export variants that have never run on a GPU.")
     ] = False,
-    gpu: common.GpuOption = None,
-    estimate: common.EstimateOption = False,
-    compile_seconds: common.CompileSecondsOption = 60,
-    allow_unsandboxed: common.UnsandboxedOption = False,
-    accept_unknown: common.AcceptUnknownOption = False,
-    ray: common.RayOption = None,
+    *,
+    judging: common.EvaluatorGroup,
     as_json: common.JsonOption = False,
 ) -> None:
     """Build the wheel that puts the best approved kernels into vLLM."""
@@ -43,7 +40,7 @@ def export(
     from warpsmith.runs.store import Run
     from warpsmith.serving.draft.plan import read_plan
 
-    plan = read_plan(draft_plan) if draft_plan else None
+    plan, gpu = read_plan(draft_plan) if draft_plan else None, judging.gpu
     if plan:
         plan.require_fit(tp=tp, drafts=drafts, gpu=gpu and gpu.strip().lower())
         tp, drafts, gpu = tp or plan.tp, plan.drafts, gpu or plan.gpu
@@ -64,7 +61,7 @@ def export(
     if run_dirs and not contenders:
         raise InputError(f"none of the runs is for {' or '.join(names)}")
     config = kind.config_class().from_file(model_config) if model_config else kind.config_class()()
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
+    options = replace(judging, gpu=gpu).resolve()
     card, counts = options.gpu, counts or default_rows(drafts, options.gpu.arch)
     deployment = kind(gpu=card.name, arch=card.arch, sms=card.sms, tp=tp, drafts=drafts, rows=counts, model=config)
     targets, left_out = (targets, "") if contenders or targets else deployment.fitting_targets()

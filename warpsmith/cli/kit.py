@@ -1,6 +1,7 @@
 import contextlib
 import json
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,9 +24,8 @@ def kit(
     target: Annotated[list[str] | None, typer.Option(help="Without RUN; repeatable. Default: those for vLLM.")] = None,
     spread: Annotated[int, typer.Option(min=0, help="Without RUN: other tile configurations of each kernel.")] = 4,
     top: Annotated[int, typer.Option(min=1, help="With RUN: candidates to measure, besides its start.")] = 4,
-    gpu: common.GpuOption = None,
-    compile_seconds: common.CompileSecondsOption = 60,
-    allow_unsandboxed: common.UnsandboxedOption = False,
+    *,
+    judging: common.CompilerGroup,
     as_json: common.JsonOption = False,
 ) -> None:
     """Write a folder that measures kernels on an offline GPU node, or import its results."""
@@ -38,9 +38,7 @@ def kit(
         raise typer.Exit(_import(results, run_dir, Terminal(as_json), as_json))
     require_writable(out)
     with Run(run_dir) if run_dir else contextlib.nullcontext() as run, Terminal(as_json) as terminal:
-        options = common.evaluator_options(
-            gpu or (run.header.gpu if run else None), True, compile_seconds, allow_unsandboxed
-        )
+        options = replace(judging, gpu=judging.gpu or (run.header.gpu if run else None), estimate=True).resolve()
         terminal.status(f"building a kit for {options.gpu.name}")
         if run:
             write_kit(

@@ -1,5 +1,6 @@
 import secrets
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,12 +25,8 @@ def regress(
     tolerance: Annotated[float, typer.Option(min=0, max=100, help="Percent by which a case may be slower.")] = 1,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="Default: a fresh one.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Judge the unchanged cases too.")] = False,
-    gpu: common.GpuOption = None,
-    estimate: common.EstimateOption = False,
-    compile_seconds: common.CompileSecondsOption = 60,
-    allow_unsandboxed: common.UnsandboxedOption = False,
-    accept_unknown: common.AcceptUnknownOption = False,
-    ray: common.RayOption = None,
+    *,
+    judging: common.EvaluatorGroup,
     as_json: common.JsonOption = False,
 ) -> None:
     """Check in full what NEW changes and compare its times with OLD's, or gate a serving comparison."""
@@ -44,10 +41,8 @@ def regress(
             comparison = _of_serving(old_name, new_name, tolerance / 100)
         else:
             old, new = open_set(old_name, Path(scratch, "old")), open_set(new_name, Path(scratch, "new"))
-            options = common.evaluator_options(
-                common_gpu(old, new, gpu), estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray
-            )
-            require_one_source(old, new, options, estimate)
+            options = replace(judging, gpu=common_gpu(old, new, judging.gpu)).resolve()
+            require_one_source(old, new, options, judging.estimate)
             seed = secrets.randbits(32) if seed is None else seed
             comparison = compare(
                 old, new, options, seed, tolerance / 100, terminal.status, terminal.progress, everything=everything

@@ -1,20 +1,26 @@
-"""Verdicts and tunings on the terminal."""
+"""Verdicts, tunings and the results of runs on the terminal."""
 
+import shlex
 import textwrap
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from warpsmith.agent.observer import Observer
 from warpsmith.cli.screen import Screen
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.verdict import Verdict
 from warpsmith.runs.entries import Entry
 
 if TYPE_CHECKING:
+    from warpsmith.agent.result import Result
+    from warpsmith.evaluators.decode_step import Share
     from warpsmith.search_spaces.tuner import Trial, Tuning
 
 _COLOURS = {"pass": "green", "fail": "red", "incomplete": "yellow", "error": "magenta"}
 
 
-class Terminal(Screen):
+class Terminal(Screen, Observer):
     def __init__(self, as_json: bool) -> None:
         super().__init__(as_json)
         self._introduced: set[str] = set()
@@ -64,3 +70,31 @@ class Terminal(Screen):
             ["rows", "trials", "before", "best", "configuration"],
             rows,
         )
+
+    def ranked(self, setting: str, gpu: str, shares: Sequence["Share"]) -> None:
+        rows = [[each.target, *(f"{us:.0f}" for us in (each.us, each.floor_us, each.saving_us))] for each in shares]
+        title = f"One decode step at {setting}, in us estimated on {gpu}"
+        self.table(title, ["target", "time", "floor", "could save"], rows)
+
+    def ended(self, result: "Result", folder: Path) -> None:
+        self.say(f"\nStopped: {result.stopped}.", "red" if result.status else "")
+        if result.cases and result.start_us and result.best_us:
+            times = [(each.case, each.start_us, each.best_us, each.floor_us) for each in result.cases]
+            mean = ("geometric mean", result.start_us, result.best_us, result.floor_us)
+            rows = [
+                [case, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}x", f"{floor:.2f}"]
+                for case, before, after, floor in [*times, mean]
+            ]
+            title = f"The best kernel, {result.best}, in us {result.source} on {result.hardware}"
+            self.table(title, ["case", "start", "best", "speed-up", "floor"], rows)
+            self.say(
+                f"\nIts files are in {folder / 'best'}; each candidate is a branch of {folder / 'candidates.git'}."
+            )
+        if result.proposer == "model":
+            spent = result.spent
+            dollars = "" if spent.dollars is None else f", ${spent.dollars:.2f}"
+            failed = spent.requests - spent.steps
+            steps = f"{spent.steps} steps" + f" and {failed} requests with no reply" * (failed > 0)
+            self.say(f"Spent: {steps}, {spent.tokens:,} tokens{dollars}.")
+        if result.status > 1 or result.stopped_by == "budget":
+            self.say(f"Nothing is lost. To go on, run the command again with --run-dir {shlex.quote(str(folder))}")

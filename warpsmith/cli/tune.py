@@ -21,12 +21,8 @@ def tune(
     save: Annotated[
         bool, typer.Option("--save", help="Write the result to tuned.json in the target's folder.")
     ] = False,
-    gpu: common.GpuOption = None,
-    estimate: common.EstimateOption = False,
-    compile_seconds: common.CompileSecondsOption = 60,
-    allow_unsandboxed: common.UnsandboxedOption = False,
-    accept_unknown: common.AcceptUnknownOption = False,
-    ray: common.RayOption = None,
+    *,
+    judging: common.EvaluatorGroup,
     as_json: common.JsonOption = False,
 ) -> None:
     """Find the best tile parameters for each bucket of row counts."""
@@ -35,7 +31,7 @@ def tune(
         raise InputError("--save stores parameters for the target's own kernel.py, so it cannot go with --kernel")
     if save:
         require_writable(target.folder)
-    options = common.evaluator_options(gpu, estimate, compile_seconds, allow_unsandboxed, accept_unknown, ray)
+    options = judging.resolve()
 
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.evaluator import Evaluator

@@ -1,6 +1,7 @@
 """What each of a model's targets takes of one decode step, and what it could save."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -11,11 +12,12 @@ from warpsmith.targets.target import find_target
 
 
 class Share(BaseModel):
-    """Of a whole step, estimated."""
+    """Of a whole step."""
 
     target: str
     us: float
     floor_us: float
+    source: Literal["estimated"] = "estimated"
 
     @property
     def saving_us(self) -> float:

@@ -22,7 +22,7 @@ from warpsmith.device.jobs import Job, ranks_of
 from warpsmith.errors import InputError, ToolFault
 from warpsmith.evaluators import measure
 from warpsmith.evaluators.cache import code_version, default_folder
-from warpsmith.evaluators.memory import seats_for
+from warpsmith.evaluators.memory import slots_for
 from warpsmith.evaluators.processes import RETRIES, Outcome, guarded, unwrapped
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE
@@ -94,7 +94,7 @@ class RayWorkers:
             if (content := contract.capture_hashes[name]) not in self._captures:
                 self._captures[content] = ray.put(contract.captures[name].read_bytes())
             captures[name] = content, self._captures[content]
-        cpus = min(self._cluster.most_cpus, seats_for(contract, case))
+        cpus = min(self._cluster.most_cpus, slots_for(contract, case))
         parts = contract.path, contract.source, contract.modules, captures
         return _result(_submit(_on_cpu, function, *parts, case, *arguments, num_cpus=cpus))
 

@@ -56,10 +56,10 @@ def _in_one_case(old: Sequence[str], new: Sequence[str], was: CaseResult, now: C
     kept = [(site, b.sites[key]) for key, site in a.sites.items() if key in b.sites]
     lost, gained, edited = a.lacking_in(b), b.lacking_in(a), []
     for site in list(lost):  # the same instruction, on a line that reads otherwise
-        if twins := [each for each in gained if each.opcode == site.opcode]:
-            edited.append((site, twin := min(twins, key=lambda each: abs(each.line - site.line))))
+        if alike := [each for each in gained if each.opcode == site.opcode]:
+            edited.append((site, nearest := min(alike, key=lambda each: abs(each.line - site.line))))
             lost.remove(site)
-            gained.remove(twin)
+            gained.remove(nearest)
     # A helper's line stands for all its calls, so the number of instructions tells too.
     for first, second in kept if whole and was.config == now.config else ():
         if first.elsewhere or first.role == "guard":

@@ -41,8 +41,8 @@ def compare(
     candidate: str | Path | None = None,
     *,
     out: str | Path | None = None,
-    load: LoadOptions = LoadOptions(),  # noqa: B008  frozen
-    server: ServerOptions = ServerOptions(),  # noqa: B008  frozen
+    load: LoadOptions = LoadOptions(),
+    server: ServerOptions = ServerOptions(),
     candidate_server: ServerOptions | None = None,
     baseline_facts: Mapping[str, Any] | None = None,
     candidate_facts: Mapping[str, Any] | None = None,

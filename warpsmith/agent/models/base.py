@@ -25,7 +25,7 @@ _WATCH_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: str
@@ -35,7 +35,7 @@ class Call:
 class Reply:
     items: list[Item]
     """To send back in the next request, with all that the provider put in them."""
-    calls: list[Call]
+    calls: list[ToolCall]
     cut_off: bool
 
 
@@ -93,7 +93,7 @@ class Model(ABC):
             raise EndpointError(f"the endpoint's reply is none of the {self.api} API: {what}") from None
 
     @abstractmethod
-    def tool_result(self, call: Call, text: str) -> Item: ...
+    def tool_result(self, call: ToolCall, text: str) -> Item: ...
 
     @abstractmethod
     def _open(
@@ -131,7 +131,7 @@ class Model(ABC):
         return list(json.loads(text.replace(json.dumps(self._key)[1:-1], "[key]") if len(self._key) >= 12 else text))
 
 
-def mended_call(holder: Item, id_key: str, function: Item, fallback_id: str) -> Call:
+def mended_call(holder: Item, id_key: str, function: Item, fallback_id: str) -> ToolCall:
     """Also mends the item, since servers refuse a history that holds a malformed call."""
     arguments = function.get("arguments", "")
     function["arguments"] = text = arguments if isinstance(arguments, str) else json.dumps(arguments)
@@ -141,7 +141,7 @@ def mended_call(holder: Item, id_key: str, function: Item, fallback_id: str) -> 
         function["arguments"] = "{}"
     holder[id_key] = holder.get(id_key) or f"call_{fallback_id}"
     function["name"] = function.get("name") or "unnamed"
-    return Call(str(holder[id_key]), str(function["name"]), text)
+    return ToolCall(str(holder[id_key]), str(function["name"]), text)
 
 
 async def _events(response: httpx2.Response) -> AsyncIterator[Item]:

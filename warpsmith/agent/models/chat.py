@@ -6,7 +6,7 @@ from typing import Any
 
 import openai
 
-from warpsmith.agent.models.base import Call, Item, Meter, Model, Reply, mended_call
+from warpsmith.agent.models.base import Item, Meter, Model, Reply, ToolCall, mended_call
 from warpsmith.agent.models.refusals import EndpointError, ProviderSaid
 
 STABLE_MESSAGES = 2
@@ -19,7 +19,7 @@ _WHOLE = ("role", "id", "type", "name", "format", "index")
 class ChatModel(Model):
     api = "chat"
 
-    def tool_result(self, call: Call, text: str) -> Item:
+    def tool_result(self, call: ToolCall, text: str) -> Item:
         return {"role": "tool", "tool_call_id": call.id, "content": text}
 
     def _open(self, client: openai.AsyncOpenAI, items: list[Item], tools: list[Item]) -> Any:

@@ -17,9 +17,15 @@ _CONTEXT_FULL = re.compile(
 )
 _NO_MONEY = re.compile(r"(?i)insufficient[_ ](quota|credits|balance)|exceeded_current_quota|billing_")
 _STATUS_OF_A_TYPE = {
-    "rate_limit": 429, "authentication": 401, "invalid_api_key": 401, "permission": 403, "not_found": 404,
-    "invalid_": 400, "context_length": 400, "content_filter": 400,
-}  # fmt: skip
+    "rate_limit": 429,
+    "authentication": 401,
+    "invalid_api_key": 401,
+    "permission": 403,
+    "not_found": 404,
+    "invalid_": 400,
+    "context_length": 400,
+    "content_filter": 400,
+}
 """For an error that comes inside a 200 with no number."""
 
 

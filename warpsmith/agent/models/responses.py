@@ -6,7 +6,7 @@ from typing import Any
 
 import openai
 
-from warpsmith.agent.models.base import Call, Item, Meter, Model, Reply, mended_call
+from warpsmith.agent.models.base import Item, Meter, Model, Reply, ToolCall, mended_call
 from warpsmith.agent.models.refusals import EndpointError, ProviderSaid
 
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
@@ -15,7 +15,7 @@ _ENDS = ("response.completed", "response.incomplete", "response.failed")
 class ResponsesModel(Model):
     api = "responses"
 
-    def tool_result(self, call: Call, text: str) -> Item:
+    def tool_result(self, call: ToolCall, text: str) -> Item:
         return {"type": "function_call_output", "call_id": call.id, "output": text}
 
     def _open(self, client: openai.AsyncOpenAI, items: list[Item], tools: list[Item]) -> Any:

@@ -25,7 +25,6 @@ BACKENDS: Mapping[str, dict[str, Any]] = {
     "ours": {"decode_backend": "latency_specialized", "warpsmith": {}},
 }
 """What each adds to --additional-config."""
-DSPARK = {"method": "dspark", "model": "Inferact/Kimi-K3-DSpark"}
 _STOP_SECONDS = 60
 _SECRET = re.compile(
     r"""(?i)((?:--api[-_]key|--hf[-_]token)[= ]+|\b\w*(?:token|key|secret|password)=)("[^"]*"|'[^']*'|\S+)"""

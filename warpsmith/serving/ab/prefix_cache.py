@@ -1,4 +1,4 @@
-"""Which requests were really warm. A repeated prompt need not be: K3's cache block is 1,536 tokens at TP8."""
+"""Which requests were really warm. A repeated prompt need not be: a cache block can hold over 1,000 tokens."""
 
 from collections.abc import Sequence
 

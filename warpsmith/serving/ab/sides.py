@@ -9,9 +9,10 @@ from warpsmith.connections import read_key
 from warpsmith.errors import InputError, unknown
 from warpsmith.serving.ab.endpoint import Endpoint, is_address
 from warpsmith.serving.ab.facts import SPECULATIVE
-from warpsmith.serving.ab.launcher import BACKENDS, DSPARK, Command, Launch
+from warpsmith.serving.ab.launcher import BACKENDS, Command, Launch
 from warpsmith.serving.ab.options import LoadOptions, Preset, ServerOptions
 from warpsmith.serving.ab.runner import Side
+from warpsmith.targets.registry import default_model
 
 
 def is_saved(text: str) -> bool:
@@ -40,6 +41,7 @@ def _command(role: str, text: str, serve: str | None, preset: Preset) -> tuple[s
     command = Command(serve).merged(BACKENDS[name], "--additional-config")
     if preset.drafts:
         synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": preset.acceptance_length}
-        wanted = (command.json_flag(*SPECULATIVE) or DSPARK) | {"num_speculative_tokens": preset.drafts, **synthetic}
+        drafter = command.json_flag(*SPECULATIVE) or dict(default_model().speculative_config)
+        wanted = drafter | {"num_speculative_tokens": preset.drafts, **synthetic}
         command = command.merged(wanted, *SPECULATIVE)
     return name, command

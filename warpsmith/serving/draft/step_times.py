@@ -21,7 +21,7 @@ _Key = tuple[int, int | str]
 
 @dataclass(frozen=True)
 class Drafter:
-    """The drafter's time in a step. No figure for DSpark is published, so without the user's it is an assumption."""
+    """The drafter's time in a step. Without the user's figure, it is an assumption."""
 
     ms: float | None = None
     ms_a_draft: float = 0

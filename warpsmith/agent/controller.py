@@ -5,9 +5,10 @@ import statistics
 import threading
 import time
 from dataclasses import asdict, replace
-from typing import Any, Protocol
+from typing import Any
 
 from warpsmith.agent.archive import approach_of, by_quick_tier, length_of
+from warpsmith.agent.observer import Observer
 from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, kept_cases
 from warpsmith.evaluators.feedback import without_captured_values
@@ -23,15 +24,7 @@ BEST = "best"
 FINALISTS, RETIMED = 3, 12
 
 
-class Observer(Protocol):
-    def status(self, text: str) -> None: ...
-    def say(self, text: str) -> None: ...
-    def judged(self, entry: Entry, verdict: Verdict, promoted: bool) -> None: ...
-    def tried(self, trial: Trial) -> None: ...
-    def tuned(self, tuning: Tuning) -> None: ...
-
-
-class Workshop:
+class RunController:
     """Several threads may use one."""
 
     def __init__(
@@ -46,9 +39,15 @@ class Workshop:
         return without_captured_values(verdict, bool(self.evaluator.contract.captures))
 
     def submit(
-        self, candidate: Candidate, parent: Entry | None, author: str, reason: str, *, full: bool = False,
+        self,
+        candidate: Candidate,
+        parent: Entry | None,
+        author: str,
+        reason: str,
+        *,
+        full: bool = False,
         attempt: str | None = None,
-    ) -> Entry:  # fmt: skip
+    ) -> Entry:
         """The candidate is committed before it is compiled, so nothing that it does can lose it."""
         entry = self.run.add(candidate, parent, author, reason, attempt)
         self.judge(entry, full=full)
@@ -143,10 +142,15 @@ class Workshop:
             self.observer.tried(trial)
 
         tuning = tune(
-            self.evaluator, self.run.candidate(entry), self._storage, trials, deadline=deadline, on_trial=tried,
+            self.evaluator,
+            self.run.candidate(entry),
+            self._storage,
+            trials,
+            deadline=deadline,
+            on_trial=tried,
             only=self.evaluator.cases(False, 0) if quick else (),
             also=kept_cases(counterexamples.read(self.run.folder)),
-        )  # fmt: skip
+        )
         self.observer.tuned(tuning)
         result = self.submit(tuning.candidate, entry, "tuner", f"Tune {entry.id}", full=not quick)
         stored = [
