@@ -36,7 +36,7 @@ def optimize(
 
     Without a `model`, the target's shipped series of patches is replayed, or its kernel is only tuned.
 
-    Bad input raises InputError. Once the run has begun, a fault or Ctrl-C gives a result too, which says why it stopped.
+    Bad input raises InputError. Once the run has begun, a fault or Ctrl-C gives a result that says so.
     """
     found = find_target(str(target))
     job = Job(model, limits, search, evaluator.resolve(), observer or Observer())
