@@ -19,9 +19,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
-    """No test reads the user's cache, or can reach a real model's endpoint."""
+    """No test reads the user's cache, or can reach a real model's endpoint. Suites share $WARPSMITH_TEST_CACHE."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would our children
-    os.environ["WARPSMITH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["WARPSMITH_CACHE"] = os.environ.get("WARPSMITH_TEST_CACHE") or str(shared / "cache")
     os.environ.setdefault("WARPSMITH_SEED", "tests")
     os.environ |= {
         "OPENAI_API_KEY": "dummy-key-1234",

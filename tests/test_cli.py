@@ -29,9 +29,17 @@ def test_the_demo(tmp_path):
 def test_targets():
     listed, _ = warpsmith("targets")
     assert [each["name"] for each in listed] == [
-        "attn_res", "kda_decode", "kda_layer", "mla_decode", "mla_layer", "moe_experts", "moe_front", "moe_tail",
-        "oproj_allreduce", "projection",
-    ]  # fmt: skip
+        "attn_res",
+        "kda_decode",
+        "kda_layer",
+        "mla_decode",
+        "mla_layer",
+        "moe_experts",
+        "moe_front",
+        "moe_tail",
+        "oproj_allreduce",
+        "projection",
+    ]
     assert all(Path(each["kernel"]).is_file() for each in listed)
 
 

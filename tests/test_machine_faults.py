@@ -119,9 +119,13 @@ def test_ctrl_c(tmp_path, moment, send):
     (tmp_path / "slow.py").write_text("import time\nopen('asleep', 'w')\ntime.sleep(50)\n")
     (scratch := tmp_path / "tmp").mkdir()
     with subprocess.Popen(
-        command(*OPTIMIZE, tmp_path / "run", "--kernel", tmp_path / "slow.py"), stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT, text=True, start_new_session=True, env=os.environ | {"TMPDIR": str(scratch)},
-    ) as process:  # fmt: skip
+        command(*OPTIMIZE, tmp_path / "run", "--kernel", tmp_path / "slow.py"),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        env=os.environ | {"TMPDIR": str(scratch)},
+    ) as process:
         while not MOMENTS[moment](process, tmp_path):
             assert process.poll() is None
             time.sleep(0.005)

@@ -36,7 +36,7 @@ FILES = {
         lambda path: parse_scrape(read_text(path), str(path)),
         "".join(f"vllm:spec_decode_num_{name} {value}\n" for name, value in COUNTERS.items()),
     ),
-}  # fmt: skip
+}
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_other_spellings(read, change):
         (("trace.jsonl", "300", "300.5"), "trace.jsonl:1: turns.output_tokens: Input should be a valid integer"),
         (("config.json", "-5.0", "NaN"), "config.json: gate_lower_bound is nan (line 10)"),
     ],
-)  # fmt: skip
+)
 def test_a_mistake_is_named(read, change, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read(*change)

@@ -100,7 +100,7 @@ def in_200(**fields):
             "(No)",
         ),
     ],
-)  # fmt: skip
+)
 def test_an_error_is_shown_as_the_refusal_or_outage_that_it_is(optimize, api, turn, status, words):
     _, ending, _ = optimize(ScriptedServer(afterwards=turn), api, search=IMPATIENT, dollars=100)
     assert (ending.status, ending.cause) == (status, "error") and words in ending.reason

@@ -53,11 +53,19 @@ def test_the_right_kernel_passes_and_nothing_is_undeclared(paged):
         (("cache + Int64", "cute.make_ptr(Float32, cache.toint() & -32, cache.memspace) + Int64"), ""),
     ],
     ids=[
-        "stale scratch", "a built-in scale", "an offset in 32 bits", "a page in 16 bits", "a product with zero",
-        "the end found by its noise", "a built-in table width", "a capped loop", "the least length", "an empty request",
+        "stale scratch",
+        "a built-in scale",
+        "an offset in 32 bits",
+        "a page in 16 bits",
+        "a product with zero",
+        "the end found by its noise",
+        "a built-in table width",
+        "a capped loop",
+        "the least length",
+        "an empty request",
         "an address taken for aligned",
     ],
-)  # fmt: skip
+)
 def test_a_mistake_that_the_listed_cases_miss_fails(paged, edit, message):
     wrong = edited(PAGED_SUM, edit)
     assert paged.evaluate(wrong).verdict == "pass"

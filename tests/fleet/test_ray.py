@@ -24,10 +24,14 @@ def fleet(tmp_path_factory):
     home = tmp_path_factory.mktemp("ray")
     (fault := home / "fault").touch()
     variables = {
-        "HOME": home, "RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": f"{HERE / 'site'}:{HERE.parent / 'support'}", "FLEET_FAULT": fault,
+        "HOME": home,
+        "RAY_USAGE_STATS_ENABLED": 0,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": f"{HERE / 'site'}:{HERE.parent / 'support'}",
+        "FLEET_FAULT": fault,
         "FLEET_REFUSALS": home / "refusals",
-    }  # fmt: skip
+    }
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
         for name, value in (variables | {"RAY_TMPDIR": short}).items():  # its sockets need a short path
             patch.setenv(name, str(value))

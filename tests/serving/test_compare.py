@@ -296,9 +296,14 @@ def test_the_rust_frontend_is_vllm_too(tmp_path):
 
 @pytest.mark.parametrize(
     ("block", "reports", "counts", "warm"),
-    [(16, True, False, True), (16, False, True, True), (1536, True, True, False), (1536, False, True, False),
-     (16, False, False, False)],
-)  # fmt: skip
+    [
+        (16, True, False, True),
+        (16, False, True, True),
+        (1536, True, True, False),
+        (1536, False, True, False),
+        (16, False, False, False),
+    ],
+)
 def test_warm_needs_a_cache_hit(tmp_path, block, reports, counts, warm):
     with FakeServer(block=block) as server:
         server.reports_hits, server.counts_hits = reports, counts

@@ -135,11 +135,20 @@ class FakeDriver:
 
 
 _CONSTANT = {
-    "cuDeviceGetCount": GPUS_IN_NODE, "cuInit": None, "cuDeviceTotalMem": 280 << 30, "cuDeviceGet": 0,
-    "cuDeviceGetName": _NAME.encode() + b"\0", "cuDriverGetVersion": 13000,
-    "cuDevicePrimaryCtxRetain": 1, "cuCtxSetCurrent": None, "cuStreamCreate": driver.CUstream(7),
-    "cuStreamSynchronize": None, "cuEventSynchronize": None, "cuGraphDestroy": None, "cuGraphExecDestroy": None,
-}  # fmt: skip
+    "cuDeviceGetCount": GPUS_IN_NODE,
+    "cuInit": None,
+    "cuDeviceTotalMem": 280 << 30,
+    "cuDeviceGet": 0,
+    "cuDeviceGetName": _NAME.encode() + b"\0",
+    "cuDriverGetVersion": 13000,
+    "cuDevicePrimaryCtxRetain": 1,
+    "cuCtxSetCurrent": None,
+    "cuStreamCreate": driver.CUstream(7),
+    "cuStreamSynchronize": None,
+    "cuEventSynchronize": None,
+    "cuGraphDestroy": None,
+    "cuGraphExecDestroy": None,
+}
 
 
 def install(patch):

@@ -1,4 +1,4 @@
-"""Builds a run from given candidates, through the real workshop."""
+"""Builds a run from given candidates, through the real controller."""
 
 from unittest.mock import Mock
 

@@ -18,14 +18,17 @@ def result(rates, users=1, name="side", drafts=0, length=1, **facts):
     counts = DraftCounts(drafts=100, accepted=accepted, verified=[100] * drafts) if drafts else None
     runs = [
         Run(
-            load=load.name, repeat=repeat, at="2026-12-26", counts=counts,
+            load=load.name,
+            repeat=repeat,
+            at="2026-12-26",
+            counts=counts,
             requests=[
                 Request(task=i, first_token=0.5, latency=0.5 + 1000 / rate, input_tokens=1, output_tokens=1001)
                 for i in range(users)
             ],
         )
         for repeat, rate in enumerate(rates)
-    ]  # fmt: skip
+    ]
     return Result(name=name, origin=name, facts=Facts(drafts=drafts, **facts), loads=[load], runs=runs)
 
 

@@ -8,15 +8,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from rig import forked
 from rig.models import write_config
 
 HERE = Path(__file__).parent
 WARPSMITH_PYTHON = HERE.parents[1] / ".venv/bin/python"
 os.environ |= {
-    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}  # fmt: skip
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "PYTHONPATH": str(HERE),
+}
 
 
 def succeed(*command):
@@ -36,7 +46,7 @@ class Site(NamedTuple):
 class Bench:
     def __init__(self, folders):
         self.folder = folders.mktemp
-        os.environ.setdefault("WARPSMITH_CACHE", str(self.folder("cache")))
+        os.environ["WARPSMITH_CACHE"] = os.environ.get("WARPSMITH_TEST_CACHE") or str(self.folder("cache"))
         os.environ.setdefault("WARPSMITH_SEED", "tests")
         os.environ["VLLM_CACHE_ROOT"] = str(self.folder("vllm-cache"))
         find_core = "from warpsmith.emulator import _core; print(_core.__file__)"
@@ -46,9 +56,19 @@ class Bench:
         out = self.folder("export")
         program = ["-m", "warpsmith"] if full_verdicts else ["-P", HERE / "rig/export_variants.py"]
         succeed(
-            WARPSMITH_PYTHON, *program, "export", "--out", out, "--model-config", model, "--gpu", "gb300",
-            "--estimate", "--allow-estimated", *options,
-        )  # fmt: skip
+            WARPSMITH_PYTHON,
+            *program,
+            "export",
+            "--out",
+            out,
+            "--model-config",
+            model,
+            "--gpu",
+            "gb300",
+            "--estimate",
+            "--allow-estimated",
+            *options,
+        )
         return self.install(model, out)
 
     def break_kda(self, site):
@@ -60,18 +80,23 @@ class Bench:
         succeed(sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--target", packages, wheel)
         return Site(model, wheel, packages)
 
-    def python(self, packages, *arguments, environment=None):
+    def python(self, packages, *arguments):
+        """A new interpreter."""
+        environment = os.environ | {"PYTHONPATH": str(packages)}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.run([sys.executable, *arguments], env=environment, cwd=self.folder("cwd"), **pipes)
+
+    def module(self, packages, name, *arguments, environment=None):
+        """As `python -m`."""
         path = os.pathsep.join(map(str, filter(None, [HERE, packages])))
-        return subprocess.run(
-            [sys.executable, *map(str, arguments)], env=os.environ | {"PYTHONPATH": path} | (environment or {}),
-            cwd=self.folder("cwd"), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1500,
-        )  # fmt: skip
+        environment = {"PYTHONPATH": path} | (environment or {})
+        return forked.run(name, arguments, packages, environment, self.folder("cwd"), timeout=1500)
 
     def serve(self, site, setting=None, *, script="rig.generate", environment=None, fails=False, **options):
         """The result with its log or, if it `fails`, the log alone."""
         options |= {"model": str(site.model), "additional_config": {} if setting is None else {"warpsmith": setting}}
         (path := self.folder("serve") / "options.json").write_text(json.dumps(options))
-        done = self.python(site.packages, "-m", script, path, environment=environment)
+        done = self.module(site.packages, script, path, environment=environment)
         assert bool(done.returncode) == fails, done.stdout[-6000:]
         return done.stdout if fails else json.loads(path.with_name("result.json").read_text()) | {"log": done.stdout}
 

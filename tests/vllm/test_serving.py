@@ -16,9 +16,12 @@ NGRAM = {"method": "ngram", "prompt_lookup_max": 1}
 
 def warpsmith(*arguments, status=0):
     done = subprocess.run(
-        [WARPSMITH_PYTHON, "-m", "warpsmith", *map(str, arguments), "--json"], capture_output=True, text=True,
-        env=os.environ | {"WARPSMITH_VLLM_PYTHON": sys.executable, "NO_PROXY": "127.0.0.1"}, timeout=1500,
-    )  # fmt: skip
+        [WARPSMITH_PYTHON, "-m", "warpsmith", *map(str, arguments), "--json"],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"WARPSMITH_VLLM_PYTHON": sys.executable, "NO_PROXY": "127.0.0.1"},
+        timeout=1500,
+    )
     assert done.returncode == status, done.stderr
     return json.loads(done.stdout)
 
@@ -73,7 +76,7 @@ def test_a_live_search_on_real_prompts(serve, prompts, tmp_path):
 
 def test_vllms_own_counters_give_a_dspark_plan_that_it_accepts(bench, model, tmp_path):
     def rig(*arguments):
-        done = bench.python(None, "-m", "rig.draft_checks", *arguments)
+        done = bench.module(None, "rig.draft_checks", *arguments)
         assert done.returncode == 0, done.stdout[-3000:]
         return done.stdout
 

@@ -12,14 +12,14 @@ ROOT = HERE.parents[1]
 
 
 def ask(bench, *arguments):
-    done = bench.python(None, "-m", "rig.settings", *arguments)
+    done = bench.module(None, "rig.settings", *arguments)
     assert done.returncode == 0, done.stdout[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def test_the_default_export_has_the_rows_of_vllms_own_graphs(bench):
     theirs = ask(bench, "graphs", write_config(bench.folder("model"), hidden=256, heads=1, layers=2, dense_layers=2))
-    code = "import json, sys; from warpsmith.models.kimi_k3.deployment import default_rows as rows; "
+    code = "import json, sys; from warpsmith.export.runtime.deployment import default_rows as rows; "
     code += "print(json.dumps({key: rows(int(key[-1]), key[:-2]) for key in sys.argv[1:]}))"
     assert json.loads(succeed(WARPSMITH_PYTHON, "-c", code, *theirs)) == theirs and len(theirs) == 16
 

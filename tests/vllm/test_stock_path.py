@@ -84,7 +84,8 @@ def test_no_clock_decides_by_default_and_an_unverified_mode_stands_aside(bench, 
 
 def test_the_ranks_of_a_race_agree(bench, small):
     site = bench.export(small.model, "--tp", 2, "--rows", "2,3", "--target", "kda_decode")
-    result = bench.serve(site, {"race": True}, tensor_parallel_size=2, environment={"RIG_SLOW": '[[1, "state", 2]]'})
+    environment = {"RIG_SLOW": '[[1, "state", 2]]', "RIG_WORKERS": "spawn"}  # so each rank loads the plugin itself
+    result = bench.serve(site, {"race": True}, tensor_parallel_size=2, environment=environment)
     assert active(result, 0) == active(result, 1) == {"kda_decode:3x1"} and "on rank 1" in result["log"]
     assert result["ranks"][0]["steps"] == result["ranks"][1]["steps"]
     assert any(step["launches"] for step in result["ranks"][1]["steps"])
@@ -121,7 +122,7 @@ def test_another_model_is_refused(bench, small):
 def test_the_smoke_test_passes_a_good_export(bench, small):
     options = ["--enforce-eager", "--max-model-len", 16, "--max-num-seqs", 2, "--kv-cache-memory-bytes", 128 << 20]
     options += ["--no-enable-prefix-caching", "--additional-config", '{"warpsmith": {"targets": ["attn_res"]}}']
-    done = bench.python(small.packages, "-m", "warpsmith_vllm.serving.plugin.smoke", "--model", small.model, *options)
+    done = bench.module(small.packages, "warpsmith_vllm.serving.plugin.smoke", "--model", small.model, *options)
     assert done.returncode == 0 and "passed; launched or captured: {'attn_res:" in done.stdout, done.stdout[-4000:]
 
 

@@ -1,8 +1,8 @@
 """Turns candidate source into a bundle, through a pool of warm, sandboxed compile servers."""
 
+import atexit
 import contextlib
 import json
-import queue
 import re
 import shutil
 import site
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -71,17 +72,20 @@ def _install_folders() -> list[str]:
     return [str(Path(folder).absolute()) for folder in sys.path if folder and any(Path(folder).glob("*.dist-info"))]
 
 
+def _command(python: str, installation: Installation) -> tuple[str, ...]:
+    folders = json.dumps(_install_folders() if python == sys.executable else [])
+    arguments = [str(Path(__file__).parents[2]), folders, json.dumps(asdict(installation))]
+    return python, "-P", "-X", "utf8", "-c", _START, *arguments
+
+
 class _Server:
-    def __init__(self, python: str, installation: Installation) -> None:
+    def __init__(self, command: tuple[str, ...]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="warpsmith-", ignore_cleanup_errors=True)
         self._log = Path(self._folder.name, "server.log")
         # glibc reserves 64 MB of address space a thread unless its arenas are limited.
         environment = {"TMPDIR": self._folder.name, "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "2"}
         environment |= {"HOME": self._folder.name, "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
         environment |= {"PYTHONUSERBASE": site.getuserbase()}
-        folders = json.dumps(_install_folders() if python == sys.executable else [])
-        arguments = [str(Path(__file__).parents[2]), folders, json.dumps(asdict(installation))]
-        command = [python, "-P", "-X", "utf8", "-c", _START, *arguments]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 command,
@@ -93,6 +97,7 @@ class _Server:
                 text=True,
                 start_new_session=True,
             )
+        atexit.register(self.close)
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
@@ -106,9 +111,15 @@ class _Server:
         return self._process.poll() is None
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         with contextlib.suppress(OSError), self._process:
             self._process.kill()
         self._folder.cleanup()
+
+
+_idle: defaultdict[tuple[str, ...], list[_Server]] = defaultdict(list)
+"""By the command that started them. All compilers share them, since a server takes seconds to start."""
+_changing = threading.Lock()
 
 
 class Compiler:
@@ -130,16 +141,15 @@ class Compiler:
                 "Pass --allow-unsandboxed to run it with your own rights, best in a throwaway container."
             )
         self._options = asdict(limits) | {"confine": not (missing or trusted_python)}
-        self._python = str(trusted_python or sys.executable)
-        self._installation = installation
-        self._idle: queue.SimpleQueue[_Server] = queue.SimpleQueue()
-        self._servers: list[_Server] = []
-        self._closed, self._changing = False, threading.Lock()
+        self._command = _command(str(trusted_python or sys.executable), installation)
+        self._busy: set[_Server] = set()
+        self._closed = False
 
     def warm_up(self, servers: int) -> None:
         """Starts servers ahead of need, without waiting for them."""
-        while len(self._servers) < servers:
-            self._idle.put(self._start())
+        with _changing:
+            while len(_idle[self._command]) + len(self._busy) < servers and not self._closed:
+                _idle[self._command].append(_Server(self._command))
 
     def compile(self, request: Request) -> Bundle:
         if len(request.source.encode(errors="replace")) > MAX_SOURCE_BYTES:
@@ -168,33 +178,43 @@ class Compiler:
         return assemble(ptx, launches, request.arch, [output] if re.search("(?i)warning", output) else [])
 
     def close(self) -> None:
-        with self._changing:
+        """Ends the servers that are at work for it. The idle ones end when this process does."""
+        with _changing:
             self._closed = True
-            while self._servers:
-                self._servers.pop().close()
+            while self._busy:
+                self._busy.pop().close()
 
-    def _start(self) -> _Server:
-        with self._changing:
+    def _take(self) -> _Server:
+        with _changing:
             if self._closed:  # by Ctrl-C, under a thread that would otherwise compile on and hold up the exit
                 raise ToolFault("the compiler is closed")
-            self._servers.append(server := _Server(self._python, self._installation))
+            idle = _idle[self._command]
+            while idle and not idle[-1].alive():
+                idle.pop().close()
+            self._busy.add(server := idle.pop() if idle else _Server(self._command))
             return server
 
     def _ask(self, request: dict[str, Any], retries: int = 2) -> dict[str, Any]:
-        try:
-            server = self._idle.get_nowait()
-        except queue.Empty:
-            server = self._start()
-        if not server.alive():
-            return self._ask(request, retries)
+        server, reply = self._take(), None
         try:
             reply = server.ask(request)
+            return reply
         except ToolFault:
-            if retries:
-                return self._ask(request, retries - 1)
-            raise
-        self._idle.put(server)
-        return reply
+            if not retries:
+                raise
+        finally:
+            self._give_back(server, usable=reply is not None)
+        return self._ask(request, retries - 1)
+
+    def _give_back(self, server: _Server, usable: bool) -> None:
+        """One whose reply was not read would give it to the next that asks."""
+        with _changing:
+            if server in self._busy:
+                self._busy.remove(server)
+                if usable:
+                    _idle[self._command].append(server)
+                else:
+                    server.close()
 
 
 def plain(text: str) -> str:

@@ -1,5 +1,7 @@
 """vLLM's CPU platform without its compiled extension, which the CUDA wheel lacks. Triton is interpreted."""
 
+import os
+
 from torch import library
 from vllm.platforms.cpu import CpuPlatform
 
@@ -18,3 +20,4 @@ class Platform(CpuPlatform):
     def check_and_update_config(cls, config):
         super().check_and_update_config(config)
         config.compilation_config.custom_ops = ["none"]
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = os.environ.get("RIG_WORKERS", "fork")  # spawn imports vLLM anew

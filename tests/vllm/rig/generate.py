@@ -52,10 +52,17 @@ def start(options):
     # Where the CPU has these instructions, vLLM overrides the state's dtype, as it does not on a GPU.
     torch.cpu._is_avx512_bf16_supported = lambda: False
     defaults = {
-        "load_format": "random", "skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 64,
-        "max_num_seqs": 3, "max_num_batched_tokens": 64, "max_logprobs": -1, "enable_prefix_caching": False,
-        "kv_cache_memory_bytes": 128 << 20, "worker_extension_cls": "rig.generate.Recorder",
-    }  # fmt: skip
+        "load_format": "random",
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+        "max_model_len": 64,
+        "max_num_seqs": 3,
+        "max_num_batched_tokens": 64,
+        "max_logprobs": -1,
+        "enable_prefix_caching": False,
+        "kv_cache_memory_bytes": 128 << 20,
+        "worker_extension_cls": "rig.generate.Recorder",
+    }
     return LLM(**defaults | options)
 
 

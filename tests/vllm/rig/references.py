@@ -24,10 +24,20 @@ def run_kda(dims, t):
     qkv, z, f_a, b = t["projected"].split([3 * width, width, 128, dims["heads"]], 1)
     slots = t["slots"].clamp(min=0)  # vLLM pads with slot 0 only
     out = triton_kda.step(
-        qkv, t["conv_weight"], t["conv_state"].mT, f_a, b, t["a_log"], t["dt_bias"],
-        slots if verifies else slots[:, 0], t["state"], z, t["norm_weight"], t["w_fb"],
+        qkv,
+        t["conv_weight"],
+        t["conv_state"].mT,
+        f_a,
+        b,
+        t["a_log"],
+        t["dt_bias"],
+        slots if verifies else slots[:, 0],
+        t["state"],
+        z,
+        t["norm_weight"],
+        t["w_fb"],
         t["accepted"] if verifies else None,
-    )  # fmt: skip
+    )
     # vLLM's composed path leaves a padding row's output undefined.
     t["out"].copy_(out.view(t["out"].shape).where(t["slots"].flatten()[:, None, None] > 0, 0))
 

@@ -28,9 +28,13 @@ def graphs(model):
     for drafts in range(8):
         ngram = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 1} if drafts else None
         config = EngineArgs(
-            model, speculative_config=ngram, max_num_seqs=1024, max_num_batched_tokens=8192, skip_tokenizer_init=True,
+            model,
+            speculative_config=ngram,
+            max_num_seqs=1024,
+            max_num_batched_tokens=8192,
+            skip_tokenizer_init=True,
             enable_prefix_caching=False,
-        ).create_engine_config()  # fmt: skip
+        ).create_engine_config()
         config.model_config.enforce_eager = False
         for arch, blackwell in (("sm_103a", True), ("sm_90a", False)):
             config.compilation_config = CompilationConfig(cudagraph_mode=CUDAGraphMode.FULL_AND_PIECEWISE)

@@ -118,8 +118,17 @@ def decode_config(config):
     return DecodeConfig(max_context=64, dcp=1, q=tokens, capture_sizes=(1, 2, 3))
 
 
-for name in ("PrefetchController", "MoEScratch", "OprojMailbox", "MoeTailBox", "TwoShot", "small_batch_chain",
-             "install_logits_gather", "PersistentExperts", "PreparedTail"):  # fmt: skip
+for name in (
+    "PrefetchController",
+    "MoEScratch",
+    "OprojMailbox",
+    "MoeTailBox",
+    "TwoShot",
+    "small_batch_chain",
+    "install_logits_gather",
+    "PersistentExperts",
+    "PreparedTail",
+):
     setattr(decode, name, MagicMock())
 latent_moe_runner.LatentMoERunner._k3_latent_moe_tail_op = None
 providers.PreparedMla, providers.BalancedMla = latent_attention, MagicMock()

@@ -20,9 +20,14 @@ def step(qkv, taps, conv_state, f_a, b, a_log, dt_bias, slots, state, z, norm_we
     else:
         starts = torch.arange(0, rows + 1, slots.shape[1], dtype=torch.int32)
         mixed = kda.causal_conv1d_update(
-            qkv, conv_state, conv_state_indices=slots[:, 0], num_accepted_tokens=accepted, query_start_loc=starts,
-            max_query_len=slots.shape[1], **conv,
-        )  # fmt: skip
+            qkv,
+            conv_state,
+            conv_state_indices=slots[:, 0],
+            num_accepted_tokens=accepted,
+            query_start_loc=starts,
+            max_query_len=slots.shape[1],
+            **conv,
+        )
         q, k, v = mixed.unflatten(1, (3, heads, -1))[None].unbind(2)
         o, _ = fused_recurrent_kda(
             q=q, k=k, v=v, cu_seqlens=starts, ssm_state_indices=slots, num_accepted_tokens=accepted, **gates
