@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROW_NORM
 
 from warpsmith.evaluators.evaluator import Evaluator, Options
@@ -25,7 +26,9 @@ def _isolated(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["WARPSMITH_CACHE"] = os.environ.get("WARPSMITH_TEST_CACHE") or str(shared / "cache")
     os.environ.setdefault("WARPSMITH_SEED", "tests")
+    torch.set_num_threads(1)  # its idle threads spin, and take the cores from the other tests
     os.environ |= {
+        "OMP_NUM_THREADS": "1",
         "OPENAI_API_KEY": "dummy-key-1234",
         "OPENAI_BASE_URL": "http://127.0.0.1:9/v1",
         "NO_PROXY": "127.0.0.1",

@@ -7,10 +7,11 @@ import time
 from pathlib import Path
 
 import pytest
-from support import BARRIER, ENDLESS, FASTER, command, row_norm, warpsmith
+from support import BARRIER, ENDLESS, FASTER, cli, command, row_norm, warpsmith
 from support.fake_llm import ScriptedServer, call
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     result, shown = warpsmith("optimize", "kda_decode", "--trials", 0, "--estimate", "--gpu", "GB300", cwd=tmp_path)
     assert (result["proposer"], result["source"]) == ("replay", "estimated")
@@ -20,7 +21,7 @@ def test_the_demo(tmp_path):
     assert all(
         text in shown for text in ("Only the proposals are replayed", "race in shared memory", "speed-up", "floor")
     )
-    again, _ = warpsmith(
+    again, _ = cli(
         "optimize", "kda_decode", "--trials", 0, "--estimate", "--gpu", "gb300", "--run-dir", result["run_dir"]
     )
     assert again["candidates"] == result["candidates"] and again["spent"]["steps"] == 10
@@ -50,7 +51,7 @@ def test_evaluate(target_folder, tmp_path):
     [timing] = good["timings"]
     assert good["gates"] == {"compile": "pass", "sync": "pass", "numerics": "pass"}
     assert timing["floor_us"] < timing["us"] < timing["baselines"]["shipped"] and timing["source"] == "estimated"
-    bad, _ = warpsmith("evaluate", target_folder, "--kernel", tmp_path / "racy.py", status=1)
+    bad, _ = cli("evaluate", target_folder, "--kernel", tmp_path / "racy.py", status=1)
     assert (bad["verdict"], bad["gates"]) == ("fail", {"compile": "pass", "sync": "fail", "numerics": "skipped"})
     shown = subprocess.run(
         command("evaluate", target_folder, "--profile", "--estimate"), capture_output=True, text=True
@@ -59,10 +60,10 @@ def test_evaluate(target_folder, tmp_path):
 
 
 def test_tune_saves_and_a_target_without_a_series_is_only_tuned(target_folder, tmp_path):
-    result, shown = warpsmith("optimize", target_folder, "--estimate", cwd=tmp_path)
+    result, shown = cli("optimize", target_folder, "--estimate", cwd=tmp_path)
     assert result["proposer"] == "none" and "only tuned" in shown and result["best_us"] < result["start_us"]
-    tuned, _ = warpsmith("tune", target_folder, "--save", "--estimate", cwd=tmp_path)
-    evaluated, _ = warpsmith("evaluate", target_folder, "--estimate")
+    tuned, _ = cli("tune", target_folder, "--save", "--estimate", cwd=tmp_path)
+    evaluated, _ = cli("evaluate", target_folder, "--estimate")
     assert (
         evaluated["timings"][0]["us"]
         == pytest.approx(tuned["buckets"][0]["best"]["us"])
@@ -84,7 +85,7 @@ def test_tune_saves_and_a_target_without_a_series_is_only_tuned(target_folder, t
 )
 def test_bad_input(arguments, message, tmp_path):
     (tmp_path / "note.txt").write_text("mine")
-    result, _ = warpsmith(*arguments, cwd=tmp_path, status=2)
+    result, _ = cli(*arguments, cwd=tmp_path, status=2)
     assert message in result["error"] and [file.name for file in tmp_path.iterdir()] == ["note.txt"]
 
 
@@ -102,7 +103,7 @@ def test_runaway_candidates_are_kept_with_their_verdicts(target_folder, tmp_path
     ]
     with ScriptedServer(*turns) as server:
         options = ["--model", "scripted", "--base-url", server.url, "--compile-seconds", 12, "--trials", 0]
-        result, shown = warpsmith("optimize", target_folder, *options, "--estimate", cwd=tmp_path)
+        result, shown = cli("optimize", target_folder, *options, "--estimate", cwd=tmp_path)
     assert [each["verdict"] for each in result["candidates"]] == ["pass", "fail", "fail", "fail", "incomplete", "pass"]
     assert all(
         text in shown for text in ("SyntaxError", "did not finish in 12 s", "ran out of memory", "instruction budget")
@@ -139,11 +140,11 @@ def test_a_killed_run_resumes_in_the_middle_of_a_turn(target_folder, tmp_path, h
         assert process.returncode in (-signal.SIGKILL, 130) and ledger.read_text().count('"c1"') == 1
         with ledger.open("a") as file:
             file.write('{"event": "verd')
-        result, _ = warpsmith(*arguments)
+        result, _ = cli(*arguments)
     assert [(each["id"], each["verdict"]) for each in result["candidates"]] == [("c0", "pass"), ("c1", "pass")]
     assert result["best"] == "c1" and len(server.requests) == 2 + 2 and len(server.results) == 3
 
     with (ledger.parent / "lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert "another warpsmith command" in warpsmith(*arguments, status=2)[0]["error"]
-    assert "with estimated times on h100" in warpsmith(*arguments, "--gpu", "h100", status=2)[0]["error"]
+        assert "another warpsmith command" in cli(*arguments, status=2)[0]["error"]
+    assert "with estimated times on h100" in cli(*arguments, "--gpu", "h100", status=2)[0]["error"]

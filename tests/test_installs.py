@@ -19,7 +19,7 @@ from warpsmith.targets.target import find_target
 def install_into(folder):
     folder.mkdir(parents=True)
     for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if "warpsmith" not in package.name:
+        if "warpsmith" not in package.name or package.suffix == ".dist-info":
             (folder / package.name).symlink_to(package)
     shutil.copytree(Path(warpsmith.__file__).parent, folder / "warpsmith")
     shutil.copy(_core.__file__, folder / "warpsmith/emulator")

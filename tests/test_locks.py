@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from support import ROW_NORM
-from warpsmith.kernels.target import find_target
 
 from warpsmith.errors import InputError
 from warpsmith.locks import held, in_turn
 from warpsmith.runs.log import Log, append_shared
 from warpsmith.runs.store import Run
+from warpsmith.targets.target import find_target
 
 
 @contextlib.contextmanager

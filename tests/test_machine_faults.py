@@ -4,6 +4,7 @@ import ctypes
 import errno
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -106,8 +107,13 @@ def as_a_terminal(pid, sign):
 
 
 def to_another_thread(pid, sign):
-    """Linux may choose any thread for a signal to the process."""
-    newest = max(int(task.name) for task in Path(f"/proc/{pid}/task").iterdir() if int(task.name) != pid)
+    """For a signal to the process, Linux may choose any thread that does not block it."""
+
+    def blocks(task):
+        return int(re.search(r"SigBlk:\s*(\w+)", (task / "status").read_text())[1], 16) >> (sign - 1) & 1
+
+    newest = max(int(task.name) for task in Path(f"/proc/{pid}/task").iterdir() if not blocks(task))
+    assert newest != pid
     assert ctypes.CDLL(None).tgkill(pid, newest, sign) == 0
 
 

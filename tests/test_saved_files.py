@@ -8,7 +8,7 @@ import pytest
 from warpsmith.billing import PRICE_FILE, read_prices
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
-from warpsmith.models.kimi_k3.config import ModelShape
+from warpsmith.models.kimi_k3.config import K3Config
 from warpsmith.serving.ab.scrape import parse_scrape
 from warpsmith.serving.ab.traffic import read_prompts, read_trace
 from warpsmith.targets.space import parse_space
@@ -28,7 +28,7 @@ FILES = {
         '{\n"gb300": {\n"2-8": {"config": {\n"warps": 4, "early": true}}}}',
     ),
     "prices.toml": (read_prices, read_text(PRICE_FILE)),
-    "config.json": (ModelShape.from_file, json.dumps(CONFIG | {"linear_attn_config": LINEAR}, indent=1)),
+    "config.json": (K3Config.from_file, json.dumps(CONFIG | {"linear_attn_config": LINEAR}, indent=1)),
     "trace.jsonl": (read_trace, '{"turns": [{"input_tokens": 20, "output_tokens": 300}]}\n' * 2),
     "prompts.jsonl": (read_prompts, '{"prompt": "Café?"}\n{"messages": [{"role": "user", "content": "hi"}]}\n'),
     "prompts.txt": (read_prompts, "Café?\nTea?\n"),

@@ -6,7 +6,7 @@ import re
 
 import torch
 from safetensors.torch import save_file
-from support import cli, warpsmith
+from support import cli
 from support.fake_llm import ScriptedServer, call
 
 
@@ -31,8 +31,8 @@ def test_every_file_follows_the_umask(tmp_path, monkeypatch):
     monkeypatch.setenv("WARPSMITH_CACHE", str(tmp_path / "cache"))
     before = os.umask(0o077)
     try:
-        warpsmith("new", "mine", cwd=tmp_path)
-        warpsmith("optimize", "./mine", "--run-dir", "run", "--trials", 1, "--estimate", cwd=tmp_path)
+        cli("new", "mine", cwd=tmp_path)
+        cli("optimize", "./mine", "--run-dir", "run", "--trials", 1, "--estimate", cwd=tmp_path)
         cli("review", tmp_path / "run", "--html", tmp_path / "page.html")
         assert not [path for path in tmp_path.rglob("*") if path.stat().st_mode & 0o077]
         os.umask(0o002)

@@ -99,13 +99,21 @@ def test_endless_python_is_stopped_and_the_server_lives():
 
 def test_a_dead_server_is_replaced():
     before = set(psutil.Process().children())
-    compiler = Compiler(Installation(), Limits())
+    compiler = Compiler(Installation(preloaded=("json",)), Limits())  # no other test has left such a server idle
     outcome(compiler, "")
     [server] = set(psutil.Process().children()) - before
     server.kill()
     os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
     assert "allowed" in outcome(compiler, "")
     compiler.close()
+
+
+def test_a_server_outlives_its_compiler_and_serves_the_next():
+    def server():
+        with contextlib.closing(Compiler(Installation(), Limits())) as compiler:
+            return outcome(compiler, "raise ValueError(f'server {os.getppid()}.')")
+
+    assert "server " in (first := server()) and server() == first
 
 
 def test_without_a_sandbox_it_takes_a_flag(monkeypatch, tmp_path):

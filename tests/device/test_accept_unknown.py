@@ -55,6 +55,7 @@ def test_the_flag_excuses_no_race(target_folder, with_gpu):
     assert cli("evaluate", target_folder, "--accept-unknown", status=1)[0]["gates"]["sync"] == "fail"
 
 
+@pytest.mark.slow
 def test_the_review_and_the_manifest_say_so(monkeypatch, tmp_path):
     """With the device's answer given, since each of an export's many cases would start four processes."""
 

@@ -1,7 +1,7 @@
 """The executor's logic, on the driver double. Its times are made up, so only their handling is tested."""
 
 import pytest
-from support import FASTER, PAGED_SUM, edited, fake_cuda, row_norm, warpsmith
+from support import FASTER, PAGED_SUM, cli, edited, fake_cuda, row_norm
 
 from warpsmith.contracts import search
 from warpsmith.device import executor, rounds
@@ -99,9 +99,9 @@ def test_a_fault_or_a_hang_costs_one_job(evaluator, use_fake_gpu, tmp_path):
 def test_with_a_gpu_present_a_run_is_measured(target_folder, use_fake_gpu, tmp_path):
     use_fake_gpu()
     (target_folder / "space.toml").write_text("[parameters.warps]\nvalues = [2, 8]\ndefault = 8\n")
-    result, shown = warpsmith("optimize", target_folder, cwd=tmp_path)
+    result, shown = cli("optimize", target_folder, cwd=tmp_path)
     assert (result["source"], result["best"]) == ("measured", "c1") and "estimated" not in shown
-    assert warpsmith("evaluate", target_folder, "--gpu", "h100")[0]["timings"][0]["source"] == "estimated"
+    assert cli("evaluate", target_folder, "--gpu", "h100")[0]["timings"][0]["source"] == "estimated"
 
 
 def test_each_contender_has_scratch_of_its_own(evaluator, monkeypatch):
@@ -145,7 +145,7 @@ def test_a_kernel_is_compiled_for_the_cards_sms_and_runs_on_no_other(
     monkeypatch.setenv("FAKE_CUDA_CARD", "148 NVIDIA B300 SXM6 AC")
     told = ("    row_norm(x,", "    assert cfg.sms == 148\n    row_norm(x,")
     (kernel := tmp_path / "kernel.py").write_text(row_norm(told).kernel)
-    [timing] = warpsmith("evaluate", target_folder, "--kernel", kernel)[0]["timings"]
+    [timing] = cli("evaluate", target_folder, "--kernel", kernel)[0]["timings"]
     assert (timing["source"], timing["hardware"], timing["card"]) == ("measured", "b300", "NVIDIA B300 SXM6 AC")
     with Evaluator(find_target(str(target_folder)), Options(GPUS["gb300"], measure=True)) as misled:
         failure = misled.evaluate(row_norm()).failure

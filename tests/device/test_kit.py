@@ -5,7 +5,7 @@ import sys
 import sysconfig
 
 import pytest
-from support import fake_gpu_environment, warpsmith
+from support import cli, fake_gpu_environment
 
 SANITIZER = """#!/bin/sh
 tool=$2; shift 2; "$@"
@@ -20,9 +20,9 @@ def run_kit(folder, *arguments, **environment):
 
 def test_a_kit_is_measured_and_imported(target_folder, tmp_path):
     kit = tmp_path / "kit"
-    written, _ = warpsmith("kit", "--target", target_folder, "--spread", 2, "--gpu", "gb300", cwd=tmp_path)
+    written, _ = cli("kit", "--target", target_folder, "--spread", 2, "--gpu", "gb300", cwd=tmp_path)
     assert written["bytes"] < 1e6
-    assert "exists already" in warpsmith("kit", cwd=tmp_path, status=2)[0]["error"]
+    assert "exists already" in cli("kit", cwd=tmp_path, status=2)[0]["error"]
 
     # With no site, the installed warpsmith is out of reach: the kit must bring all that it imports.
     check = """import sys; sys.path += sys.argv[1:]
@@ -47,7 +47,7 @@ print(warpsmith.__file__, {"cutlass", "pydantic", "rich", "optuna"} & set(sys.mo
         and "memcheck: done" in done.stdout
     )
 
-    result, shown = warpsmith("kit", "--import", "results.json", cwd=tmp_path, status=1)
+    result, shown = cli("kit", "--import", "results.json", cwd=tmp_path, status=1)
     assert len(result["ceilings"]) == 6 and min(result["ceilings"].values()) > 0
     *ranked, flagged = result["ranking"]
     assert len(ranked) == 2 and ranked[0]["us"] < ranked[1]["us"] and ranked[0]["timings"][0]["source"] == "measured"
@@ -56,11 +56,11 @@ print(warpsmith.__file__, {"cutlass", "pydantic", "rich", "optuna"} & set(sys.mo
     assert (tmp_path / result["stored"]).read_text() == (tmp_path / "results.json").read_text()
 
     assert "estimates were off by a median of" in shown
-    verdict, shown = warpsmith("evaluate", target_folder, "--gpu", "gb300", "--estimate", cwd=tmp_path)
+    verdict, shown = cli("evaluate", target_folder, "--gpu", "gb300", "--estimate", cwd=tmp_path)
     launch = next(share for share in verdict["cases"][0]["profile"]["shares"] if share["cause"] == "launch")
     assert launch["us"] == pytest.approx(result["ceilings"]["pdl_boundary_us"]) and result["calibration"] in shown
     (tmp_path / result["calibration"]).write_text('{"format": 1}')
-    assert "card: Field required" in warpsmith("evaluate", target_folder, cwd=tmp_path, status=2)[0]["error"]
+    assert "card: Field required" in cli("evaluate", target_folder, cwd=tmp_path, status=2)[0]["error"]
 
     assert run_kit(kit, "--minutes", "0", **fake_gpu_environment()).returncode == 0
     assert {next(iter(each)) for each in json.loads((tmp_path / "results.json").read_text())["results"].values()} == {
@@ -70,16 +70,14 @@ print(warpsmith.__file__, {"cutlass", "pydantic", "rich", "optuna"} & set(sys.mo
 
 def test_an_import_ranks_a_run_again_by_measured_time(target_folder, tmp_path):
     run = tmp_path / "run"
-    assert warpsmith("optimize", target_folder, "--run-dir", run, "--gpu", "gb300", "--estimate")[0]["best"] == "c1"
-    warpsmith("kit", run, cwd=tmp_path)
+    assert cli("optimize", target_folder, "--run-dir", run, "--gpu", "gb300", "--estimate")[0]["best"] == "c1"
+    cli("kit", run, cwd=tmp_path)
     assert run_kit(tmp_path / "kit", **fake_gpu_environment()).returncode == 0
     for _ in range(2):  # the double's clock counts instructions, so it prefers the start's fewer warps
-        result, _ = warpsmith("kit", "--import", "results.json", cwd=tmp_path)
+        result, _ = cli("kit", "--import", "results.json", cwd=tmp_path)
         assert [each["name"] for each in result["ranking"]] == ["c0", "c1"] and result["best"] == "c0"
     assert (run / "ledger.jsonl").read_text().count('"event": "measured"') == 1
     assert (run / "best" / "tuned.json").read_text().strip() == "{}"
 
-    warpsmith("optimize", target_folder, "--run-dir", tmp_path / "other", "--trials", 0, "--estimate")
-    assert (
-        "not from a kit of" in warpsmith("kit", "other", "--import", "results.json", cwd=tmp_path, status=2)[0]["error"]
-    )
+    cli("optimize", target_folder, "--run-dir", tmp_path / "other", "--trials", 0, "--estimate")
+    assert "not from a kit of" in cli("kit", "other", "--import", "results.json", cwd=tmp_path, status=2)[0]["error"]

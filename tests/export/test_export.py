@@ -39,6 +39,7 @@ def measure(run_folder, name, us, problems=(), codes=("",)):
         )
 
 
+@pytest.mark.slow
 def test_the_best_approved_kernel_of_each_bucket(export, run_folder):
     assert "no approved candidate" in export(run_folder, "--allow-estimated", status=2)
     for name in ("c1", "c2"):
@@ -71,6 +72,7 @@ def test_the_best_approved_kernel_of_each_bucket(export, run_folder):
     assert "c1 is approved, but it failed on the GPU" in export(run_folder, out="none", status=2)
 
 
+@pytest.mark.slow
 def test_a_variant_that_no_case_of_the_run_had_must_pass_too(export, run_folder, model, tmp_path):
     with Run(run_folder) as run:
         start = run.candidate(run.start)
@@ -83,6 +85,7 @@ def test_a_variant_that_no_case_of_the_run_had_must_pass_too(export, run_folder,
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_built_in_set_stands_alone_and_regresses_against_itself(export, tmp_path):
     wheel = Path(export("--allow-estimated", "--target", "attn_res", "--gpu", "gb300")["wheel"])
     assert wheel.name.endswith("-py3-none-any.whl")

@@ -112,5 +112,6 @@ def test_a_contract_that_passes_a_lazy_kernel_is_refused(target_folder, changes,
 
 
 @pytest.mark.parametrize("target", built_in_targets(), ids=lambda target: target.name)
+@pytest.mark.slow
 def test_no_built_in_contract_passes_one(target):
     assert vet(target.contract, next(case for case in target.contract.cases if case.quick and case.timed)) == b""

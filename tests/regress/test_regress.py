@@ -87,7 +87,7 @@ def test_only_what_differs_in_code_contract_or_gates_is_judged(commit, target_fo
 
     commit(target_folder / "kernel.py", "import cutlass\n", "# Lines move, and the PTX stays.\nimport cutlass\n")
     assert not judged()
-    (tuned := target_folder / "tuned.json").write_text('{"gb300": {"9-16": {"config": {"warps": 4}}}}')
+    (tuned := target_folder / "tuned.json").write_text('{"gb300": {"9-32": {"config": {"warps": 4}}}}')
     commit()
     assert not judged(), "no case has that many rows"
     commit(target_folder / "contract.py", "def cases():\n    return [", "def cases():\n    return [make_case(9), ")

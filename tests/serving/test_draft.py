@@ -152,6 +152,7 @@ def test_it_says_when_no_speculation_is_best(measured):
     )
 
 
+@pytest.mark.slow
 def test_the_evaluator_gives_steps_and_tiles_and_the_export_takes_them(tmp_path):
     said = []
     steps = KernelSteps(Deployment, Options(GPUS["gb300"]), 16, 1024, Drafter(0.01), said.append, {}, ["kda_decode"])

@@ -61,11 +61,12 @@ def fake_gpu_environment(fault=""):
     }
 
 
-def cli(*arguments, status=0):
-    """As `warpsmith`, in this process, which saves the seconds that importing torch takes."""
+def cli(*arguments, cwd=".", status=0):
+    """As `warpsmith`, in this process, which saves starting torch, the workers and the compilers."""
     out, shown = io.StringIO(), io.StringIO()
     with (
         mock.patch.object(sys, "argv", ["warpsmith", *map(str, arguments), "--json"]),
+        contextlib.chdir(cwd),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(shown),
         pytest.raises(SystemExit) as ending,

@@ -23,7 +23,8 @@ from warpsmith.errors import CandidateError, InputError, ToolFault
 MAX_SOURCE_BYTES = 256 << 10
 _WORKING_ROOM = 32 << 20
 _START = """
-import json, site, sys
+import gc, json, site, sys
+gc.disable()
 ours, folders, installation = sys.argv[1:]
 others = [folder for folder in json.loads(folders) if folder not in sys.path]
 sys.path[:0] = others

@@ -53,6 +53,7 @@ def serve(preloaded: list[str], roots: list[str], hidden: list[str]) -> None:
     _installed_elsewhere()
     closed = {Path(folder).resolve() for folder in (str(Path(__file__).parents[1]), *hidden)}
     gc.freeze()  # or each child's collector would walk, and so copy, the whole heap
+    gc.enable()
     for line in sys.stdin:
         try:
             reply = _run(json.loads(line), [*_libraries(closed), *helpers])

@@ -56,10 +56,12 @@ def case_job(folder: Path, contract: "Contract", case: "Case", bundles: dict[str
 
 
 def python_module(module: str, *arguments: str) -> list[str]:
-    """A command that runs one of our modules from this very copy of the package, as in a kit."""
-    start = (
-        "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
-    )
+    """A command that runs one of our modules from this very copy of the package, as in a kit.
+
+    The garbage collector is off until the module turns it on, which shortens the import of torch by a quarter.
+    """
+    start = "import gc, runpy, sys; gc.disable(); sys.path.insert(0, sys.argv.pop(1)); "
+    start += "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
     return [sys.executable, "-P", "-c", start, str(Path(__file__).resolve().parents[2]), module, *arguments]
 
 

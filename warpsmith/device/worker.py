@@ -4,6 +4,7 @@ Under torchrun it is one rank. Rank 0, or the first of each node, appends one JS
 A CUDA fault ruins the context, so the first one ends the process.
 """
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -35,6 +36,8 @@ def run_job(device: Device, team: Alone, folder: Path, job: dict[str, Any]) -> d
 
 
 def main(plan_path: str, results_path: str) -> None:
+    gc.freeze()
+    gc.enable()
     plan = json.loads(Path(plan_path).read_text())
     device, team = Device(), Team() if ranks_of(plan["jobs"][0]) > 1 else Alone()
 

@@ -154,9 +154,11 @@ def _prepare_worker(parent: int, log: Connection) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.dup2(log.fileno(), 1)  # a contract may print
     os.dup2(log.fileno(), 2)
+    gc.disable()
     import warpsmith.evaluators.gates  # noqa: F401  while the first kernel compiles
 
     gc.freeze()  # or each collection would walk all of torch
+    gc.enable()
 
 
 def _run_job(job: bytes) -> Any:
