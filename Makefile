@@ -32,7 +32,7 @@ test-fleet: setup
 	$(BIN)/pytest tests/fleet
 
 test-model: setup
-	$(BIN)/pip install --quiet gguf huggingface-hub
+	$(BIN)/pip install --quiet gguf
 	$(BIN)/pytest tests/model
 
 build/sanitized/installed: .venv/installed

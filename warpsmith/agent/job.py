@@ -39,7 +39,7 @@ def optimize(
     Bad input raises InputError. Once the run has begun, a fault or Ctrl-C gives a result that says so.
     """
     found = find_target(str(target))
-    job = Job(model, limits, search, evaluator.resolve(), observer or Observer())
+    job = Job(model, limits, search, evaluator.resolve(), Observer() if observer is None else observer)
     return job.run(found, Path(run_dir), limits, Path(kernel) if kernel else None)
 
 
@@ -106,6 +106,7 @@ class Job:
 
     def _settled(self, run: Run, limits: Limits) -> Search:
         search = self._search
-        shown = briefing.examples(run, search.examples) if self._client else []
+        named = None if search.examples is None else list(map(Path, search.examples))
+        shown = briefing.examples(run, named) if self._client else []
         lineages = search.lineages or max(1, min(4, limits.steps // 40))
         return Search(lineages, search.attempt_steps, search.near_floor, 60 * self._outage_minutes, shown)

@@ -24,7 +24,7 @@ class ModelOptions:
     reasoning_effort: str | None = None
     prices: tuple[float, float, float, float] | None = None
     """USD per million input, cache read, cache write and output tokens. None looks them up in `price_file`."""
-    price_file: Path | None = None
+    price_file: str | Path | None = None
     timeout: float = 600
     """Seconds that a reply may go without a token."""
     outage_minutes: float | None = None
@@ -60,7 +60,7 @@ class SearchOptions:
     """Replies before the model's context starts afresh."""
     near_floor: float = 1.15
     """Stop at this multiple of the floor. HBM sustains about 89% of the nominal bandwidth that sets the floor."""
-    examples: Sequence[Path] | None = None
+    examples: Sequence[str | Path] | None = None
     """Runs whose best kernels the model is shown. None takes this target's two latest runs beside this one."""
     trials: int = 6
     """Configurations in each row bucket of a tuning."""
@@ -68,6 +68,8 @@ class SearchOptions:
     """A database through which Optuna's studies are shared."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.hints, str):
+            raise InputError("hints must be a list of texts")
         for what, least in (("lineages", 1), ("attempt_steps", 1), ("near_floor", 1), ("trials", 0)):
             if (value := getattr(self, what)) is not None and not value >= least:
                 raise InputError(f"{what} must be at least {least}, not {value}")

@@ -1,6 +1,7 @@
 """Which prices a run's dollars are counted by."""
 
 import math
+from pathlib import Path
 
 from warpsmith.agent.models import Endpoint
 from warpsmith.agent.options import Limits, ModelOptions
@@ -12,7 +13,7 @@ def prices_of(model: ModelOptions, endpoint: Endpoint, limits: Limits) -> tuple[
     """With what the user should know of them."""
     if model.prices:
         return Prices(**dict(zip(("input", "cache_read", "cache_write", "output"), model.prices, strict=True))), ""
-    if known := read_prices(model.price_file).of(model.name):
+    if known := read_prices(Path(model.price_file) if model.price_file else None).of(model.name):
         return known, ""
     if limits.dollars == math.inf:
         return None, f"The prices of {model.name} are unknown, so its dollars are not counted."

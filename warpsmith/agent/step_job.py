@@ -53,7 +53,7 @@ def optimize_step(
         raise InputError(unknown("model", name, registry.models()))
     if not served.step:
         raise InputError(f"{served.title} does not describe its decode step; name one of its targets")
-    folder, observer = Path(run_dir), observer or Observer()
+    folder, observer = Path(run_dir), Observer() if observer is None else observer
     job = Job(model, limits, search, evaluator.resolve(), observer)
     shares = _ranking(served, folder, job.options, observer)
     observer.ranked(served.step_setting, job.options.gpu.name, shares)

@@ -3,14 +3,15 @@
 import contextlib
 import json
 import math
-import os
 import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from warpsmith.files import digest
+from huggingface_hub import try_to_load_from_cache
+
+from warpsmith.files import digest, read_text
 from warpsmith.serving.ab.endpoint import Endpoint, ServerFault
 from warpsmith.serving.ab.launcher import Command
 from warpsmith.serving.ab.results import Facts
@@ -125,13 +126,12 @@ def _of_speculation(speculation: Mapping[str, Any]) -> dict[str, Any]:
 
 def _checkpoint(model: str, revision: str | None) -> tuple[str | None, dict[str, Any]]:
     """The version of weights that lie on this machine, and their config.json."""
-    hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "hub")
-    cached, folder = Path(hub).expanduser() / f"models--{model.replace('/', '--')}", Path(model)
     with contextlib.suppress(OSError, ValueError, TypeError):
-        if not folder.is_dir():
-            pointer = cached / "refs" / (revision or "main")
-            folder = cached / "snapshots" / (pointer.read_text().strip() if pointer.exists() else revision or "")
-        text = (folder / "config.json").read_text()
+        if not (folder := Path(model)).is_dir():
+            if not isinstance(cached := try_to_load_from_cache(model, "config.json", revision=revision), str):
+                return None, {}
+            folder = Path(cached).parent
+        text = read_text(folder / "config.json")
         if folder.parent.name == "snapshots":
             return folder.name, dict(json.loads(text))
         samples = []
