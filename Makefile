@@ -65,6 +65,7 @@ test-vllm-rest: setup .venv-vllm/installed
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror warpsmith/emulator/core/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 

@@ -26,10 +26,71 @@ from warpsmith.targets.target import find_target
 
 GPU = GPUS["gb300"]
 TOKEN = re.compile(r"%?\w[\w:]*|.|\n")
-PIECES = [*'{}[]();,.|@!%+-<>"=: \n\0é', "/*", "*/", "//", "0f", "0d", "0x", "9" * 30, ".reg", ".align", ".v4", ".b8", ".entry", ".func", ".const", ".local"]  # fmt: skip
-JSON_VALUES = [None, True, -1, 0, 1, 1.5, 1 << 70, float("nan"), float("inf"), "", "a", "\ud800", [], {}, [[]], [1, 1, 1], {"a": 1}]  # fmt: skip
+PIECES = [
+    *'{}[]();,.|@!%+-<>"=: \n\0é',
+    "/*",
+    "*/",
+    "//",
+    "0f",
+    "0d",
+    "0x",
+    "9" * 30,
+    ".reg",
+    ".align",
+    ".v4",
+    ".b8",
+    ".entry",
+    ".func",
+    ".const",
+    ".local",
+]
+JSON_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    1.5,
+    1 << 70,
+    float("nan"),
+    float("inf"),
+    "",
+    "a",
+    "\ud800",
+    [],
+    {},
+    [[]],
+    [1, 1, 1],
+    {"a": 1},
+]
 SIZE, GUARD = 8192, 4096
-NUMBERS = [0, 1, 2, 3, 7, 8, 16, 31, 32, 33, 64, 255, 256, 512, 1024, 1040, 4096, 5104, 0xFFFF, 1 << 16, 1 << 21, 1 << 24, 2 << 24 | 1024, 1 << 31, 0xFFFFFFFF]  # fmt: skip
+NUMBERS = [
+    0,
+    1,
+    2,
+    3,
+    7,
+    8,
+    16,
+    31,
+    32,
+    33,
+    64,
+    255,
+    256,
+    512,
+    1024,
+    1040,
+    4096,
+    5104,
+    0xFFFF,
+    1 << 16,
+    1 << 21,
+    1 << 24,
+    2 << 24 | 1024,
+    1 << 31,
+    0xFFFFFFFF,
+]
 # %b + 4096 holds a tensor map of %a.
 EXOTIC = [
     f"""{INIT.format(1)} bar.sync 0; add.u64 %d0, %b, 4096; @%first mbarrier.arrive.expect_tx.shared.b64 _, [%s], 1024;
@@ -90,7 +151,7 @@ def parser(rng):
         piece = "".join(source[start : start + rng.randint(0, 4)])
         tokens[at : at + rng.randint(0, 3)] = [piece * (30_000 // (len(piece) + 1) if rng.random() < 0.02 else 1)]
     try:
-        assert load_program.__wrapped__("".join(tokens), "kernel0").steps[-1].op == _core.Op.Exit
+        assert load_program.__wrapped__("".join(tokens), "kernel0").operations[-1].op == _core.Op.Exit
     except ptx.PtxError:
         return "refused"
     return "lowered"
@@ -102,7 +163,11 @@ def bundle_reader(rng):
     if rng.random() < 0.5:
         for _ in range(rng.randint(1, 4)):
             at = rng.choice([rng.randrange(len(data)), rng.randrange(40), len(data) - rng.randrange(1, 200)])
-            data = data[:at] + rng.choice([rng.randbytes(1), b"\xff" * 4, b"\0"]) + data[at + rng.choice([0, 1, 1, 1, 4]) :]  # fmt: skip
+            data = (
+                data[:at]
+                + rng.choice([rng.randbytes(1), b"\xff" * 4, b"\0"])
+                + data[at + rng.choice([0, 1, 1, 1, 4]) :]
+            )
     else:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}
@@ -139,12 +204,23 @@ def executor(rng):
     ranks = rng.choice([1, 1, 1, 2])
     machine = Machine(GPU, ranks, budget=20_000, trace=True, schedule_seed=rng.randrange(3), sources={})
     with guarded_buffers(rng) as (a, b):
-        symbols = {"a": machine.add_buffer("a", a, rng.choice([Access.READ_WRITE, Access.UNWRITTEN])), "b": machine.add_buffer("b", b)}  # fmt: skip
+        symbols = {
+            "a": machine.add_buffer("a", a, rng.choice([Access.READ_WRITE, Access.UNWRITTEN])),
+            "b": machine.add_buffer("b", b),
+        }
         machine.add_multicast("both", list(symbols.values()), SIZE)
         for number in range(rng.choice([1, 1, 2, 3])):
             body, shape = rng.choice(CORPUS)
             whole = bundle(body, **shape)
-            other = rng.choice([{}, {}, {"pdl": True}, {"block": (rng.randint(1, 130), 1, 1)}, {"grid": (2, 2, 1), "cluster": (2, 1, 1)}])  # fmt: skip
+            other = rng.choice(
+                [
+                    {},
+                    {},
+                    {"pdl": True},
+                    {"block": (rng.randint(1, 130), 1, 1)},
+                    {"grid": (2, 2, 1), "cluster": (2, 1, 1)},
+                ]
+            )
             launches = (replace(whole.launches[0], **other),)
             try:
                 machine.enqueue(
@@ -162,17 +238,42 @@ def executor(rng):
 def core(rng):
     """Below the lowering, so that the core's own validation is all that stands in the way."""
     body, shape = rng.choice(CORPUS)
-    steps = load_program(wrap(body), "kernel0").steps
-    kernel, victim = _core.Kernel(NUMBERS, [], b"", 256, 0, 16), rng.choice(steps)
+    operations = load_program(wrap(body), "kernel0").operations
+    kernel, victim = _core.Kernel(NUMBERS, [], b"", 256, 0, 16), rng.choice(operations)
     changes = {
-        "op": rng.choice(list(_core.Op)), "form": rng.randrange(40), "flags": rng.getrandbits(16), "width": rng.randrange(9),
-        "space": rng.choice(list(_core.Space)), "scope": rng.choice(list(_core.Scope)), "count": rng.randrange(9),
-        "offset": rng.choice([*NUMBERS, -1, 2**63 - 1, -(2**63)]), "target": rng.choice(NUMBERS),
-    }  # fmt: skip
-    for position, step in enumerate(steps):
-        step = replace(step, **dict(rng.sample(list(changes.items()), 2))) if step is victim else step
-        results, sources, guard = ([w % 256 if w >= 0 else ~(~w % len(NUMBERS)) for w in words] for words in (step.results, step.sources, step.guard))  # fmt: skip
-        kernel.append(step.op, results, sources, guard, step.form, step.flags, step.space, step.scope, step.width, step.count, step.offset, step.target, position)  # fmt: skip
+        "op": rng.choice(list(_core.Op)),
+        "form": rng.randrange(40),
+        "flags": rng.getrandbits(16),
+        "width": rng.randrange(9),
+        "space": rng.choice(list(_core.Space)),
+        "scope": rng.choice(list(_core.Scope)),
+        "count": rng.randrange(9),
+        "offset": rng.choice([*NUMBERS, -1, 2**63 - 1, -(2**63)]),
+        "target": rng.choice(NUMBERS),
+    }
+    for position, operation in enumerate(operations):
+        operation = (
+            replace(operation, **dict(rng.sample(list(changes.items()), 2))) if operation is victim else operation
+        )
+        results, sources, guard = (
+            [w % 256 if w >= 0 else ~(~w % len(NUMBERS)) for w in words]
+            for words in (operation.results, operation.sources, operation.guard)
+        )
+        kernel.append(
+            operation.op,
+            results,
+            sources,
+            guard,
+            operation.form,
+            operation.flags,
+            operation.space,
+            operation.scope,
+            operation.width,
+            operation.count,
+            operation.offset,
+            operation.target,
+            position,
+        )
     core = _core.Machine(1, 4, 0, 0, 20_000, True, MEMORY_BUDGET)
     with guarded_buffers(rng) as buffers, contextlib.suppress(ValueError):
         parameters = b"".join(core.add_buffer(each, 0).to_bytes(8, "little") for each in buffers)

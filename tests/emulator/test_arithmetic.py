@@ -8,8 +8,29 @@ import torch
 from support.ptx import Bench, run
 
 N = 1024
-EDGES = [0, 1, 2, 31, 32, 33, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF, 0x7F800000, 0xFF800000, 0x7F7FFFFF, 0x00800000,
-         0x007FFFFF, 0x3F800000, 0x3F808000, 0x3F818000, 0x477FF000, 0x33000000, 0x40200000, 0xC0200000]  # fmt: skip
+EDGES = [
+    0,
+    1,
+    2,
+    31,
+    32,
+    33,
+    0x7FFFFFFF,
+    0x80000000,
+    0xFFFFFFFF,
+    0x7F800000,
+    0xFF800000,
+    0x7F7FFFFF,
+    0x00800000,
+    0x007FFFFF,
+    0x3F800000,
+    0x3F808000,
+    0x3F818000,
+    0x477FF000,
+    0x33000000,
+    0x40200000,
+    0xC0200000,
+]
 
 
 def operands():
@@ -39,7 +60,10 @@ def signed(x):
         ("mad.lo.s32 %r0, %r1, %r2, %r3;", lambda a, b, c: a * b + c),
         ("mul.hi.u32 %r0, %r1, %r2;", lambda a, b, c: a * b >> 32),
         ("mul.hi.s32 %r0, %r1, %r2;", lambda a, b, c: signed(a) * signed(b) >> 32),
-        ("mul.wide.s32 %d0, %r1, %r2; shr.s64 %d0, %d0, 20; cvt.u32.u64 %r0, %d0;", lambda a, b, c: signed(a) * signed(b) >> 20),
+        (
+            "mul.wide.s32 %d0, %r1, %r2; shr.s64 %d0, %d0, 20; cvt.u32.u64 %r0, %d0;",
+            lambda a, b, c: signed(a) * signed(b) >> 20,
+        ),
         ("div.s32 %r0, %r1, %r2;", lambda a, b, c: int(Fraction(signed(a), signed(b))) if b else -1),
         ("rem.u32 %r0, %r1, %r2;", lambda a, b, c: a % b if b else -1),
         ("min.s32 %r0, %r1, %r2;", lambda a, b, c: min(signed(a), signed(b))),
@@ -53,16 +77,24 @@ def signed(x):
         ("lop3.b32 %r0, %r1, %r2, %r3, 0xEA;", lambda a, b, c: a & b | c),
         ("sub.cc.u32 %r4, %r1, %r2; subc.u32 %r0, %r3, 0;", lambda a, b, c: c - (a < b)),
         ("mad.lo.cc.u32 %r4, %r1, %r2, %r3; madc.hi.u32 %r0, %r1, %r2, 0;", lambda a, b, c: a * b + c >> 32),
-        ("dp2a.hi.u32.u32 %r0, %r1, %r2, %r3;", lambda a, b, c: c + (a & 0xFFFF) * (b >> 16 & 255) + (a >> 16) * (b >> 24)),
-        ("dp4a.s32.s32 %r0, %r1, 0xFF000002, %r3;", lambda a, b, c: c + 2 * (signed(a << 24 & 0xFFFFFFFF) >> 24) - (signed(a) >> 24)),
+        (
+            "dp2a.hi.u32.u32 %r0, %r1, %r2, %r3;",
+            lambda a, b, c: c + (a & 0xFFFF) * (b >> 16 & 255) + (a >> 16) * (b >> 24),
+        ),
+        (
+            "dp4a.s32.s32 %r0, %r1, 0xFF000002, %r3;",
+            lambda a, b, c: c + 2 * (signed(a << 24 & 0xFFFFFFFF) >> 24) - (signed(a) >> 24),
+        ),
         ("clz.b32 %r0, %r1;", lambda a, b, c: 32 - a.bit_length()),
         ("brev.b32 %r0, %r1;", lambda a, b, c: int(f"{a:032b}"[::-1], 2)),
         ("cvt.sat.s8.s32 %r0, %r1;", lambda a, b, c: max(-128, min(127, signed(a)))),
         ("ld.global.s8 %d0, [%mine]; shr.u64 %d0, %d0, 32; cvt.u32.u64 %r0, %d0;", lambda a, b, c: -(a >> 7 & 1)),
-        ("setp.lt.u32 %p0, %r1, %r2; setp.lt.xor.s32 %p1|%p2, %r1, %r3, !%p0; selp.u32 %r0, 5, 6, %p2;",
-         lambda a, b, c: 5 if (signed(a) >= signed(c)) != (a >= b) else 6),
+        (
+            "setp.lt.u32 %p0, %r1, %r2; setp.lt.xor.s32 %p1|%p2, %r1, %r3, !%p0; selp.u32 %r0, 5, 6, %p2;",
+            lambda a, b, c: 5 if (signed(a) >= signed(c)) != (a >= b) else 6,
+        ),
     ],
-)  # fmt: skip
+)
 def test_integers(instruction, reference):
     values = operands()
     assert apply(instruction, values).tolist() == [reference(*row) % (1 << 32) for row in values.T.tolist()]
@@ -88,17 +120,28 @@ def flushed(x):
         ("div.rn.f32 %r0, %r1, %r2;", np.divide),
         ("mul.ftz.f32 %r0, %r1, %r2;", lambda a, b: flushed(flushed(a) * flushed(b))),
         ("add.sat.f32 %r0, %r1, 0.25;", lambda a, b: np.clip(np.nan_to_num(a + np.float32(0.25)), 0, 1)),
-        ("mov.b64 %d0, {%r2, %r1}; mov.b64 %d1, {%r1, %r2}; sub.f32x2 %d0, %d0, %d1; mov.b64 {_, %r0}, %d0;", np.subtract),
+        (
+            "mov.b64 %d0, {%r2, %r1}; mov.b64 %d1, {%r1, %r2}; sub.f32x2 %d0, %d0, %d1; mov.b64 {_, %r0}, %d0;",
+            np.subtract,
+        ),
         ("cvt.rni.f32.f32 %r0, %r1;", lambda a, b: np.rint(a)),
         ("cvt.rn.f32.s32 %r0, %r1;", lambda a, b: a.view(np.int32)),
-        ("cvt.rzi.s16.f32 %h0, %r1; cvt.rn.f32.s16 %r0, %h0;", lambda a, b: np.trunc(np.nan_to_num(a).clip(-32768, 32767)) + 0),
-        ("cvt.f64.f32 %d0, %r1; mul.f64 %d0, %d0, 0d3FB999999999999A; cvt.rn.f32.f64 %r0, %d0;", lambda a, b: a.astype(float) * 0.1),
+        (
+            "cvt.rzi.s16.f32 %h0, %r1; cvt.rn.f32.s16 %r0, %h0;",
+            lambda a, b: np.trunc(np.nan_to_num(a).clip(-32768, 32767)) + 0,
+        ),
+        (
+            "cvt.f64.f32 %d0, %r1; mul.f64 %d0, %d0, 0d3FB999999999999A; cvt.rn.f32.f64 %r0, %d0;",
+            lambda a, b: a.astype(float) * 0.1,
+        ),
         ("cvt.rn.f16.f32 %h0, %r1; cvt.f32.f16 %r0, %h0;", lambda a, b: through(torch.half, a)),
         ("cvt.rn.bf16x2.f32 %r0, %r1, %r2; shl.b32 %r0, %r0, 16;", lambda a, b: through(torch.bfloat16, b)),
-        ("cvt.rn.bf16x2.f32 %r4, %r1, %r2; cvt.rn.bf16x2.f32 %r5, %r2, %r1; mul.bf16x2 %r0, %r4, %r5; shl.b32 %r0, %r0, 16;",
-         lambda a, b: through(torch.bfloat16, through(torch.bfloat16, a) * through(torch.bfloat16, b))),
+        (
+            "cvt.rn.bf16x2.f32 %r4, %r1, %r2; cvt.rn.bf16x2.f32 %r5, %r2, %r1; mul.bf16x2 %r0, %r4, %r5; shl.b32 %r0, %r0, 16;",
+            lambda a, b: through(torch.bfloat16, through(torch.bfloat16, a) * through(torch.bfloat16, b)),
+        ),
     ],
-)  # fmt: skip
+)
 def test_floats(instruction, reference):
     values = operands()
     with np.errstate(all="ignore"):
@@ -152,15 +195,21 @@ def test_approximations_use_their_allowed_error_and_follow_the_seed(name, exact,
         ("sub.u32 %r1, 31, %t; shfl.sync.idx.b32 %r0, %t, %r1, 31, -1;", lambda t: 31 - t),
         ("shfl.sync.down.b32 %r1|%p0, %t, 30, 31, -1; selp.u32 %r0, 1, 0, %p0;", lambda t: int(t < 2)),
         ("vote.sync.ballot.b32 %r0, !%first, -1;", lambda t: 0xFFFFFFFE),
-        ("vote.sync.all.pred %p0, %first, -1; vote.sync.any.pred %p1, %first, -1; selp.u32 %r0, 1, 2, %p0; @%p1 add.u32 %r0, %r0, 4;", lambda t: 6),
+        (
+            "vote.sync.all.pred %p0, %first, -1; vote.sync.any.pred %p1, %first, -1; selp.u32 %r0, 1, 2, %p0; @%p1 add.u32 %r0, %r0, 4;",
+            lambda t: 6,
+        ),
         ("shr.u32 %r1, %t, 2; match.any.sync.b32 %r0, %r1, -1;", lambda t: 15 << t // 4 * 4),
         ("redux.sync.add.s32 %r0, %t, -1;", lambda t: 496),
         ("elect.sync _|%p0, -1; selp.u32 %r0, 1, 0, %p0;", lambda t: int(t == 0)),
         ("bar.red.popc.u32 %r0, 0, !%first;", lambda t: 31),
-        ("mov.u32 %r0, 0; L: add.u32 %r0, %r0, 1; setp.le.u32 %p0, %r0, %t; @%p0 bra L; activemask.b32 %r1; popc.b32 %r1, %r1;"
-         "mad.lo.u32 %r0, %r1, 100, %r0;", lambda t: 3201 + t),
+        (
+            "mov.u32 %r0, 0; L: add.u32 %r0, %r0, 1; setp.le.u32 %p0, %r0, %t; @%p0 bra L; activemask.b32 %r1; popc.b32 %r1, %r1;"
+            "mad.lo.u32 %r0, %r1, 100, %r0;",
+            lambda t: 3201 + t,
+        ),
     ],
-)  # fmt: skip
+)
 def test_warp_instructions(instruction, reference):
     bench = run(f"{instruction} st.global.u32 [%mine], %r0;")
     assert bench.findings == [] and bench.a[:32].tolist() == [reference(t) for t in range(32)]

@@ -42,7 +42,7 @@ def test_any_edit_of_the_text_is_refused_or_lowered(entry, data):
     at, length = data.draw(st.integers(0, len(text))), data.draw(st.integers(0, 8))
     piece = data.draw(st.text(max_size=8) | st.text('{}[]();,.|@!%+-<>"/*: \n09xf', max_size=8))
     try:
-        assert load_program(text[:at] + piece + text[at + length :], "kernel0").steps[-1].op == _core.Op.Exit
+        assert load_program(text[:at] + piece + text[at + length :], "kernel0").operations[-1].op == _core.Op.Exit
     except ValueError as error:
         assert str(error)
 
@@ -54,7 +54,10 @@ def test_any_edit_of_the_text_is_refused_or_lowered(entry, data):
 )
 def test_spacing_and_comments_change_nothing(entry, gaps):
     def instructions(body):
-        return [(each.opcode, each.operands, each.guard) for each in ptx.parse(wrap("@@").replace("@@", body)).entries["kernel0"].instructions]  # fmt: skip
+        return [
+            (each.opcode, each.operands, each.guard)
+            for each in ptx.parse(wrap("@@").replace("@@", body)).entries["kernel0"].instructions
+        ]
 
     gap = iter(gaps * 500)
     assert instructions(re.sub(r"(?<=[,;]) ", lambda _: next(gap), entry[0])) == instructions(entry[0])
@@ -68,10 +71,17 @@ def test_integer_literals(literal):
 @pytest.mark.parametrize(
     ("before", "piece", "after"),
     [
-        ("", "a", '"'), (".reg .b32", " ", ""), (".shared .", "a", "!;"), (".shared .b8 a", "[999999999]", ";"),
-        ("ld.u32 %t, [a", " ", "!]; !"), ("", "{", ""), ("} .entry ", "a", ";"), ("} .entry a", " ", ";"), ("", "/*", ""),
+        ("", "a", '"'),
+        (".reg .b32", " ", ""),
+        (".shared .", "a", "!;"),
+        (".shared .b8 a", "[999999999]", ";"),
+        ("ld.u32 %t, [a", " ", "!]; !"),
+        ("", "{", ""),
+        ("} .entry ", "a", ";"),
+        ("} .entry a", " ", ";"),
+        ("", "/*", ""),
     ],
-)  # fmt: skip
+)
 def test_a_long_run_of_one_piece_is_refused(before, piece, after):
     """In quadratic time, each of these would take hours."""
     with pytest.raises(ptx.PtxError):

@@ -19,7 +19,11 @@ FLOATS = st.lists(st.floats(width=32) | st.floats(-512, 512, width=32), min_size
 def magnitudes(name):
     exponent_bits, fraction_bits, largest = FORMATS[name]
     bias, steps = 2 ** (exponent_bits - 1) - 1, 2**fraction_bits
-    values = (Fraction(f + steps * (e > 0), steps) * Fraction(2) ** (max(e, 1) - bias) for e in range(2**exponent_bits) for f in range(steps))  # fmt: skip
+    values = (
+        Fraction(f + steps * (e > 0), steps) * Fraction(2) ** (max(e, 1) - bias)
+        for e in range(2**exponent_bits)
+        for f in range(steps)
+    )
     return [value for value in values if value <= largest]
 
 
@@ -93,7 +97,9 @@ def test_fp8_agrees_with_torch_and_relu_clamps():
 def test_e8m0_is_the_power_of_two_below_or_above(values):
     below = [math.frexp(value)[1] + 126 for value in values]
     assert narrowed("cvt.rz.satfinite.ue8m0x2", values) == below
-    assert narrowed("cvt.rp.satfinite.ue8m0x2", values) == [code + (2.0 ** (code - 127) < x) for code, x in zip(below, values, strict=True)]  # fmt: skip
+    assert narrowed("cvt.rp.satfinite.ue8m0x2", values) == [
+        code + (2.0 ** (code - 127) < x) for code, x in zip(below, values, strict=True)
+    ]
 
 
 def test_the_ends_of_e8m0():

@@ -59,7 +59,9 @@ def tcgen05_product(a, b, c, k: Constexpr, dtype: Constexpr, read_op: Constexpr,
     tile = (c.shape[0], N, k)
     majors = [cutlass.tensor_utils.LayoutEnum.from_tensor(each).mma_major_mode() for each in (a, b)]
     mma = blackwell.make_trivial_tiled_mma(dtype, dtype, *majors, Float32, tcgen05.CtaGroup.ONE, tile[:2])
-    a_layout, b_layout = (make(mma, tile, dtype, 1) for make in (blackwell.make_smem_layout_a, blackwell.make_smem_layout_b))  # fmt: skip
+    a_layout, b_layout = (
+        make(mma, tile, dtype, 1) for make in (blackwell.make_smem_layout_a, blackwell.make_smem_layout_b)
+    )
     op, inner = cpasync.CopyBulkTensorTileG2SOp(), dtype if dtype is cutlass.TFloat32 else None
     load_a = cute.nvgpu.make_tiled_tma_atom_A(op, a, cute.select(a_layout, [0, 1, 2]), tile, mma, internal_type=inner)
     load_b = cute.nvgpu.make_tiled_tma_atom_B(op, b, cute.select(b_layout, [0, 1, 2]), tile, mma, internal_type=inner)

@@ -75,9 +75,16 @@ class Emulator:
         return view
 
     def tensor_map(
-        self, tensor: torch.Tensor, box: Sequence[int], *, swizzle: int = 0, fill_nan: bool = False,
-        dtype: str | None = None, dims: Sequence[int] | None = None, strides: Sequence[int] | None = None,
-    ) -> torch.Tensor:  # fmt: skip
+        self,
+        tensor: torch.Tensor,
+        box: Sequence[int],
+        *,
+        swizzle: int = 0,
+        fill_nan: bool = False,
+        dtype: str | None = None,
+        dims: Sequence[int] | None = None,
+        strides: Sequence[int] | None = None,
+    ) -> torch.Tensor:
         """The 128 bytes that `cuTensorMapEncodeTiled` would write, as a uint8 tensor to pass to a kernel.
 
         As there, `box`, `dims` and `strides` go innermost first, `strides` are bytes from the second dimension

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from warpsmith.emulator import _core
 from warpsmith.emulator._core import Op, Special
-from warpsmith.emulator.program import Step
+from warpsmith.emulator.program import Operation
 from warpsmith.emulator.ptx import Address, Group, Negated, Operand, Register, Symbol, literal_bits, type_bits
 
 _SPECIAL_ALIASES = {"clock64": "clock", "globaltimer": "clock", "globaltimer_lo": "clock"}
@@ -50,14 +50,14 @@ def find_form(opcode: str) -> tuple[Form, int]:
 
 class Builder:
     def __init__(self, symbols: dict[str, int]) -> None:
-        self.steps: list[Step] = []
+        self.operations: list[Operation] = []
         self.constants: dict[int, int] = {}
         self.symbols = symbols
         self._registers: dict[Register, list[int]] = {}
         self._words = 0
 
     def emit(self, op: Op, results: list[int], sources: list[int], **fields: Any) -> None:
-        self.steps.append(Step(op, results, sources, **fields))
+        self.operations.append(Operation(op, results, sources, **fields))
 
     def compute(self, opcode: str, results: list[int], sources: list[int]) -> list[int]:
         form, flags = find_form(opcode)
@@ -91,7 +91,7 @@ class Builder:
             self.compute("shr.s32" if signed else "shr.u32", [high], [low, *self.constant(32)])
 
     def source(self, operand: Operand, kind: str = "w") -> list[int]:
-        """`kind` is an operand letter of core/alu.h, or q for 128 bits."""
+        """`kind` is an operand letter of core/forms.h, or q for 128 bits."""
         words = {"l": 2, "d": 2, "F": 2, "q": 4}.get(kind, 1)
         if isinstance(operand, Register) and len(self.words(operand)) >= words:
             return self.words(operand)[:words]

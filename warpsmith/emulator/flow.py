@@ -8,39 +8,41 @@ from collections.abc import Iterator
 
 from warpsmith.emulator import _core
 from warpsmith.emulator._core import Op
-from warpsmith.emulator.program import Step
+from warpsmith.emulator.program import Operation
 
 
-def mark_blocking_waits(steps: list[Step]) -> None:
+def mark_blocking_waits(operations: list[Operation]) -> None:
     """A phase wait whose failure leads straight back to it can sleep until the phase changes, and need not spin."""
-    for start, wait in enumerate(steps):
+    for start, wait in enumerate(operations):
         if wait.op != Op.PhaseWait or wait.guard:
             continue
         pc = start + 1
         for _ in range(8):
-            step = steps[pc]
+            operation = operations[pc]
             if pc == start:
                 wait.flags |= _core.BLOCKS
-            if step.op == Op.Branch and step.guard in ([], wait.results):
-                taken = not step.guard or step.flags & _core.NEGATE_GUARD
-                pc = step.target if taken else pc + 1
-            elif step.op == Op.Nop or (step.op == Op.Alu and step.opcode == wait.opcode):  # the latter adds its offset
+            if operation.op == Op.Branch and operation.guard in ([], wait.results):
+                taken = not operation.guard or operation.flags & _core.NEGATE_GUARD
+                pc = operation.target if taken else pc + 1
+            elif operation.op == Op.Nop or (
+                operation.op == Op.Alu and operation.opcode == wait.opcode
+            ):  # the latter adds its offset
                 pc += 1
             else:
                 break
 
 
-def successors(steps: list[Step], runs: dict[int, range]) -> dict[int, list[int]]:
+def successors(operations: list[Operation], runs: dict[int, range]) -> dict[int, list[int]]:
     graph = {}
     for start, run in runs.items():
-        last = steps[run[-1]]
+        last = operations[run[-1]]
         falls_through = last.op not in (Op.Branch, Op.Exit) or bool(last.guard)
         graph[start] = [run.stop] * falls_through + [last.target] * (last.op == Op.Branch)
     return graph
 
 
 def positions(runs: dict[int, range], graph: dict[int, list[int]]) -> list[int]:
-    """Numbers the steps so that only loops go backwards. Running the lowest first makes lanes reconverge."""
+    """Numbers the operations so that only loops go backwards. Running the lowest first makes lanes reconverge."""
     forward: dict[int, list[int]] = {0: []}
     path, on_path = [(0, iter(graph[0]))], {0}
     while path:
@@ -72,15 +74,19 @@ def positions(runs: dict[int, range], graph: dict[int, list[int]]) -> list[int]:
 
 
 def allocate(
-    steps: list[Step], runs: dict[int, range], graph: dict[int, list[int]]
+    operations: list[Operation], runs: dict[int, range], graph: dict[int, list[int]]
 ) -> tuple[dict[int, int], list[int]]:
     """A slot for each word, by linear scan; and the words that some path reads before it writes them."""
-    live_in, live_out = _liveness(steps, runs, graph)
+    live_in, live_out = _liveness(operations, runs, graph)
     first: dict[int, int] = {}
     last: dict[int, int] = {}
     for start, run in runs.items():
         mentions = [(word, start - 1) for word in _members(live_in[start])]
-        mentions += [(word, pc) for pc in run for word in (*steps[pc].results, *steps[pc].sources, *steps[pc].guard)]
+        mentions += [
+            (word, pc)
+            for pc in run
+            for word in (*operations[pc].results, *operations[pc].sources, *operations[pc].guard)
+        ]
         mentions += [(word, run.stop) for word in _members(live_out[start])]
         for word, pc in mentions:
             if word >= 0:
@@ -94,17 +100,19 @@ def allocate(
     return slots, list(_members(live_in[0]))
 
 
-def _liveness(steps: list[Step], runs: dict[int, range], graph: dict[int, list[int]]) -> tuple[dict[int, int], ...]:
+def _liveness(
+    operations: list[Operation], runs: dict[int, range], graph: dict[int, list[int]]
+) -> tuple[dict[int, int], ...]:
     """Sets of words, as the bits of an integer."""
     live_in, killed = {}, {}
     for start, run in runs.items():
         used: set[int] = set()
         defined: set[int] = set()
         for pc in run:
-            step = steps[pc]
-            used.update(word for word in (*step.sources, *step.guard) if word >= 0 and word not in defined)
-            if not step.guard:
-                defined.update(step.results)
+            operation = operations[pc]
+            used.update(word for word in (*operation.sources, *operation.guard) if word >= 0 and word not in defined)
+            if not operation.guard:
+                defined.update(operation.results)
         live_in[start], killed[start] = (sum(1 << word for word in words) for words in (used, defined))
     live_out = dict.fromkeys(runs, 0)
     changed = True

@@ -6,7 +6,7 @@ from warpsmith.emulator import _core, flow
 from warpsmith.emulator._core import Op
 from warpsmith.emulator.builder import Builder, Unsupported
 from warpsmith.emulator.opcodes import lower_instruction
-from warpsmith.emulator.program import Program, Step, find_runs
+from warpsmith.emulator.program import Operation, Program, find_runs
 from warpsmith.emulator.ptx import Entry, Instruction, Module, Negated, Symbol, Variable
 
 
@@ -31,10 +31,10 @@ def lower(module: Module, entry: Entry) -> Program:
 
     code = Builder(parameters | local | constant | shared | {variable.name: shared_end for variable in dynamic})
     unsupported = _lower_body(code, module, entry)
-    steps, runs = code.steps, find_runs(code.steps)
-    flow.mark_blocking_waits(steps)
-    graph = flow.successors(steps, runs)
-    slots, undefined = flow.allocate(steps, runs, graph)
+    operations, runs = code.operations, find_runs(code.operations)
+    flow.mark_blocking_waits(operations)
+    graph = flow.successors(operations, runs)
+    slots, undefined = flow.allocate(operations, runs, graph)
     kernel = _core.Kernel(
         list(code.constants),
         [slots[word] for word in undefined],
@@ -43,17 +43,28 @@ def lower(module: Module, entry: Entry) -> Program:
         min(shared_end - _core.SHARED_BASE, 1 << 30),
         min(local_bytes, 1 << 30),
     )
-    for pc, (step, position) in enumerate(zip(steps, flow.positions(runs, graph), strict=True)):
+    for pc, (operation, position) in enumerate(zip(operations, flow.positions(runs, graph), strict=True)):
         results, sources, guard = (
-            [slots.get(w, w) for w in words] for words in (step.results, step.sources, step.guard)
+            [slots.get(w, w) for w in words] for words in (operation.results, operation.sources, operation.guard)
         )
-        flags = step.flags | _core.LEADER * (pc in runs)
+        flags = operation.flags | _core.LEADER * (pc in runs)
         kernel.append(
-            step.op, results, sources, guard, step.form, flags, step.space, step.scope,
-            step.width, step.count, step.offset, step.target, position,
-        )  # fmt: skip
+            operation.op,
+            results,
+            sources,
+            guard,
+            operation.form,
+            flags,
+            operation.space,
+            operation.scope,
+            operation.width,
+            operation.count,
+            operation.offset,
+            operation.target,
+            position,
+        )
     offsets = [parameters[variable.name] for variable in entry.parameters]
-    return Program(steps, runs, offsets, [variable.size for variable in entry.parameters], unsupported, kernel)
+    return Program(operations, runs, offsets, [variable.size for variable in entry.parameters], unsupported, kernel)
 
 
 def _lay_out(variables: Iterable[Variable], start: int) -> tuple[dict[str, int], int]:
@@ -64,23 +75,23 @@ def _lay_out(variables: Iterable[Variable], start: int) -> tuple[dict[str, int],
     return addresses, start
 
 
-def _lower_body(code: Builder, module: Module, entry: Entry) -> list[tuple[Step, str]]:
+def _lower_body(code: Builder, module: Module, entry: Entry) -> list[tuple[Operation, str]]:
     starts, unsupported = [], []
     for instruction in entry.instructions:
-        starts.append(start := len(code.steps))
+        starts.append(start := len(code.operations))
         try:
             _lower_guarded(code, entry, instruction, start)
         except Unsupported as error:
-            code.steps[start:] = [Step(Op.Unknown)]
-            unsupported.append((code.steps[-1], f"{instruction.opcode} {error}".strip()))
-        for step in code.steps[start:]:
-            step.opcode, step.file = instruction.opcode, module.files.get(instruction.file, "")
-            step.line, step.lineless = instruction.line, instruction.lineless
-    starts.append(len(code.steps))
-    code.steps.append(Step(Op.Exit, opcode="ret"))
-    for step in code.steps:
-        if step.op == Op.Branch:
-            step.target = starts[step.target]
+            code.operations[start:] = [Operation(Op.Unknown)]
+            unsupported.append((code.operations[-1], f"{instruction.opcode} {error}".strip()))
+        for operation in code.operations[start:]:
+            operation.opcode, operation.file = instruction.opcode, module.files.get(instruction.file, "")
+            operation.line, operation.lineless = instruction.line, instruction.lineless
+    starts.append(len(code.operations))
+    code.operations.append(Operation(Op.Exit, opcode="ret"))
+    for operation in code.operations:
+        if operation.op == Op.Branch:
+            operation.target = starts[operation.target]
     return unsupported
 
 
@@ -95,12 +106,12 @@ def _lower_guarded(code: Builder, entry: Entry, instruction: Instruction, start:
         lower_instruction(code, instruction.opcode, list(instruction.operands))
     if (guard := instruction.guard) is None:
         return
-    steps = code.steps[start:]
-    del code.steps[start:]
+    operations = code.operations[start:]
+    del code.operations[start:]
     predicate = code.source(guard.predicate if isinstance(guard, Negated) else guard)
-    if len(steps) > 1:  # one of them may overwrite the predicate
+    if len(operations) > 1:  # one of them may overwrite the predicate
         predicate = code.compute("mov.pred", code.fresh(), predicate)
-    for step in steps:
-        step.guard = predicate
-        step.flags |= _core.NEGATE_GUARD * isinstance(guard, Negated)
-    code.steps += steps
+    for operation in operations:
+        operation.guard = predicate
+        operation.flags |= _core.NEGATE_GUARD * isinstance(guard, Negated)
+    code.operations += operations

@@ -10,15 +10,16 @@ import numpy as np
 
 from warpsmith.bundle.format import Bundle, BundleError, Launch, Resources
 from warpsmith.emulator import _core, lowering, ptx
-from warpsmith.emulator.findings import Finding, Site, describe, source_line
-from warpsmith.emulator.program import Program, Step
+from warpsmith.emulator._core import Action, Problem, RegionKind
+from warpsmith.emulator.findings import Finding, Kind, Severity, Site, source_line
+from warpsmith.emulator.meanings import ACTIONS, REGIONS, describe
+from warpsmith.emulator.program import Operation, Program
 from warpsmith.hardware import Gpu, blocks_per_sm
 
 DEFAULT_BUDGET = 2_000_000_000
 MEMORY_BUDGET = 16 << 30
 MAX_FINDINGS = 50
-_NARROW_RACES = {"race_block": 1, "race_warp": 2}
-_SPACES = {-1: "shared memory", -2: "local memory", -3: "the parameters", -4: "constant memory", -5: "tensor memory"}
+_NARROW_RACES = {Problem.RaceBlock: 1, Problem.RaceWarp: 2}
 
 
 class Access(enum.IntFlag):
@@ -116,7 +117,7 @@ class Machine:
             except BundleError:
                 raise
             except ValueError as error:  # from the parser, or a limit of the core
-                self._unsupported.append(Finding("unsupported", "incomplete", str(error)))
+                self._unsupported.append(Finding(Kind.UNSUPPORTED, Severity.INCOMPLETE, str(error)))
 
     def run(self) -> list[Finding]:
         if self._unsupported:
@@ -124,11 +125,11 @@ class Machine:
         self._core.run()
         # One line of source is often many instructions. Of the races between two lines, the widest has the remedy.
         unique: dict[tuple[object, ...], Finding] = {}
-        for raw in sorted(self._core.findings, key=lambda raw: _NARROW_RACES.get(raw.code, 0)):
+        for raw in sorted(self._core.findings, key=lambda raw: _NARROW_RACES.get(raw.problem, 0)):
             finding = self._finding(raw)
             unique.setdefault((finding.kind, finding.severity, *sorted(finding.locations)), finding)
         # A race explains the unwritten value that it lets a thread read, so it goes first.
-        ordered = sorted(unique.values(), key=lambda f: (f.severity == "advisory", f.kind == "uninitialized"))
+        ordered = sorted(unique.values(), key=lambda f: (f.severity == Severity.ADVISORY, f.kind == Kind.UNINITIALIZED))
         return ordered[:MAX_FINDINGS]
 
     @property
@@ -142,7 +143,7 @@ class Machine:
         return any(each.launch.pdl and not self._core.waited_first(i) for i, each in enumerate(self.launches))
 
     def reached(self, launch: int) -> np.ndarray:
-        """For each step of its program, whether any thread executed it."""
+        """For each operation of its program, whether any thread executed it."""
         return np.frombuffer(self._core.reached(launch), bool)
 
     def trace(self, launch: int) -> "_core.LaunchTrace":
@@ -157,16 +158,27 @@ class Machine:
         for offset, value in zip(program.parameter_offsets, values, strict=True):
             packed += bytes(offset - len(packed)) + value
         self._core.add_launch(
-            queued.rank, program.kernel, launch.grid, launch.block, launch.cluster, launch.shared_bytes,
-            launch.pdl, queued.traced, queued.blocks_per_sm, bytes(packed),
-        )  # fmt: skip
+            queued.rank,
+            program.kernel,
+            launch.grid,
+            launch.block,
+            launch.cluster,
+            launch.shared_bytes,
+            launch.pdl,
+            queued.traced,
+            queued.blocks_per_sm,
+            bytes(packed),
+        )
         self.launches.append(queued)
-        for step, what in program.unsupported:
+        for operation, what in program.unsupported:
+            site = self._site(ACTIONS[Action.Uses], operation)
             message = f"the emulator does not know the instruction {what}"
-            self._unsupported.append(Finding("unsupported", "incomplete", message, (self._site("uses", step),)))
+            self._unsupported.append(Finding(Kind.UNSUPPORTED, Severity.INCOMPLETE, message, (site,)))
 
-    def _site(self, action: str, step: Step, thread: str = "") -> Site:
-        return Site(action, step.file, step.line, thread, source_line(step.file, step.line, self._sources))
+    def _site(self, action: str, operation: Operation, thread: str = "") -> Site:
+        return Site(
+            action, operation.file, operation.line, thread, source_line(operation.file, operation.line, self._sources)
+        )
 
     def _finding(self, raw: "_core.Finding") -> Finding:
         sites = []
@@ -175,6 +187,8 @@ class Machine:
             thread = f"block {site.block}, warp {site.thread // 32}, lane {site.thread % 32}"
             thread = f"launch {site.launch}, {thread}" if len(self.launches) > 1 else thread
             thread = f"rank {queued.rank}, {thread}" if self._ranks > 1 else thread
-            sites.append(self._site(site.action, queued.program.steps[site.pc], thread))
-        where = self._buffers[raw.region] if raw.region >= 0 else _SPACES.get(raw.region, "")
-        return describe(raw.code, sites, where, raw.offset)
+            action = ACTIONS[site.action].format(*site.counts)
+            sites.append(self._site(action, queued.program.operations[site.pc], thread))
+        where = raw.where
+        memory = self._buffers[where.buffer] if where.kind == RegionKind.Buffer else REGIONS[where.kind]
+        return describe(raw.problem, sites, memory, where.offset)

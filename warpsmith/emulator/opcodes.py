@@ -5,13 +5,16 @@ from warpsmith.emulator._core import BarrierMode, Collective, Op, Scope, Special
 from warpsmith.emulator.builder import Builder, canonical, find_form, flattened
 from warpsmith.emulator.ptx import Group, Operand, Register, Symbol, type_bits
 from warpsmith.emulator.rules import ORDERS, RULES, SINK, SPACES, access, atomic_form, require, rule, take
+from warpsmith.emulator.syntaxes import SYNTAXES
 
 _WINDOWS = {"shared": _core.SHARED_WINDOW, "local": _core.LOCAL_WINDOW, "param": _core.PARAM_WINDOW}
 _CARRY = Register("carry", -1, 32)
 
 
 def lower_instruction(code: Builder, opcode: str, operands: list[Operand]) -> None:
-    """By the rule with the longest prefix."""
+    """By its row in the core's table of operations, or else by the rule with the longest prefix."""
+    if syntax := SYNTAXES.get(canonical(opcode)):
+        return syntax.lower(code, operands)
     parts = opcode.split(".")
     for count in range(min(len(parts), 5), 0, -1):
         if found := RULES.get(prefix := ".".join(parts[:count])):
@@ -197,12 +200,6 @@ def _barrier(code: Builder, name: str, parts: list[str], operands: list[Operand]
     code.emit(Op.Barrier, code.result(result), sources, form=BarrierMode[str(mode)].value, flags=flags)
 
 
-@rule("griddepcontrol", forms="wait, launch_dependents")
-def _dependency(code: Builder, _name: str, parts: list[str], _operands: list[Operand]) -> None:
-    require(parts in (["wait"], ["launch_dependents"]))
-    code.emit(Op.GridWait if parts == ["wait"] else Op.GridTrigger, [], [])
-
-
 @rule("activemask", forms="b32")
 def _active_mask(code: Builder, _name: str, _parts: list[str], operands: list[Operand]) -> None:
     require(len(operands) == 1)
@@ -215,10 +212,18 @@ def _end(code: Builder, name: str, _parts: list[str], _operands: list[Operand]) 
 
 
 @rule(
-    "nanosleep", "prefetch", "prefetchu", "cp.async.bulk.prefetch", "applypriority", "setmaxnreg", "createpolicy",
-    "fence.proxy.alias", "fence.proxy.tensormap::generic", "tcgen05.fence::after_thread_sync",
+    "nanosleep",
+    "prefetch",
+    "prefetchu",
+    "cp.async.bulk.prefetch",
+    "applypriority",
+    "setmaxnreg",
+    "createpolicy",
+    "fence.proxy.alias",
+    "fence.proxy.tensormap::generic",
+    "tcgen05.fence::after_thread_sync",
     forms="Accepted, with no effect",
-)  # fmt: skip
+)
 def _hint(code: Builder, name: str, _parts: list[str], operands: list[Operand]) -> None:
     if name == "createpolicy" and operands:
         code.compute("mov.b64", code.result(operands[0], 2), code.constant(0, 2))

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from warpsmith.emulator import _core
-from warpsmith.emulator._core import Arrival, Op, Scope, Space
+from warpsmith.emulator._core import Arrival, AtomicOp, Op, Scope, Space
 from warpsmith.emulator.builder import Builder, flattened
 from warpsmith.emulator.ptx import Operand, Register, Symbol, TensorAddress, type_bits
 from warpsmith.emulator.rules import (
@@ -46,15 +46,6 @@ def emit_arrival(
     code.extend(state, 1, signed=False)
 
 
-@rule("mbarrier.init", "mbarrier.inval", forms="All")
-def _initialize(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
-    _mbarrier_fields(parts, "relaxed")
-    initializes = name.endswith("init")
-    require(len(operands) == 1 + initializes)
-    sources = code.shared_address(operands[0]) + (code.source(operands[1]) if initializes else [])
-    code.emit(Op.BarrierInit if initializes else Op.BarrierInval, [], sources)
-
-
 @rule("mbarrier.arrive", "mbarrier.arrive_drop", forms="With a count or expect_tx; local or remote; release or relaxed")
 def _arrive(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
     expects, _ = take(parts, ("expect_tx",)), take(parts, ("noComplete",))
@@ -91,11 +82,6 @@ def _arrive_after_copies(code: Builder, _name: str, parts: list[str], operands: 
     emit_arrival(code, kind, operands[0], Symbol("1"), Symbol("0"), **fields)
 
 
-@rule("fence.mbarrier_init", forms="release.cluster")
-def _fence_initializations(code: Builder, _name: str, _parts: list[str], _operands: list[Operand]) -> None:
-    code.emit(Op.InitFence, [], [])
-
-
 @rule("fence.proxy.async", "fence.proxy.async::generic", forms="For shared memory, global memory or both")
 def _fence_proxies(code: Builder, name: str, parts: list[str], _operands: list[Operand]) -> None:
     space = Space.shared if name.endswith("generic") else SPACES[take(parts, SPACES) or "generic"]
@@ -104,9 +90,13 @@ def _fence_proxies(code: Builder, name: str, parts: list[str], _operands: list[O
 
 
 @rule(
-    "cp.async.commit_group", "cp.async.wait_group", "cp.async.wait_all", "cp.async.bulk.commit_group",
-    "cp.async.bulk.wait_group", forms="All",
-)  # fmt: skip
+    "cp.async.commit_group",
+    "cp.async.wait_group",
+    "cp.async.wait_all",
+    "cp.async.bulk.commit_group",
+    "cp.async.bulk.wait_group",
+    forms="All",
+)
 def _group(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
     commit, wait = (Op.CommitBulk, Op.WaitBulk) if "bulk" in name else (Op.CommitAsync, Op.WaitAsync)
     counted = name.endswith("wait_group")
@@ -171,9 +161,10 @@ def _bulk_copy(code: Builder, name: str, parts: list[str], operands: list[Operan
 
 
 @rule(
-    "cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor",
+    "cp.async.bulk.tensor",
+    "cp.reduce.async.bulk.tensor",
     forms="Tiles of 1 to 5 dimensions; multicast; 32, 64 and 128-byte swizzles; zero or NaN fill; add, min, max",
-)  # fmt: skip
+)
 def _tensor_copy(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
     (to, _), signal, flags = _bulk_modifiers(code, name, parts, operands)
     take(parts, ("tile",))
@@ -184,4 +175,4 @@ def _tensor_copy(code: Builder, name: str, parts: list[str], operands: list[Oper
     assert isinstance(tensor, TensorAddress)
     sources = code.shared_address(tile) + code.source(tensor.base, "l") + signal
     sources += [word for coordinate in tensor.coordinates for word in code.source(coordinate)]
-    code.emit(Op.TensorCopy, [], sources, space=to, form=_REDUCTIONS.index(reduction or "add"), flags=flags)
+    code.emit(Op.TensorCopy, [], sources, space=to, form=AtomicOp[reduction or "add"].value, flags=flags)

@@ -10,7 +10,7 @@ from warpsmith.emulator.ptx import Address, Group, Operand, Symbol
 from warpsmith.emulator.rules import SPACES, require, rule, small_literal, take
 
 _MMA_BITS = {"tf32": 32, "f16": 16, "bf16": 16, "e4m3": 8, "e5m2": 8}
-_REGISTERS_A_STEP = 8
+_REGISTERS_AN_OPERATION = 8
 # By kind and scale vector. The emulator has one form for each block size.
 _SCALED_KINDS = {
     "mxf8f6f4": {"": "mxf8f6f4", "scale_vec::1X": "mxf8f6f4", "block32": "mxf8f6f4"},
@@ -28,7 +28,7 @@ def _without(parts: list[str], *plain: str) -> list[str]:
     return [part for part in parts if part not in ("sync", "aligned", "cta_group::1", *plain)]
 
 
-@rule("ldmatrix", "stmatrix", "movmatrix", forms="m8n8.b16, plain or transposed")
+@rule("ldmatrix", "stmatrix", forms="m8n8.b16, plain or transposed")
 def _move_matrices(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
     space, transposed, count = (
         SPACES[take(parts, SPACES) or "generic"],
@@ -36,8 +36,6 @@ def _move_matrices(code: Builder, name: str, parts: list[str], operands: list[Op
         take(parts, ("x1", "x2", "x4")),
     )
     require(_without(parts) == ["m8n8", "b16"] and len(operands) == 2)
-    if name == "movmatrix":
-        return code.emit(Op.MoveMatrix, code.result(operands[0]), code.source(operands[1]))
     fragments, where = operands if name == "ldmatrix" else operands[::-1]
     require(count == f"x{len(items := flattened([fragments]))}")
     address, offset = code.address(where)
@@ -67,10 +65,10 @@ def _mma(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -
 
 @rule("tcgen05.alloc", "tcgen05.dealloc", "tcgen05.relinquish_alloc_permit", forms="cta_group::1")
 def _allocate(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
-    seals = name.endswith("permit")
-    require(not _without(parts, "shared::cta", "b32") and len(operands) == 2 * (not seals))
-    if seals:
-        code.emit(Op.TensorSeal, [], [])
+    relinquishes = name.endswith("permit")
+    require(not _without(parts, "shared::cta", "b32") and len(operands) == 2 * (not relinquishes))
+    if relinquishes:
+        code.emit(Op.TensorRelinquish, [], [])
     elif name == "tcgen05.alloc":
         code.emit(Op.TensorAlloc, [], code.shared_address(operands[0]) + code.source(operands[1]))
     else:
@@ -85,17 +83,23 @@ def _move_registers(code: Builder, name: str, parts: list[str], operands: list[O
     items = flattened([operands.pop(0 if loads else -1)])
     require(len(items) <= 128 and len(items) % {"16x128b": 2, "16x256b": 4}.get(str(shape), 1) == 0)
     address = code.compute("mov.b32", code.fresh(), code.shared_address(operands[0]))  # a result may overwrite it
-    for first in range(0, len(items), _REGISTERS_A_STEP):
-        words = [(code.result if loads else code.source)(item)[0] for item in items[first : first + _REGISTERS_A_STEP]]
+    for first in range(0, len(items), _REGISTERS_AN_OPERATION):
+        words = [
+            (code.result if loads else code.source)(item)[0] for item in items[first : first + _REGISTERS_AN_OPERATION]
+        ]
         code.emit(
-            Op.TensorLoad if loads else Op.TensorStore, words * loads, address + words * (not loads), target=first,
-            form=TensorShape[str(shape)].value, offset=small_literal(operands[1]) if split else 0,
-        )  # fmt: skip
+            Op.TensorLoad if loads else Op.TensorStore,
+            words * loads,
+            address + words * (not loads),
+            target=first,
+            form=TensorShape[str(shape)].value,
+            offset=small_literal(operands[1]) if split else 0,
+        )
 
 
-@rule("tcgen05.wait::ld", "tcgen05.wait::st", "tcgen05.fence::before_thread_sync", forms="All")
+@rule("tcgen05.wait::ld", "tcgen05.wait::st", forms="All")
 def _wait(code: Builder, name: str, _parts: list[str], _operands: list[Operand]) -> None:
-    code.emit(Op.TensorWait if "wait" in name else Op.TensorRelease, [], [], form=int(name.endswith("::st")))
+    code.emit(Op.TensorWait, [], [], form=int(name.endswith("::st")))
 
 
 @rule("tcgen05.commit", forms="cta_group::1; multicast")

@@ -4,18 +4,14 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from warpsmith.emulator import _core
-from warpsmith.emulator._core import Op, Scope, Space
+from warpsmith.emulator._core import Op, Scope, Space, Trait
 
-ENDS_RUN = {
-    Op.Branch, Op.Exit, Op.Barrier, Op.ClusterArrive, Op.ClusterWait, Op.GridWait, Op.GridTrigger,
-    Op.CommitAsync, Op.WaitAsync, Op.Fence, Op.WaitBulk, Op.Arrive, Op.PhaseWait, Op.StoreAsync, Op.BulkCopy,
-    Op.TensorCopy, Op.TensorMma, Op.TensorFill,
-}  # fmt: skip
+ENDS_RUN = _core.ops_with(Trait.EndsRun)
 
 
 @dataclass(slots=True)
-class Step:
-    """One core instruction; core/program.h gives the meaning of the fields. A source below 0 is a constant."""
+class Operation:
+    """One core instruction; core/operations.inc gives the meaning of the fields. A source below 0 is a constant."""
 
     op: Op
     results: list[int] = field(default_factory=list)
@@ -37,17 +33,17 @@ class Step:
 
 @dataclass
 class Program:
-    steps: list[Step]
+    operations: list[Operation]
     runs: dict[int, range]
-    """The straight runs of steps by their first, cut wherever a thread can branch or wait."""
+    """The straight runs of operations by their first, cut wherever a thread can branch or wait."""
     parameter_offsets: list[int]
     parameter_sizes: list[int]
-    unsupported: list[tuple[Step, str]]
+    unsupported: list[tuple[Operation, str]]
     kernel: "_core.Kernel"
 
 
-def find_runs(steps: list[Step]) -> dict[int, range]:
-    starts = {0, len(steps)} | {step.target for step in steps if step.op == Op.Branch}
-    starts |= {pc + 1 for pc, step in enumerate(steps) if step.op in ENDS_RUN}
+def find_runs(operations: list[Operation]) -> dict[int, range]:
+    starts = {0, len(operations)} | {operation.target for operation in operations if operation.op == Op.Branch}
+    starts |= {pc + 1 for pc, operation in enumerate(operations) if operation.op in ENDS_RUN}
     ordered = sorted(starts)
     return {start: range(start, end) for start, end in pairwise(ordered)}

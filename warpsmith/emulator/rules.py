@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from warpsmith.emulator import _core
-from warpsmith.emulator._core import Scope, Space
+from warpsmith.emulator._core import AtomicOp, Scope, Space
 from warpsmith.emulator.builder import Builder, Unsupported, canonical
 from warpsmith.emulator.ptx import Operand, Symbol
 
@@ -79,7 +79,7 @@ def small_literal(operand: Operand) -> int:
 
 def atomic_form(parts: list[str]) -> tuple[int, int, int]:
     """Of the operation and type that are left in `parts`: the form's number, its width and its operands."""
-    operation = take(parts, ("add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec"))
+    operation = take(parts, AtomicOp.__members__)
     key = canonical(".".join([operation or "", *parts]))
     require(key in ATOMICS)
     number, width, arity = ATOMICS[key]

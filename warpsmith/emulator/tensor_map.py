@@ -7,25 +7,41 @@ from warpsmith.errors import unknown
 
 # By name: the code in the map, and the bits of an element in global memory.
 TYPES = {
-    "uint8": (0, 8), "uint16": (1, 16), "uint32": (2, 32), "int32": (3, 32), "uint64": (4, 64), "int64": (5, 64),
-    "float16": (6, 16), "float32": (7, 32), "float64": (9, 64), "bfloat16": (10, 16), "tfloat32": (7, 32),
-    "16u4_align8b": (11, 4), "16u4_align16b": (12, 4), "16u6_align16b": (13, 6),
-}  # fmt: skip
+    "uint8": (0, 8),
+    "uint16": (1, 16),
+    "uint32": (2, 32),
+    "int32": (3, 32),
+    "uint64": (4, 64),
+    "int64": (5, 64),
+    "float16": (6, 16),
+    "float32": (7, 32),
+    "float64": (9, 64),
+    "bfloat16": (10, 16),
+    "tfloat32": (7, 32),
+    "16u4_align8b": (11, 4),
+    "16u4_align16b": (12, 4),
+    "16u6_align16b": (13, 6),
+}
 _SWIZZLES = (0, 32, 64, 128)
 
 
 def encode(
-    address: int, dtype: str, dims: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int = 0,
+    address: int,
+    dtype: str,
+    dims: Sequence[int],
+    strides: Sequence[int],
+    box: Sequence[int],
+    swizzle: int = 0,
     fill_nan: bool = False,
-) -> bytes:  # fmt: skip
+) -> bytes:
     """The arguments are cuTensorMapEncodeTiled's: innermost first, and strides in bytes from the second dimension."""
     if dtype not in TYPES:
         raise ValueError(unknown("element type", dtype, TYPES))
     code, bits = TYPES[dtype]
     row_bits = (box[0] if box else 0) * (8 if "align16b" in dtype else bits)
+    ranks_agree = 0 < len(dims) == len(box) == len(strides) + 1 <= 5
     rules = {
-        "there must be 1 to 5 dims, as many box sizes, and one stride fewer":
-            0 < len(dims) == len(box) == len(strides) + 1 <= 5,
+        "there must be 1 to 5 dims, as many box sizes, and one stride fewer": ranks_agree,
         "the address and each stride must be multiples of 16 bytes": all(n % 16 == 0 for n in (address, *strides)),
         "each stride must be below 2**40, and each dim from 1 to 2**32": all(0 <= n < 1 << 40 for n in strides)
         and all(0 < n <= 1 << 32 for n in dims),
@@ -34,7 +50,7 @@ def encode(
         f"swizzle must be one of {_SWIZZLES}": swizzle in _SWIZZLES,
         "the box's innermost size must not exceed the swizzle": not swizzle or row_bits <= 8 * swizzle,
         "only a floating-point type can be filled with NaN": not fill_nan or "float" in dtype,
-    }  # fmt: skip
+    }
     if broken := [rule for rule, holds in rules.items() if not holds]:
         raise ValueError(f"bad tensor map: {broken[0]}")
     control = (

@@ -5,24 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from warpsmith.emulator import flow
-from warpsmith.emulator._core import Op, Space
+from warpsmith.emulator._core import Op, Space, Trait, ops_with
 from warpsmith.emulator.findings import source_line
 from warpsmith.emulator.machine import Machine
-from warpsmith.emulator.program import Program, Step
+from warpsmith.emulator.program import Operation, Program
 from warpsmith.evaluators.verdict import CaseResult, Coverage, Store
 from warpsmith.targets.candidate import KERNEL
 
-_STORES = {
-    Op.Store,
-    Op.Atomic,
-    Op.CopyAsync,
-    Op.StoreAsync,
-    Op.BulkCopy,
-    Op.TensorCopy,
-    Op.StoreMatrix,
-    Op.TensorStore,
-    Op.TensorFill,
-}
+_STORES = ops_with(Trait.Stores)
 
 
 def coverage_of(machine: Machine) -> Coverage:
@@ -33,10 +23,10 @@ def coverage_of(machine: Machine) -> Coverage:
     found = Coverage()
     for key, program in programs.items():
         ran = reached[key].tolist()
-        for step, has_run in zip(program.steps, ran, strict=True):
-            made_up = step.lineless or (step.op == Op.Branch and not step.guard)  # by the compiler
-            if step.file == KERNEL and (has_run or not made_up):
-                (found.lines_run if has_run else found.lines).add(step.line)
+        for operation, has_run in zip(program.operations, ran, strict=True):
+            made_up = operation.lineless or (operation.op == Op.Branch and not operation.guard)  # by the compiler
+            if operation.file == KERNEL and (has_run or not made_up):
+                (found.lines_run if has_run else found.lines).add(operation.line)
         for pc, store in _stores_of(program):
             (found.stores_run if ran[pc] else found.stores).add(store)
     return found
@@ -79,13 +69,13 @@ def describe(stores: Sequence[Store], kernel: str) -> str:
 
 
 def _stores_of(program: Program) -> list[tuple[int, Store]]:
-    steps = program.steps
+    operations = program.operations
 
-    def own_line(step: Step) -> int:
-        return step.line * (step.file == KERNEL)
+    def own_line(operation: Operation) -> int:
+        return operation.line * (operation.file == KERNEL)
 
     sources: dict[int, list[int]] = {}
-    for start, following in flow.successors(steps, program.runs).items():
+    for start, following in flow.successors(operations, program.runs).items():
         for each in following:
             sources.setdefault(each, []).append(start)
 
@@ -95,13 +85,13 @@ def _stores_of(program: Program) -> list[tuple[int, Store]]:
             if len(sources.get(start, ())) != 1:
                 break
             [start] = sources[start]
-            if (last := steps[program.runs[start][-1]]).op == Op.Branch and last.guard:
+            if (last := operations[program.runs[start][-1]]).op == Op.Branch and last.guard:
                 return own_line(last)
         return 0
 
     return [
-        (pc, Store(steps[pc].file, steps[pc].line, branch_before(start)))
+        (pc, Store(operations[pc].file, operations[pc].line, branch_before(start)))
         for start, run in program.runs.items()
         for pc in run
-        if steps[pc].op in _STORES and steps[pc].space not in (Space.local, Space.param)
+        if operations[pc].op in _STORES and operations[pc].space not in (Space.local, Space.param)
     ]

@@ -101,7 +101,7 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
             return result.stopped("compile", "fail", str(error))
         if traced:
             result.census = census(
-                step for each in machine.launches[: len(bundle.launches)] for step in each.program.steps
+                operation for each in machine.launches[: len(bundle.launches)] for operation in each.program.operations
             )
         result.findings = findings or result.findings
         if (verdict := verdict_of(findings)) != "clean":

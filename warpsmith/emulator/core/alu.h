@@ -10,57 +10,20 @@
 
 namespace ws {
 
-// A lambda that takes this first sees the run's seed and the form's rounding mode.
-struct Context {
-  u32 seed;
-  Round mode;
+struct F32x2 {
+  float low, high;
 };
-
-struct F32x2 { float low, high; };
-
-constexpr int kMaxResultWords = 4, kMaxSourceWords = 6;
-
-// How unwritten bytes of the sources reach the result.
-enum class Spread : u8 {
-  Whole,   // any spoils all of it
-  Routed,  // only where they land: moves, masks, selects and packed pairs
-};
-
-struct AluForm {
-  std::string name;
-  // A letter an operand: p predicate, w up to 32 bits, l 64 bits, f f32, F f32x2, d f64.
-  std::string results, sources;
-  void (*run)(const Lanes* const* sources, Lanes* results, Context context);
-  Round mode;
-  Spread spread;
-  u8 result_words = 0, source_words = 0;
-  u8 f32_results = 0, f32_sources = 0;  // a bit a word, for .ftz and .sat
-};
-
-struct AtomicForm {
-  std::string name;
-  u8 width, operands;
-  u64 (*apply)(u64 old, u64 a, u64 b);
-};
-
-const std::vector<AluForm>& alu_forms();
-const std::vector<AtomicForm>& atomic_forms();
-
-// Runs a form on all lanes, with the .ftz and .sat of `flags`.
-void run_form(const AluForm& form, u16 flags, const Lanes* const* sources, Lanes* results, u32 seed);
 
 template <class T>
 struct Operand {
   static constexpr int words = std::is_same_v<T, Context> ? 0 : sizeof(T) > 4 ? 2 : 1;
 
-  static std::string letters() {
-    if constexpr (words == 0) return "";
-    if constexpr (std::is_same_v<T, bool>) return "p";
-    if constexpr (std::is_same_v<T, float>) return "f";
-    if constexpr (std::is_same_v<T, F32x2>) return "F";
-    if constexpr (std::is_same_v<T, double>) return "d";
-    return words == 2 ? "l" : "w";
-  }
+  static constexpr char letter = std::is_same_v<T, bool>     ? 'p'
+                                 : std::is_same_v<T, float>  ? 'f'
+                                 : std::is_same_v<T, F32x2>  ? 'F'
+                                 : std::is_same_v<T, double> ? 'd'
+                                 : words == 2                ? 'l'
+                                                             : 'w';
 
   static T get(const Lanes* const* from, int lane, Context context) {
     auto word = [&](int index) { return from[index]->v[lane]; };
@@ -93,33 +56,54 @@ struct Operand {
 // Several results, as an unpacking move has.
 template <size_t N>
 struct Operand<std::array<u32, N>> {
-  static std::string letters() { return std::string(N, 'w'); }
   static void put(Lanes* to, int lane, std::array<u32, N> value) {
     for (size_t i = 0; i < N; ++i) to[i][lane] = value[i];
   }
 };
 
+// The operands' letters, as a string.
+template <class... T>
+constexpr char kLetters[] = {Operand<T>::letter..., 0};
+template <class... T>
+constexpr const char* kLettersOf = kLetters<T...>;
+template <class... T>
+constexpr const char* kLettersOf<Context, T...> = kLetters<T...>;
+template <size_t N>
+constexpr const char* kLettersOf<std::array<u32, N>> = &"wwww"[kMaxResultWords - N];
+
+// Filling it is `cold`, so that the compiler spends no time on that code. The forms themselves are not.
 class FormTable {
  public:
   template <class F>
   void add(const std::string& name, F, Spread spread = Spread::Whole, Round mode = Round::Nearest) {
-    describe<F>(name, &F::operator(), spread, mode);
+    push(name, kCode<F>, spread, mode);
   }
 
   template <class F>
-  void routed(const std::string& name, F function) { add(name, function, Spread::Routed); }
+  void routed(const std::string& name, F) {
+    push(name, kCode<F>, Spread::Routed, Round::Nearest);
+  }
 
   // One form a rounding mode, named prefix + {.rn, .rz, .rm, .rp} + suffix.
   template <class F>
-  void rounded(const std::string& prefix, const std::string& suffix, F function, Round first = Round::Nearest) {
-    static const char* const names[] = {".rn", ".rz", ".rm", ".rp"};
-    for (int mode = int(first); mode < 4; ++mode)
-      add(prefix + names[mode] + suffix, function, Spread::Whole, Round(mode));
+  void rounded(const char* prefix, const std::string& suffix, F, Round first = Round::Nearest) {
+    push_rounded(prefix, "", suffix, kCode<F>, first);
+  }
+
+  // The same for cvt with {.rni, .rzi, .rmi, .rpi}.
+  template <class F>
+  void rounded_to_integer(const std::string& suffix, F) {
+    push_rounded("cvt", "i", suffix, kCode<F>, Round::Nearest);
   }
 
   std::vector<AluForm> forms;
 
  private:
+  struct Code {
+    const char *results, *sources;
+    decltype(AluForm::run) run;
+  };
+
   template <class... A>
   static constexpr int words_before(size_t index) {
     int total = 0;
@@ -138,26 +122,27 @@ class FormTable {
   }
 
   template <class F, class R, class... A>
-  void describe(const std::string& name, R (F::*)(A...) const, Spread spread, Round mode) {
+  static constexpr Code describe(R (F::*)(A...) const) {
     static_assert((Operand<A>::words + ...) <= kMaxSourceWords);
-    push({name, Operand<R>::letters(), (Operand<A>::letters() + ...), &run<F, R, A...>, mode, spread});
+    return {kLettersOf<R>, kLettersOf<A...>, &run<F, R, A...>};
   }
 
-  void push(AluForm form);
+  template <class F>
+  static constexpr Code kCode = describe<F>(&F::operator());
+
+  [[gnu::cold, gnu::noinline]] void push(const std::string& name, const Code& code, Spread spread, Round mode);
+  [[gnu::cold, gnu::noinline]] void push_rounded(const char* prefix, const char* letter, const std::string& suffix,
+                                                 const Code& code, Round first);
 };
 
 template <class T>
-std::string suffix() {
+[[gnu::cold, gnu::noinline]] std::string suffix() {
   if constexpr (std::is_same_v<T, float>) return ".f32";
   else if constexpr (std::is_same_v<T, double>) return ".f64";
   else if constexpr (std::is_same_v<T, F16>) return ".f16";
   else if constexpr (std::is_same_v<T, Bf16>) return ".bf16";
   else return (std::is_signed_v<T> ? ".s" : ".u") + std::to_string(8 * sizeof(T));
 }
-
-template <class H> H low_half(u32 pair) { return {u16(pair)}; }
-template <class H> H high_half(u32 pair) { return {u16(pair >> 16)}; }
-template <class H> u32 pair_of(H low, H high) { return low.bits | u32(high.bits) << 16; }
 
 void add_integer_forms(FormTable& table);
 void add_float_forms(FormTable& table);

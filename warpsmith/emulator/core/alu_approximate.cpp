@@ -42,7 +42,7 @@ float periodic(Context context, float input, double exact) {
 
 // F gives the exact result and the largest error.
 template <class H, class F>
-void add_half(FormTable& t, const std::string& name, F) {
+void add_approximate_half(FormTable& t, const std::string& name, F) {
   static constexpr auto one = [](Context context, H a) {
     const auto [exact, limit] = F{}(a.value());
     auto round = [](double value) { return H::from(value).value(); };
@@ -56,7 +56,8 @@ void add_half(FormTable& t, const std::string& name, F) {
 }  // namespace
 
 void add_approximate_forms(FormTable& t) {
-  t.add("ex2.approx.f32", [](Context x, float a) { return ulps(std::exp2(double(a)), pinned(a) ? 0 : 2, noise(x, a)); });
+  t.add("ex2.approx.f32",
+        [](Context x, float a) { return ulps(std::exp2(double(a)), pinned(a) ? 0 : 2, noise(x, a)); });
   t.add("rcp.approx.f32", [](Context x, float a) { return ulps(1.0 / a, 1, noise(x, a)); });
   t.add("sqrt.approx.f32", [](Context x, float a) { return relative(std::sqrt(double(a)), 0x1p-23, noise(x, a)); });
   t.add("rsqrt.approx.f32",
@@ -76,10 +77,11 @@ void add_approximate_forms(FormTable& t) {
     return std::fabs(b) > 0x1p126f ? a * std::copysign(0.0f, b) : ulps(double(a) / b, 2, noise(x, a + b));
   });
 
-  add_half<F16>(t, "tanh.approx", [](double a) { return std::pair(std::tanh(a), std::exp2(-10.987)); });
-  add_half<Bf16>(t, "tanh.approx", [](double a) { return std::pair(std::tanh(a), 0x1p-8); });
-  add_half<F16>(t, "ex2.approx", [](double a) { return std::pair(std::exp2(a), std::exp2(a - 9.9)); });
-  add_half<Bf16>(t, "ex2.approx.ftz", [](double a) { return std::pair(a < -126 ? 0 : std::exp2(a), std::exp2(a - 7)); });
+  add_approximate_half<F16>(t, "tanh.approx", [](double a) { return std::pair(std::tanh(a), std::exp2(-10.987)); });
+  add_approximate_half<Bf16>(t, "tanh.approx", [](double a) { return std::pair(std::tanh(a), 0x1p-8); });
+  add_approximate_half<F16>(t, "ex2.approx", [](double a) { return std::pair(std::exp2(a), std::exp2(a - 9.9)); });
+  add_approximate_half<Bf16>(t, "ex2.approx.ftz",
+                             [](double a) { return std::pair(a < -126 ? 0 : std::exp2(a), std::exp2(a - 7)); });
 }
 
 }  // namespace ws

@@ -26,12 +26,6 @@ T saturate(double value) {
   return value >= double(Limits::max()) ? Limits::max() : value <= double(Limits::min()) ? Limits::min() : T(value);
 }
 
-template <class F>
-void add_integer_roundings(FormTable& t, const std::string& types, F function) {
-  static const char* const names[] = {"cvt.rni", "cvt.rzi", "cvt.rmi", "cvt.rpi"};
-  for (int mode = 0; mode < 4; ++mode) t.add(names[mode] + types, function, Spread::Whole, Round(mode));
-}
-
 template <class To, class From>
 void add_conversion(FormTable& t) {
   const std::string types = suffix<To>() + suffix<From>();
@@ -42,14 +36,15 @@ void add_conversion(FormTable& t) {
       return To(std::clamp<__int128>(a, Limits::min(), Limits::max()));
     });
   } else if constexpr (std::is_integral_v<To>) {
-    add_integer_roundings(t, types, [](Context x, From a) {
+    t.rounded_to_integer(types, [](Context x, From a) {
       constexpr bool wide = sizeof(To) == 8 || std::is_same_v<From, double>;
       if (std::isnan(widen(a))) return wide ? To(u64{1} << (8 * sizeof(To) - 1)) : To(0);
       return saturate<To>(round_to_integer(widen(a), x.mode));
     });
   } else if constexpr (std::is_same_v<To, From>) {
     t.add("cvt" + types, [](From a) { return a; });
-    add_integer_roundings(t, types, [](Context x, From a) { return narrow<To>(round_to_integer(widen(a), x.mode), x.mode); });
+    t.rounded_to_integer(types,
+                         [](Context x, From a) { return narrow<To>(round_to_integer(widen(a), x.mode), x.mode); });
   } else if constexpr (std::is_same_v<To, float> && std::is_class_v<From>) {
     t.add("cvt" + types, [](From a) { return a.value(); });
   } else if constexpr (std::is_same_v<To, double>) {
@@ -81,9 +76,10 @@ void add_halving(FormTable& t) {
   t.add("cvt.rn" + type + ".f32", [](float a) { return nearest(a); });
   t.rounded("cvt", type + ".f32", [](Context x, float a) { return directed(x, a); }, Round::Zero);
   t.routed("cvt.rn" + type + "x2.f32", [](float high, float low) { return pair_of(nearest(low), nearest(high)); });
-  t.add("cvt.rz" + type + "x2.f32",
-        [](Context x, float high, float low) { return pair_of(directed(x, low), directed(x, high)); },
-        Spread::Routed, Round::Zero);
+  t.add(
+      "cvt.rz" + type + "x2.f32",
+      [](Context x, float high, float low) { return pair_of(directed(x, low), directed(x, high)); }, Spread::Routed,
+      Round::Zero);
 }
 
 template <class H>

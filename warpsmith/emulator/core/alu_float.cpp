@@ -60,27 +60,25 @@ void add_directed(FormTable& t) {
   directed("div", [](Context x, float a, float b) { return to_f32(double(a) / b, x.mode); });
   directed("rcp", [](Context x, float a) { return to_f32(1.0 / a, x.mode); });
   directed("sqrt", [](Context x, float a) { return to_f32(std::sqrt(double(a)), x.mode); });
-  directed("fma", [](Context x, float a, float b, float c) {
-    return to_f32(sticky_sum(double(a) * b, c, x.mode), x.mode);
-  });
+  directed("fma",
+           [](Context x, float a, float b, float c) { return to_f32(sticky_sum(double(a) * b, c, x.mode), x.mode); });
 }
 
 // The scalar and the packed form of a 16-bit operation, given as a function of doubles.
 template <class H, class F>
-void add_half(FormTable& t, const std::string& name, F) {
+void add_half(FormTable& t, const std::string& name, F, Spread spread = Spread::Routed) {
   static constexpr auto one = [](auto... words) { return H::from(F{}(low_half<H>(words).value()...)); };
   static constexpr auto two = [](auto... words) { return pair_of(one(words...), one((words >> 16)...)); };
   const std::string scalar = name + suffix<H>(), packed = scalar + "x2";
   if constexpr (std::is_invocable_v<F, double>) {
     t.add(scalar, [](u32 a) { return one(a); });
-    t.routed(packed, [](u32 a) { return two(a); });
+    t.add(packed, [](u32 a) { return two(a); }, spread);
   } else if constexpr (std::is_invocable_v<F, double, double>) {
     t.add(scalar, [](u32 a, u32 b) { return one(a, b); });
-    // A NaN loses in min and max, so the probe that routes unwritten bytes would miss them there.
-    t.add(packed, [](u32 a, u32 b) { return two(a, b); }, name.ends_with(".rn") ? Spread::Routed : Spread::Whole);
+    t.add(packed, [](u32 a, u32 b) { return two(a, b); }, spread);
   } else {
     t.add(scalar, [](u32 a, u32 b, u32 c) { return one(a, b, c); });
-    t.routed(packed, [](u32 a, u32 b, u32 c) { return two(a, b, c); });
+    t.add(packed, [](u32 a, u32 b, u32 c) { return two(a, b, c); }, spread);
   }
 }
 
@@ -92,10 +90,13 @@ void add_halves(FormTable& t) {
   add_half<H>(t, "fma.rn", [](double a, double b, double c) { return sticky_sum(a * b, c); });
   add_half<H>(t, "neg", [](double a) { return -a; });
   add_half<H>(t, "abs", [](double a) { return std::fabs(a); });
-  add_half<H>(t, "min", [](double a, double b) { return minimum(a, b); });
-  add_half<H>(t, "max", [](double a, double b) { return maximum(a, b); });
-  add_half<H>(t, "min.NaN", [](double a, double b) { return std::isunordered(a, b) ? NAN : minimum(a, b); });
-  add_half<H>(t, "max.NaN", [](double a, double b) { return std::isunordered(a, b) ? NAN : maximum(a, b); });
+  // A NaN loses in min and max, so the probe that routes unwritten bytes would miss them there.
+  add_half<H>(t, "min", [](double a, double b) { return minimum(a, b); }, Spread::Whole);
+  add_half<H>(t, "max", [](double a, double b) { return maximum(a, b); }, Spread::Whole);
+  add_half<H>(
+      t, "min.NaN", [](double a, double b) { return std::isunordered(a, b) ? NAN : minimum(a, b); }, Spread::Whole);
+  add_half<H>(
+      t, "max.NaN", [](double a, double b) { return std::isunordered(a, b) ? NAN : maximum(a, b); }, Spread::Whole);
   add_comparisons<H>(t);
   const std::string mixed = ".rn.f32" + suffix<H>();
   t.add("add" + mixed, [](H a, float c) { return a.value() + c; });

@@ -11,10 +11,13 @@ constexpr auto dot_product = [](u32 a, u32 b, u32 c) {
   return c;
 };
 
-template <class T> using Unsigned = std::make_unsigned_t<T>;
+template <class T>
+using Unsigned = std::make_unsigned_t<T>;
 // Unsigned and at least as wide as int, so that arithmetic wraps and never overflows.
-template <class T> using Wrapping = std::conditional_t<sizeof(T) == 8, u64, u32>;
-template <class T> constexpr u32 kBits = 8 * sizeof(T);
+template <class T>
+using Wrapping = std::conditional_t<sizeof(T) == 8, u64, u32>;
+template <class T>
+constexpr u32 kBits = 8 * sizeof(T);
 
 template <class T, class Wide>
 void add_arithmetic(FormTable& t) {
@@ -68,7 +71,9 @@ void add_bitwise(FormTable& t) {
 }
 
 template <class T>
-T low_bits(u32 count) { return count >= kBits<T> ? ~T(0) : (T(1) << count) - 1; }
+T low_bits(u32 count) {
+  return count >= kBits<T> ? ~T(0) : (T(1) << count) - 1;
+}
 
 template <class T>
 void add_bit_fields(FormTable& t) {
@@ -84,7 +89,8 @@ void add_bit_fields(FormTable& t) {
   t.add("bfind" + suffix<T>(), [](T a) { return u32(std::bit_width(a)) - 1; });
   t.add("bfind" + suffix<S>(), [](S a) { return u32(std::bit_width(T(a < 0 ? ~a : a))) - 1; });
   t.add("bfind.shiftamt" + suffix<T>(), [](T a) { return a ? u32(std::countl_zero(a)) : ~0u; });
-  t.routed("bfe" + suffix<T>(), [](T a, u8 at, u8 length) { return at < kBits<T> ? a >> at & low_bits<T>(length) : 0; });
+  t.routed("bfe" + suffix<T>(),
+           [](T a, u8 at, u8 length) { return at < kBits<T> ? a >> at & low_bits<T>(length) : 0; });
   t.routed("bfe" + suffix<S>(), [](S a, u8 at, u8 length) {
     const T field = T(a >> std::min<u32>(at, kBits<T> - 1)), mask = low_bits<T>(length);
     const bool negative = length && (field >> (std::min<u32>(length, kBits<T>) - 1) & 1);

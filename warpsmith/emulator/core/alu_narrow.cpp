@@ -9,7 +9,9 @@ template <class N, bool kRelu>
 void add_format(FormTable& t, const std::string& name) {
   static constexpr int shift = N::kBits == 4 ? 4 : 8;
   static constexpr auto clamp = [](float x) { return kRelu && std::signbit(x) && x == x ? 0.0f : x; };
-  static constexpr auto pack = [](float high, float low) { return N::from(clamp(low)) | N::from(clamp(high)) << shift; };
+  static constexpr auto pack = [](float high, float low) {
+    return N::from(clamp(low)) | N::from(clamp(high)) << shift;
+  };
   const std::string prefix = kRelu ? "cvt.rn.relu" : "cvt.rn", to = prefix + ".satfinite." + name;
   t.routed(to + ".f32", [](float high, float low) { return pack(high, low); });
   auto add_halves = [&]<class H>(H) {
@@ -38,7 +40,8 @@ void add_scale(FormTable& t) {
   };
   const std::string name = std::string(kUp ? "cvt.rp" : "cvt.rz") + (kFinite ? ".satfinite" : "") + ".ue8m0x2";
   t.routed(name + ".f32", [](float high, float low) { return one(low) | one(high) << 8; });
-  t.routed(name + ".bf16x2", [](u32 a) { return one(low_half<Bf16>(a).value()) | one(high_half<Bf16>(a).value()) << 8; });
+  t.routed(name + ".bf16x2",
+           [](u32 a) { return one(low_half<Bf16>(a).value()) | one(high_half<Bf16>(a).value()) << 8; });
 }
 
 }  // namespace
@@ -53,7 +56,8 @@ void add_narrow_forms(FormTable& t) {
   add_scale<false, true>(t);
   add_scale<true, false>(t);
   add_scale<true, true>(t);
-  t.routed("cvt.rn.bf16x2.ue8m0x2", [](u32 a) { return pair_of(Bf16::from(e8m0_value(u8(a))), Bf16::from(e8m0_value(u8(a >> 8)))); });
+  t.routed("cvt.rn.bf16x2.ue8m0x2",
+           [](u32 a) { return pair_of(Bf16::from(e8m0_value(u8(a))), Bf16::from(e8m0_value(u8(a >> 8)))); });
 }
 
 }  // namespace ws

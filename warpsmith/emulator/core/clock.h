@@ -14,8 +14,9 @@
 #include <new>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
-#include "program.h"
+#include "lanes.h"
 
 namespace ws {
 
@@ -23,14 +24,21 @@ namespace ws {
 enum class Agent : u8 {
   Thread,
   Together,  // the lanes of a warp as one, so that each of them comes after all of it
-  Copy, BulkRead, BulkWrite, Mma, TensorLoad, TensorStore,
+  Copy,
+  BulkRead,
+  BulkWrite,
+  Mma,
+  TensorLoad,
+  TensorStore,
   MmaIssued,  // makes no access; to know it is to be behind those MMAs in the pipeline
   Signalled,  // completes on a phase of an mbarrier
 };
 
 namespace actor {
 // Blocks are numbered across all launches and ranks. Their actors share the block's time.
-constexpr u64 thread(u32 block, u32 index, Agent agent = Agent::Thread) { return u64(block) << 15 | u64(agent) << 11 | index; }
+constexpr u64 thread(u32 block, u32 index, Agent agent = Agent::Thread) {
+  return u64(block) << 15 | u64(agent) << 11 | index;
+}
 constexpr u64 warp(u32 block, u32 index, Agent agent = Agent::Thread) { return thread(block, 1024 + index, agent); }
 constexpr u64 all_threads(u32 block) { return thread(block, 2047); }
 // Known once every block of the cluster has started.
@@ -90,10 +98,17 @@ class NodePool {
 class Clock {
  public:
   Clock() = default;
-  Clock(const Clock& other) : node_(other.node_) { if (node_) ++node_->users; }
+  Clock(const Clock& other) : node_(other.node_) {
+    if (node_) ++node_->users;
+  }
   Clock(Clock&& other) noexcept : node_(std::exchange(other.node_, nullptr)) {}
-  Clock& operator=(Clock other) noexcept { std::swap(node_, other.node_); return *this; }
-  ~Clock() { if (node_) release(node_); }
+  Clock& operator=(Clock other) noexcept {
+    std::swap(node_, other.node_);
+    return *this;
+  }
+  ~Clock() {
+    if (node_) release(node_);
+  }
 
   explicit operator bool() const { return node_; }
   bool operator==(const Clock& other) const { return node_ == other.node_; }
@@ -141,7 +156,8 @@ u32 Clock::time_of(u64 actor) const {
 Clock Clock::only(actor::Family family) const {
   const u64 key = family << actor::kFamilyShift;
   const Clock* at = this;
-  while (*at && at->node().tested_bit() >> actor::kFamilyShift) at = key & at->node().tested_bit() ? &at->node().one : &at->node().zero;
+  while (*at && at->node().tested_bit() >> actor::kFamilyShift)
+    at = key & at->node().tested_bit() ? &at->node().one : &at->node().zero;
   return *at && at->node().key >> actor::kFamilyShift == family ? *at : Clock();
 }
 
@@ -246,72 +262,6 @@ class Clocks {
   u64 serial_ = 0, steps_ = 0;
   std::vector<Memo> recent_{1 << 14};
   std::unordered_map<Pair, Clock, PairHash> costly_;
-};
-
-constexpr int kScopes = 4;  // Cta to Sys
-constexpr int level(Scope scope) { return int(scope) - 1; }
-
-// What one thread has synchronized with.
-struct Knowledge {
-  Clock known;                          // happened before this thread's next access
-  std::array<Clock, kScopes> observed;  // seen through relaxed reads; an acquire fence makes it known
-  std::array<Clock, kScopes> released;  // covered by a release fence; a relaxed write passes it on
-  Clock loose;                          // was executed earlier, by a barrier too weak to make its writes visible
-
-  bool operator==(const Knowledge&) const = default;
-
-  // A dependency wait makes the launch before visible to the whole grid, so any barrier after it will do.
-  bool follows(u64 launch) const { return known.time_of(launch) || loose.time_of(launch); }
-
-  void join(Clocks& clocks, const Knowledge& other) {
-    clocks.add(known, other.known);
-    clocks.add(loose, other.loose);
-    for (int i = 0; i < kScopes; ++i) {
-      clocks.add(observed[i], other.observed[i]);
-      clocks.add(released[i], other.released[i]);
-    }
-  }
-};
-
-// The knowledge of a warp's lanes: one copy until they come to differ.
-class WarpKnowledge {
- public:
-  bool uniform() const { return lanes_.empty(); }
-  const Knowledge& of(int lane) const { return uniform() ? common_ : lanes_[lane]; }
-
-  Knowledge& own(int lane) {
-    if (uniform()) lanes_.assign(kLanes, std::exchange(common_, {}));
-    return lanes_[lane];
-  }
-
-  // Applies a change that does not depend on the lane.
-  template <class F>
-  void update(Mask lanes, Mask alive, F&& change) {
-    if (uniform() && lanes == alive) return change(common_);
-    Knowledge before, after;  // neighbouring lanes mostly know the same
-    each_lane(lanes, [&](int lane) {
-      Knowledge& mine = own(lane);
-      if (lane != first_lane(lanes) && mine == before) return void(mine = after);
-      if (!std::has_single_bit(lanes)) before = mine;
-      change(mine);
-      if (!std::has_single_bit(lanes)) after = mine;
-    });
-  }
-
-  void assign(Mask lanes, Mask alive, const Knowledge& knowledge) {
-    if (lanes == alive) lanes_ = std::vector<Knowledge>();
-    update(lanes, alive, [&](Knowledge& mine) { mine = knowledge; });
-  }
-
-  template <class F>
-  void each(Mask lanes, F&& visit) const {
-    if (uniform()) return visit(common_);
-    each_lane(lanes, [&](int lane) { visit(lanes_[lane]); });
-  }
-
- private:
-  Knowledge common_;
-  std::vector<Knowledge> lanes_;
 };
 
 }  // namespace ws

@@ -1,5 +1,7 @@
-// Shuffles, votes, matches, reductions and the warp barrier. Diverged lanes wait for their members.
-#include "machine.h"
+#include "collectives.h"
+
+#include "floats.h"
+#include "operands.h"
 
 namespace ws {
 namespace {
@@ -61,15 +63,15 @@ Mask members_of(const Lanes& masks, Mask lanes) {
 }  // namespace
 
 // Nearly every shuffle is of defined values, by the whole warp, with constant operands.
-bool Machine::shuffle_converged(const Step& step) {
+bool Collectives::shuffle_converged(const Step& step) {
   const Instr& in = step.in;
   Warp& warp = step.warp;
   const Collective mode = Collective(in.form);
   if (mode == Collective::Sync || mode > Collective::ShflIdx || step.lanes != kAllLanes) return false;
-  if (std::max({in.s[kMembers], in.s[kB], in.s[kC]}) >= 0 || read(warp, in.s[kMembers])[0] != kAllLanes) return false;
+  if (std::max({in.s[kMembers], in.s[kB], in.s[kC]}) >= 0 || warp.read(in.s[kMembers])[0] != kAllLanes) return false;
   if (in.s[kA] >= 0 && warp.taints[in.s[kA]].lanes()) return false;
-  const Lanes& a = read(warp, in.s[kA]);
-  const u32 b = read(warp, in.s[kB])[0], c = read(warp, in.s[kC])[0];
+  const Lanes& a = warp.read(in.s[kA]);
+  const u32 b = warp.read(in.s[kB])[0], c = warp.read(in.s[kC])[0];
   Lanes sources, value, predicate;
   for (int lane = 0; lane < kLanes; ++lane) {
     const int source = shuffle_source(mode, lane, b, c);
@@ -78,58 +80,58 @@ bool Machine::shuffle_converged(const Step& step) {
   }
   for (int lane = 0; lane < kLanes; ++lane) value[lane] = a[sources[lane]];
   for (const auto& [slot, result] : {std::pair(in.d[1], &predicate), {in.d[0], &value}}) {
-    write(warp, slot, kAllLanes, *result);
+    warp.set_value(slot, kAllLanes, *result);
     warp.taints[slot] = {};
   }
   return true;
 }
 
-void Machine::collective(const Step& step) {
+void Collectives::meet(const Step& step) {
   Warp& warp = step.warp;
-  for (int operand : {kMembers, kB, kC}) require_defined(step, step.in.s[operand], "lane index");
-  const Lanes& masks = read(warp, step.in.s[kMembers]);
+  for (int operand : {kMembers, kB, kC}) require_written(findings_, step, step.in.s[operand], Action::LaneIndex);
+  const Lanes& masks = warp.read(step.in.s[kMembers]);
   if (const Mask strays = step.lanes & ~lanes_where([&](int lane) { return masks[lane] >> lane & 1; }))
-    halt("not_a_member", {site(step, strays, "executes")});
+    findings_.halt(Problem::NotAMember, {step.site(strays, Action::Executes)});
   const Group group{step.pc, step.lanes, Group::AtCollective};
-  if (!(members_of(masks, step.lanes) & warp.alive & ~step.lanes)) return run_collective(warp, {&group, 1});
-  park(warp, group);
-  settle_collectives(warp);
+  if (!(members_of(masks, step.lanes) & warp.alive & ~step.lanes)) return execute(warp, {&group, 1});
+  warp.park(group);
+  settle(warp);
 }
 
 // Lanes may meet at different instructions of the same kind.
-void Machine::settle_collectives(Warp& warp) {
+void Collectives::settle(Warp& warp) {
   for (size_t i = 0; i < warp.groups.size(); ++i) {
     if (warp.groups[i].state != Group::AtCollective) continue;
-    const u16 form = instr_at(warp, warp.groups[i].pc).form;
+    const u16 form = warp.code[warp.groups[i].pc].form;
     std::vector<Group> meeting;
     Mask needed = warp.groups[i].lanes, present = 0;
     for (Mask before = kAllLanes; before != present;) {
       before = present;
       for (const Group& other : warp.groups) {
-        const Instr& in = instr_at(warp, other.pc);
+        const Instr& in = warp.code[other.pc];
         if (other.state != Group::AtCollective || in.form != form || !(other.lanes & needed & ~present)) continue;
         meeting.push_back(other);
         present |= other.lanes;
-        needed |= members_of(read(warp, in.s[kMembers]), other.lanes) & warp.alive;
+        needed |= members_of(warp.read(in.s[kMembers]), other.lanes) & warp.alive;
       }
     }
     if (needed & ~present) continue;
     std::erase_if(warp.groups, [&](const Group& other) { return other.lanes & present; });
-    run_collective(warp, meeting);
-    return settle_collectives(warp);
+    execute(warp, meeting);
+    return settle(warp);
   }
 }
 
-void Machine::run_collective(Warp& warp, std::span<const Group> groups) {
-  const Collective mode = Collective(instr_at(warp, groups[0].pc).form);
+void Collectives::execute(Warp& warp, std::span<const Group> groups) {
+  const Collective mode = Collective(warp.code[groups[0].pc].form);
   Lanes operands[kOperands], value{}, predicate{};
   Taint source_taint, taint;
   Mask present = 0;
   for (const Group& group : groups) {
-    const Instr& in = instr_at(warp, group.pc);
+    const Instr& in = warp.code[group.pc];
     for (int i = 0; i < kOperands; ++i)
-      if (!present) operands[i] = read(warp, in.s[i]);
-      else each_lane(group.lanes, [&](int lane) { operands[i][lane] = read(warp, in.s[i])[lane]; });
+      if (!present) operands[i] = warp.read(in.s[i]);
+      else each_lane(group.lanes, [&](int lane) { operands[i][lane] = warp.read(in.s[i])[lane]; });
     present |= group.lanes;
     if (in.s[kA] < 0 || !(warp.taints[in.s[kA]].lanes() & group.lanes)) continue;
     for (int i = 0; i < 4; ++i) source_taint.bytes[i] |= warp.taints[in.s[kA]].bytes[i] & group.lanes;
@@ -141,7 +143,7 @@ void Machine::run_collective(Warp& warp, std::span<const Group> groups) {
     for (Mask rest = present; rest;) {
       const Mask members = operands[kMembers][first_lane(rest)] & present;
       Knowledge shared;
-      gather(shared, warp, members);
+      order_.gather(shared, warp, members);
       warp.knowledge.assign(members, warp.alive, shared);
       rest &= ~members;
     }
@@ -153,7 +155,8 @@ void Machine::run_collective(Warp& warp, std::span<const Group> groups) {
       sources[lane] = source >= 0 ? source : lane;
       value[lane] = operands[kA][sources[lane]];
     }
-    const Mask absent = present & ~lanes_where([&](int lane) { return (present & operands[kMembers][lane]) >> sources[lane] & 1; });
+    const Mask absent =
+        present & ~lanes_where([&](int lane) { return (present & operands[kMembers][lane]) >> sources[lane] & 1; });
     for (int i = 0; i < 4 && (tainted || absent); ++i)
       taint.bytes[i] = absent | lanes_where([&](int lane) { return source_taint.bytes[i] >> sources[lane] & 1; });
     if (absent) taint.origin = groups[0].pc;
@@ -166,12 +169,10 @@ void Machine::run_collective(Warp& warp, std::span<const Group> groups) {
   }
 
   for (const Group& group : groups) {
-    const Instr& in = instr_at(warp, group.pc);
-    write(warp, in.d[1], group.lanes, predicate);
-    set_taint(warp, in.d[1], group.lanes, {});
-    write(warp, in.d[0], group.lanes, value);
-    set_taint(warp, in.d[0], group.lanes, taint);
-    park(warp, {group.pc + 1, group.lanes});
+    const Instr& in = warp.code[group.pc];
+    warp.write(in.d[1], group.lanes, predicate);
+    warp.write(in.d[0], group.lanes, value, taint);
+    warp.park({group.pc + 1, group.lanes});
   }
 }
 

@@ -5,11 +5,9 @@
 #include <cmath>
 #include <cstring>
 
-#include "program.h"
+#include "forms.h"
 
 namespace ws {
-
-enum class Round : u8 { Nearest, Zero, Down, Up };
 
 // The bits of `value` in a format with E exponent and M mantissa bits. NaN is all ones but the sign.
 template <int E, int M>
@@ -58,6 +56,19 @@ struct Bf16 {
   float value() const { return std::bit_cast<float>(u32(bits) << 16); }
 };
 
+template <class H>
+H low_half(u32 pair) {
+  return {u16(pair)};
+}
+template <class H>
+H high_half(u32 pair) {
+  return {u16(pair >> 16)};
+}
+template <class H>
+u32 pair_of(H low, H high) {
+  return low.bits | u32(high.bits) << 16;
+}
+
 inline float to_f32(double value, Round mode) { return std::bit_cast<float>(encode<8, 23>(value, mode)); }
 
 // a + b, with the last bit set if the sum is inexact, so that one more rounding is a correct one.
@@ -83,8 +94,12 @@ constexpr u32 flush_subnormal(u32 f32_bits) { return f32_bits & 0x7F800000 ? f32
 
 // PTX's min and max: a NaN loses, and -0 is below +0.
 template <class T>
-T minimum(T a, T b) { return a != a ? b : b != b ? a : a < b || (a == b && std::signbit(a)) ? a : b; }
+T minimum(T a, T b) {
+  return a != a ? b : b != b ? a : a < b || (a == b && std::signbit(a)) ? a : b;
+}
 template <class T>
-T maximum(T a, T b) { return a != a ? b : b != b ? a : a > b || (a == b && !std::signbit(a)) ? a : b; }
+T maximum(T a, T b) {
+  return a != a ? b : b != b ? a : a > b || (a == b && !std::signbit(a)) ? a : b;
+}
 
 }  // namespace ws

@@ -34,7 +34,9 @@ using E2m3 = Narrow<2, 3, 0x1F>;
 using E3m2 = Narrow<3, 2, 0x1F>;
 using E2m1 = Narrow<2, 1, 0x7>;
 
-inline float e8m0_value(u8 code) { return code == 0xFF ? NAN : std::bit_cast<float>(code ? u32(code) << 23 : 0x400000); }
+inline float e8m0_value(u8 code) {
+  return code == 0xFF ? NAN : std::bit_cast<float>(code ? u32(code) << 23 : 0x400000);
+}
 
 constexpr int bits_of(Number type) {
   constexpr int bits[] = {16, 16, 32, 8, 8, 6, 6, 4};
@@ -47,7 +49,8 @@ inline const float* value_table(Number type) {
     std::array<std::array<float, 256>, 5> all;
     for (u32 code = 0; code < 256; ++code) {
       int index = 0;
-      for (auto value : {E4m3::value, E5m2::value, E2m3::value, E3m2::value, E2m1::value}) all[index++][code] = value(code);
+      for (auto value : {E4m3::value, E5m2::value, E2m3::value, E3m2::value, E2m1::value})
+        all[index++][code] = value(code);
     }
     return all;
   }();
@@ -61,20 +64,26 @@ inline void decode(Number type, const u8* bytes, int count, float* values) {
     std::memcpy(&raw, bytes + index * sizeof(T), sizeof(T));
     return raw;
   };
-  if (type == Number::Bf16) for (int i = 0; i < count; ++i) values[i] = Bf16{word(u16{}, i)}.value();
-  else if (type == Number::F16) for (int i = 0; i < count; ++i) values[i] = F16{word(u16{}, i)}.value();
-  else if (type == Number::Tf32) for (int i = 0; i < count; ++i) values[i] = std::bit_cast<float>(word(u32{}, i) & ~0x1FFFu);
+  if (type == Number::Bf16)
+    for (int i = 0; i < count; ++i) values[i] = Bf16{word(u16{}, i)}.value();
+  else if (type == Number::F16)
+    for (int i = 0; i < count; ++i) values[i] = F16{word(u16{}, i)}.value();
+  else if (type == Number::Tf32)
+    for (int i = 0; i < count; ++i) values[i] = std::bit_cast<float>(word(u32{}, i) & ~0x1FFFu);
   else if (const float* table = value_table(type); type == Number::E2m1)
     for (int i = 0; i < count / 2; ++i) values[2 * i] = table[bytes[i] & 15], values[2 * i + 1] = table[bytes[i] >> 4];
-  else if (bits_of(type) == 8) for (int i = 0; i < count; ++i) values[i] = table[bytes[i]];
-  else for (int i = 0; i < count; ++i) values[i] = table[(bytes[6 * i / 8] | bytes[6 * i / 8 + 1] << 8) >> 6 * i % 8 & 63];
+  else if (bits_of(type) == 8)
+    for (int i = 0; i < count; ++i) values[i] = table[bytes[i]];
+  else
+    for (int i = 0; i < count; ++i) values[i] = table[(bytes[6 * i / 8] | bytes[6 * i / 8 + 1] << 8) >> 6 * i % 8 & 63];
 }
 
 // Tensor cores cut their sums off, and do not round them. The GPU has one NaN.
 inline u32 accumulate(float accumulator, float products) {
   const double exact = double(accumulator) + products;
   const float nearest = float(exact);
-  const u32 bits = std::bit_cast<u32>(nearest) - (std::fabs(double(nearest)) > std::fabs(exact) && std::fabs(nearest) != INFINITY);
+  const u32 bits =
+      std::bit_cast<u32>(nearest) - (std::fabs(double(nearest)) > std::fabs(exact) && std::fabs(nearest) != INFINITY);
   return nearest != nearest ? 0x7FFFFFFF : bits;
 }
 

@@ -1,12 +1,8 @@
-// Emulated memory, and the history of accesses that races are judged against.
+// Shadow memory: the history of accesses that races are judged against.
 #pragma once
 
-#include <cstdlib>
-#include <cstring>
-#include <functional>
-#include <memory>
-
 #include "clock.h"
+#include "program.h"
 
 namespace ws {
 
@@ -98,7 +94,7 @@ struct Page {
   std::vector<Cell> cells;
   std::vector<StrongCell> strong;
 
-  void refine(int shift) {
+  [[gnu::noinline]] void refine(int shift) {
     split(cells, cell_shift - shift);
     split(strong, cell_shift - shift);
     cell_shift = shift;
@@ -126,7 +122,8 @@ class Pages {
   Page& at(u64 offset) {
     const u64 index = offset >> Page::kShift;
     auto& chunk = chunks_[index / kChunkPages];
-    if (!chunk) [[unlikely]] chunk = std::make_unique<Page[]>(chunk_pages_);
+    if (!chunk) [[unlikely]]
+      chunk = std::make_unique<Page[]>(chunk_pages_);
     return chunk[index % kChunkPages];
   }
 
@@ -134,7 +131,8 @@ class Pages {
   template <class F>
   void each(F&& visit) const {
     for (u64 chunk = 0; chunk < chunks_.size(); ++chunk)
-      for (u64 i = 0; chunks_[chunk] && i < chunk_pages_; ++i) visit((chunk * kChunkPages + i) << Page::kShift, chunks_[chunk][i]);
+      for (u64 i = 0; chunks_[chunk] && i < chunk_pages_; ++i)
+        visit((chunk * kChunkPages + i) << Page::kShift, chunks_[chunk][i]);
   }
 
  private:
@@ -142,68 +140,5 @@ class Pages {
   u64 chunk_pages_ = 0;
   std::vector<std::unique_ptr<Page[]>> chunks_;
 };
-
-enum RegionFlag : u32 {
-  kReadOnly = 1,   // needs no history
-  kUnwritten = 2,  // starts with no defined contents
-  kProduced = 4,   // the work before the first launch may still be using it
-  kScratch = 8,    // may hold copies of unwritten values
-  kSettled = 16,   // with kProduced: that work only reads it
-};
-
-// The last block, time and warp that touched a 32-byte sector. Only the timing trace reads it.
-struct SectorUse {
-  u32 block = 0;
-  u32 time : 26 = 0, warp : 5 = 0, written : 1 = 0;
-};
-
-// Zeroed by the system a page at a time, since a step reads a small part of the experts' weights.
-class SectorUses {
- public:
-  SectorUse* of(u64 bytes) {
-    if (!uses_) uses_.reset(static_cast<SectorUse*>(std::calloc(bytes / 32 + 1, sizeof(SectorUse))));
-    if (!uses_) throw std::bad_alloc();
-    return uses_.get();
-  }
-
- private:
-  struct Free {
-    void operator()(SectorUse* uses) const { std::free(uses); }
-  };
-  std::unique_ptr<SectorUse, Free> uses_;
-};
-
-struct Region {
-  Region() = default;
-  Region(i32 id, u8* data, u64 size, u32 flags) : id(id), flags(flags), data(data), size(size) {
-    if (!has(kReadOnly)) pages.cover(size + 32);
-    if (has(kUnwritten)) unwritten.assign(size, 1);
-  }
-
-  bool has(RegionFlag flag) const { return flags & flag; }
-  // Added to an offset, it gives the place in `pages`. So an aligned access never lies on two of them.
-  u64 skew() const { return lead % 32; }
-
-  static constexpr i32 kShared = -1, kLocal = -2, kParam = -3, kConst = -4, kTensor = -5, kNone = -6;
-  i32 id = kNone;  // a buffer's index, or one of the above
-  u32 flags = 0;
-  u8* data = nullptr;
-  u64 size = 0;
-  u64 lead = 0;  // where in its window a buffer starts
-  std::vector<u64> runs;  // of a sparse buffer, in order: where each stretch that holds data starts
-  u64 run_bytes = 0;
-  Pages pages;
-  std::vector<u8> unwritten;  // a flag a byte; empty if all are defined
-  SectorUses sectors;
-  i32 home = -1;  // the rank whose memory it is, if that is known
-  std::vector<u64> members;  // of a multicast address: where each rank's copy starts
-};
-
-inline bool any_set(const u8* flags, u32 count) {
-  u32 any = 0;
-  if (count % 4) return std::any_of(flags, flags + count, std::identity());
-  for (u32 word; count; count -= 4, flags += 4) any |= (std::memcpy(&word, flags, 4), word);
-  return any;
-}
 
 }  // namespace ws

@@ -1,14 +1,33 @@
-// The resumable state of warps, blocks, clusters and launches.
+// The resumable state of launches, clusters, blocks and warps, and the instruction that a warp is executing.
 #pragma once
 
-#include <bitset>
-#include <deque>
-#include <map>
+#include <cstring>
+#include <memory>
 
-#include "report.h"
-#include "shadow.h"
+#include "findings.h"
+#include "knowledge.h"
+#include "region.h"
 
 namespace ws {
+
+// What one part keeps for each warp, block or cluster. Only that part's source defines T, so no other can look inside.
+template <class T>
+class Private {
+ public:
+  // Null until the first `get`.
+  T* find() const { return value_.get(); }
+  T& get() { return value_ ? *value_ : make(); }
+
+ private:
+  [[gnu::noinline]] T& make() {
+    value_ = {new T(), [](T* value) { delete value; }};
+    return *value_;
+  }
+
+  std::unique_ptr<T, void (*)(T*)> value_{nullptr, nullptr};
+};
+
+constexpr u32 kNoOrigin = ~0u;
 
 // The lanes of a register whose bytes come from memory that nothing wrote.
 struct Taint {
@@ -16,11 +35,21 @@ struct Taint {
   u32 origin = 0;  // the instruction that loaded them
   Mask lanes() const { return bytes[0] | bytes[1] | bytes[2] | bytes[3]; }
 };
-constexpr u32 kNoOrigin = ~0u;
 
 // Lanes of a warp that are at the same instruction.
 struct Group {
-  enum State : u8 { Ready, Yielded, Spinning, AtCollective, AtBarrier, InBarrier, AtCluster, AtGrid, AtPhase, Converging };
+  enum State : u8 {
+    Ready,
+    Yielded,
+    Spinning,
+    AtCollective,
+    AtBarrier,
+    InBarrier,
+    AtCluster,
+    AtGrid,
+    AtPhase,
+    Converging
+  };
   u32 pc;
   Mask lanes;
   State state = Ready;
@@ -29,144 +58,151 @@ struct Group {
 };
 
 struct Block;
+struct Cluster;
 
 struct Warp {
   Block* block;
+  const Instr* code;  // its kernel's
+  const Lanes* constants;
   u32 index;
   Mask launched, alive;
   std::vector<Group> groups;  // all but the one being executed
   std::vector<Lanes> registers;
   std::vector<Taint> taints;
-  WarpKnowledge knowledge;
-  u32 known_block_time = 0;  // the last barrier that the whole block took part in
   std::vector<u8> local_data;
   Region local;
 
-  std::array<Mask, 2> cluster_arrived{};  // by the parity of the barrier's phase
-  std::array<std::vector<std::vector<u32>>, 2> commits;  // each lane's commit times, for cp.async and for bulk copies
+  // Its place in happens-before.
+  WarpKnowledge knowledge;
+  u32 known_block_time = 0;  // the last barrier that the whole block took part in
   u32 last_proxy_fence = 0;
 
+  // How the interpreter tells a loop that waits from one that works.
   u32 poll = kNoOrigin, back_edges = 0;
-  u64 loop_state = 0, collectives = 0;
-  std::vector<TraceEntry> trace;
-  struct Poll {
-    u32 pc;
-    size_t run;  // where in the trace its run of instructions starts
-    std::array<u64, kLanes> offsets;
-  };
-  std::vector<Poll> polls;  // the strong loads since it last wrote or synchronized
-  size_t run = 0;
+  u64 loop_state = 0, arrivals = 0;
+
+  Private<struct WarpCopyGroups> copy_groups;
+  Private<struct WarpTrace> trace;
 
   u32 thread(int lane) const { return index * kLanes + lane; }
-};
+  const Lanes& read(Slot slot) const { return slot < 0 ? constants[~slot] : registers[slot]; }
+  Taint taint(Slot slot) const { return slot < 0 ? Taint{} : taints[slot]; }
 
-struct Barrier {
-  u32 expected = 0;  // threads; 0 for the whole block
-  Mask arrived = 0, waiting = 0;
-  u32 votes = 0, voters = 0;
-  bool partial = false;  // some arriving warp had lost lanes
-  Site first;
-  Knowledge knowledge;
-};
+  void write(Slot slot, Mask lanes, const Lanes& value, const Taint& taint = {}) {
+    set_value(slot, lanes, value);
+    set_taint(slot, lanes, taint);
+  }
 
-struct Cluster;
-struct Launch;
+  void set_value(Slot slot, Mask lanes, const Lanes& value) {
+    Lanes& to = registers[slot];
+    if (lanes == kAllLanes) {
+      for (int lane = 0; lane < kLanes; lane += 8) std::memcpy(&to.v[lane], &value.v[lane], 32);
+      return;
+    }
+#pragma GCC ivdep
+    for (int lane = 0; lane < kLanes; ++lane)
+      to[lane] ^= (to[lane] ^ value[lane]) & -u32((lanes & kLaneBits[lane]) != 0);
+  }
 
-// An access to this block's shared memory, by a peer or by a copy, that must come before the block's exit.
-struct Visit {
-  u32 record, signal;  // the second, if any, stands for the same access
-  i64 offset;
-};
+  void set_taint(Slot slot, Mask lanes, const Taint& taint) {
+    Taint& to = taints[slot];
+    for (int i = 0; i < 4; ++i) to.bytes[i] = (to.bytes[i] & ~lanes) | (taint.bytes[i] & lanes);
+    if (taint.lanes() & lanes) to.origin = taint.origin;
+  }
 
-struct Mbarrier {
-  struct Arrivals {
-    Knowledge near;  // released by threads of its own block
-    Clock far;       // released by peers, which only a wait at cluster scope acquires
-    Clock completions;  // of asynchronous operations, and of the phase itself
-  };
-  u32 id, phase = 0;
-  i64 expected, pending, bytes = 0;
-  Site init;
-  Arrivals gathering, gathered;
+  // Sets lanes aside until the interpreter picks them again.
+  void park(Group group) {
+    if (!group.lanes) return;
+    for (Group& other : groups)
+      if (other.pc == group.pc && other.state == group.state && other.version == group.version) {
+        other.lanes |= group.lanes;
+        return;
+      }
+    groups.push_back(group);
+  }
 
-  u32 time_before() const { return phase + 1; }  // as an actor: when the phase before this one completed
-};
-
-struct TensorMemory {
-  static constexpr u32 kRows = 128, kColumns = 512;
-  // Column after column, so that a warp's 32 rows are adjacent.
-  static constexpr u64 offset(u32 row, u32 column) { return (u64(column) * kRows + row) * 4; }
-  std::vector<u8> data;
-  Region region;
-  std::bitset<kColumns> allocated;
-  Site last_allocation;
-  bool sealed = false;
-};
-
-struct Block {
-  Launch* launch;
-  Cluster* cluster;
-  u32 id, linear, cluster_rank;
-  std::array<u32, 3> index;
-  u32 now = 1;  // advances whenever one of its actors publishes its past
-  Mask live_warps;
-  std::vector<Warp> warps;
-  std::vector<u8> shared_data;
-  Region shared;
-  std::array<Barrier, 16> barriers;
-  bool triggered = false, mismatched_barrier = false;
-  Clock exit_clock, exit_loose;
-  std::vector<Visit> visits;
-  std::map<u32, Mbarrier> mbarriers;  // by offset
-  u64 signals = 1;                    // advances whenever one of them completes a phase
-  std::unique_ptr<TensorMemory> tensor;
-  u64 instructions = 0;
-
-  void visit(const Visit& visit) {
-    if (visits.empty() || visits.back().record != visit.record) visits.push_back(visit);
+  // Lanes that wait for the whole warp go on, if they are all that is left of it.
+  void converge() {
+    if (groups.size() == 1 && groups[0].state == Group::Converging) groups[0].state = Group::Ready;
   }
 };
 
-// The unit of scheduling. A launch without clusters has one block in each.
-struct Cluster {
-  u32 index;
-  std::vector<Block> blocks;  // made when it first runs
-  u32 live_threads = 0, arrived = 0, phase = 0;
-  Knowledge gathering, gathered;
-};
+using Dims = std::array<u32, 3>;
+constexpr u64 volume(const Dims& v) { return u64(v[0]) * v[1] * v[2]; }
 
 struct LaunchConfig {
   u32 rank;
   std::shared_ptr<const Kernel> kernel;
-  std::array<u32, 3> grid, block, cluster;
+  Dims grid, block, cluster;
   u32 dynamic_shared;
   bool pdl, traced;
   u32 blocks_per_sm;
   std::vector<u8> parameters;
 };
 
-constexpr u64 volume(const std::array<u32, 3>& v) { return u64(v[0]) * v[1] * v[2]; }
-
 struct Launch : LaunchConfig {
-  u32 id, place;     // `place` counts on its own rank
-  Launch* previous;  // on the same rank
+  u32 id, place;  // `place` counts on its own rank
   Region param_region, const_region;
-  bool started = false, finished = false;
-  bool waited_first = false;  // some block passed its dependency wait before it triggered
-  u32 clusters_admitted = 0, blocks_triggered = 0;
-  std::vector<std::unique_ptr<Cluster>> resident;
-  Clock start;    // known to every thread from its first instruction
-  Clock handoff;  // known to a dependent launch that starts early
-  Clock end;      // known after it completes
-  LaunchTrace trace;
-  std::vector<u8> reached;
+  Clock start;              // known to every thread from its first instruction
+  std::vector<u8> reached;  // for each instruction, whether any lane executed it
 
   u32 clusters() const { return u32(volume(grid) / volume(cluster)); }
 };
 
-// All that must be remembered of a block after it has exited.
-struct BlockInfo {
-  u32 launch, rank, linear, cluster;  // `cluster` is the id of the cluster's first block
+struct Block {
+  Launch* launch;
+  Cluster* cluster;
+  u32 id, linear, cluster_rank;  // `id` counts across all launches and ranks, and `linear` in its grid
+  Dims index;
+  u32 now = 1;  // advances whenever one of its actors publishes its past
+  Mask live_warps;
+  std::vector<Warp> warps;
+  std::vector<u8> shared_data;
+  Region shared;
+  u64 signals = 1;  // advances whenever one of its mbarriers completes a phase
+  u64 instructions = 0;
+
+  Private<struct BlockBarriers> barriers;
+  Private<struct BlockMbarriers> mbarriers;
+  Private<struct BlockTensorMemory> tensor_memory;
+  Private<struct BlockVisits> visits;
+  Private<struct BlockExits> exits;
+};
+
+// The unit of scheduling. A launch without clusters has one block in each.
+struct Cluster {
+  u32 index;
+  std::vector<Block> blocks;  // made when it first runs
+  u32 live_threads = 0;
+  Private<struct ClusterBarrier> barrier;
+};
+
+// The instruction being executed, and its active lanes.
+struct Step {
+  Warp& warp;
+  const Instr& in;
+  u32 pc;
+  Mask lanes;
+
+  static Step of(Warp& warp, const Group& group) { return {warp, warp.code[group.pc], group.pc, group.lanes}; }
+  Step only(Mask some) const { return {warp, in, pc, some}; }
+  Block& block() const { return *warp.block; }
+  Launch& launch() const { return *warp.block->launch; }
+  const Lanes& source(int operand) const { return warp.read(in.s[operand]); }
+
+  Site site(Action action) const { return site(lanes, action); }
+  Site site(Mask some, Action action) const {
+    return {launch().id, block().linear, warp.thread(first_lane(some)), pc, &in, action};
+  }
+
+  // The active lanes whose knowledge fails a test.
+  template <class F>
+  Mask lanes_lacking(F&& has) const {
+    if (warp.knowledge.uniform()) return has(warp.knowledge.of(0)) ? 0 : lanes;
+    Mask lacking = 0;
+    each_lane(lanes, [&](int lane) { lacking |= has(warp.knowledge.of(lane)) ? 0 : bit(lane); });
+    return lacking;
+  }
 };
 
 }  // namespace ws

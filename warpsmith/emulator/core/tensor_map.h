@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "program.h"
+#include "lanes.h"
 
 namespace ws {
 
@@ -31,8 +31,8 @@ struct TensorMap {
       box[i] = (i ? w[14] >> 8 * (i - 1) & 255 : w[13] >> 24) + 1;
     }
     constexpr u32 kKnown = 0x27E7F2;  // the rest mean im2col, interleaving or a wider swizzle atom
-    understood = !(w[2] & ~kKnown) && !(w[13] & 0xFFFFFF) && rank <= kMaxRank && type <= U6Padded && row_bytes() % 16 == 0 &&
-                 (swizzle_bytes == 16 || row_bytes() == swizzle_bytes);
+    understood = !(w[2] & ~kKnown) && !(w[13] & 0xFFFFFF) && rank <= kMaxRank && type <= U6Padded &&
+                 row_bytes() % 16 == 0 && (swizzle_bytes == 16 || row_bytes() == swizzle_bytes);
   }
 
   // In global memory.

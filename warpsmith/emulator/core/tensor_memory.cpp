@@ -1,7 +1,22 @@
-// Tensor memory: its allocation, and moves between it and registers.
-#include "resolve.h"
+#include "tensor_memory.h"
+
+#include <bitset>
 
 namespace ws {
+
+struct BlockTensorMemory {
+  std::vector<u8> data = std::vector<u8>(TensorMemory::offset(0, TensorMemory::kColumns), 0xFF);
+  Region region{RegionKind::Tensor, data.data(), data.size(), kUnwritten | kScratch};
+  std::bitset<TensorMemory::kColumns> allocated;
+  Site last_allocation{};
+  bool relinquished = false;
+
+  BlockTensorMemory() {
+    // No access takes fewer than 16 rows.
+    for (u64 offset = 0; offset < data.size(); offset += 1 << Page::kShift) region.pages.at(offset).cell_shift = 6;
+  }
+};
+
 namespace {
 
 // The row and the column, from the address, of a lane's register.
@@ -21,75 +36,70 @@ std::bitset<TensorMemory::kColumns> column_range(u32 first, u32 count) {
 
 }  // namespace
 
-// Row 0 of the first of these columns, which must all be allocated.
-Machine::Place Machine::tensor_place(const Step& step, u32 column, u32 columns, const char* action) {
-  TensorMemory* memory = step.block().tensor.get();
-  if (!memory || !columns || u64(column) + columns > TensorMemory::kColumns || (column_range(column, columns) & ~memory->allocated).any())
-    halt("tensor_unallocated", {site(step, step.lanes, action)}, Region::kTensor, column);
-  return {&memory->region, nullptr, TensorMemory::offset(0, column)};
+Place TensorMemory::locate(const Step& step, u32 column, u32 columns, Action action) {
+  BlockTensorMemory* memory = step.block().tensor_memory.find();
+  if (!memory || !columns || u64(column) + columns > kColumns ||
+      (column_range(column, columns) & ~memory->allocated).any())
+    findings_.halt(Problem::TensorUnallocated, {step.site(action)}, {RegionKind::Tensor, column});
+  return {&memory->region, nullptr, offset(0, column)};
 }
 
-void Machine::tensor_alloc(const Step& step) {
-  auto& memory = step.block().tensor;
-  if (!memory) {
-    memory = std::make_unique<TensorMemory>();
-    memory->data.assign(TensorMemory::offset(0, TensorMemory::kColumns), 0xFF);
-    memory->region = Region(Region::kTensor, memory->data.data(), memory->data.size(), kUnwritten | kScratch);
-    for (u64 offset = 0; offset < memory->data.size(); offset += 1 << Page::kShift)
-      memory->region.pages.at(offset).cell_shift = 6;  // no access takes fewer than 16 rows
-  }
-  if (step.in.op == Op::TensorSeal) return void(memory->sealed = true);
-  const u32 columns = scalar(step, 1);
-  u32 first = 0;
-  const bool sound = !memory->sealed && std::has_single_bit(columns) && columns >= 32 && columns <= TensorMemory::kColumns;
-  while (sound && first < TensorMemory::kColumns && (memory->allocated & column_range(first, columns)).any()) first += columns;
-  if (!sound || first == TensorMemory::kColumns) halt("tensor_allocation", {site(step, step.lanes, "allocates")});
-  memory->allocated |= column_range(first, columns);
-  memory->last_allocation = site(step, step.lanes, "allocates");
-  std::memset(&memory->region.unwritten[TensorMemory::offset(0, first)], 1, TensorMemory::offset(0, columns));
+void TensorMemory::relinquish_permit(const Step& step) { step.block().tensor_memory.get().relinquished = true; }
 
-  const Place place = locate(step, Space::Shared, scalar(step, 0), 4, 4, "write");
-  Sweep(*this, step, place, {Agent::Together}, true).touch(place.offset, 4);
+void TensorMemory::allocate(const Step& step) {
+  BlockTensorMemory* const memory = &step.block().tensor_memory.get();
+  const u32 columns = scalar(findings_, step, 1);
+  u32 first = 0;
+  const bool sound = !memory->relinquished && std::has_single_bit(columns) && columns >= 32 && columns <= kColumns;
+  while (sound && first < kColumns && (memory->allocated & column_range(first, columns)).any()) first += columns;
+  if (!sound || first == kColumns) findings_.halt(Problem::TensorAllocation, {step.site(Action::Allocates)});
+  memory->allocated |= column_range(first, columns);
+  memory->last_allocation = step.site(Action::Allocates);
+  std::memset(&memory->region.unwritten[offset(0, first)], 1, offset(0, columns));
+
+  const Place place = memory_.locate(step, Space::Shared, scalar(findings_, step, 0), 4, 4, Action::Write);
+  Sweep(memory_, step, place, Action::Write, {Agent::Together}).touch(place.offset, 4);
   std::memcpy(place.data(), &first, 4);
   std::memset(&place.region->unwritten[place.offset], 0, 4);
-  ++version_;
+  memory_.note_change();
 }
 
 // Another block may get the columns at once, so this counts as a write to them.
-void Machine::tensor_free(const Step& step) {
-  const u32 first = scalar(step, 0), columns = scalar(step, 1);
-  const Place place = tensor_place(step, first, columns, "frees");
-  Sweep(*this, step, place, {Agent::Together}, true).touch(place.offset, TensorMemory::offset(0, columns));
-  step.block().tensor->allocated &= ~column_range(first, columns);
+void TensorMemory::deallocate(const Step& step) {
+  const u32 first = scalar(findings_, step, 0), columns = scalar(findings_, step, 1);
+  const Place place = locate(step, first, columns, Action::Frees);
+  Sweep(memory_, step, place, Action::Write, {Agent::Together}).touch(place.offset, offset(0, columns));
+  step.block().tensor_memory.get().allocated &= ~column_range(first, columns);
 }
 
-void Machine::tensor_move(const Step& step) {
+void TensorMemory::move(const Step& step, Action role) {
   const Instr& in = step.in;
   Warp& warp = step.warp;
-  const bool stores = in.op == Op::TensorStore;
+  const bool stores = role == Action::Write;
   const TensorShape shape = TensorShape(in.form);
-  const u32 address = scalar(step, 0), top = address >> 16, left = address & 0xFFFF, rows = shape == TensorShape::S32x32 ? 32 : 16;
+  const u32 address = scalar(findings_, step, 0), top = address >> 16, left = address & 0xFFFF,
+            rows = shape == TensorShape::S32x32 ? 32 : 16;
   const u32 count = stores ? in.ns - 1 : in.nd, split = u32(in.offset) & 0xFFFF;
-  const char* action = stores ? "write" : "read";
-  if (top / 32 != warp.index % 4 || top % rows) halt("tensor_rows", {site(step, step.lanes, action)}, Region::kTensor, top);
+  if (top / 32 != warp.index % 4 || top % rows)
+    findings_.halt(Problem::TensorRows, {step.site(role)}, {RegionKind::Tensor, top});
 
   // The registers of one step fill whole columns: one run of them, or two with the split shape.
   const bool two = shape == TensorShape::S16x32x2;
   const u32 first = left + position(shape, 0, in.target, 0).second;
   const u32 columns = left + position(shape, two ? 0 : kLanes - 1, in.target + count - 1, 0).second - first + 1;
   for (u32 half = 0; half <= two; ++half) {
-    const Place place = tensor_place(step, first + half * split, columns, action);
-    Sweep sweep(*this, step, place, {stores ? Agent::TensorStore : Agent::TensorLoad}, stores);
-    for (u32 column = 0; column < columns; ++column) sweep.touch(place.offset + TensorMemory::offset(top, column), 4 * rows);
+    const Place place = locate(step, first + half * split, columns, role);
+    Sweep sweep(memory_, step, place, role, {stores ? Agent::TensorStore : Agent::TensorLoad});
+    for (u32 column = 0; column < columns; ++column) sweep.touch(place.offset + offset(top, column), 4 * rows);
   }
 
-  Region& region = step.block().tensor->region;
+  Region& region = step.block().tensor_memory.get().region;
   for (u32 i = 0; i < count; ++i) {
-    Lanes values = stores ? read(warp, in.s[1 + i]) : Lanes{};
-    Taint taint = stores ? taint_of(warp, in.s[1 + i]) : Taint{{}, step.pc};
+    Lanes values = stores ? step.source(1 + i) : Lanes{};
+    Taint taint = stores ? warp.taint(in.s[1 + i]) : Taint{{}, step.pc};
     for (u32 lane = 0; lane < kLanes; ++lane) {
       const auto [row, column] = position(shape, lane, in.target + i, split);
-      const u64 at = TensorMemory::offset(top + row, left + column) % region.size;
+      const u64 at = offset(top + row, left + column) % region.size;
       stores ? std::memcpy(region.data + at, &values[lane], 4) : std::memcpy(&values[lane], region.data + at, 4);
       for (int byte = 0; byte < 4; ++byte)
         if (stores) region.unwritten[at + byte] = taint.bytes[byte] >> lane & 1;
@@ -97,6 +107,16 @@ void Machine::tensor_move(const Step& step) {
     }
     if (!stores) warp.registers[in.d[i]] = values, warp.taints[in.d[i]] = taint;
   }
+}
+
+void TensorMemory::wait(const Step& step) {
+  order_.learn(step,
+               order_.with_lanes({}, step.warp, kAllLanes, step.in.form ? Agent::TensorStore : Agent::TensorLoad));
+}
+
+void TensorMemory::check_all_freed(const Step& step) {
+  if (const BlockTensorMemory* memory = step.block().tensor_memory.find(); memory && memory->allocated.any())
+    findings_.report(Problem::TensorLeak, {memory->last_allocation, step.site(Action::Exit)});
 }
 
 }  // namespace ws

@@ -4,8 +4,8 @@ import enum
 from functools import cache
 from typing import NamedTuple
 
-from warpsmith.emulator._core import Op, Space
-from warpsmith.emulator.program import Step
+from warpsmith.emulator._core import Op, Space, Trait, ops_with
+from warpsmith.emulator.program import Operation
 
 
 class Unit(enum.IntEnum):
@@ -30,33 +30,33 @@ class Cost(NamedTuple):
 FREE = Cost(0, 0)
 _FLOAT, _INTEGER = Cost(1, 4), Cost(1, 4, Unit.INTEGER, 2)
 _SPECIAL = Cost(1, 20, Unit.SPECIAL, 8)
-_ACCESSES = {Op.Load, Op.Store, Op.Atomic, Op.CopyAsync, Op.LoadReduce, Op.LoadMatrix, Op.StoreMatrix}
+_ACCESSES = ops_with(Trait.Accesses)
 
 
-def moves_data(step: Step) -> bool:
+def moves_data(operation: Operation) -> bool:
     """Whether the trace has an entry for it. Parameters and constants are operands of other instructions."""
-    return step.op in _ACCESSES and step.space not in (Space.param, Space.const)
+    return operation.op in _ACCESSES and operation.space not in (Space.param, Space.const)
 
 
-def reads_memory(step: Step) -> bool:
+def reads_memory(operation: Operation) -> bool:
     """Of an access: whether something comes back."""
-    return bool(step.results) or step.op == Op.CopyAsync
+    return bool(operation.results) or operation.op == Op.CopyAsync
 
 
-def cost_of(step: Step) -> Cost:
-    if step.op == Op.Alu:
-        return _arithmetic(step.opcode)
-    if step.op == Op.Collective:
-        return _FLOAT if step.opcode.startswith(("bar", "vote", "elect")) else Cost(1, 24, Unit.LOAD_STORE, 1)
-    if step.op == Op.Mma:
-        return Cost(1, 16 * step.count, Unit.TENSOR, 2 * step.count)
-    if step.op in (Op.MoveMatrix, Op.TensorLoad, Op.PhaseWait):
+def cost_of(operation: Operation) -> Cost:
+    if operation.op == Op.Alu:
+        return _arithmetic(operation.opcode)
+    if operation.op == Op.Collective:
+        return _FLOAT if operation.opcode.startswith(("bar", "vote", "elect")) else Cost(1, 24, Unit.LOAD_STORE, 1)
+    if operation.op == Op.Mma:
+        return Cost(1, 16 * operation.count, Unit.TENSOR, 2 * operation.count)
+    if operation.op in (Op.MoveMatrix, Op.TensorLoad, Op.PhaseWait):
         return Cost(1, 24, Unit.LOAD_STORE, 1)
-    if step.op == Op.Special:
+    if operation.op == Op.Special:
         return Cost(1, 20)
-    if step.op == Op.Branch:
+    if operation.op == Op.Branch:
         return Cost(1, 10)
-    return FREE if step.op == Op.Load and not moves_data(step) else Cost(1, 0)
+    return FREE if operation.op == Op.Load and not moves_data(operation) else Cost(1, 0)
 
 
 @cache

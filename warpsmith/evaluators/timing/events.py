@@ -11,7 +11,7 @@ SECTOR = 32
 
 
 class Entry(NamedTuple):
-    """TraceEntry of core/report.h."""
+    """TraceEntry of core/trace_format.h."""
 
     pc: int
     kind: int

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from warpsmith.emulator._core import Op, Space
 from warpsmith.emulator.machine import Machine
-from warpsmith.emulator.program import Step
+from warpsmith.emulator.program import Operation
 from warpsmith.evaluators.timing.costs import reads_memory
 from warpsmith.evaluators.timing.events import SECTOR, BlockEvents
 from warpsmith.evaluators.timing.paths import Traffic
@@ -24,7 +24,7 @@ class Untimeable(Exception):
 
 
 class _Counters(NamedTuple):
-    """Counters of core/report.h."""
+    """Counters of core/trace_format.h."""
 
     executed: int
     accesses: int
@@ -36,8 +36,12 @@ class _Counters(NamedTuple):
     remote_sectors: int
 
 
-def _stores(step: Step) -> bool:
-    return step.space == Space["global"] if step.op in (Op.BulkCopy, Op.TensorCopy) else not reads_memory(step)
+def _stores(operation: Operation) -> bool:
+    return (
+        operation.space == Space["global"]
+        if operation.op in (Op.BulkCopy, Op.TensorCopy)
+        else not reads_memory(operation)
+    )
 
 
 class TracedLaunch:
@@ -63,8 +67,8 @@ class TracedLaunch:
         self._counters = list(map(_Counters._make, struct.iter_unpack("<8Q", trace.counters)))
         self._totals = _Counters._make(map(sum, zip(*self._counters, strict=True)))
         self.hbm_bytes, self.nvlink_bytes = SECTOR * self._totals.dram_sectors, SECTOR * self._totals.remote_sectors
-        pairs = zip(self._stages.steps, self._counters, strict=True)
-        self.hbm_written_bytes = SECTOR * sum(each.dram_sectors for step, each in pairs if _stores(step))
+        pairs = zip(self._stages.operations, self._counters, strict=True)
+        self.hbm_written_bytes = SECTOR * sum(each.dram_sectors for operation, each in pairs if _stores(operation))
         self._miss_share = {pc: c.dram_sectors / c.l2_sectors for pc, c in enumerate(self._counters) if c.l2_sectors}
         self._kinds = [BlockEvents(block.instructions, block.warps) for block in trace.blocks]
         self.writers_seen = {writer for kind in self._kinds for writer in kind.writers_seen()}
@@ -107,10 +111,10 @@ class TracedLaunch:
 
     def accesses(self) -> list[AccessProfile]:
         totals: dict[tuple[int, str], list[_Counters]] = defaultdict(list)
-        for step, counters in zip(self._stages.steps, self._counters, strict=True):
+        for operation, counters in zip(self._stages.operations, self._counters, strict=True):
             if counters.accesses:
                 space = "global" if counters.requested_sectors else "on-chip"
-                totals[step.line, f"{space} {'store' if _stores(step) else 'load'}"].append(counters)
+                totals[operation.line, f"{space} {'store' if _stores(operation) else 'load'}"].append(counters)
         profiles = []
         for (line, kind), group in totals.items():
             total = _Counters._make(map(sum, zip(*group, strict=True)))

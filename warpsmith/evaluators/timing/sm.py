@@ -110,7 +110,7 @@ class _Warp:
 
 class Sm:
     def __init__(self, gpu: Gpu, stages: Stages, traffic: Traffic, spilled_words: int, setting: Setting) -> None:
-        self._gpu, self._stages, self._steps = gpu, stages, stages.steps
+        self._gpu, self._stages, self._operations = gpu, stages, stages.operations
         self._spilled_words, self._setting, self._paths = spilled_words, setting, Paths(gpu, traffic, setting.hbm_free)
         self._outcome = Outcome(hbm_use=self._paths.hbm_use)
         self._schedulers = itertools.cycle([[0.0] * len(Unit) for _ in range(4)])
@@ -180,7 +180,7 @@ class Sm:
             for stage in self._stages[start]:
                 for load in stage.waits:
                     if load in warp.loads:
-                        warp.wait(*warp.loads.pop(load), self._steps[load].line)
+                        warp.wait(*warp.loads.pop(load), self._operations[load].line)
                 if queue and queue[0][0] < warp.time:
                     yield True
                 self._compute(warp, stage)
@@ -204,8 +204,8 @@ class Sm:
         warp.wait(end, "instructions", stage)
 
     def _access(self, warp: _Warp, entry: Entry) -> None:
-        gpu, step = self._gpu, self._steps[entry.pc]
-        writes = not reads_memory(step)
+        gpu, operation = self._gpu, self._operations[entry.pc]
+        writes = not reads_memory(operation)
         sent = self._load_store = max(self._load_store, warp.time) + entry.wavefronts
         if entry.kind == SHARED:
             done, cause = sent + gpu.shared_cycles * (not writes), "shared memory"
@@ -219,18 +219,18 @@ class Sm:
             done, cause = self._paths.to_memory(sent, entry.pc, entry.sectors, writes, warp.block.first_wave)
             if (seen := self._setting.arrivals.get(entry.phase, -math.inf) + gpu.l2_cycles) > done:
                 done, cause = seen, "polling"
-        if entry.kind in (GLOBAL, REMOTE) and step.op in (Op.Store, Op.Atomic):
+        if entry.kind in (GLOBAL, REMOTE) and operation.op in (Op.Store, Op.Atomic):
             self._outcome.writes[entry.pc] = max(done, self._outcome.writes.get(entry.pc, 0))
         if writes:
             warp.stores_done = max(warp.stores_done, done)
-        elif step.op == Op.CopyAsync:
+        elif operation.op == Op.CopyAsync:
             warp.copies[-1] = max(warp.copies[-1], done)
         else:
             warp.loads[entry.pc] = (done, cause)
 
     def _synchronize(self, warp: _Warp, entry: Entry) -> bool:
         """Returns False if the warp has to wait for others."""
-        step, block = self._steps[entry.pc], warp.block
+        operation, block = self._operations[entry.pc], warp.block
         if entry.kind == events.AWAIT:
             return entry.phase not in block.phases or self._await(warp, block.phases[entry.phase])
         if entry.kind == events.SIGNAL:
@@ -238,38 +238,38 @@ class Sm:
         elif entry.kind == events.TENSOR:  # bound by its multiplies, or by reading its operands
             busy = max(entry.amount / self._gpu.tensor_macs_per_cycle, entry.phase / self._gpu.shared_bytes_per_cycle)
             self._tensor = max(self._tensor, warp.time) + busy
-        elif step.op == Op.CommitAsync:
+        elif operation.op == Op.CommitAsync:
             warp.copies.append(0)
-        elif step.op == Op.WaitBulk and not step.offset:
-            warp.wait(warp.bulk_done - step.form * self._gpu.l2_cycles, "stores draining", step.line)
-        elif step.op == Op.GridWait and warp.time < self._setting.released:
+        elif operation.op == Op.WaitBulk and not operation.offset:
+            warp.wait(warp.bulk_done - operation.form * self._gpu.l2_cycles, "stores draining", operation.line)
+        elif operation.op == Op.GridWait and warp.time < self._setting.released:
             warp.time, warp.path = self._setting.released, None
-        elif step.op == Op.GridTrigger and block.trigger is None:
+        elif operation.op == Op.GridTrigger and block.trigger is None:
             block.trigger = warp.time
-        elif step.op == Op.WaitAsync:
-            count = max(0, len(warp.copies) - 1 - step.offset)
-            warp.wait(max(warp.copies[:count], default=0), LATENCY, step.line)
+        elif operation.op == Op.WaitAsync:
+            count = max(0, len(warp.copies) - 1 - operation.offset)
+            warp.wait(max(warp.copies[:count], default=0), LATENCY, operation.line)
             del warp.copies[:count]
-        elif step.op == Op.Fence:
-            trip = self._gpu.shared_cycles if step.scope == Scope.cta else self._gpu.l2_cycles
-            warp.wait(max(warp.stores_done, warp.time + trip), "fence", step.line)
-        elif step.op == Op.ClusterArrive:
-            gpu, releases = self._gpu, bool(step.flags)
+        elif operation.op == Op.Fence:
+            trip = self._gpu.shared_cycles if operation.scope == Scope.cta else self._gpu.l2_cycles
+            warp.wait(max(warp.stores_done, warp.time + trip), "fence", operation.line)
+        elif operation.op == Op.ClusterArrive:
+            gpu, releases = self._gpu, bool(operation.flags)
             if releases:
-                warp.wait(warp.stores_done - gpu.peer_cycles, "stores before a release", step.line)
+                warp.wait(warp.stores_done - gpu.peer_cycles, "stores before a release", operation.line)
             delay = gpu.cluster_barrier_cycles if releases else gpu.relaxed_cluster_barrier_cycles
-            warp.cluster_barrier = self._arrive(warp, _CLUSTER_BARRIER, 0, delay, step.line)
-        elif step.op == Op.ClusterWait and warp.cluster_barrier:
+            warp.cluster_barrier = self._arrive(warp, _CLUSTER_BARRIER, 0, delay, operation.line)
+        elif operation.op == Op.ClusterWait and warp.cluster_barrier:
             return self._await(warp, warp.cluster_barrier)
-        elif step.op == Op.Barrier:
+        elif operation.op == Op.Barrier:
             barrier = self._arrive(
-                warp, entry.wavefronts, entry.sectors, 22 + 2 * (entry.sectors or block.live), step.line
+                warp, entry.wavefronts, entry.sectors, 22 + 2 * (entry.sectors or block.live), operation.line
             )
-            return step.form == BarrierMode.arrive.value or self._await(warp, barrier)
+            return operation.form == BarrierMode.arrive.value or self._await(warp, barrier)
         return True
 
     def _signal(self, warp: _Warp, entry: Entry) -> None:
-        gpu, sectors, line = self._gpu, entry.amount / SECTOR, self._steps[entry.pc].line
+        gpu, sectors, line = self._gpu, entry.amount / SECTOR, self._operations[entry.pc].line
         if entry.hit in (events.GLOBAL_LOAD, events.GLOBAL_STORE):
             self._copier = max(self._copier, warp.time) + gpu.bulk_issue_cycles
         if entry.hit == events.GLOBAL_STORE:

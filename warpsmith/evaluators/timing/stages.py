@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from warpsmith.emulator._core import Op, Scope, Space
-from warpsmith.emulator.program import ENDS_RUN, Program, Step
+from warpsmith.emulator.program import ENDS_RUN, Operation, Program
 from warpsmith.evaluators.timing.costs import FREE, Cost, Unit, cost_of, moves_data
 
 _NOMINAL_GLOBAL, _NOMINAL_SHARED = 800, 30  # cycles that the ordering assumes
@@ -28,13 +28,16 @@ class Stage:
 
 class Stages:
     def __init__(self, program: Program, file: str | None) -> None:
-        self.steps = [step if file in (None, step.file) else replace(step, line=0) for step in program.steps]
+        self.operations = [
+            operation if file in (None, operation.file) else replace(operation, line=0)
+            for operation in program.operations
+        ]
         self._runs = program.runs
         self._writers: dict[int, list[int]] = defaultdict(list)
-        for pc, step in enumerate(self.steps):
-            for word in step.results:
+        for pc, operation in enumerate(self.operations):
+            for word in operation.results:
                 self._writers[word].append(pc)
-        self.costs = [self._cost(step) for step in self.steps]
+        self.costs = [self._cost(operation) for operation in self.operations]
         self._stages: dict[int, list[Stage]] = {}
         self._loads: dict[int, list[int]] = {}
 
@@ -43,26 +46,26 @@ class Stages:
             self._stages[start] = self._cut(self._ordered(self._runs[start]))
         return self._stages[start]
 
-    def _cost(self, step: Step) -> Cost:
-        cost = cost_of(step)
+    def _cost(self, operation: Operation) -> Cost:
+        cost = cost_of(operation)
         # A move into a register that has several writers, as at the top of a loop, is a real move.
-        return Cost(1, 4) if cost == FREE and any(len(self._writers[word]) > 1 for word in step.results) else cost
+        return Cost(1, 4) if cost == FREE and any(len(self._writers[word]) > 1 for word in operation.results) else cost
 
     def _loads_behind(self, word: int) -> list[int]:
         """The memory accesses that produce this word, directly or through free moves."""
         if word not in self._loads:
             found = self._loads[word] = []
             for pc in self._writers.get(word, ()):
-                if moves_data(self.steps[pc]):
+                if moves_data(self.operations[pc]):
                     found.append(pc)
                 elif self.costs[pc] == FREE:
-                    found += [load for source in self.steps[pc].sources for load in self._loads_behind(source)]
+                    found += [load for source in self.operations[pc].sources for load in self._loads_behind(source)]
         return self._loads[word]
 
     def _nominal_latency(self, pc: int) -> int:
-        if not moves_data(self.steps[pc]):
+        if not moves_data(self.operations[pc]):
             return self.costs[pc].latency
-        return _NOMINAL_GLOBAL if self.steps[pc].space in (Space["global"], Space.generic) else _NOMINAL_SHARED
+        return _NOMINAL_GLOBAL if self.operations[pc].space in (Space["global"], Space.generic) else _NOMINAL_SHARED
 
     def _ordered(self, run: range) -> list[int]:
         """As soon as possible, but no access passes a write to the same space, which may alias it."""
@@ -71,25 +74,25 @@ class Stages:
         last_write: dict[Space, int] = defaultdict(int)
         times = {}
         for pc in run:
-            step, time = self.steps[pc], 0
-            for word in (*step.sources, *step.guard):
+            operation, time = self.operations[pc], 0
+            for word in (*operation.sources, *operation.guard):
                 time = max(
                     time,
                     ready[word]
                     if word in ready
                     else max(map(self._nominal_latency, self._loads_behind(word)), default=0) // 2,
                 )
-            if moves_data(step):
-                space = Space.shared if step.space == Space["shared::cluster"] else step.space
+            if moves_data(operation):
+                space = Space.shared if operation.space == Space["shared::cluster"] else operation.space
                 spaces = (Space.shared, Space["global"]) if space == Space.generic else (space,)
-                writes = step.op in (Op.Store, Op.StoreMatrix, Op.Atomic) or step.scope != Scope.weak
+                writes = operation.op in (Op.Store, Op.StoreMatrix, Op.Atomic) or operation.scope != Scope.weak
                 time = max(time, *((last_access if writes else last_write)[each] for each in spaces))
                 for each in spaces:
                     last_access[each] = max(last_access[each], time)
                     last_write[each] = time if writes else last_write[each]
             times[pc] = time
-            ready.update(dict.fromkeys(step.results, time + self._nominal_latency(pc)))
-        return sorted(run, key=lambda pc: (self.steps[pc].op in ENDS_RUN, times[pc]))
+            ready.update(dict.fromkeys(operation.results, time + self._nominal_latency(pc)))
+        return sorted(run, key=lambda pc: (self.operations[pc].op in ENDS_RUN, times[pc]))
 
     def _cut(self, order: list[int]) -> list[Stage]:
         stages, now = [Stage()], 0
@@ -97,11 +100,11 @@ class Stages:
         unit_free: dict[Unit, int] = defaultdict(int)
         waited: set[int] = set()
         for pc in order:
-            step, cost = self.steps[pc], self.costs[pc]
-            sources = (*step.sources, *step.guard)
+            operation, cost = self.operations[pc], self.costs[pc]
+            sources = (*operation.sources, *operation.guard)
             operands = max((ready[word] for word in sources), default=0)
             if cost == FREE:
-                ready.update(dict.fromkeys(step.results, operands))
+                ready.update(dict.fromkeys(operation.results, operands))
                 continue
             loads = {load for word in sources for load in self._loads_behind(word)} - waited
             if stages[-1].access is not None or (loads and stages[-1].cycles):
@@ -110,15 +113,15 @@ class Stages:
             stage.waits += sorted(loads)
             waited |= loads
             start = max(now, operands, unit_free[cost.unit])
-            end = start + (cost.latency if step.op == Op.Branch else cost.issue)
+            end = start + (cost.latency if operation.op == Op.Branch else cost.issue)
             unit_free[cost.unit] = start + cost.busy
-            ready.update(dict.fromkeys(step.results, start + cost.latency))
+            ready.update(dict.fromkeys(operation.results, start + cost.latency))
             stage.cycles += end - now
-            stage.lines[step.line] += end - now
+            stage.lines[operation.line] += end - now
             stage.demand[Unit.ISSUE] += cost.issue
             if cost.busy:
                 stage.demand[cost.unit] += cost.busy
-            if moves_data(step):
+            if moves_data(operation):
                 stage.access = pc
                 waited.discard(pc)
             now = end

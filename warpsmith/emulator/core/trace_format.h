@@ -1,26 +1,12 @@
-// What a run hands back: findings, and the trace that the timing model reads.
+// The trace that the timing model reads.
 #pragma once
 
-#include <string>
 #include <unordered_set>
+#include <vector>
 
-#include "program.h"
+#include "lanes.h"
 
 namespace ws {
-
-struct Site {
-  u32 launch, block, thread, pc;  // `block` is the linear index in its grid
-  std::string action;
-};
-
-// Python turns the code into a kind, a severity, a message and a hint.
-struct Finding {
-  std::string code;
-  std::vector<Site> sites;
-  i32 region;
-  i64 offset;
-  u64 count = 1;
-};
 
 // One warp's path: the leaders that it passed, its barriers, and its memory accesses.
 struct TraceEntry {

@@ -1,6 +1,6 @@
-// ldmatrix, stmatrix, movmatrix and mma.sync. In an 8 x 8 fragment, lane 4r + c holds word c of row r.
+#include "warp_matrices.h"
+
 #include "numbers.h"
-#include "resolve.h"
 
 namespace ws {
 namespace {
@@ -29,7 +29,8 @@ struct Tile {
 
   Taint taint(u32 origin) const {
     Taint result{{}, origin};
-    for (int i = 0; i < 128 && spoiled; ++i) result.bytes[i % 4] |= Mask(reinterpret_cast<const u8*>(flags)[i]) << i / 4;
+    for (int i = 0; i < 128 && spoiled; ++i)
+      result.bytes[i % 4] |= Mask(reinterpret_cast<const u8*>(flags)[i]) << i / 4;
     return result;
   }
 };
@@ -38,12 +39,13 @@ Mask row_lanes(int matrices) { return kAllLanes >> (kLanes - 8 * matrices); }
 
 }  // namespace
 
-void Machine::load_matrix(const Step& step) {
+void WarpMatrices::load(const Step& step) {
   const Instr& in = step.in;
   Tile tiles[4];
-  resolve({step.warp, in, step.pc, row_lanes(in.nd)}, in.space, 0, in.offset, 16, false, [&](const Access& access) {
-    if (access.owner != &step.block()) halt("wild_address", {site(access, access.lanes, "read")});
-    check_reads(access);
+  const Request request{Action::Read, in.space, 16, in.offset, 0, Agent::Together};
+  memory_.resolve(step.only(row_lanes(in.nd)), request, [&](const Access& access) {
+    if (access.owner != &step.block()) findings_.halt(Problem::WildAddress, {access.site(Action::Read)});
+    memory_.check_reads(access);
     each_lane(access.lanes, [&](int lane) {
       Tile& tile = tiles[lane / 8];
       const u8* flags = &access.region.unwritten[access.offsets[lane]];
@@ -53,40 +55,41 @@ void Machine::load_matrix(const Step& step) {
     });
   });
   for (int i = 0; i < in.nd; ++i) {
-    if (in.has(kTransposed)) tiles[i].transpose();
+    if (in.has(Flag::Transposed)) tiles[i].transpose();
     step.warp.registers[in.d[i]] = tiles[i].fragment();
     step.warp.taints[in.d[i]] = tiles[i].taint(step.pc);
   }
 }
 
-void Machine::store_matrix(const Step& step) {
+void WarpMatrices::store(const Step& step) {
   const Instr& in = step.in;
   Tile tiles[4];
   for (int i = 0; i < in.ns - 2; ++i) {
-    tiles[i] = Tile(read(step.warp, in.s[2 + i]), taint_of(step.warp, in.s[2 + i]));
-    if (in.has(kTransposed)) tiles[i].transpose();
+    tiles[i] = Tile(step.source(2 + i), step.warp.taint(in.s[2 + i]));
+    if (in.has(Flag::Transposed)) tiles[i].transpose();
   }
-  resolve({step.warp, in, step.pc, row_lanes(in.ns - 2)}, in.space, 0, in.offset, 16, true, [&](const Access& access) {
-    if (access.owner != &step.block()) halt("wild_address", {site(access, access.lanes, "write")});
+  const Request request{Action::Write, in.space, 16, in.offset};
+  memory_.resolve(step.only(row_lanes(in.ns - 2)), request, [&](const Access& access) {
+    if (access.owner != &step.block()) findings_.halt(Problem::WildAddress, {access.site(Action::Write)});
     each_lane(access.lanes, [&](int lane) {
-      check_write(access, lane, false, false);
+      memory_.check_write(access, lane);
       std::memcpy(access.region.data + access.offsets[lane], tiles[lane / 8].values[lane % 8], 16);
       std::memcpy(&access.region.unwritten[access.offsets[lane]], tiles[lane / 8].flags[lane % 8], 16);
     });
   });
-  ++version_;
+  memory_.note_change();
 }
 
-void Machine::move_matrix(const Step& step) {
-  const Taint taint = taint_of(step.warp, step.in.s[0]);
-  Tile tile(read(step.warp, step.in.s[0]), taint);
+void WarpMatrices::transpose(const Step& step) {
+  const Taint taint = step.warp.taint(step.in.s[0]);
+  Tile tile(step.source(0), taint);
   tile.transpose();
   step.warp.registers[step.in.d[0]] = tile.fragment();
   step.warp.taints[step.in.d[0]] = tile.taint(taint.origin);
 }
 
 // m16n8. A register of A or B holds 16 bytes of K for each of 8 rows; A's odd registers hold rows 8 to 15.
-void Machine::mma(const Step& step) {
+void WarpMatrices::mma(const Step& step) {
   const Instr& in = step.in;
   Warp& warp = step.warp;
   const Number a_type = Number(in.form % 8), b_type = Number(in.form / 8);
@@ -94,13 +97,14 @@ void Machine::mma(const Step& step) {
   float products[16][8] = {};
   u32 spoiled_rows = 0, spoiled_columns = 0, origin = 0;
   auto unpack = [&](Slot slot, Number type, float* values, u32& spoiled, int first) {
-    decode(type, reinterpret_cast<const u8*>(read(warp, slot).v), 8 * depth, values);
-    const Taint taint = taint_of(warp, slot);
+    decode(type, reinterpret_cast<const u8*>(warp.read(slot).v), 8 * depth, values);
+    const Taint taint = warp.taint(slot);
     each_lane(taint.lanes(), [&](int lane) { spoiled |= 1u << (first + lane / 4), origin = taint.origin; });
   };
   for (int part = 0; part < in.count; ++part) {
     float a[16 * 16], b[8 * 16], by_depth[16][8];
-    for (int half = 0; half < 2; ++half) unpack(in.s[4 + 2 * part + half], a_type, a + half * 8 * depth, spoiled_rows, 8 * half);
+    for (int half = 0; half < 2; ++half)
+      unpack(in.s[4 + 2 * part + half], a_type, a + half * 8 * depth, spoiled_rows, 8 * half);
     unpack(in.s[4 + 2 * in.count + part], b_type, b, spoiled_columns, 0);
     for (int n = 0; n < 8; ++n)
       for (int k = 0; k < depth; ++k) by_depth[k][n] = b[n * depth + k];
@@ -114,12 +118,14 @@ void Machine::mma(const Step& step) {
   for (int i = 0; i < 4; ++i) {
     auto row = [&](int lane) { return lane / 4 + i / 2 * 8; };
     auto column = [&](int lane) { return lane % 4 * 2 + i % 2; };
-    const Lanes& c = read(warp, in.s[i]);
-    for (int lane = 0; lane < kLanes; ++lane) results[i][lane] = accumulate(std::bit_cast<float>(c[lane]), products[row(lane)][column(lane)]);
-    taints[i] = taint_of(warp, in.s[i]);
+    const Lanes& c = step.source(i);
+    for (int lane = 0; lane < kLanes; ++lane)
+      results[i][lane] = accumulate(std::bit_cast<float>(c[lane]), products[row(lane)][column(lane)]);
+    taints[i] = warp.taint(in.s[i]);
     Mask spoiled = taints[i].lanes();
     if (spoiled_rows | spoiled_columns) {
-      spoiled |= lanes_where([&](int lane) { return (spoiled_rows >> row(lane) | spoiled_columns >> column(lane)) & 1; });
+      spoiled |=
+          lanes_where([&](int lane) { return (spoiled_rows >> row(lane) | spoiled_columns >> column(lane)) & 1; });
       taints[i].origin = origin;
     }
     taints[i].bytes.fill(spoiled);

@@ -1,0 +1,30 @@
+// An access to memory, as the race check and the tracer see it.
+#pragma once
+
+#include "state.h"
+
+namespace ws {
+
+// Whose access it is.
+struct Stamp {
+  Agent agent = Agent::Thread;
+  bool through_async_proxy = false;
+  u32 channel = 0, time = 0;  // of a Signalled one: its mbarrier, and the time of that phase
+};
+
+// Those lanes of a step that fall in one region.
+struct Access : Step {
+  Region& region;
+  Block* owner;  // of shared memory
+  const u64* offsets;
+  u32 bytes;
+  Action role;  // Read or Write
+  Stamp stamp;
+  // Its last record, which the next lane mostly shares.
+  mutable u32 pushed = 0, pushed_onto = 0;
+  mutable Mask pushed_lanes = 0;
+
+  bool writes() const { return role == Action::Write; }
+};
+
+}  // namespace ws

@@ -1,0 +1,40 @@
+// cp.async, st.async, and bulk and tensor copies.
+//
+// Their bytes move as they are issued. But their accesses belong to an agent that no thread knows of before its wait,
+// so using either end early is a race however the warps are scheduled.
+#pragma once
+
+#include "budget.h"
+#include "mbarriers.h"
+
+namespace ws {
+
+struct AtomicForm;
+struct TensorMap;
+
+class AsyncCopies {
+ public:
+  AsyncCopies(Findings& findings, Budget& budget, Memory& memory, Mbarriers& mbarriers, Tracer& tracer)
+      : findings_(findings), budget_(budget), memory_(memory), mbarriers_(mbarriers), tracer_(tracer) {}
+
+  void copy(const Step& step);
+  void store(const Step& step);
+  // bulk_copies.cpp
+  void bulk_copy(const Step& step);
+  void tensor_copy(const Step& step);
+
+ private:
+  template <class F>
+  void each_destination(const Step& step, int barrier_operand, F&& visit);
+  void move_bytes(const Step& step, Sweep& from, u64 source, Sweep& to, u64 target, u64 bytes,
+                  const AtomicForm* reduction);
+  u64 move_box(const Step& step, const TensorMap& map, u32 shared, Stamp reader, Stamp writer);
+
+  Findings& findings_;
+  Budget& budget_;
+  Memory& memory_;
+  Mbarriers& mbarriers_;
+  Tracer& tracer_;
+};
+
+}  // namespace ws

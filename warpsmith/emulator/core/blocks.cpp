@@ -1,0 +1,114 @@
+#include "blocks.h"
+
+namespace ws {
+
+// What the block's threads knew as they exited.
+struct BlockExits {
+  Clock known, loose;
+};
+
+namespace {
+
+Dims coordinates(u32 linear, const Dims& size) {
+  return {linear % size[0], linear / size[0] % size[1], linear / size[0] / size[1]};
+}
+
+void start_warp(Warp& warp, const Kernel& kernel, const Knowledge& knowledge) {
+  warp.code = kernel.code.data();
+  warp.constants = kernel.constants.data();
+  warp.groups = {{0, warp.alive}};
+  warp.registers.resize(kernel.slots);
+  warp.taints.resize(kernel.slots);
+  for (Slot slot : kernel.undefined) {
+    std::ranges::fill(warp.registers[slot].v, ~0u);
+    warp.taints[slot] = {{kAllLanes, kAllLanes, kAllLanes, kAllLanes}, kNoOrigin};
+  }
+  warp.knowledge.assign(warp.alive, warp.alive, knowledge);
+  warp.local_data.assign(size_t(kernel.local_bytes) * kLanes, 0xFF);
+  warp.local.kind = RegionKind::Local;
+  warp.local.flags = kScratch;
+  warp.local.data = warp.local_data.data();
+  warp.local.size = kernel.local_bytes;
+  warp.local.unwritten.assign(warp.local_data.size(), 1);
+}
+
+}  // namespace
+
+u64 Blocks::bytes_of(const LaunchConfig& launch) {
+  const Kernel& kernel = *launch.kernel;
+  const u64 warp = kernel.slots * (sizeof(Lanes) + sizeof(Taint)) + 2 * u64(kernel.local_bytes) * kLanes;
+  return (volume(launch.block) + kLanes - 1) / kLanes * warp + kernel.static_shared + launch.dynamic_shared;
+}
+
+void Blocks::start(Launch& launch, Cluster& cluster) {
+  Dims clusters;
+  for (int i = 0; i < 3; ++i) clusters[i] = launch.grid[i] / launch.cluster[i];
+  const Dims origin = coordinates(cluster.index, clusters);
+  cluster.blocks = std::vector<Block>(volume(launch.cluster));
+  cluster.live_threads = u32(cluster.blocks.size() * volume(launch.block));
+  for (u32 rank = 0; rank < cluster.blocks.size(); ++rank) {
+    Block& block = cluster.blocks[rank];
+    const Dims within = coordinates(rank, launch.cluster);
+    for (int i = 0; i < 3; ++i) block.index[i] = origin[i] * launch.cluster[i] + within[i];
+    block.launch = &launch;
+    block.cluster = &cluster;
+    block.cluster_rank = rank;
+    block.linear = block.index[0] + launch.grid[0] * (block.index[1] + launch.grid[1] * block.index[2]);
+    parts_.order.add_block(block);
+    start(block);
+  }
+}
+
+void Blocks::start(Block& block) {
+  const Launch& launch = *block.launch;
+  const u32 threads = u32(volume(launch.block));
+  parts_.budget.will_allocate(bytes_of(launch));
+  // Unwritten memory holds NaNs, so that a use which escapes the checks still spoils the numbers.
+  block.shared_data.assign(launch.kernel->static_shared + launch.dynamic_shared, 0xFF);
+  block.shared = Region(RegionKind::Shared, block.shared_data.data(), block.shared_data.size(), kUnwritten | kScratch);
+  block.warps = std::vector<Warp>((threads + kLanes - 1) / kLanes);
+  block.live_warps = kAllLanes >> (kLanes - block.warps.size());
+  const Knowledge knowledge = Knowledge::after_launch(launch.start);
+  for (u32 index = 0; index < block.warps.size(); ++index) {
+    Warp& warp = block.warps[index];
+    warp.block = &block;
+    warp.index = index;
+    warp.launched = warp.alive = kAllLanes >> (kLanes - std::min<u32>(kLanes, threads - index * kLanes));
+    start_warp(warp, *launch.kernel, knowledge);
+  }
+}
+
+void Blocks::exit(const Step& step) {
+  Warp& warp = step.warp;
+  Block& block = step.block();
+  BlockExits& exits = block.exits.get();
+  warp.knowledge.each(step.lanes, [&](const Knowledge& knowledge) {
+    parts_.clocks.add(exits.known, knowledge.known);
+    parts_.clocks.add(exits.loose, knowledge.loose);
+    for (const Clock& seen : knowledge.observed) parts_.streams.add_to_end(step.launch(), seen);
+  });
+  warp.alive &= ~step.lanes;
+  block.cluster->live_threads -= std::popcount(step.lanes);
+  parts_.barriers.lanes_exited(step);
+  if (warp.alive) {
+    parts_.collectives.settle(warp);
+    parts_.barriers.settle(warp);
+    return warp.converge();
+  }
+  block.live_warps &= ~bit(warp.index);
+  warp.knowledge = {};
+  parts_.barriers.warp_exited(block);
+  if (!block.live_warps) finish(step);
+}
+
+// The block's last lanes have exited in this step.
+void Blocks::finish(const Step& step) {
+  Block& block = step.block();
+  const BlockExits& exits = block.exits.get();
+  parts_.races.check_exit(step, parts_.clocks.join(exits.known, exits.loose));
+  parts_.tensor_memory.check_all_freed(step);
+  parts_.streams.block_exited(block, exits.known);
+  parts_.tracer.keep(block);
+}
+
+}  // namespace ws

@@ -1,0 +1,42 @@
+// How blocks begin and end.
+#pragma once
+
+#include "barriers.h"
+#include "budget.h"
+#include "collectives.h"
+#include "streams.h"
+#include "tensor_memory.h"
+
+namespace ws {
+
+class Blocks {
+ public:
+  // Those that must hear of a block's start or of its threads' exits.
+  struct Parts {
+    Budget& budget;
+    Clocks& clocks;
+    HappensBefore& order;
+    Races& races;
+    Tracer& tracer;
+    Streams& streams;
+    Barriers& barriers;
+    Collectives& collectives;
+    TensorMemory& tensor_memory;
+  };
+
+  explicit Blocks(const Parts& parts) : parts_(parts) {}
+
+  // What one resident block takes of the process's memory.
+  static u64 bytes_of(const LaunchConfig& launch);
+  // Makes the cluster's blocks, with every warp at its first instruction.
+  void start(Launch& launch, Cluster& cluster);
+  void exit(const Step& step);
+
+ private:
+  void start(Block& block);
+  void finish(const Step& step);
+
+  const Parts parts_;
+};
+
+}  // namespace ws

@@ -1,0 +1,23 @@
+// The async-groups in which a thread commits its copies, and later waits for them.
+#pragma once
+
+#include "happens_before.h"
+
+namespace ws {
+
+class CopyGroups {
+ public:
+  explicit CopyGroups(HappensBefore& order) : order_(order) {}
+
+  static void commit(const Step& step);
+  static void commit_bulk(const Step& step);
+  void wait(const Step& step);
+  void wait_bulk(const Step& step);
+
+ private:
+  void learn_own(Warp& warp, int lane, Agent agent, u32 time);
+
+  HappensBefore& order_;
+};
+
+}  // namespace ws

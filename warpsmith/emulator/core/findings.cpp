@@ -1,0 +1,22 @@
+#include "findings.h"
+
+namespace ws {
+
+void Findings::report(Problem problem, std::span<const Site> sites, Where where) {
+  const Instr *first = sites.empty() ? nullptr : sites.front().instr,
+              *last = sites.empty() ? nullptr : sites.back().instr;
+  const auto [entry, fresh] = index_.try_emplace({problem, first, last}, all_.size());
+  if (fresh) all_.push_back({problem, {sites.begin(), sites.end()}, where});
+  else ++all_[entry->second].count;
+}
+
+void Findings::report(Problem problem, std::initializer_list<Site> sites, Where where) {
+  report(problem, std::span(sites.begin(), sites.size()), where);
+}
+
+void Findings::halt(Problem problem, std::initializer_list<Site> sites, Where where) {
+  report(problem, sites, where);
+  throw Halt{};
+}
+
+}  // namespace ws

@@ -1,0 +1,115 @@
+#include "happens_before.h"
+
+namespace ws {
+
+void HappensBefore::add_block(Block& block) {
+  block.id = u32(blocks_.size());
+  blocks_.push_back({block.launch, block.linear, block.id - block.cluster_rank});
+}
+
+// Names the threads that share the scope of this level with `block`.
+u64 HappensBefore::domain(int level, u32 block) const {
+  const u32 ids[kScopes] = {block, blocks_[block].cluster, blocks_[block].launch->rank, 0};
+  return u64(level) << 32 | ids[level];
+}
+
+Clock HappensBefore::with_lanes(const Clock& clock, Warp& warp, Mask lanes, Agent agent, u32 time) {
+  Block& block = *warp.block;
+  if (!time) time = block.now++;
+  if (lanes == warp.launched) return clocks_.with(clock, actor::warp(block.id, warp.index, agent), time);
+  Clock own;
+  each_lane(lanes, [&](int lane) { own = clocks_.with(own, actor::thread(block.id, warp.thread(lane), agent), time); });
+  return clocks_.join(clock, own);
+}
+
+// A barrier also passes on its threads' fences and relaxed reads. The manual asks for fence and
+// flag in one thread, but "all fence, barrier, one sets the flag" is sound on the hardware.
+void HappensBefore::gather(Knowledge& into, Warp& warp, Mask lanes) {
+  warp.knowledge.each(lanes, [&](const Knowledge& knowledge) { into.join(clocks_, knowledge); });
+  into.known = with_lanes(into.known, warp, lanes);
+}
+
+void HappensBefore::learn(const Step& step, const Clock& clock) {
+  step.warp.knowledge.update(step.lanes, step.warp.alive, [&](Knowledge& mine) { clocks_.add(mine.known, clock); });
+}
+
+void HappensBefore::learn(const Step& step, const Knowledge& knowledge) {
+  step.warp.knowledge.update(step.lanes, step.warp.alive, [&](Knowledge& mine) { mine.join(clocks_, knowledge); });
+}
+
+void HappensBefore::publish(const Access& access, int lane, StrongCell& cell, bool continues) {
+  const Knowledge& mine = access.warp.knowledge.of(lane);
+  const Clock past = access.in.has(Flag::Release) ? with_lanes(mine.known, access.warp, bit(lane)) : Clock();
+  if (!continues) cell.releases.reset();
+  const bool fresh = !cell.releases;
+  for (int i = 0; i < kScopes; ++i) {
+    const Clock& clock = past && i <= level(access.in.scope) ? past : mine.released[i];
+    if (!clock) continue;
+    if (cell.releases.use_count() != 1)
+      cell.releases = std::make_shared<Releases>(cell.releases ? *cell.releases : Releases());
+    const u64 key = domain(i, access.block().id);
+    auto at = std::ranges::lower_bound(*cell.releases, key, {}, &Release::domain);
+    if (at == cell.releases->end() || at->domain != key) cell.releases->insert(at, {key, clock});
+    else at->clock = clocks_.join(at->clock, clock);
+  }
+  // The words of a mailbox all carry the same releases: keep one copy.
+  if (!fresh || !cell.releases) return;
+  if (last_published_ && *last_published_ == *cell.releases) cell.releases = last_published_;
+  else last_published_ = cell.releases;
+}
+
+void HappensBefore::observe(const Access& access, Mask lanes, const Releases& releases) {
+  WarpKnowledge& knowledge = access.warp.knowledge;
+  for (int i = 0; i < kScopes; ++i) {
+    const u64 key = domain(i, access.block().id);
+    const auto at = std::ranges::lower_bound(releases, key, {}, &Release::domain);
+    if (at == releases.end() || at->domain != key) continue;
+    const bool acquires = access.in.has(Flag::Acquire) && i <= level(access.in.scope);
+    if (knowledge.uniform() && clocks_.join(knowledge.of(0).known, at->clock) == knowledge.of(0).known) continue;
+    knowledge.update(lanes, access.warp.alive, [&](Knowledge& mine) {
+      Clock& into = acquires ? mine.known : mine.observed[i];
+      into = clocks_.join(into, at->clock);
+    });
+  }
+}
+
+void HappensBefore::fence(const Step& step) {
+  Warp& warp = step.warp;
+  each_lane(step.lanes, [&](int lane) {
+    Knowledge& mine = warp.knowledge.own(lane);
+    for (int i = 0; i <= level(step.in.scope) && step.in.has(Flag::Acquire); ++i)
+      mine.known = clocks_.join(mine.known, std::exchange(mine.observed[i], {}));
+    if (step.in.has(Flag::Release))
+      std::fill_n(mine.released.begin(), level(step.in.scope) + 1, with_lanes(mine.known, warp, bit(lane)));
+  });
+}
+
+// A fence is an event that others learn of as they learn of anything. What it covers is kept in a table.
+void HappensBefore::fence_proxies(const Step& step) {
+  Warp& warp = step.warp;
+  Clock covered;
+  warp.knowledge.each(step.lanes,
+                      [&](const Knowledge& mine) { clocks_.add(covered, clocks_.join(mine.known, mine.loose)); });
+  covered = with_lanes(covered, warp, step.lanes);
+  for (const bool global : {false, true}) {
+    const bool applies = step.in.space == Space::Generic || (step.in.space == Space::Global) == global;
+    const Clock earlier = fenced_[global][warp.last_proxy_fence];
+    fenced_[global].push_back(applies ? clocks_.join(earlier, covered) : earlier);
+  }
+  warp.last_proxy_fence = u32(fenced_[0].size() - 1);
+  learn(step, clocks_.with({}, actor::proxy_fences(step.block().id, warp.index), warp.last_proxy_fence));
+}
+
+Clock HappensBefore::behind_proxy_fences(const Clock& clock, const Region& region) {
+  return clocks_.expand(clock.only(actor::kProxyFences), fenced_[region.is_buffer()]);
+}
+
+// Releases the mbarriers that the thread knows of.
+void HappensBefore::fence_mbarrier_inits(const Step& step) {
+  step.warp.knowledge.update(step.lanes, step.warp.alive, [&](Knowledge& mine) {
+    for (Scope scope : {Scope::Cta, Scope::Cluster})
+      clocks_.add(mine.released[level(scope)], mine.known.only(actor::kMbarriers));
+  });
+}
+
+}  // namespace ws

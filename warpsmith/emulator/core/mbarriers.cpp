@@ -1,0 +1,244 @@
+#include "mbarriers.h"
+
+namespace ws {
+
+struct Mbarrier {
+  struct Arrivals {
+    Knowledge near;     // released by threads of its own block
+    Clock far;          // released by peers, which only a wait at cluster scope acquires
+    Clock completions;  // of asynchronous operations, and of the phase itself
+  };
+  u32 id, phase = 0;
+  i64 expected, pending, bytes = 0;
+  Site init;
+  Arrivals gathering, gathered;
+
+  u32 time_before() const { return phase + 1; }  // as an actor: when the phase before this one completed
+};
+
+struct BlockMbarriers {
+  std::map<u32, Mbarrier> by_offset;
+};
+
+namespace {
+
+constexpr i64 kMaxCount = (1 << 20) - 1;
+
+// What an initialised mbarrier's bytes hold, so that an ordinary write to them shows.
+u64 marker(u32 id) { return mix(id) | 1; }
+
+// How the trace names a phase of an mbarrier.
+u32 traced_phase(const Signal& signal, u32 phase) { return signal.offset / 8 << 16 | phase % 0x10000; }
+
+}  // namespace
+
+Stamp Signal::stamp(bool through_async_proxy) const {
+  return {Agent::Signalled, through_async_proxy, barrier.id, barrier.phase + 2};
+}
+
+void Mbarriers::init(const Step& step) {
+  const Place place = memory_.locate(step, Space::Shared, scalar(findings_, step, 0), 8, 8, Action::Init);
+  const i64 count = scalar(findings_, step, 1);
+  if (count < 1 || count > kMaxCount) findings_.halt(Problem::MbarrierCount, {step.site(Action::Init)});
+  Sweep(memory_, step, place, Action::Write).touch(place.offset, 8);
+  const u32 id = ++last_id_;
+  const u64 bytes = marker(id);
+  std::memcpy(place.data(), &bytes, 8);
+  std::memset(&place.region->unwritten[place.offset], 0, 8);
+  step.block().mbarriers.get().by_offset[u32(place.offset)] = {id, 0, count, count, 0, step.site(Action::Init), {}, {}};
+  ++step.block().signals;
+  Clock& known = step.warp.knowledge.own(first_lane(step.lanes)).known;
+  known = clocks_.with(known, actor::mbarrier(id), 1);
+}
+
+void Mbarriers::invalidate(const Step& step) {
+  const Signal signal = find(step, scalar(findings_, step, 0), false);
+  signal.owner.mbarriers.get().by_offset.erase(signal.offset);
+  ++signal.owner.signals;
+}
+
+// The lanes must know of its initialisation and, to signal it, that the phase before is over.
+Signal Mbarriers::find(const Step& step, u32 address, bool signals) {
+  const Place place = memory_.locate(step, signals ? Space::SharedCluster : Space::Shared, address, 8, 8, Action::Uses);
+  Block& owner = *place.owner;
+  auto& mbarriers = owner.mbarriers.get().by_offset;
+  const auto found = mbarriers.find(u32(place.offset));
+  u64 bytes;
+  std::memcpy(&bytes, place.data(), 8);
+  if (found == mbarriers.end() || bytes != marker(found->second.id))
+    findings_.halt(Problem::MbarrierMissing, {step.site(Action::Uses)}, {RegionKind::Shared, i64(place.offset)});
+  if (!owner.live_warps)
+    findings_.halt(Problem::PeerExited, {step.site(Action::Signals)}, {RegionKind::Shared, i64(place.offset)});
+  Mbarrier& barrier = found->second;
+  const u64 who = actor::mbarrier(barrier.id);
+  auto knows_phase = [&](const Knowledge& mine) {
+    return std::max(mine.known.time_of(who), mine.loose.time_of(who)) >= barrier.time_before();
+  };
+  if (const Mask early = step.lanes_lacking([&](const Knowledge& mine) { return mine.known.time_of(who); }))
+    findings_.report(Problem::MbarrierInitRace, {barrier.init, step.site(early, Action::Uses)},
+                     {RegionKind::Shared, i64(place.offset)});
+  else if (const Mask ahead = signals ? step.lanes_lacking(knows_phase) : 0)
+    findings_.report(Problem::MbarrierOverrun, {step.site(ahead, Action::Signals)},
+                     {RegionKind::Shared, i64(place.offset)});
+  return {barrier, owner, u32(place.offset)};
+}
+
+void Mbarriers::settle(const Step& step, const Signal& signal) {
+  Mbarrier& barrier = signal.barrier;
+  if (barrier.pending < 0 || barrier.expected < 0 || std::abs(barrier.bytes) > kMaxCount)
+    findings_.halt(Problem::MbarrierCount, {barrier.init, step.site(Action::Signals)},
+                   {RegionKind::Shared, signal.offset});
+  if (barrier.pending || barrier.bytes) return;
+  barrier.gathering.completions =
+      clocks_.with(barrier.gathering.completions, actor::mbarrier(barrier.id), barrier.phase + 2);
+  barrier.gathered = barrier.gathering;
+  barrier.pending = barrier.expected;
+  ++barrier.phase;
+  ++signal.owner.signals;
+  memory_.note_change();
+}
+
+void Mbarriers::release_to(const Step& step, const Signal& signal) {
+  Mbarrier::Arrivals& into = signal.barrier.gathering;
+  Warp& warp = step.warp;
+  const bool remote = &signal.owner != &step.block();
+  const Scope needed = remote ? Scope::Cluster : Scope::Cta;
+  const bool releases = step.in.has(Flag::Release) && step.in.scope >= needed;
+  if (releases && !remote) return order_.gather(into.near, warp, step.lanes);
+  Clock past;
+  warp.knowledge.each(step.lanes, [&](const Knowledge& mine) {
+    clocks_.add(past, mine.known);
+    clocks_.add(into.near.loose, mine.loose);
+    if (step.in.scope >= needed) clocks_.add(remote ? into.far : into.near.known, mine.released[level(needed)]);
+  });
+  clocks_.add(releases ? into.far : into.near.loose, order_.with_lanes(past, warp, step.lanes));
+}
+
+// With Flag::ManyBlocks, the last operand is a mask of blocks, and not bytes.
+void Mbarriers::arrive(const Step& step) {
+  for (int i = 0; i < 3; ++i) require_written(findings_, step, step.in.s[i], Action::MbarrierOperand);
+  if (!step.in.has(Flag::ManyBlocks)) return arrive_at(step, step.source(0), step.source(2));
+  Lanes addresses = step.source(0);
+  each_lane(scalar(findings_, step, 2) & 0xFFFF, [&](int rank) {
+    for (u32& address : addresses.v) address = in_peer(address, rank);
+    arrive_at(step, addresses, {});
+  });
+}
+
+void Mbarriers::arrive_at(const Step& step, const Lanes& addresses, const Lanes& bytes) {
+  Warp& warp = step.warp;
+  const Instr& in = step.in;
+  const Arrival kind = Arrival(in.form);
+  const Lanes& counts = step.source(1);
+  Lanes states{};
+  for (Mask rest = step.lanes; rest;) {
+    const u32 address = addresses[first_lane(rest)];
+    const Step some = step.only(rest & lanes_where([&](int lane) { return addresses[lane] == address; }));
+    rest &= ~some.lanes;
+    const Signal signal = find(some, address, true);
+    Mbarrier& barrier = signal.barrier;
+    const bool remote = &signal.owner != &step.block();
+    if (remote) {  // its block must live until this has landed
+      const Access sent{some, signal.owner.shared, &signal.owner, nullptr, 8, Action::Write, {}};
+      const Access landed{some, sent.region, sent.owner, nullptr, 8, Action::Write, signal.stamp(false)};
+      races_.note_visit(sent, signal.offset, &landed);
+    }
+    auto after = remote ? TraceEntry::PeerTrip : TraceEntry::Nothing;
+    if (kind >= Arrival::AfterCopies) {
+      after = kind == Arrival::AfterMma ? TraceEntry::Mmas : TraceEntry::Copies;
+      clocks_.add(barrier.gathering.completions,
+                  order_.with_lanes({}, warp, some.lanes, kind == Arrival::AfterMma ? Agent::Mma : Agent::Copy));
+    }
+    release_to(some, signal);
+    each_lane(some.lanes, [&](int lane) {
+      states[lane] = barrier.phase;
+      barrier.bytes += kind == Arrival::CompleteBytes ? -i64(bytes[lane]) : i64(bytes[lane]);
+      barrier.pending -= kind == Arrival::AfterCopies ? 0 : counts[lane];
+      barrier.expected -= kind == Arrival::Drop ? counts[lane] : 0;
+    });
+    tracer_.record(warp, {step.pc, TraceEntry::Signal, 0, 0, after, traced_phase(signal, signal.barrier.phase)});
+    settle(some, signal);
+  }
+  ++warp.arrivals;
+  warp.write(in.d[0], step.lanes, states);
+}
+
+// Unlike an arrival, this releases nothing that the issuing thread did.
+void Mbarriers::complete_bytes(const Step& step, const Signal& signal, u64 bytes, TraceEntry::After after) {
+  if (&signal.owner != &step.block()) {
+    Clock& loose = signal.barrier.gathering.near.loose;
+    step.warp.knowledge.each(step.lanes,
+                             [&](const Knowledge& mine) { clocks_.add(loose, clocks_.join(mine.loose, mine.known)); });
+    loose = order_.with_lanes(loose, step.warp, step.lanes);
+  }
+  signal.barrier.bytes -= i64(bytes);
+  tracer_.record(step.warp,
+                 {step.pc, TraceEntry::Signal, 0, 0, after, traced_phase(signal, signal.barrier.phase), u32(bytes)});
+  settle(step, signal);
+}
+
+// Returns the lanes whose phase is complete, which have now acquired it.
+Mask Mbarriers::try_phase(const Step& step) {
+  Warp& warp = step.warp;
+  const Instr& in = step.in;
+  for (int i = 0; i < 2; ++i) require_written(findings_, step, in.s[i], Action::MbarrierOperand);
+  const Lanes &addresses = step.source(0), &phases = step.source(1);
+  Mask passed = 0;
+  for (Mask rest = step.lanes; rest;) {
+    const u32 address = addresses[first_lane(rest)], phase = phases[first_lane(rest)];
+    const Step some =
+        step.only(rest & lanes_where([&](int lane) { return (addresses[lane] == address) & (phases[lane] == phase); }));
+    rest &= ~some.lanes;
+    const Signal signal = find(some, address, false);
+    const Mbarrier& barrier = signal.barrier;
+    if (in.form ? (phase ^ barrier.phase) % 2 == 0 : phase >= barrier.phase) continue;
+    passed |= some.lanes;
+    if (!barrier.phase) continue;  // a new mbarrier lets a wait for the odd parity through
+
+    // Unless it knows that the phase before is over, the wait could have taken an older one of this parity.
+    const u64 who = actor::mbarrier(barrier.id);
+    auto in_step = [&](const Knowledge& mine) {
+      return std::max(mine.known.time_of(who), mine.loose.time_of(who)) >= barrier.phase;
+    };
+    if (const Mask stale = in.form && barrier.phase > 1 ? some.lanes_lacking(in_step) : 0)
+      findings_.report(Problem::MbarrierStale, {step.site(stale, Action::Waits)}, {RegionKind::Shared, signal.offset});
+
+    Knowledge learnt = barrier.gathered.near;
+    clocks_.add(learnt.known, barrier.gathered.completions);
+    if (!in.has(Flag::Acquire)) {
+      clocks_.add(learnt.observed[level(Scope::Cta)], learnt.known);
+      clocks_.add(learnt.loose, std::exchange(learnt.known, {}));
+    }
+    if (in.has(Flag::Acquire) && in.scope >= Scope::Cluster) {
+      clocks_.add(learnt.known, barrier.gathered.far);
+    } else {
+      clocks_.add(learnt.observed[level(Scope::Cluster)], barrier.gathered.far);
+      clocks_.add(learnt.loose, barrier.gathered.far);
+    }
+    order_.learn(some, learnt);
+    tracer_.record(warp, {step.pc, TraceEntry::Await, 0, 0, 0, traced_phase(signal, barrier.phase - 1)});
+  }
+  return passed;
+}
+
+void Mbarriers::wait(const Step& step) {
+  Warp& warp = step.warp;
+  const Mask passed = try_phase(step), going_on = step.in.has(Flag::Blocks) ? passed : step.lanes;
+  Lanes outcome;
+  for (int lane = 0; lane < kLanes; ++lane) outcome[lane] = passed >> lane & 1;
+  warp.write(step.in.d[0], going_on, outcome);
+  if (passed != step.lanes && !step.in.has(Flag::Blocks)) warp.poll = step.pc;
+  warp.park({step.pc + 1, going_on});
+  warp.park({step.pc, step.lanes & ~going_on, Group::AtPhase, step.block().signals});
+}
+
+Site Mbarriers::stuck_at(const Step& step) {
+  const auto& mbarriers = step.block().mbarriers.get().by_offset;
+  const auto found = mbarriers.find(u32(step.source(0)[first_lane(step.lanes)] & kPeerMask) - kSharedBase);
+  if (found == mbarriers.end()) return step.site(Action::Waits);
+  Site site = step.site(Action::WaitsForPhase);
+  site.counts = {found->second.pending, found->second.bytes, found->second.phase};
+  return site;
+}
+
+}  // namespace ws

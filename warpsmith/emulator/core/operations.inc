@@ -1,0 +1,103 @@
+// The table of operations. The enum Op, the dispatch, the validation and all that Python knows of an operation come
+// from its row here. Whoever includes this file defines OP(name, handler, issue, traits, operands).
+//
+//   handler   the method of a unit that executes it; interpreter.h lists the units
+//   issue     how the interpreter hands it a warp's lanes: an Issue of operations.h
+//   traits    what the trace and the evaluators must know of it: Traits of operations.h
+//   operands  ptx(opcode, results, sources), if it is one PTX instruction whose operands are passed on as they are;
+//             or FITS(condition), which makes it safe to execute, if a rule in emulator/opcodes*.py emits it
+//
+// The comments give the operand lists d (written) and s (read). An address is two words, low first, but an address in
+// shared or tensor memory is one.
+
+// `form` indexes alu_forms(), which is the table of the instructions that work lane by lane.
+OP(Alu, arithmetic.compute, Lanes, 0, FITS(alu_fits(in)))
+// d: value. `form` is a Special.
+OP(Special, special_registers.read, Lanes, 0, FITS(counts(in, 1, 0) && form_is<Special>(in)))
+
+// Control flow. A branch goes to `target`.
+OP(Branch, control.skip, Branch, kEndsRun, FITS(true))
+OP(Nop, control.skip, Lanes, 0, FITS(true))
+OP(Trap, control.trap, Lanes, 0, FITS(true))
+OP(Unknown, control.give_up, Lanes, 0, FITS(true))
+OP(Exit, blocks.exit, Stops, kEndsRun, FITS(true))
+OP(GridTrigger, streams.trigger, Lanes, kEndsRun | kSyncs, ptx("griddepcontrol.launch_dependents"))
+OP(GridWait, streams.wait, Stops, kEndsRun, ptx("griddepcontrol.wait"))
+
+// d: pieces; s: address.
+OP(Load, load_store.load, Lanes, kAccesses, FITS(access_fits(in, 4) && counts(in, in.count, 2)))
+// s: address, pieces.
+OP(Store, load_store.store, Lanes, kAccesses | kStores, FITS(access_fits(in, 4) && counts(in, 0, 2 + in.count)))
+// d: old words, or none for `red`; s: address, operand words. `form` indexes atomic_forms().
+OP(Atomic, load_store.atomic, Lanes, kAccesses | kStores, FITS(atomic_fits(in)))
+// d: words; s: multicast address. `form` indexes atomic_forms().
+OP(LoadReduce, load_store.load_reduce, Lanes, kAccesses,
+   FITS(is_atomic_access(in) && in.width >= 4 && counts(in, in.bytes() / 4, 2)))
+
+OP(Fence, order.fence, Lanes, kEndsRun | kSyncs, FITS(in.strong()))
+// Between the generic and the async proxy, for `space`.
+OP(ProxyFence, order.fence_proxies, Lanes, 0, FITS(true))
+OP(InitFence, order.fence_mbarrier_inits, Lanes, 0, ptx("fence.mbarrier_init.release.cluster"))
+
+// d: value, predicate; s: member mask, a, b, c. `form` is a Collective.
+OP(Collective, collectives.meet, Stops, 0, FITS(counts(in, 2, 4) && form_is<Collective>(in)))
+// d: reduction; s: id, thread count, predicate. `form` is a BarrierMode.
+OP(Barrier, barriers.arrive, Stops, kEndsRun, FITS(counts(in, 1, 3) && form_is<BarrierMode>(in)))
+OP(ClusterArrive, barriers.cluster_arrive, Stops, kEndsRun, FITS(true))
+OP(ClusterWait, barriers.cluster_wait, Stops, kEndsRun, FITS(true))
+
+OP(BarrierInit, mbarriers.init, EachLane, 0, ptx("mbarrier.init{.shared}{.shared::cta}.b64", "", "sw"))
+OP(BarrierInval, mbarriers.invalidate, EachLane, 0, ptx("mbarrier.inval{.shared}{.shared::cta}.b64", "", "s"))
+// d: state; s: mbarrier, arrivals, expected bytes or a mask of blocks. `form` is an Arrival.
+OP(Arrive, mbarriers.arrive, Lanes, kEndsRun, FITS(counts(in, 1, 3) && form_is<Arrival>(in) && in.strong()))
+// d: predicate; s: mbarrier, and a parity if `form` is 1, else a state.
+OP(PhaseWait, mbarriers.wait, Stops, kEndsRun, FITS(counts(in, 1, 2) && in.strong()))
+
+// s: shared address in two words, global address, source bytes.
+OP(CopyAsync, copies.copy, Lanes, kAccesses | kStores, FITS(access_fits(in, 4) && counts(in, 0, 5)))
+// s: shared address, mbarrier, pieces. If it reduces, `form` indexes atomic_forms().
+OP(StoreAsync, copies.store, Lanes, kEndsRun | kStores,
+   FITS(access_fits(in, 4) && in.width == 4 && counts(in, 0, 2 + in.count) && is_atomic_form(in.form)))
+// s: address, address, bytes, mbarrier, block mask. `space` is the destination's and `form` the source's.
+// If it reduces, `target` indexes atomic_forms().
+OP(BulkCopy, copies.bulk_copy, EachLane, kEndsRun | kStores,
+   FITS(counts(in, 0, 7) && is_atomic_form(in.target) && in.form <= u16(Space::SharedCluster)))
+// s: shared address, tensor map address, mbarrier, block mask, coordinates. `space` is the destination's.
+// If it reduces, `form` is an AtomicOp.
+OP(TensorCopy, copies.tensor_copy, EachLane, kEndsRun | kStores, FITS(in.nd == 0 && in.ns > 5))
+// A wait lets `offset` groups stay pending. With `form` 1, it waits only for the reads of bulk copies.
+OP(CommitAsync, copy_groups.commit, Lanes, kEndsRun | kSyncs, FITS(true))
+OP(WaitAsync, copy_groups.wait, Lanes, kEndsRun | kSyncs, FITS(in.offset >= 0))
+OP(CommitBulk, copy_groups.commit_bulk, Lanes, 0, FITS(true))
+OP(WaitBulk, copy_groups.wait_bulk, Lanes, kEndsRun | kSyncs, FITS(in.offset >= 0))
+
+// d: fragments; s: row address.
+OP(LoadMatrix, matrices.load, Warp, kAccesses, FITS(in.bytes() == 16 && in.nd >= 1 && in.nd <= 4 && in.ns == 2))
+// s: row address, fragments.
+OP(StoreMatrix, matrices.store, Warp, kAccesses | kStores,
+   FITS(in.bytes() == 16 && in.nd == 0 && in.ns >= 3 && in.ns <= 6))
+OP(MoveMatrix, matrices.transpose, Warp, 0, ptx("movmatrix.sync.aligned.m8n8.trans.b16", "w", "w"))
+// d: D; s: C, A, B. `form` is A's Number plus 8 times B's, and `count` B's registers.
+OP(Mma, matrices.mma, Warp, 0,
+   FITS(in.count >= 1 && in.count <= 2 && counts(in, 4, 4 + 3 * in.count) && in.form % 8 <= 4 && in.form / 8 <= 4))
+
+// s: shared address, columns.
+OP(TensorAlloc, tensor_memory.allocate, Warp, 0, FITS(counts(in, 0, 2)))
+// s: tensor address, columns.
+OP(TensorFree, tensor_memory.deallocate, Warp, 0, FITS(counts(in, 0, 2)))
+OP(TensorRelinquish, tensor_memory.relinquish_permit, Warp, 0, FITS(true))
+// d: registers from number `target` on; s: tensor address. `form` is a TensorShape.
+OP(TensorLoad, tensor_memory.load, Warp, 0,
+   FITS(in.nd >= 1 && in.ns == 1 && form_is<TensorShape>(in) && in.target < 128))
+// s: tensor address, registers.
+OP(TensorStore, tensor_memory.store, Warp, kStores,
+   FITS(in.nd == 0 && in.ns >= 2 && form_is<TensorShape>(in) && in.target < 128))
+// For stores if `form` is 1, else for loads.
+OP(TensorWait, tensor_memory.wait, Warp, 0, FITS(true))
+
+// s: D, A (two words), B (two words), descriptor, accumulate, A's scales or a lane mask, B's scales.
+OP(TensorMma, tensor_cores.mma, EachLane, kEndsRun,
+   FITS(counts(in, 0, 9) && form_is<MmaKind>(in) && in.offset >= 0 && in.offset < 16))
+// tcgen05.cp. s: tensor address, matrix descriptor. `form` is a FillShape.
+OP(TensorFill, tensor_cores.copy, EachLane, kEndsRun | kStores, FITS(counts(in, 0, 3) && form_is<FillShape>(in)))
+OP(TensorRelease, tensor_cores.fence_before_sync, Lanes, 0, ptx("tcgen05.fence::before_thread_sync"))

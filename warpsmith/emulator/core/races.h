@@ -1,0 +1,90 @@
+// The race check. By the PTX memory model, two accesses race if they conflict, neither happens before the other, and
+// they are not both strong within each other's scope.
+//
+// Each region keeps a history for its bytes, which only this class reads and writes.
+#pragma once
+
+#include "happens_before.h"
+
+namespace ws {
+
+class Races {
+ public:
+  // What became of the cells that one instruction has met. Those of a tile have only a few histories between them.
+  struct Outcomes {
+    u64 remembered = 0;  // a bit for each entry of the two tables
+    u64 before[64], after[64];
+  };
+
+  Races(Findings& findings, HappensBefore& order) : findings_(findings), order_(order) {}
+
+  // Each of these checks an access against the history of its bytes, and adds it to that history.
+  void check_reads(const Access& access);
+  // `same_bytes` if the write changes nothing, and `modifies` if it is an atomic.
+  void check_write(const Access& access, int lane, bool same_bytes, bool modifies);
+  void check_range(const Access& access, u64 offset, u64 bytes, Outcomes& outcomes);
+
+  // The owner of the shared memory must not exit before this access, or else before its `landing`, if it has one.
+  void note_visit(const Access& access, i64 offset, const Access* landing = nullptr);
+  // `before` is what the block's threads knew as they exited, the last of them in this step.
+  void check_exit(const Step& step, const Clock& before);
+  // Reports writes between the runs of a sparse buffer.
+  void check_gaps(const Region& region);
+  void check_capacity(const Step& step, Action action) {
+    if (records_.full()) findings_.halt(Problem::HistoryBudget, {step.site(action)});
+  }
+
+  struct Writer {
+    const Launch* launch = nullptr;
+    u32 pc = 0;
+  };
+  // Of the bytes that this lane reads, if another block wrote them last.
+  Writer remote_writer(const Access& access, int lane) const;
+
+ private:
+  const Launch& launch_of(const Record& record) const { return *order_.block(record.block).launch; }
+  const Instr& instr_of(const Record& record) const { return launch_of(record).kernel->code[record.pc]; }
+  Site site(const Record& record, Mask lanes, Action action) const;
+
+  // Whether an earlier access happens before this one.
+  Mask& known_lanes(const Clock& clock, const Record& record);
+  Mask unknown_to(const Clock& clock, const Record& record, Mask lanes);
+  Mask unordered(const Access& access, int lane, const Record& record, Mask lanes);
+  bool executed_before(const Access& access, int lane, const Record& record, Mask lanes, bool by_polling);
+  bool any_ordered(const Access& access, int lane, History history, u32 until);
+  bool all_lanes_know(const Access& access, const Record& record);
+
+  // The rules.
+  Problem race_between(const Record& record, const Step& step) const;
+  void require_order(const Access& access, int lane, u64 offset, History history, Action earlier);
+  void require_proxy_fence(const Access& access, u64 offset, History history, Action earlier);
+  void check_last_write(const Access& access, Mask lanes, u64 offset, History write);
+  void check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong);
+  void check_overwrite(const Access& access, int lane, u64 offset, const StrongCell& strong);
+  Cell check_cell(const Access& access, const Cell& cell, u64 offset);
+  Cell check_cell_once(const Access& access, const Cell& cell, u64 offset, Outcomes& outcomes);
+
+  // The histories.
+  u32 make_record(const Access& access, u32 next, Mask lanes);
+  void record_strong_read(const Access& access, Mask lanes, StrongCell& strong);
+  History push(const Access& access, History history, Mask lanes) {
+    const int anchor = history ? history.anchor() : first_lane(lanes);
+    const Mask relative = std::rotr(lanes, anchor);
+    if (relative != access.pushed_lanes || history.head() != access.pushed_onto)
+      access.pushed = make_record(access, access.pushed_onto = history.head(), access.pushed_lanes = relative);
+    return {access.pushed, anchor};
+  }
+
+  struct KnownLanes {
+    u64 clock = 0;
+    const Record* record = nullptr;
+    Mask lanes = 0;
+  };
+
+  Findings& findings_;
+  HappensBefore& order_;
+  Records records_;
+  std::array<KnownLanes, 256> known_lanes_;  // lanes of records that clocks were lately found to cover
+};
+
+}  // namespace ws

@@ -1,0 +1,46 @@
+#include "special_registers.h"
+
+namespace ws {
+
+void SpecialRegisters::read(const Step& step) const {
+  const Block& block = step.block();
+  const Launch& launch = step.launch();
+  const Special which = Special(step.in.form);
+  auto value_in = [&](int lane) -> u32 {
+    if (which < Special::ClusterCtarank) {
+      const int axis = int(which) % 3;
+      const u32 thread = step.warp.thread(lane), x = launch.block[0], y = launch.block[1];
+      switch (Special(int(which) - axis)) {
+        case Special::TidX: return axis == 0 ? thread % x : axis == 1 ? thread / x % y : thread / x / y;
+        case Special::NtidX: return launch.block[axis];
+        case Special::CtaidX: return block.index[axis];
+        case Special::NctaidX: return launch.grid[axis];
+        case Special::ClusteridX: return block.index[axis] / launch.cluster[axis];
+        case Special::NclusteridX: return launch.grid[axis] / launch.cluster[axis];
+        case Special::ClusterCtaidX: return block.index[axis] % launch.cluster[axis];
+        default: return launch.cluster[axis];
+      }
+    }
+    switch (which) {
+      case Special::ClusterCtarank: return block.cluster_rank;
+      case Special::ClusterNctarank: return u32(volume(launch.cluster));
+      case Special::Laneid: return lane;
+      case Special::Warpid: return step.warp.index;
+      case Special::Smid: return block.linear % sms_;
+      case Special::Nsmid: return sms_;
+      case Special::DynamicSmemSize: return launch.dynamic_shared;
+      case Special::Clock: return u32(budget_.instructions());
+      case Special::Activemask: return step.lanes;
+      case Special::LanemaskEq: return bit(lane);
+      case Special::LanemaskLt: return bit(lane) - 1;
+      case Special::LanemaskLe: return bit(lane) * 2 - 1;
+      case Special::LanemaskGt: return ~(bit(lane) * 2 - 1);
+      default: return ~(bit(lane) - 1);
+    }
+  };
+  Lanes value;
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = value_in(lane);
+  step.warp.write(step.in.d[0], step.lanes, value);
+}
+
+}  // namespace ws
