@@ -6,7 +6,7 @@ SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-
 MINUTES ?= 60
 
 .PHONY: setup demo test test-install fuzz test-targets test-fleet test-model test-sanitized test-upstream test-vllm lint benchmarks
-.PHONY: test-vllm-stock test-vllm-rest
+.PHONY: test-vllm-stock test-vllm-rest test-aarch64
 
 setup: .venv/installed
 
@@ -42,6 +42,9 @@ build/sanitized/installed: .venv/installed
 
 test-sanitized: build/sanitized/installed
 	$(SANITIZED) $(BIN)/pytest -p sanitized_core --capture=sys tests/emulator
+
+test-aarch64: setup
+	tests/emulator/aarch64.sh
 
 fuzz: build/sanitized/installed
 	$(SANITIZED) $(BIN)/python tests/emulator/fuzz.py $(MINUTES) $(FUZZERS)

@@ -7,7 +7,7 @@ from functools import partial
 
 import fuzzers
 import pytest
-from fuzzers import CORPUS
+from corpus import CORPUS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import RANK_SUM, ROW_NORM

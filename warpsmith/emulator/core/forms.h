@@ -34,7 +34,7 @@ struct AluForm {
   u8 f32_results = 0, f32_sources = 0;  // a bit a word, for .ftz and .sat
 };
 
-constexpr int words_of(char letter) { return letter == 'l' || letter == 'F' || letter == 'd' || letter == 'a' ? 2 : 1; }
+constexpr int words_of(char letter) { return letter == 'l' || letter == 'F' || letter == 'd' ? 2 : 1; }
 
 WS_SPELLED_ENUM(AtomicType, u8, "b16 b32 b64 u32 s32 u64 s64 noftz.f16 noftz.f16x2 noftz.bf16 noftz.bf16x2 f32 f64",
                 B16, B32, B64, U32, S32, U64, S64, F16, F16x2, Bf16, Bf16x2, F32, F64);

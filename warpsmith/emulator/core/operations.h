@@ -25,7 +25,7 @@ enum Trait : u8 {
 // A PTX instruction that needs no rule of its own. As in the manual, a modifier in braces is optional.
 struct Syntax {
   const char* opcode = nullptr;
-  // A letter an operand: those of AluForm, a for an address, and s for an address in shared or tensor memory.
+  // A letter an operand: those of AluForm, and s for an address in shared or tensor memory.
   const char *results = "", *sources = "";
 };
 
