@@ -6,7 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-# The core is compiled as three units. That parses the standard library three times and not thirty, and lets the parts
+# The core is compiled as three units. That parses the standard library three times and not for each source, and lets the parts
 # inline each other. Each source also compiles alone, which -DCMAKE_UNITY_BUILD=OFF checks.
 option(CMAKE_UNITY_BUILD "Compile the sources in a few large units" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
@@ -27,7 +27,7 @@ else()
 endif()
 set_target_properties(_core PROPERTIES UNITY_BUILD_MODE GROUP)
 # A contracted multiply-add would round once where the PTX rounds twice.
-target_compile_options(_core PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
+target_compile_options(_core PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(_core PRIVATE -march=x86-64-v3)
 endif()

@@ -35,7 +35,8 @@ fi
 
 cmake -S . -B "$work/objects" --log-level WARNING -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
   -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS="-idirafter \"$root/usr/include\"" \
-  -DPython_EXECUTABLE="$python" -Dnanobind_DIR="$site/nanobind/cmake"
+  -DPython_EXECUTABLE="$python" -DPython_INCLUDE_DIR="$(echo "$root"/usr/include/python3.*)" \
+  -Dnanobind_DIR="$site/nanobind/cmake"
 cmake --build "$work/objects" --parallel 2
 rm -rf "$site/warpsmith"
 cp -r warpsmith "$site"

@@ -228,3 +228,22 @@ def test_warp_instructions(instruction, reference):
 def test_atomics(instruction, word):
     bench = run(instruction)
     assert bench.findings == [] and bench.a[0] == word
+
+
+@pytest.mark.parametrize(
+    ("operands", "bits"),
+    [
+        ("0d7FF0000000000000, 0dFFF0000000000000", 0xFFF8000000000000),
+        ("0d7FF8000000000005, 0d7FF0000000000003", 0x7FF8000000000005),
+        ("0d3FF0000000000000, 0d7FF0000000000003", 0x7FF8000000000003),
+    ],
+    ids=["a new one", "the first of two", "a signalling one"],
+)
+def test_a_nan_in_f64_has_the_same_bits_on_every_host(operands, bits):
+    first, second = operands.split(", ")
+    bench = run(
+        f"add.f64 %d0, {operands}; st.global.b64 [%a], %d0;"
+        f"st.global.b64 [%a+8], {first}; red.global.add.f64 [%a+8], {second};",
+        threads=1,
+    )
+    assert bench.a.view(np.uint64)[:2].tolist() == [bits, bits]

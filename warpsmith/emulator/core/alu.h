@@ -71,7 +71,7 @@ constexpr const char* kLettersOf<Context, T...> = kLetters<T...>;
 template <size_t N>
 constexpr const char* kLettersOf<std::array<u32, N>> = &"wwww"[kMaxResultWords - N];
 
-// Filling it is `cold`, so that the compiler spends no time on that code. The forms themselves are not.
+// The code that fills it runs once, and is marked cold so that the compiler spends little time on it.
 class FormTable {
  public:
   template <class F>

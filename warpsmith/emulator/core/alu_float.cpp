@@ -31,14 +31,19 @@ void add_comparisons(FormTable& t) {
 
 template <class T>
 void add_native(FormTable& t) {
+  // An f32 result needs no such care, since Operand::put gives all its NaNs the same bits.
+  static constexpr auto fixed = [](T result, auto... operands) {
+    return sizeof(T) == 8 ? with_fixed_nan(result, operands...) : result;
+  };
   const std::string type = suffix<T>();
-  t.add("add.rn" + type, [](T a, T b) { return a + b; });
-  t.add("sub.rn" + type, [](T a, T b) { return a - b; });
-  t.add("mul.rn" + type, [](T a, T b) { return a * b; });
-  t.add("div.rn" + type, [](T a, T b) { return a / b; });
-  for (const char* name : {"fma.rn", "mad.rn"}) t.add(name + type, [](T a, T b, T c) { return std::fma(a, b, c); });
+  t.add("add.rn" + type, [](T a, T b) { return fixed(a + b, a, b); });
+  t.add("sub.rn" + type, [](T a, T b) { return fixed(a - b, a, b); });
+  t.add("mul.rn" + type, [](T a, T b) { return fixed(a * b, a, b); });
+  t.add("div.rn" + type, [](T a, T b) { return fixed(a / b, a, b); });
+  for (const char* name : {"fma.rn", "mad.rn"})
+    t.add(name + type, [](T a, T b, T c) { return fixed(std::fma(a, b, c), a, b, c); });
   t.add("rcp.rn" + type, [](T a) { return 1 / a; });
-  t.add("sqrt.rn" + type, [](T a) { return std::sqrt(a); });
+  t.add("sqrt.rn" + type, [](T a) { return fixed(std::sqrt(a), a); });
   t.add("neg" + type, [](T a) { return -a; });
   t.add("abs" + type, [](T a) { return std::fabs(a); });
   t.add("min" + type, [](T a, T b) { return minimum(a, b); });

@@ -9,6 +9,12 @@ AtomicForm atomic_form(AtomicOp op, AtomicType type, F) {
   return {op, type, sizeof(T), [](u64 old, u64 a, u64 b) { return u64(T(F{}(T(old), T(a), T(b)))); }};
 }
 
+template <class T, class Bits>
+Bits sum_of_bits(Bits old, Bits operand) {
+  const T a = std::bit_cast<T>(old), b = std::bit_cast<T>(operand);
+  return std::bit_cast<Bits>(with_fixed_nan(a + b, a, b));
+}
+
 template <class U, class S>
 void add_integer_atomics(std::vector<AtomicForm>& forms, AtomicType bits, AtomicType unsigned_type,
                          AtomicType signed_type) {
@@ -52,12 +58,9 @@ const std::vector<AtomicForm>& atomic_forms() {
     all.push_back(
         atomic_form<u32>(Dec, Type::U32, [](u32 old, u32 a, u32) { return old == 0 || old > a ? a : old - 1; }));
     all.push_back(atomic_form<u32>(Add, Type::F32, [](u32 old, u32 a, u32) {
-      const float sum = std::bit_cast<float>(flush_subnormal(old)) + std::bit_cast<float>(flush_subnormal(a));
-      return flush_subnormal(std::bit_cast<u32>(sum));
+      return flush_subnormal(sum_of_bits<float>(flush_subnormal(old), flush_subnormal(a)));
     }));
-    all.push_back(atomic_form<u64>(Add, Type::F64, [](u64 old, u64 a, u64) {
-      return std::bit_cast<u64>(std::bit_cast<double>(old) + std::bit_cast<double>(a));
-    }));
+    all.push_back(atomic_form<u64>(Add, Type::F64, [](u64 old, u64 a, u64) { return sum_of_bits<double>(old, a); }));
     return all;
   }();
   return forms;

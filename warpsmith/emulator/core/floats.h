@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "forms.h"
 
@@ -91,6 +92,21 @@ inline double round_to_integer(double value, Round mode) {
 }
 
 constexpr u32 flush_subnormal(u32 f32_bits) { return f32_bits & 0x7F800000 ? f32_bits : f32_bits & 0x80000000; }
+
+template <class T, class... Rest>
+T first_nan(T first, Rest... rest) {
+  if constexpr (sizeof...(Rest) == 0) return first != first ? first : -std::numeric_limits<T>::quiet_NaN();
+  else return first != first ? first : first_nan(rest...);
+}
+
+// x86-64 and Arm disagree on the sign of a new NaN, and on which of two goes on. So that no result depends on the
+// host, a NaN is the first NaN among the operands, made quiet, or else the negative quiet one.
+template <class T, class... Operands>
+T with_fixed_nan(T result, Operands... operands) {
+  using Bits = std::conditional_t<sizeof(T) == 8, u64, u32>;
+  constexpr Bits kQuiet = Bits{1} << (std::numeric_limits<T>::digits - 2);
+  return result == result ? result : std::bit_cast<T>(std::bit_cast<Bits>(first_nan(operands...)) | kQuiet);
+}
 
 // PTX's min and max: a NaN loses, and -0 is below +0.
 template <class T>

@@ -32,7 +32,7 @@ class Machine {
   u64 instructions() const { return budget_.instructions(); }
 
  private:
-  // A part knows only of parts above it. So the clocks' memory also outlives every clock.
+  // A part refers only to parts above it, so each outlives its users.
   const Options options_;
   Findings findings_;
   Budget budget_{findings_, options_.budget, options_.memory_budget};

@@ -64,9 +64,9 @@ void LoadStore::reduce_copies(const Step& step, const Region& group, u64 base) {
           u64 value = 0;
           std::memcpy(&value, region.data + access.offsets[lane] + i * in.width, in.width);
           totals[lane][i] = &member == group.members.data() ? value : form.apply(totals[lane][i], value, 0);
-          if (wide)
-            totals[lane][i] = rounded(sums[lane][i][0] += half(value)) | rounded(sums[lane][i][1] += half(value >> 16))
-                                                                             << 16;
+          if (!wide) continue;
+          auto& [low, high] = sums[lane][i];
+          totals[lane][i] = rounded(low += half(value)) | rounded(high += half(value >> 16)) << 16;
         }
       });
     });

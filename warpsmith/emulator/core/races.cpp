@@ -38,12 +38,9 @@ Mask& Races::known_lanes(const Clock& clock, const Record& record) {
   KnownLanes& known = known_lanes_[mix(clock.serial() ^ u64(&record) << 16) % known_lanes_.size()];
   if (known.record == &record && known.clock == clock.serial()) return known.lanes;
   auto covers = [&](u64 who) { return clock.time_of(who) >= record.time; };
-  bool all;
-  if (record.synchronous())
-    all = covers(actor::warp(record.block, record.warp)) || covers(actor::all_threads(record.block));
-  else
-    all =
-        covers(record.channel ? actor::mbarrier(record.channel) : actor::warp(record.block, record.warp, record.agent));
+  const u64 warp = actor::warp(record.block, record.warp, record.synchronous() ? Agent::Thread : record.agent);
+  bool all = record.synchronous() ? covers(warp) || covers(actor::all_threads(record.block))
+                                  : covers(record.channel ? actor::mbarrier(record.channel) : warp);
   all = all || clock.time_of(actor::launch(launch_of(record).id));
   for (int lane = 0; lane < kLanes && !all && record.agent == Agent::Together; ++lane)
     all = covers(actor::thread(record.block, record.warp * kLanes + lane));
