@@ -14,9 +14,11 @@ def test_the_table_of_instructions_is_current():
 
 
 def test_the_pytest_example_passes_and_needs_its_barrier(tmp_path):
-    example = re.search(r"```python\n(.*?)```", (DOCS / "emulator.md").read_text(), re.DOTALL)[1]
+    page = (DOCS / "emulator.md").read_text()
+    example, report = (re.search(rf"```{kind}\n(.*?)\n```", page, re.DOTALL)[1] for kind in ("python", "text"))
     (tmp_path / "safe.py").write_text(example)
-    (tmp_path / "racy.py").write_text(example.replace("    cute.arch.sync_threads()\n", ""))
+    (tmp_path / "test_reverse.py").write_text(example.replace("    cute.arch.sync_threads()\n", ""))
     runpy.run_path(str(tmp_path / "safe.py"))["test_reverse"]("sm_90a")
-    with pytest.raises(AssertionError, match=r"(?s)racy.py:13.*racy.py:14"):
-        runpy.run_path(str(tmp_path / "racy.py"))["test_reverse"]("sm_103a")
+    with pytest.raises(AssertionError) as failure:
+        runpy.run_path(str(tmp_path / "test_reverse.py"))["test_reverse"]("sm_103a")
+    assert str(failure.value) == report
