@@ -4,12 +4,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
-#include "program.h"
+#include "forms.h"
 
 namespace ws {
-
-enum class Round : u8 { Nearest, Zero, Down, Up };
 
 // The bits of `value` in a format with E exponent and M mantissa bits. NaN is all ones but the sign.
 template <int E, int M>
@@ -58,6 +57,19 @@ struct Bf16 {
   float value() const { return std::bit_cast<float>(u32(bits) << 16); }
 };
 
+template <class H>
+H low_half(u32 pair) {
+  return {u16(pair)};
+}
+template <class H>
+H high_half(u32 pair) {
+  return {u16(pair >> 16)};
+}
+template <class H>
+u32 pair_of(H low, H high) {
+  return low.bits | u32(high.bits) << 16;
+}
+
 inline float to_f32(double value, Round mode) { return std::bit_cast<float>(encode<8, 23>(value, mode)); }
 
 // a + b, with the last bit set if the sum is inexact, so that one more rounding is a correct one.
@@ -81,10 +93,29 @@ inline double round_to_integer(double value, Round mode) {
 
 constexpr u32 flush_subnormal(u32 f32_bits) { return f32_bits & 0x7F800000 ? f32_bits : f32_bits & 0x80000000; }
 
+template <class T, class... Rest>
+T first_nan(T first, Rest... rest) {
+  if constexpr (sizeof...(Rest) == 0) return first != first ? first : -std::numeric_limits<T>::quiet_NaN();
+  else return first != first ? first : first_nan(rest...);
+}
+
+// x86-64 and Arm disagree on the sign of a new NaN, and on which of two goes on. So that no result depends on the
+// host, a NaN is the first NaN among the operands, made quiet, or else the negative quiet one.
+template <class T, class... Operands>
+T with_fixed_nan(T result, Operands... operands) {
+  using Bits = std::conditional_t<sizeof(T) == 8, u64, u32>;
+  constexpr Bits kQuiet = Bits{1} << (std::numeric_limits<T>::digits - 2);
+  return result == result ? result : std::bit_cast<T>(std::bit_cast<Bits>(first_nan(operands...)) | kQuiet);
+}
+
 // PTX's min and max: a NaN loses, and -0 is below +0.
 template <class T>
-T minimum(T a, T b) { return a != a ? b : b != b ? a : a < b || (a == b && std::signbit(a)) ? a : b; }
+T minimum(T a, T b) {
+  return a != a ? b : b != b ? a : a < b || (a == b && std::signbit(a)) ? a : b;
+}
 template <class T>
-T maximum(T a, T b) { return a != a ? b : b != b ? a : a > b || (a == b && !std::signbit(a)) ? a : b; }
+T maximum(T a, T b) {
+  return a != a ? b : b != b ? a : a > b || (a == b && !std::signbit(a)) ? a : b;
+}
 
 }  // namespace ws
