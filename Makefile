@@ -5,28 +5,38 @@ SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests
 MINUTES ?= 60
 
-.PHONY: setup demo test test-install fuzz test-targets test-fleet test-model test-sanitized test-upstream test-vllm lint benchmarks
-.PHONY: test-vllm-stock test-vllm-rest test-aarch64
+.PHONY: setup demo screenshot lint fuzz benchmarks test test-slow test-full test-install test-fleet test-model
+.PHONY: test-sanitized test-aarch64 test-upstream test-vllm
 
 setup: .venv/installed
 
+# With the build tools in .venv, a later build of the core or of the wheel compiles only what has changed.
 .venv/installed: $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' \
+		> .venv/build-requirements.txt
+	$(BIN)/pip install --quiet --requirement .venv/build-requirements.txt cmake ninja
+	$(BIN)/pip install --quiet --no-build-isolation --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -q warpsmith
 	touch $@
 
 demo: setup
 	$(BIN)/warpsmith optimize kda_decode
 
+screenshot: setup
+	$(BIN)/python docs/screenshot.py
+
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+
+test-full: setup
+	$(BIN)/pytest --verbose --durations 0 tests/full
 
 test-install: setup
 	$(BIN)/pytest tests/install
-
-test-targets: setup
-	$(BIN)/pytest --numprocesses 2 tests/targets
 
 test-fleet: setup
 	$(BIN)/pytest tests/fleet
@@ -36,7 +46,7 @@ test-model: setup
 	$(BIN)/pytest tests/model
 
 build/sanitized/installed: .venv/installed
-	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --upgrade --target build/sanitized . \
 		--config-settings build-dir=build/sanitized-objects --config-settings cmake.define.WARPSMITH_SANITIZE=ON
 	touch $@
 
@@ -57,13 +67,8 @@ fuzz: build/sanitized/installed
 test-upstream: setup .venv-vllm/installed
 	$(BIN)/pytest --numprocesses 2 tests/upstream
 
-test-vllm: test-vllm-rest test-vllm-stock  # in two parts, which --jobs 2 runs side by side
-
-test-vllm-stock: setup .venv-vllm/installed
-	.venv-vllm/bin/pytest -c tests/vllm/pytest.ini tests/vllm/test_stock_path.py
-
-test-vllm-rest: setup .venv-vllm/installed
-	.venv-vllm/bin/pytest -c tests/vllm/pytest.ini tests/vllm --ignore tests/vllm/test_stock_path.py
+test-vllm: setup .venv-vllm/installed
+	.venv-vllm/bin/pytest -c tests/vllm/pytest.ini tests/vllm
 
 lint: setup
 	$(BIN)/ruff check .

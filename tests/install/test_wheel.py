@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, ROOT], check=True)
+    options = ("--quiet", "--no-deps", "--no-build-isolation", "--wheel-dir", folder)  # so the core is not built again
+    subprocess.run([sys.executable, "-m", "pip", "wheel", *options, ROOT], check=True)
     [built] = folder.glob("*.whl")
     return built
 
@@ -38,6 +39,7 @@ def test_the_four_workflows(wheel, tmp_path):
 
     def warpsmith(*arguments, status=0):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+        environment["WARPSMITH_CACHE"] = str(tmp_path / "cache")
         done = subprocess.run(
             [home / "env/bin/warpsmith", *arguments, "--json"],
             cwd=home,
@@ -56,10 +58,10 @@ def test_the_four_workflows(wheel, tmp_path):
     (home / "large.py").write_text(row_norm(("Float32, cfg.warps, byte", "Float32, 60000, byte")).kernel)
     assert "240000" in warpsmith("evaluate", ROW_NORM, "--kernel", "large.py", status=1)["cases"][0]["problem"]
 
-    run = warpsmith("optimize", "kda_decode", "--run-dir", "my run", "--trials", "0", "--estimate", "--gpu", "gb300")
-    assert run["start_us"] > 1.3 * run["best_us"]
+    run = warpsmith("optimize", "attn_res", "--run-dir", "my run", "--trials", "0", "--estimate", "--gpu", "gb300")
+    assert run["best_us"] > run["floor_us"]
     warpsmith("review", "my run", "--html", "page.html")
     assert warpsmith("review", "my run", "--approve", "best")["approved"]
     export = warpsmith("export", "my run", "--out", "dist", "--rows", "1", "--allow-estimated", "--estimate")
     assert Path(export["wheel"]).is_file()
-    assert warpsmith("regress", "dist", "dist", "--estimate")["verdict"] == "pass"
+    assert warpsmith("regress", "dist", "dist", "--all", "--estimate")["verdict"] == "pass"

@@ -1,4 +1,4 @@
-"""The targets of the decode layer at K3's real shapes. They take too long for `make test`."""
+"""The targets of the decode layer at K3's real shapes."""
 
 from dataclasses import replace
 

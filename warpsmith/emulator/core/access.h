@@ -12,8 +12,8 @@ struct Stamp {
   u32 channel = 0, time = 0;  // of a Signalled one: its mbarrier, and the time of that phase
 };
 
-// Those lanes of a step that fall in one region.
-struct Access : Step {
+// Those lanes of an execution that fall in one region.
+struct Access : Execution {
   Region& region;
   Block* owner;  // of shared memory
   const u64* offsets;

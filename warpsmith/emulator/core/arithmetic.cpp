@@ -29,15 +29,15 @@ void Arithmetic::run_modified(const Instr& in, const Lanes* const* sources, Lane
 }
 
 // For a routed form, the spoiled bytes are those that change when the unwritten ones do.
-void Arithmetic::spread_taint(const Step& step, const Lanes* const* sources) const {
-  const Instr& in = step.in;
+void Arithmetic::spread_taint(const Execution& exec, const Lanes* const* sources) const {
+  const Instr& in = exec.in;
   const AluForm& form = forms_[in.form];
   Lanes filled[2][kMaxSourceWords], results[2][kMaxResultWords];
   const Lanes* probes[2][kMaxSourceWords];
   Taint whole;
   for (int i = 0; i < in.ns; ++i) {
-    const Taint taint = step.warp.taint(in.s[i]);
-    if (taint.lanes() & step.lanes) whole.origin = taint.origin;
+    const Taint taint = exec.warp.taint(in.s[i]);
+    if (taint.lanes() & exec.lanes) whole.origin = taint.origin;
     for (Mask& byte : whole.bytes) byte |= taint.lanes();
     for (int lane = 0; lane < kLanes; ++lane) {
       u32 bits = 0;
@@ -54,7 +54,7 @@ void Arithmetic::spread_taint(const Step& step, const Lanes* const* sources) con
     for (int byte = 0; byte < 4 && form.spread == Spread::Routed; ++byte)
       taint.bytes[byte] =
           lanes_where([&](int lane) { return (results[0][i][lane] ^ results[1][i][lane]) >> 8 * byte & 0xFF; });
-    step.warp.set_taint(in.d[i], step.lanes, taint);
+    exec.warp.set_taint(in.d[i], exec.lanes, taint);
   }
 }
 

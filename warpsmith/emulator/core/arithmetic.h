@@ -12,21 +12,21 @@ class Arithmetic {
   explicit Arithmetic(u32 seed) : forms_(alu_forms().data()), seed_(seed) {}
 
   // Most of a kernel's instructions come here, so the interpreter inlines it.
-  [[gnu::always_inline]] void compute(const Step& step) const {
-    const Instr& in = step.in;
-    Warp& warp = step.warp;
+  [[gnu::always_inline]] void compute(const Execution& exec) const {
+    const Instr& in = exec.in;
+    Warp& warp = exec.warp;
     const Lanes* sources[kMaxSourceWords];
     Mask tainted = 0;
     for (int i = 0; i < in.ns; ++i) {
-      sources[i] = &step.source(i);
+      sources[i] = &exec.source(i);
       if (in.s[i] >= 0) tainted |= warp.taints[in.s[i]].lanes();
     }
     Lanes results[kMaxResultWords];
     run(in, sources, results);
-    if (tainted & step.lanes) spread_taint(step, sources);
+    if (tainted & exec.lanes) spread_taint(exec, sources);
     else
-      for (int i = 0; i < in.nd; ++i) warp.set_taint(in.d[i], step.lanes, {});
-    for (int i = 0; i < in.nd; ++i) warp.set_value(in.d[i], step.lanes, results[i]);
+      for (int i = 0; i < in.nd; ++i) warp.set_taint(in.d[i], exec.lanes, {});
+    for (int i = 0; i < in.nd; ++i) warp.set_value(in.d[i], exec.lanes, results[i]);
   }
 
  private:
@@ -36,7 +36,7 @@ class Arithmetic {
     else form.run(sources, results, {seed_, form.mode});
   }
   void run_modified(const Instr& in, const Lanes* const* sources, Lanes* results) const;
-  void spread_taint(const Step& step, const Lanes* const* sources) const;
+  void spread_taint(const Execution& exec, const Lanes* const* sources) const;
 
   const AluForm* const forms_;
   const u32 seed_;

@@ -4,14 +4,14 @@
 
 namespace ws {
 
-void AsyncCopies::copy(const Step& step) {
-  const Instr& in = step.in;
-  require_written(findings_, step, in.s[4], Action::CopySize);
-  const Lanes& sizes = step.source(4);
+void AsyncCopies::copy(const Execution& exec) {
+  const Instr& in = exec.in;
+  require_written(findings_, exec, in.s[4], Action::CopySize);
+  const Lanes& sizes = exec.source(4);
   u8 staged[kLanes][32] = {}, unwritten[kLanes][32] = {};
-  for (Mask rest = step.lanes; rest;) {
+  for (Mask rest = exec.lanes; rest;) {
     const u32 size = sizes[first_lane(rest)];
-    const Step some = step.only(rest & lanes_where([&](int lane) { return sizes[lane] == size; }));
+    const Execution some = exec.only(rest & lanes_where([&](int lane) { return sizes[lane] == size; }));
     rest &= ~some.lanes;
     if (size > in.bytes()) findings_.halt(Problem::CopySize, {some.site(Action::Copy)});
     if (size == 0) continue;
@@ -26,7 +26,7 @@ void AsyncCopies::copy(const Step& step) {
     });
   }
   const Request request{Action::Write, Space::Shared, in.bytes(), in.offset, 0, Agent::Copy};
-  memory_.resolve(step, request, [&](const Access& access) {
+  memory_.resolve(exec, request, [&](const Access& access) {
     each_lane(access.lanes, [&](int lane) {
       memory_.check_write(access, lane);
       std::memcpy(access.region.data + access.offsets[lane], staged[lane], in.bytes());
@@ -36,18 +36,18 @@ void AsyncCopies::copy(const Step& step) {
   memory_.note_change();
 }
 
-void AsyncCopies::store(const Step& step) {
-  const Instr& in = step.in;
-  Warp& warp = step.warp;
-  for (int i = 0; i < 2; ++i) require_written(findings_, step, in.s[i], Action::Address);
-  const Lanes &addresses = step.source(0), &barriers = step.source(1);
-  for (Mask rest = step.lanes; rest;) {
+void AsyncCopies::store(const Execution& exec) {
+  const Instr& in = exec.in;
+  Warp& warp = exec.warp;
+  for (int i = 0; i < 2; ++i) require_written(findings_, exec, in.s[i], Action::Address);
+  const Lanes &addresses = exec.source(0), &barriers = exec.source(1);
+  for (Mask rest = exec.lanes; rest;) {
     const u32 barrier = barriers[first_lane(rest)];
-    const Step some = step.only(rest & lanes_where([&](int lane) { return barriers[lane] == barrier; }));
+    const Execution some = exec.only(rest & lanes_where([&](int lane) { return barriers[lane] == barrier; }));
     rest &= ~some.lanes;
     const Signal signal = mbarriers_.find_to_signal(some, barrier);
     each_lane(some.lanes, [&](int lane) {
-      const Step one = step.only(bit(lane));
+      const Execution one = exec.only(bit(lane));
       const Place place =
           memory_.locate(one, Space::SharedCluster, addresses[lane], in.bytes(), in.bytes(), Action::Write);
       if (place.owner != &signal.owner) findings_.halt(Problem::MbarrierElsewhere, {one.site(Action::Write)});

@@ -17,18 +17,18 @@ class AsyncCopies {
   AsyncCopies(Findings& findings, Budget& budget, Memory& memory, Mbarriers& mbarriers, Tracer& tracer)
       : findings_(findings), budget_(budget), memory_(memory), mbarriers_(mbarriers), tracer_(tracer) {}
 
-  void copy(const Step& step);
-  void store(const Step& step);
+  void copy(const Execution& exec);
+  void store(const Execution& exec);
   // bulk_copies.cpp
-  void bulk_copy(const Step& step);
-  void tensor_copy(const Step& step);
+  void bulk_copy(const Execution& exec);
+  void tensor_copy(const Execution& exec);
 
  private:
   template <class F>
-  void each_destination(const Step& step, int barrier_operand, F&& visit);
-  void move_bytes(const Step& step, Sweep& from, u64 source, Sweep& to, u64 target, u64 bytes,
+  void each_destination(const Execution& exec, int barrier_operand, F&& visit);
+  void move_bytes(const Execution& exec, Sweep& from, u64 source, Sweep& to, u64 target, u64 bytes,
                   const AtomicForm* reduction);
-  u64 move_box(const Step& step, const TensorMap& map, u32 shared, Stamp reader, Stamp writer);
+  u64 move_box(const Execution& exec, const TensorMap& map, u32 shared, Stamp reader, Stamp writer);
 
   Findings& findings_;
   Budget& budget_;

@@ -32,27 +32,27 @@ struct ClusterBarrier {
   }
 };
 
-void Barriers::arrive(const Step& step) {
-  for (int i = 0; i < 3; ++i) require_written(findings_, step, step.in.s[i], Action::BarrierOperand);
-  step.warp.park({step.pc, step.lanes, Group::AtBarrier});
-  settle(step.warp);
+void Barriers::arrive(const Execution& exec) {
+  for (int i = 0; i < 3; ++i) require_written(findings_, exec, exec.in.s[i], Action::BarrierOperand);
+  exec.warp.park({exec.pc, exec.lanes, Group::AtBarrier});
+  settle(exec.warp);
 }
 
 // A warp arrives once all its live lanes are at the barrier.
 void Barriers::settle(Warp& warp) {
   if (!std::ranges::all_of(warp.groups, [](const Group& group) { return group.state == Group::AtBarrier; })) return;
   Block& block = *warp.block;
-  auto operand = [](const Step& step, int i) { return step.source(i)[first_lane(step.lanes)]; };
-  const Step step = Step::of(warp, warp.groups[0]);
-  const Site here = step.site(Action::Arrives);
-  const u32 id = operand(step, 0), expected = operand(step, 1);
+  auto operand = [](const Execution& exec, int i) { return exec.source(i)[first_lane(exec.lanes)]; };
+  const Execution exec = Execution::of(warp, warp.groups[0]);
+  const Site here = exec.site(Action::Arrives);
+  const u32 id = operand(exec, 0), expected = operand(exec, 1);
   if (id >= BlockBarriers::kCount || expected % kLanes) findings_.halt(Problem::BarrierOperands, {here});
   BlockBarriers& barriers = block.barriers.get();
   Barrier& barrier = barriers.all[id];
 
   for (const Group& group : warp.groups) {
-    const Step other = Step::of(warp, group);
-    if (group.pc != step.pc && (step.in.has(Flag::Aligned) || other.in.has(Flag::Aligned) || operand(other, 0) != id))
+    const Execution other = Execution::of(warp, group);
+    if (group.pc != exec.pc && (exec.in.has(Flag::Aligned) || other.in.has(Flag::Aligned) || operand(other, 0) != id))
       findings_.halt(Problem::WarpDivergence, {here, other.site(Action::Arrives)});
     barrier.votes += std::popcount(group.lanes & lanes_where([&](int lane) { return other.source(2)[lane] & 1; }));
   }
@@ -63,7 +63,7 @@ void Barriers::settle(Warp& warp) {
     findings_.halt(Problem::BarrierCounts, {barrier.first, here});
   } else if (barrier.arrived & bit(warp.index)) {
     findings_.halt(Problem::BarrierTwice, {barrier.first, here});
-  } else if (!expected && step.in.has(Flag::Aligned) && barrier.first.pc != step.pc) {
+  } else if (!expected && exec.in.has(Flag::Aligned) && barrier.first.pc != exec.pc) {
     barriers.mismatched = true;
     findings_.report(Problem::BarrierMismatch, {barrier.first, here});
   }
@@ -73,8 +73,8 @@ void Barriers::settle(Warp& warp) {
   barrier.partial |= warp.alive != warp.launched;
   ++warp.arrivals;
   order_.gather(barrier.knowledge, warp, warp.alive);
-  tracer_.record(warp, {step.pc, TraceEntry::Sync, u8(id), u8(expected / kLanes)});
-  const bool waits = BarrierMode(step.in.form) != BarrierMode::Arrive;
+  tracer_.record(warp, {exec.pc, TraceEntry::Sync, u8(id), u8(expected / kLanes)});
+  const bool waits = BarrierMode(exec.in.form) != BarrierMode::Arrive;
   if (waits) barrier.waiting |= bit(warp.index);
   for (Group& group : warp.groups)
     group = waits ? Group{group.pc, group.lanes, Group::InBarrier} : Group{group.pc + 1, group.lanes};
@@ -120,28 +120,28 @@ void Barriers::warp_exited(Block& block) {
     if (barriers->all[id].arrived) try_release(block, id);
 }
 
-void Barriers::cluster_arrive(const Step& step) {
-  Warp& warp = step.warp;
-  Cluster& cluster = *step.block().cluster;
+void Barriers::cluster_arrive(const Execution& exec) {
+  Warp& warp = exec.warp;
+  Cluster& cluster = *exec.block().cluster;
   ClusterBarrier& barrier = cluster.barrier.get();
   ClusterBarrier::Arrived& mine = barrier.of(warp);
-  if (const Mask again = step.lanes & (mine[0] | mine[1]))
-    findings_.halt(Problem::BarrierTwice, {step.site(again, Action::Arrives)});
-  if (step.in.has(Flag::Release)) {
-    order_.gather(barrier.gathering, warp, step.lanes);
+  if (const Mask again = exec.lanes & (mine[0] | mine[1]))
+    findings_.halt(Problem::BarrierTwice, {exec.site(again, Action::Arrives)});
+  if (exec.in.has(Flag::Release)) {
+    order_.gather(barrier.gathering, warp, exec.lanes);
   } else {
-    warp.knowledge.each(step.lanes, [&](const Knowledge& knowledge) {
+    warp.knowledge.each(exec.lanes, [&](const Knowledge& knowledge) {
       clocks_.add(barrier.gathering.known, knowledge.released[level(Scope::Cluster)]);
       clocks_.add(barrier.gathering.loose, clocks_.join(knowledge.loose, knowledge.known));
     });
-    barrier.gathering.loose = order_.with_lanes(barrier.gathering.loose, warp, step.lanes);
+    barrier.gathering.loose = order_.with_lanes(barrier.gathering.loose, warp, exec.lanes);
   }
-  mine[barrier.phase % 2] |= step.lanes;
-  barrier.arrived += std::popcount(step.lanes);
+  mine[barrier.phase % 2] |= exec.lanes;
+  barrier.arrived += std::popcount(exec.lanes);
   ++warp.arrivals;
-  if (mine[barrier.phase % 2] == warp.alive) tracer_.record_sync(step);
+  if (mine[barrier.phase % 2] == warp.alive) tracer_.record_sync(exec);
   try_release(cluster);
-  warp.park({step.pc + 1, step.lanes});
+  warp.park({exec.pc + 1, exec.lanes});
 }
 
 void Barriers::try_release(Cluster& cluster) {
@@ -153,26 +153,26 @@ void Barriers::try_release(Cluster& cluster) {
   ++barrier.phase;
 }
 
-void Barriers::cluster_wait(const Step& step) {
-  step.warp.park(pass_cluster_wait(step) ? Group{step.pc + 1, step.lanes}
-                                         : Group{step.pc, step.lanes, Group::AtCluster});
+void Barriers::cluster_wait(const Execution& exec) {
+  exec.warp.park(pass_cluster_wait(exec) ? Group{exec.pc + 1, exec.lanes}
+                                         : Group{exec.pc, exec.lanes, Group::AtCluster});
 }
 
-bool Barriers::pass_cluster_wait(const Step& step) {
-  ClusterBarrier& barrier = step.block().cluster->barrier.get();
-  Mask& complete = barrier.of(step.warp)[(barrier.phase + 1) % 2];
-  if (step.lanes & ~complete) return false;
-  complete &= ~step.lanes;
-  order_.learn(step, barrier.gathered);
-  if (!(complete & step.warp.alive)) tracer_.record_sync(step);
+bool Barriers::pass_cluster_wait(const Execution& exec) {
+  ClusterBarrier& barrier = exec.block().cluster->barrier.get();
+  Mask& complete = barrier.of(exec.warp)[(barrier.phase + 1) % 2];
+  if (exec.lanes & ~complete) return false;
+  complete &= ~exec.lanes;
+  order_.learn(exec, barrier.gathered);
+  if (!(complete & exec.warp.alive)) tracer_.record_sync(exec);
   return true;
 }
 
-void Barriers::lanes_exited(const Step& step) {
-  Cluster& cluster = *step.block().cluster;
+void Barriers::lanes_exited(const Execution& exec) {
+  Cluster& cluster = *exec.block().cluster;
   ClusterBarrier* barrier = cluster.barrier.find();
   if (!barrier) return;
-  barrier->arrived -= std::popcount(step.lanes & barrier->of(step.warp)[barrier->phase % 2]);
+  barrier->arrived -= std::popcount(exec.lanes & barrier->of(exec.warp)[barrier->phase % 2]);
   try_release(cluster);
 }
 

@@ -10,14 +10,14 @@ class Barriers {
   Barriers(Findings& findings, Clocks& clocks, HappensBefore& order, Tracer& tracer)
       : findings_(findings), clocks_(clocks), order_(order), tracer_(tracer) {}
 
-  void arrive(const Step& step);
-  void cluster_arrive(const Step& step);
-  void cluster_wait(const Step& step);
+  void arrive(const Execution& exec);
+  void cluster_arrive(const Execution& exec);
+  void cluster_wait(const Execution& exec);
   // Returns false, having changed nothing, if the lanes must go on waiting.
-  bool pass_cluster_wait(const Step& step);
+  bool pass_cluster_wait(const Execution& exec);
 
   // Threads that exit are no longer waited for, so each of these may let others go on.
-  void lanes_exited(const Step& step);
+  void lanes_exited(const Execution& exec);
   void settle(Warp& warp);
   void warp_exited(Block& block);
 

@@ -78,18 +78,18 @@ void Blocks::start(Block& block) {
   }
 }
 
-void Blocks::exit(const Step& step) {
-  Warp& warp = step.warp;
-  Block& block = step.block();
+void Blocks::exit(const Execution& exec) {
+  Warp& warp = exec.warp;
+  Block& block = exec.block();
   BlockExits& exits = block.exits.get();
-  warp.knowledge.each(step.lanes, [&](const Knowledge& knowledge) {
+  warp.knowledge.each(exec.lanes, [&](const Knowledge& knowledge) {
     parts_.clocks.add(exits.known, knowledge.known);
     parts_.clocks.add(exits.loose, knowledge.loose);
-    for (const Clock& seen : knowledge.observed) parts_.streams.add_to_end(step.launch(), seen);
+    for (const Clock& seen : knowledge.observed) parts_.streams.add_to_end(exec.launch(), seen);
   });
-  warp.alive &= ~step.lanes;
-  block.cluster->live_threads -= std::popcount(step.lanes);
-  parts_.barriers.lanes_exited(step);
+  warp.alive &= ~exec.lanes;
+  block.cluster->live_threads -= std::popcount(exec.lanes);
+  parts_.barriers.lanes_exited(exec);
   if (warp.alive) {
     parts_.collectives.settle(warp);
     parts_.barriers.settle(warp);
@@ -98,15 +98,15 @@ void Blocks::exit(const Step& step) {
   block.live_warps &= ~bit(warp.index);
   warp.knowledge = {};
   parts_.barriers.warp_exited(block);
-  if (!block.live_warps) finish(step);
+  if (!block.live_warps) finish(exec);
 }
 
-// The block's last lanes have exited in this step.
-void Blocks::finish(const Step& step) {
-  Block& block = step.block();
+// The block's last lanes have exited in this execution.
+void Blocks::finish(const Execution& exec) {
+  Block& block = exec.block();
   const BlockExits& exits = block.exits.get();
-  parts_.races.check_exit(step, parts_.clocks.join(exits.known, exits.loose));
-  parts_.tensor_memory.check_all_freed(step);
+  parts_.races.check_exit(exec, parts_.clocks.join(exits.known, exits.loose));
+  parts_.tensor_memory.check_all_freed(exec);
   parts_.streams.block_exited(block, exits.known);
   parts_.tracer.keep(block);
 }

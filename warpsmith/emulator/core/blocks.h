@@ -30,11 +30,11 @@ class Blocks {
   static u64 bytes_of(const LaunchConfig& launch);
   // Makes the cluster's blocks, with every warp at its first instruction.
   void start(Launch& launch, Cluster& cluster);
-  void exit(const Step& step);
+  void exit(const Execution& exec);
 
  private:
   void start(Block& block);
-  void finish(const Step& step);
+  void finish(const Execution& exec);
 
   const Parts parts_;
 };

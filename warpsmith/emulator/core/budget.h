@@ -14,8 +14,8 @@ class Budget {
 
   u64 instructions() const { return spent_; }
   void spend(u64 instructions) { spent_ += instructions; }
-  void check_instructions(const Step& step, Action action) {
-    if (spent_ > instruction_limit_) findings_.halt(Problem::InstructionBudget, {step.site(action)});
+  void check_instructions(const Execution& exec, Action action) {
+    if (spent_ > instruction_limit_) findings_.halt(Problem::InstructionBudget, {exec.site(action)});
   }
 
   // Throws std::invalid_argument if a launch's resident threads take too large a share of the memory.

@@ -35,99 +35,99 @@ const AtomicForm* reduction_for(u32 op, u32 map_type) {
 // Calls `visit` with the shared address and the mbarrier of each block that a copy goes to.
 // The block mask is the operand after the mbarrier.
 template <class F>
-void AsyncCopies::each_destination(const Step& step, int barrier_operand, F&& visit) {
-  const u32 blocks = scalar(findings_, step, barrier_operand + 1), barrier = scalar(findings_, step, barrier_operand),
-            address = scalar(findings_, step, 0);
-  if (step.in.has(Flag::ManyBlocks))
+void AsyncCopies::each_destination(const Execution& exec, int barrier_operand, F&& visit) {
+  const u32 blocks = scalar(findings_, exec, barrier_operand + 1), barrier = scalar(findings_, exec, barrier_operand),
+            address = scalar(findings_, exec, 0);
+  if (exec.in.has(Flag::ManyBlocks))
     return each_lane(blocks & 0xFFFF, [&](int rank) {
-      visit(in_peer(address, rank), mbarriers_.find_to_signal(step, in_peer(barrier, rank)));
+      visit(in_peer(address, rank), mbarriers_.find_to_signal(exec, in_peer(barrier, rank)));
     });
-  const Signal signal = mbarriers_.find_to_signal(step, barrier);
-  if (memory_.locate(step, Space::SharedCluster, address, 0, 1, Action::Write).owner != &signal.owner)
-    findings_.halt(Problem::MbarrierElsewhere, {step.site(Action::Write)});
+  const Signal signal = mbarriers_.find_to_signal(exec, barrier);
+  if (memory_.locate(exec, Space::SharedCluster, address, 0, 1, Action::Write).owner != &signal.owner)
+    findings_.halt(Problem::MbarrierElsewhere, {exec.site(Action::Write)});
   visit(address, signal);
 }
 
 // Moves the bytes and their unwritten flags. The caller touches them.
-void AsyncCopies::move_bytes(const Step& step, Sweep& from, u64 source, Sweep& to, u64 target, u64 bytes,
+void AsyncCopies::move_bytes(const Execution& exec, Sweep& from, u64 source, Sweep& to, u64 target, u64 bytes,
                              const AtomicForm* reduction) {
   Region &in = from.region(), &out = to.region();
   const bool spoiled = !in.unwritten.empty() && any_set(&in.unwritten[source], u32(bytes));
   const bool carries = out.has(kScratch) && !out.unwritten.empty();
   if ((spoiled && (reduction || !carries)) ||
       (reduction && !out.unwritten.empty() && any_set(&out.unwritten[target], u32(bytes))))
-    findings_.report(Problem::Unwritten, {step.site(Action::CopyOf)}, in.at(source));
+    findings_.report(Problem::Unwritten, {exec.site(Action::CopyOf)}, in.at(source));
   if (reduction) reduction->reduce(out.data + target, in.data + source, bytes);
   else std::memmove(out.data + target, in.data + source, bytes);
   if (spoiled && carries) std::memmove(&out.unwritten[target], &in.unwritten[source], bytes);
   else if (!out.unwritten.empty()) std::memset(&out.unwritten[target], 0, bytes);
 }
 
-void AsyncCopies::bulk_copy(const Step& step) {
-  const Instr& in = step.in;
-  const u32 bytes = scalar(findings_, step, 4);
-  if (bytes % 16) findings_.halt(Problem::Misaligned, {step.site(Action::Copy)}, {RegionKind::Shared, bytes});
+void AsyncCopies::bulk_copy(const Execution& exec) {
+  const Instr& in = exec.in;
+  const u32 bytes = scalar(findings_, exec, 4);
+  if (bytes % 16) findings_.halt(Problem::Misaligned, {exec.site(Action::Copy)}, {RegionKind::Shared, bytes});
   if (!bytes) return;
-  const Place source = memory_.locate(step, Space(in.form), wide_scalar(findings_, step, 2), bytes, 16, Action::Read);
+  const Place source = memory_.locate(exec, Space(in.form), wide_scalar(findings_, exec, 2), bytes, 16, Action::Read);
   auto copy = [&](u64 address, Stamp reader, Stamp writer) {
-    const Place target = memory_.locate(step, in.space, address, bytes, 16, Action::Write);
-    Sweep from(memory_, step, source, Action::Read, reader), to(memory_, step, target, Action::Write, writer);
+    const Place target = memory_.locate(exec, in.space, address, bytes, 16, Action::Write);
+    Sweep from(memory_, exec, source, Action::Read, reader), to(memory_, exec, target, Action::Write, writer);
     from.touch(source.offset, bytes);
     to.touch(target.offset, bytes);
-    move_bytes(step, from, source.offset, to, target.offset, bytes,
+    move_bytes(exec, from, source.offset, to, target.offset, bytes,
                in.has(Flag::Reduces) ? &atomic_forms()[in.target] : nullptr);
   };
   budget_.spend(bytes / 512);
   memory_.note_change();
   if (in.space == Space::Global) {
-    tracer_.record(step.warp, {step.pc, TraceEntry::Signal, 0, 0, TraceEntry::GlobalStore, 0, bytes});
-    return copy(wide_scalar(findings_, step, 0), {Agent::BulkRead, true}, {Agent::BulkWrite, true});
+    tracer_.record(exec.warp, {exec.pc, TraceEntry::Signal, 0, 0, TraceEntry::GlobalStore, 0, bytes});
+    return copy(wide_scalar(findings_, exec, 0), {Agent::BulkRead, true}, {Agent::BulkWrite, true});
   }
-  each_destination(step, 5, [&](u32 address, const Signal& signal) {
+  each_destination(exec, 5, [&](u32 address, const Signal& signal) {
     copy(address, signal.stamp(true), signal.stamp(true));
-    mbarriers_.complete_bytes(step, signal, bytes, source.owner ? TraceEntry::PeerTrip : TraceEntry::GlobalLoad);
+    mbarriers_.complete_bytes(exec, signal, bytes, source.owner ? TraceEntry::PeerTrip : TraceEntry::GlobalLoad);
   });
 }
 
-void AsyncCopies::tensor_copy(const Step& step) {
+void AsyncCopies::tensor_copy(const Execution& exec) {
   const Place where =
-      memory_.locate(step, Space::Generic, wide_scalar(findings_, step, 1), TensorMap::kBytes, 64, Action::Read);
-  Sweep(memory_, step, where, Action::Read).touch(where.offset, TensorMap::kBytes);
+      memory_.locate(exec, Space::Generic, wide_scalar(findings_, exec, 1), TensorMap::kBytes, 64, Action::Read);
+  Sweep(memory_, exec, where, Action::Read).touch(where.offset, TensorMap::kBytes);
   const TensorMap map(where.data());
-  if (!map.understood || (step.in.has(Flag::Reduces) && !reduction_for(step.in.form, map.type)))
-    findings_.halt(Problem::UnknownOperand, {step.site(Action::TensorMap)});
-  if (map.rank != step.in.ns - 5u) findings_.halt(Problem::BadDescriptor, {step.site(Action::TensorMapRank)});
+  if (!map.understood || (exec.in.has(Flag::Reduces) && !reduction_for(exec.in.form, map.type)))
+    findings_.halt(Problem::UnknownOperand, {exec.site(Action::TensorMap)});
+  if (map.rank != exec.in.ns - 5u) findings_.halt(Problem::BadDescriptor, {exec.site(Action::TensorMapRank)});
   memory_.note_change();
-  if (step.in.space == Space::Global) {
+  if (exec.in.space == Space::Global) {
     const u64 bytes =
-        move_box(step, map, scalar(findings_, step, 0), {Agent::BulkRead, true}, {Agent::BulkWrite, true});
-    tracer_.record(step.warp, {step.pc, TraceEntry::Signal, 0, 0, TraceEntry::GlobalStore, 0, u32(bytes)});
+        move_box(exec, map, scalar(findings_, exec, 0), {Agent::BulkRead, true}, {Agent::BulkWrite, true});
+    tracer_.record(exec.warp, {exec.pc, TraceEntry::Signal, 0, 0, TraceEntry::GlobalStore, 0, u32(bytes)});
     return;
   }
-  each_destination(step, 3, [&](u32 address, const Signal& signal) {
-    mbarriers_.complete_bytes(step, signal, move_box(step, map, address, signal.stamp(true), signal.stamp(true)),
+  each_destination(exec, 3, [&](u32 address, const Signal& signal) {
+    mbarriers_.complete_bytes(exec, signal, move_box(exec, map, address, signal.stamp(true), signal.stamp(true)),
                               TraceEntry::GlobalLoad);
   });
 }
 
 // Copies a box, 16 bytes of shared memory at a time. Returns the bytes that it counts for: padding does not.
-u64 AsyncCopies::move_box(const Step& step, const TensorMap& map, u32 shared, Stamp reader, Stamp writer) {
-  const bool loads = step.in.space != Space::Global;
+u64 AsyncCopies::move_box(const Execution& exec, const TensorMap& map, u32 shared, Stamp reader, Stamp writer) {
+  const bool loads = exec.in.space != Space::Global;
   const u32 bits = map.element_bits(), chunk_bytes = map.per_chunk() * bits / 8, row_bytes = map.row_bytes();
   i64 origin[TensorMap::kMaxRank] = {};
   u64 rows = 1;
   for (u32 i = 0; i < map.rank; ++i) {
-    origin[i] = i32(scalar(findings_, step, 5 + i));
+    origin[i] = i32(scalar(findings_, exec, 5 + i));
     rows *= i ? map.box[i] : 1;
   }
   const Action tile_role = loads ? Action::Write : Action::Read, tensor_role = loads ? Action::Read : Action::Write;
-  const Place tile = memory_.locate(step, Space::SharedCluster, shared, rows * row_bytes, 128, tile_role);
-  const Place tensor = memory_.locate(step, Space::Global, map.address, 0, 16, tensor_role);
+  const Place tile = memory_.locate(exec, Space::SharedCluster, shared, rows * row_bytes, 128, tile_role);
+  const Place tensor = memory_.locate(exec, Space::Global, map.address, 0, 16, tensor_role);
   if (origin[0] * bits % 128)
-    findings_.halt(Problem::Misaligned, {step.site(Action::Box)}, tensor.region->at(origin[0] * bits / 8));
-  Sweep near(memory_, step, tile, tile_role, loads ? writer : reader),
-      far(memory_, step, tensor, tensor_role, loads ? reader : writer);
-  const AtomicForm* reduction = step.in.has(Flag::Reduces) ? reduction_for(step.in.form, map.type) : nullptr;
+    findings_.halt(Problem::Misaligned, {exec.site(Action::Box)}, tensor.region->at(origin[0] * bits / 8));
+  Sweep near(memory_, exec, tile, tile_role, loads ? writer : reader),
+      far(memory_, exec, tensor, tensor_role, loads ? reader : writer);
+  const AtomicForm* reduction = exec.in.has(Flag::Reduces) ? reduction_for(exec.in.form, map.type) : nullptr;
   const i64 first_byte = origin[0] * bits / 8, row_end = i64(map.dims[0] * bits / 8);
   budget_.spend(rows * row_bytes / 512);
 
@@ -143,18 +143,18 @@ u64 AsyncCopies::move_box(const Step& step, const TensorMap& map, u32 shared, St
               end = inside ? std::min<i64>(first_byte + row_bytes / 16 * chunk_bytes, row_end) : 0;
     if (begin < end) {
       if (start + end > tensor.region->size)
-        findings_.halt(Problem::OutOfBounds, {step.site(tensor_role)}, tensor.region->at(start + end - 1));
+        findings_.halt(Problem::OutOfBounds, {exec.site(tensor_role)}, tensor.region->at(start + end - 1));
       far.touch(u64(start) + begin, end - begin);
     }
     for (u32 chunk = 0; chunk < row_bytes / 16; ++chunk) {
       const u64 at = swizzled(u32(tile.offset + row * row_bytes) + 16 * chunk, map.swizzle_bytes);
       if (at + 16 > tile.region->size)
-        findings_.halt(Problem::OutOfBounds, {step.site(Action::Copy)}, {RegionKind::Shared, i64(at)});
+        findings_.halt(Problem::OutOfBounds, {exec.site(Action::Copy)}, {RegionKind::Shared, i64(at)});
       const i64 from = first_byte + chunk * chunk_bytes,
                 valid = from < 0 ? 0 : std::clamp<i64>(end - from, 0, chunk_bytes);
       near.touch(at, 16);
-      if (valid && loads) move_bytes(step, far, u64(start) + from, near, at, valid, nullptr);
-      if (valid && !loads) move_bytes(step, near, at, far, u64(start) + from, valid, reduction);
+      if (valid && loads) move_bytes(exec, far, u64(start) + from, near, at, valid, nullptr);
+      if (valid && !loads) move_bytes(exec, near, at, far, u64(start) + from, valid, reduction);
       if (!loads) continue;
       u8* data = tile.region->data + at;
       for (u32 i = 0; map.rounds_to_tf32 && i + 4 <= valid; i += 4) {

@@ -10,10 +10,10 @@ enum { kMembers, kA, kB, kC, kOperands };
 
 // The lane that a shuffle reads, or -1 if that is out of range and the lane keeps its own value.
 inline int shuffle_source(Collective mode, int lane, u32 b, u32 c) {
-  const int step = b & 31, segment = c >> 8 & 31, base = lane & segment, last = base | (c & 31 & ~segment);
+  const int exec = b & 31, segment = c >> 8 & 31, base = lane & segment, last = base | (c & 31 & ~segment);
   const bool up = mode == Collective::ShflUp, indexed = mode == Collective::ShflIdx;
-  const int added = up ? -step : mode == Collective::ShflDown ? step : 0;
-  const int flipped = mode == Collective::ShflBfly ? step : indexed ? step & ~segment : 0;
+  const int added = up ? -exec : mode == Collective::ShflDown ? exec : 0;
+  const int flipped = mode == Collective::ShflBfly ? exec : indexed ? exec & ~segment : 0;
   const int source = ((lane & (indexed ? segment : 31)) + added) ^ flipped;
   return (source - last) * (up ? -1 : 1) <= 0 ? source : -1;
 }
@@ -63,11 +63,11 @@ Mask members_of(const Lanes& masks, Mask lanes) {
 }  // namespace
 
 // Nearly every shuffle is of defined values, by the whole warp, with constant operands.
-bool Collectives::shuffle_converged(const Step& step) {
-  const Instr& in = step.in;
-  Warp& warp = step.warp;
+bool Collectives::shuffle_converged(const Execution& exec) {
+  const Instr& in = exec.in;
+  Warp& warp = exec.warp;
   const Collective mode = Collective(in.form);
-  if (mode == Collective::Sync || mode > Collective::ShflIdx || step.lanes != kAllLanes) return false;
+  if (mode == Collective::Sync || mode > Collective::ShflIdx || exec.lanes != kAllLanes) return false;
   if (std::max({in.s[kMembers], in.s[kB], in.s[kC]}) >= 0 || warp.read(in.s[kMembers])[0] != kAllLanes) return false;
   if (in.s[kA] >= 0 && warp.taints[in.s[kA]].lanes()) return false;
   const Lanes& a = warp.read(in.s[kA]);
@@ -86,14 +86,14 @@ bool Collectives::shuffle_converged(const Step& step) {
   return true;
 }
 
-void Collectives::meet(const Step& step) {
-  Warp& warp = step.warp;
-  for (int operand : {kMembers, kB, kC}) require_written(findings_, step, step.in.s[operand], Action::LaneIndex);
-  const Lanes& masks = warp.read(step.in.s[kMembers]);
-  if (const Mask strays = step.lanes & ~lanes_where([&](int lane) { return masks[lane] >> lane & 1; }))
-    findings_.halt(Problem::NotAMember, {step.site(strays, Action::Executes)});
-  const Group group{step.pc, step.lanes, Group::AtCollective};
-  if (!(members_of(masks, step.lanes) & warp.alive & ~step.lanes)) return execute(warp, {&group, 1});
+void Collectives::meet(const Execution& exec) {
+  Warp& warp = exec.warp;
+  for (int operand : {kMembers, kB, kC}) require_written(findings_, exec, exec.in.s[operand], Action::LaneIndex);
+  const Lanes& masks = warp.read(exec.in.s[kMembers]);
+  if (const Mask strays = exec.lanes & ~lanes_where([&](int lane) { return masks[lane] >> lane & 1; }))
+    findings_.halt(Problem::NotAMember, {exec.site(strays, Action::Executes)});
+  const Group group{exec.pc, exec.lanes, Group::AtCollective};
+  if (!(members_of(masks, exec.lanes) & warp.alive & ~exec.lanes)) return execute(warp, {&group, 1});
   warp.park(group);
   settle(warp);
 }

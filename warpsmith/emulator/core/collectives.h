@@ -9,9 +9,9 @@ class Collectives {
  public:
   Collectives(Findings& findings, HappensBefore& order) : findings_(findings), order_(order) {}
 
-  void meet(const Step& step);
+  void meet(const Execution& exec);
   // A shortcut that does not stop the lanes. Returns false, having done nothing, where it does not apply.
-  static bool shuffle_converged(const Step& step);
+  static bool shuffle_converged(const Execution& exec);
   // Executes each collective whose live members have all come.
   void settle(Warp& warp);
 

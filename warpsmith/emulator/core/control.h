@@ -9,10 +9,10 @@ class Control {
  public:
   explicit Control(Findings& findings) : findings_(findings) {}
 
-  static void skip(const Step&) {}
-  void trap(const Step& step) { findings_.halt(Problem::Trap, {step.site(Action::Trap)}); }
+  static void skip(const Execution&) {}
+  void trap(const Execution& exec) { findings_.halt(Problem::Trap, {exec.site(Action::Trap)}); }
   // At an instruction that the lowering has already reported as unknown.
-  static void give_up(const Step&) { throw Halt{}; }
+  static void give_up(const Execution&) { throw Halt{}; }
 
  private:
   Findings& findings_;

@@ -10,18 +10,18 @@ struct WarpCopyGroups {
 
 namespace {
 
-void commit_to(WarpCopyGroups::Times& groups, const Step& step) {
-  const u32 time = step.block().now++;
-  each_lane(step.lanes, [&](int lane) { groups[lane].push_back(time); });
+void commit_to(WarpCopyGroups::Times& groups, const Execution& exec) {
+  const u32 time = exec.block().now++;
+  each_lane(exec.lanes, [&](int lane) { groups[lane].push_back(time); });
 }
 
 // Calls `learn` with each lane that has groups to wait for, and the time of the last of them.
 template <class F>
-void wait_for(WarpCopyGroups::Times& groups, const Step& step, bool retires, F&& learn) {
-  each_lane(step.lanes, [&](int lane) {
+void wait_for(WarpCopyGroups::Times& groups, const Execution& exec, bool retires, F&& learn) {
+  each_lane(exec.lanes, [&](int lane) {
     std::vector<u32>& times = groups[lane];
-    if (i64(times.size()) <= step.in.offset) return;
-    const auto pending = times.end() - step.in.offset;
+    if (i64(times.size()) <= exec.in.offset) return;
+    const auto pending = times.end() - exec.in.offset;
     learn(lane, pending[-1]);
     if (retires) times.erase(times.begin(), pending);
   });
@@ -29,20 +29,20 @@ void wait_for(WarpCopyGroups::Times& groups, const Step& step, bool retires, F&&
 
 }  // namespace
 
-void CopyGroups::commit(const Step& step) { commit_to(step.warp.copy_groups.get().plain, step); }
+void CopyGroups::commit(const Execution& exec) { commit_to(exec.warp.copy_groups.get().plain, exec); }
 
-void CopyGroups::commit_bulk(const Step& step) { commit_to(step.warp.copy_groups.get().bulk, step); }
+void CopyGroups::commit_bulk(const Execution& exec) { commit_to(exec.warp.copy_groups.get().bulk, exec); }
 
-void CopyGroups::wait(const Step& step) {
-  wait_for(step.warp.copy_groups.get().plain, step, true,
-           [&](int lane, u32 time) { learn_own(step.warp, lane, Agent::Copy, time); });
+void CopyGroups::wait(const Execution& exec) {
+  wait_for(exec.warp.copy_groups.get().plain, exec, true,
+           [&](int lane, u32 time) { learn_own(exec.warp, lane, Agent::Copy, time); });
 }
 
-void CopyGroups::wait_bulk(const Step& step) {
-  const bool for_writes = !step.in.form;
-  wait_for(step.warp.copy_groups.get().bulk, step, for_writes, [&](int lane, u32 time) {
-    learn_own(step.warp, lane, Agent::BulkRead, time);
-    if (for_writes) learn_own(step.warp, lane, Agent::BulkWrite, time);
+void CopyGroups::wait_bulk(const Execution& exec) {
+  const bool for_writes = !exec.in.form;
+  wait_for(exec.warp.copy_groups.get().bulk, exec, for_writes, [&](int lane, u32 time) {
+    learn_own(exec.warp, lane, Agent::BulkRead, time);
+    if (for_writes) learn_own(exec.warp, lane, Agent::BulkWrite, time);
   });
 }
 

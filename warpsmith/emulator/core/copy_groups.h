@@ -9,10 +9,10 @@ class CopyGroups {
  public:
   explicit CopyGroups(HappensBefore& order) : order_(order) {}
 
-  static void commit(const Step& step);
-  static void commit_bulk(const Step& step);
-  void wait(const Step& step);
-  void wait_bulk(const Step& step);
+  static void commit(const Execution& exec);
+  static void commit_bulk(const Execution& exec);
+  void wait(const Execution& exec);
+  void wait_bulk(const Execution& exec);
 
  private:
   void learn_own(Warp& warp, int lane, Agent agent, u32 time);

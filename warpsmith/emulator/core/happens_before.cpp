@@ -29,12 +29,12 @@ void HappensBefore::gather(Knowledge& into, Warp& warp, Mask lanes) {
   into.known = with_lanes(into.known, warp, lanes);
 }
 
-void HappensBefore::learn(const Step& step, const Clock& clock) {
-  step.warp.knowledge.update(step.lanes, step.warp.alive, [&](Knowledge& mine) { clocks_.add(mine.known, clock); });
+void HappensBefore::learn(const Execution& exec, const Clock& clock) {
+  exec.warp.knowledge.update(exec.lanes, exec.warp.alive, [&](Knowledge& mine) { clocks_.add(mine.known, clock); });
 }
 
-void HappensBefore::learn(const Step& step, const Knowledge& knowledge) {
-  step.warp.knowledge.update(step.lanes, step.warp.alive, [&](Knowledge& mine) { mine.join(clocks_, knowledge); });
+void HappensBefore::learn(const Execution& exec, const Knowledge& knowledge) {
+  exec.warp.knowledge.update(exec.lanes, exec.warp.alive, [&](Knowledge& mine) { mine.join(clocks_, knowledge); });
 }
 
 void HappensBefore::publish(const Access& access, int lane, StrongCell& cell, bool continues) {
@@ -73,31 +73,31 @@ void HappensBefore::observe(const Access& access, Mask lanes, const Releases& re
   }
 }
 
-void HappensBefore::fence(const Step& step) {
-  Warp& warp = step.warp;
-  each_lane(step.lanes, [&](int lane) {
+void HappensBefore::fence(const Execution& exec) {
+  Warp& warp = exec.warp;
+  each_lane(exec.lanes, [&](int lane) {
     Knowledge& mine = warp.knowledge.own(lane);
-    for (int i = 0; i <= level(step.in.scope) && step.in.has(Flag::Acquire); ++i)
+    for (int i = 0; i <= level(exec.in.scope) && exec.in.has(Flag::Acquire); ++i)
       mine.known = clocks_.join(mine.known, std::exchange(mine.observed[i], {}));
-    if (step.in.has(Flag::Release))
-      std::fill_n(mine.released.begin(), level(step.in.scope) + 1, with_lanes(mine.known, warp, bit(lane)));
+    if (exec.in.has(Flag::Release))
+      std::fill_n(mine.released.begin(), level(exec.in.scope) + 1, with_lanes(mine.known, warp, bit(lane)));
   });
 }
 
 // A fence is an event that others learn of as they learn of anything. What it covers is kept in a table.
-void HappensBefore::fence_proxies(const Step& step) {
-  Warp& warp = step.warp;
+void HappensBefore::fence_proxies(const Execution& exec) {
+  Warp& warp = exec.warp;
   Clock covered;
-  warp.knowledge.each(step.lanes,
+  warp.knowledge.each(exec.lanes,
                       [&](const Knowledge& mine) { clocks_.add(covered, clocks_.join(mine.known, mine.loose)); });
-  covered = with_lanes(covered, warp, step.lanes);
+  covered = with_lanes(covered, warp, exec.lanes);
   for (const bool global : {false, true}) {
-    const bool applies = step.in.space == Space::Generic || (step.in.space == Space::Global) == global;
+    const bool applies = exec.in.space == Space::Generic || (exec.in.space == Space::Global) == global;
     const Clock earlier = fenced_[global][warp.last_proxy_fence];
     fenced_[global].push_back(applies ? clocks_.join(earlier, covered) : earlier);
   }
   warp.last_proxy_fence = u32(fenced_[0].size() - 1);
-  learn(step, clocks_.with({}, actor::proxy_fences(step.block().id, warp.index), warp.last_proxy_fence));
+  learn(exec, clocks_.with({}, actor::proxy_fences(exec.block().id, warp.index), warp.last_proxy_fence));
 }
 
 Clock HappensBefore::behind_proxy_fences(const Clock& clock, const Region& region) {
@@ -105,8 +105,8 @@ Clock HappensBefore::behind_proxy_fences(const Clock& clock, const Region& regio
 }
 
 // Releases the mbarriers that the thread knows of.
-void HappensBefore::fence_mbarrier_inits(const Step& step) {
-  step.warp.knowledge.update(step.lanes, step.warp.alive, [&](Knowledge& mine) {
+void HappensBefore::fence_mbarrier_inits(const Execution& exec) {
+  exec.warp.knowledge.update(exec.lanes, exec.warp.alive, [&](Knowledge& mine) {
     for (Scope scope : {Scope::Cta, Scope::Cluster})
       clocks_.add(mine.released[level(scope)], mine.known.only(actor::kMbarriers));
   });

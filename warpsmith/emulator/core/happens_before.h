@@ -31,8 +31,8 @@ class HappensBefore {
   Clock with_lanes(const Clock& clock, Warp& warp, Mask lanes, Agent agent = Agent::Thread, u32 time = 0);
   // Adds all that these lanes know and have done, as their arrival at a barrier does.
   void gather(Knowledge& into, Warp& warp, Mask lanes);
-  void learn(const Step& step, const Clock& clock);
-  void learn(const Step& step, const Knowledge& knowledge);
+  void learn(const Execution& exec, const Clock& clock);
+  void learn(const Execution& exec, const Knowledge& knowledge);
 
   // A strong write leaves its releases with the location. If it `continues` a release sequence, the old ones stay.
   void publish(const Access& access, int lane, StrongCell& cell, bool continues);
@@ -41,9 +41,9 @@ class HappensBefore {
   // What the proxy fences that `clock` knows of cover, in this region's state space.
   Clock behind_proxy_fences(const Clock& clock, const Region& region);
 
-  void fence(const Step& step);
-  void fence_proxies(const Step& step);
-  void fence_mbarrier_inits(const Step& step);
+  void fence(const Execution& exec);
+  void fence_proxies(const Execution& exec);
+  void fence_mbarrier_inits(const Execution& exec);
 
  private:
   u64 domain(int level, u32 block) const;

@@ -43,8 +43,8 @@ bool Interpreter::run(Warp& warp, u64 slice) {
 bool Interpreter::wake(Warp& warp) {
   bool passed = false;
   for (Group& group : warp.groups) {
-    if ((group.state == Group::AtCluster && units_.barriers.pass_cluster_wait(Step::of(warp, group))) ||
-        (group.state == Group::AtGrid && units_.streams.pass_wait(Step::of(warp, group)))) {
+    if ((group.state == Group::AtCluster && units_.barriers.pass_cluster_wait(Execution::of(warp, group))) ||
+        (group.state == Group::AtGrid && units_.streams.pass_wait(Execution::of(warp, group)))) {
       group = {group.pc + 1, group.lanes};
       passed = true;
     } else if (group.state == Group::Yielded ||
@@ -58,29 +58,29 @@ bool Interpreter::wake(Warp& warp) {
 
 // `group` is already past the instruction. Returns whether it goes on; if not, all its lanes have been parked.
 template <Issue kIssue, class F>
-[[gnu::always_inline]] inline bool Interpreter::issue(const Step& step, Group& group, u64 until, F&& handler) {
-  Warp& warp = step.warp;
+[[gnu::always_inline]] inline bool Interpreter::issue(const Execution& exec, Group& group, u64 until, F&& handler) {
+  Warp& warp = exec.warp;
   if constexpr (kIssue == Issue::Lanes) {
-    handler(step);
+    handler(exec);
   } else if constexpr (kIssue == Issue::EachLane) {
-    for (Mask rest = step.lanes; rest; rest &= rest - 1) handler(step.only(bit(first_lane(rest))));
+    for (Mask rest = exec.lanes; rest; rest &= rest - 1) handler(exec.only(bit(first_lane(rest))));
   } else if constexpr (kIssue == Issue::Warp) {
     if (group.lanes != warp.alive) {
-      warp.park({step.pc, group.lanes, Group::Converging});
+      warp.park({exec.pc, group.lanes, Group::Converging});
       warp.converge();
       return false;
     }
-    if (step.lanes != kAllLanes) findings_.halt(Problem::PartialWarp, {step.site(Action::Executes)});
-    handler(step);
+    if (exec.lanes != kAllLanes) findings_.halt(Problem::PartialWarp, {exec.site(Action::Executes)});
+    handler(exec);
   } else if constexpr (kIssue == Issue::Stops) {
-    if (step.in.op == Op::Collective && step.lanes == group.lanes && Collectives::shuffle_converged(step)) return true;
-    warp.park({group.pc, group.lanes & ~step.lanes});
-    if (step.in.op == Op::Exit) budget_.check_instructions(step, Action::Exit);
-    races_.check_capacity(step, Action::Runs);
-    handler(step);
+    if (exec.in.op == Op::Collective && exec.lanes == group.lanes && Collectives::shuffle_converged(exec)) return true;
+    warp.park({group.pc, group.lanes & ~exec.lanes});
+    if (exec.in.op == Op::Exit) budget_.check_instructions(exec, Action::Exit);
+    races_.check_capacity(exec, Action::Runs);
+    handler(exec);
     return false;
   } else {
-    return branch(step, group, until);
+    return branch(exec, group, until);
   }
   return true;
 }
@@ -97,25 +97,25 @@ void Interpreter::run_group(Warp& warp, Group group, u64 until) {
 
   while (code[group.pc].position < overtakes) {
     const Instr& in = code[group.pc];
-    Step step{warp, in, group.pc, group.lanes};
+    Execution exec{warp, in, group.pc, group.lanes};
     budget.spend(1);
     ++block.instructions;
     if (in.has(Flag::Leader)) tracer_.record(warp, {group.pc, TraceEntry::Leader});
     if (in.guard != kNoGuard) {
-      require_written(findings_, step, in.guard, Action::BranchOn, 1);
+      require_written(findings_, exec, in.guard, Action::BranchOn, 1);
       const Lanes& guard = warp.read(in.guard);
       const Mask set = lanes_where([&](int lane) { return guard[lane] & 1; });
-      step.lanes &= in.has(Flag::NegateGuard) ? ~set : set;
+      exec.lanes &= in.has(Flag::NegateGuard) ? ~set : set;
     }
     ++group.pc;
-    if (!step.lanes) continue;
-    reached[step.pc] = 1;
+    if (!exec.lanes) continue;
+    reached[exec.pc] = 1;
 
     switch (in.op) {
-#define OP(name, handler, how, traits, operands)                                                            \
-  case Op::name:                                                                                            \
-    if (!issue<Issue::how>(step, group, until, [this](const Step& some) { units_.handler(some); })) return; \
-    if constexpr (((traits) & kSyncs) != 0) tracer_.record_sync(step);                                      \
+#define OP(name, handler, how, traits, operands)                                                                 \
+  case Op::name:                                                                                                 \
+    if (!issue<Issue::how>(exec, group, until, [this](const Execution& some) { units_.handler(some); })) return; \
+    if constexpr (((traits) & kSyncs) != 0) tracer_.record_sync(exec);                                           \
     break;
 #include "operations.inc"
 #undef OP
@@ -124,17 +124,17 @@ void Interpreter::run_group(Warp& warp, Group group, u64 until) {
   warp.park(group);
 }
 
-inline bool Interpreter::branch(const Step& step, Group& group, u64 until) {
-  Warp& warp = step.warp;
-  const bool splits = step.lanes != group.lanes;
-  warp.park({group.pc, group.lanes & ~step.lanes});
-  group = {step.in.target, step.lanes};
-  if (warp.code[group.pc].position <= step.in.position) {
-    budget_.check_instructions(step, Action::Loops);
-    races_.check_capacity(step, Action::Loops);
+inline bool Interpreter::branch(const Execution& exec, Group& group, u64 until) {
+  Warp& warp = exec.warp;
+  const bool splits = exec.lanes != group.lanes;
+  warp.park({group.pc, group.lanes & ~exec.lanes});
+  group = {exec.in.target, exec.lanes};
+  if (warp.code[group.pc].position <= exec.in.position) {
+    budget_.check_instructions(exec, Action::Loops);
+    races_.check_capacity(exec, Action::Loops);
     group.state = loop_back(warp, group);
     if (group.state == Group::Ready && budget_.instructions() >= until) group.state = Group::Yielded;
-    if (group.state == Group::Spinning && group.poll == kNoOrigin) group.poll = step.pc;
+    if (group.state == Group::Spinning && group.poll == kNoOrigin) group.poll = exec.pc;
   }
   if (!splits && group.state == Group::Ready) return true;
   warp.park(group);

@@ -46,10 +46,10 @@ class Interpreter {
  private:
   bool wake(Warp& warp);
   void run_group(Warp& warp, Group group, u64 until);
-  bool branch(const Step& step, Group& group, u64 until);
+  bool branch(const Execution& exec, Group& group, u64 until);
   Group::State loop_back(Warp& warp, Group& group) const;
   template <Issue kIssue, class F>
-  bool issue(const Step& step, Group& group, u64 until, F&& handler);
+  bool issue(const Execution& exec, Group& group, u64 until, F&& handler);
 
   Findings& findings_;
   Budget& budget_;

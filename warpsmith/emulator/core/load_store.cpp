@@ -20,13 +20,13 @@ void scatter(const u8* data, const u64* offsets, Mask lanes, int piece, Lanes& t
 
 }  // namespace
 
-void LoadStore::load(const Step& step) {
-  const Instr& in = step.in;
+void LoadStore::load(const Execution& exec) {
+  const Instr& in = exec.in;
   Lanes pieces[8];
   std::optional<std::array<Taint, 8>> taints;
-  if (in.strong()) step.warp.poll = step.pc;
+  if (in.strong()) exec.warp.poll = exec.pc;
   const Request request{Action::Read, in.space, in.bytes(), in.offset};
-  memory_.resolve(step, request, [&](const Access& access) {
+  memory_.resolve(exec, request, [&](const Access& access) {
     const Region& region = access.region;
     memory_.check_reads(access);
     const auto move = in.width == 4   ? scatter<u32>
@@ -43,22 +43,22 @@ void LoadStore::load(const Step& step) {
     });
   });
   for (int piece = 0; piece < in.count; ++piece) {
-    step.warp.write(in.d[piece], step.lanes, pieces[piece], taints ? Taint{(*taints)[piece].bytes, step.pc} : Taint{});
+    exec.warp.write(in.d[piece], exec.lanes, pieces[piece], taints ? Taint{(*taints)[piece].bytes, exec.pc} : Taint{});
   }
 }
 
-void LoadStore::store(const Step& step) {
-  if (step.in.has(Flag::Multimem)) write_copies(step, &LoadStore::store_at);
-  else store_at(step, step.in.offset);
+void LoadStore::store(const Execution& exec) {
+  if (exec.in.has(Flag::Multimem)) write_copies(exec, &LoadStore::store_at);
+  else store_at(exec, exec.in.offset);
 }
 
-void LoadStore::store_at(const Step& step, i64 displacement) {
-  const Instr& in = step.in;
+void LoadStore::store_at(const Execution& exec, i64 displacement) {
+  const Instr& in = exec.in;
   const Request request{Action::Write, in.space, in.bytes(), displacement};
-  memory_.resolve(step, request, [&](const Access& access) {
+  memory_.resolve(exec, request, [&](const Access& access) {
     Region& region = access.region;
     const Lanes* pieces[8];
-    for (int piece = 0; piece < in.count; ++piece) pieces[piece] = &step.source(2 + piece);
+    for (int piece = 0; piece < in.count; ++piece) pieces[piece] = &exec.source(2 + piece);
     bool changed = false;
     const int count = in.count;
     each_lane(access.lanes, [&](int lane) {
@@ -97,31 +97,31 @@ void LoadStore::store_taint(const Access& access) {
   }
 }
 
-void LoadStore::atomic(const Step& step) {
-  if (step.in.has(Flag::Multimem)) write_copies(step, &LoadStore::atomic_at);
-  else atomic_at(step, step.in.offset);
+void LoadStore::atomic(const Execution& exec) {
+  if (exec.in.has(Flag::Multimem)) write_copies(exec, &LoadStore::atomic_at);
+  else atomic_at(exec, exec.in.offset);
 }
 
-void LoadStore::atomic_at(const Step& step, i64 displacement) {
-  const Instr& in = step.in;
+void LoadStore::atomic_at(const Execution& exec, i64 displacement) {
+  const Instr& in = exec.in;
   const AtomicForm& form = atomic_forms()[in.form];
   const int words = in.width == 8 ? 2 : 1;
   for (int i = 2; i < in.ns; ++i)
-    require_written(findings_, step, in.s[i], Action::AtomicWith, std::min<int>(in.width, 4));
+    require_written(findings_, exec, in.s[i], Action::AtomicWith, std::min<int>(in.width, 4));
   auto operand = [&](int index, int lane) {
     const Slot* slots = &in.s[2 + index * words];
-    return step.warp.read(slots[0])[lane] | (words == 2 ? u64(step.warp.read(slots[1])[lane]) << 32 : 0);
+    return exec.warp.read(slots[0])[lane] | (words == 2 ? u64(exec.warp.read(slots[1])[lane]) << 32 : 0);
   };
   Lanes results[8];
-  if (in.nd) step.warp.poll = step.pc;
+  if (in.nd) exec.warp.poll = exec.pc;
   const Request request{Action::Write, in.space, in.bytes(), displacement};
-  memory_.resolve(step, request, [&](const Access& access) {
+  memory_.resolve(exec, request, [&](const Access& access) {
     Region& region = access.region;
     each_lane(access.lanes, [&](int lane) {
       const u64 offset = access.offsets[lane];
       if (!region.unwritten.empty() && any_set(&region.unwritten[offset], in.bytes())) {
         if (form.op != AtomicOp::Exch)
-          findings_.report(Problem::Unwritten, {step.site(bit(lane), Action::AtomicOn)}, region.at(offset));
+          findings_.report(Problem::Unwritten, {exec.site(bit(lane), Action::AtomicOn)}, region.at(offset));
         std::memset(&region.unwritten[offset], 0, in.bytes());
       }
       memory_.check_write(access, lane, false, true);
@@ -136,7 +136,7 @@ void LoadStore::atomic_at(const Step& step, i64 displacement) {
     });
   });
   for (int i = 0; i < in.nd; ++i) {
-    step.warp.write(in.d[i], step.lanes, results[i]);
+    exec.warp.write(in.d[i], exec.lanes, results[i]);
   }
 }
 

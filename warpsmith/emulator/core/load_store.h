@@ -10,22 +10,22 @@ class LoadStore {
   LoadStore(Findings& findings, Memory& memory, Tracer& tracer)
       : findings_(findings), memory_(memory), tracer_(tracer) {}
 
-  void load(const Step& step);
-  void store(const Step& step);
-  void atomic(const Step& step);
-  void load_reduce(const Step& step);
+  void load(const Execution& exec);
+  void store(const Execution& exec);
+  void atomic(const Execution& exec);
+  void load_reduce(const Execution& exec);
 
  private:
-  using Write = void (LoadStore::*)(const Step&, i64 displacement);
-  void store_at(const Step& step, i64 displacement);
-  void atomic_at(const Step& step, i64 displacement);
+  using Write = void (LoadStore::*)(const Execution&, i64 displacement);
+  void store_at(const Execution& exec, i64 displacement);
+  void atomic_at(const Execution& exec, i64 displacement);
   void store_taint(const Access& access);
 
   // multimem.cpp
   template <class F>
-  void each_multicast(const Step& step, F&& visit);
-  void write_copies(const Step& step, Write write);
-  void reduce_copies(const Step& step, const Region& group, u64 base);
+  void each_multicast(const Execution& exec, F&& visit);
+  void write_copies(const Execution& exec, Write write);
+  void reduce_copies(const Execution& exec, const Region& group, u64 base);
 
   Findings& findings_;
   Memory& memory_;

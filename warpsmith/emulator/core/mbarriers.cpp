@@ -36,57 +36,57 @@ Stamp Signal::stamp(bool through_async_proxy) const {
   return {Agent::Signalled, through_async_proxy, barrier.id, barrier.phase + 2};
 }
 
-void Mbarriers::init(const Step& step) {
-  const Place place = memory_.locate(step, Space::Shared, scalar(findings_, step, 0), 8, 8, Action::Init);
-  const i64 count = scalar(findings_, step, 1);
-  if (count < 1 || count > kMaxCount) findings_.halt(Problem::MbarrierCount, {step.site(Action::Init)});
-  Sweep(memory_, step, place, Action::Write).touch(place.offset, 8);
+void Mbarriers::init(const Execution& exec) {
+  const Place place = memory_.locate(exec, Space::Shared, scalar(findings_, exec, 0), 8, 8, Action::Init);
+  const i64 count = scalar(findings_, exec, 1);
+  if (count < 1 || count > kMaxCount) findings_.halt(Problem::MbarrierCount, {exec.site(Action::Init)});
+  Sweep(memory_, exec, place, Action::Write).touch(place.offset, 8);
   const u32 id = ++last_id_;
   const u64 bytes = marker(id);
   std::memcpy(place.data(), &bytes, 8);
   std::memset(&place.region->unwritten[place.offset], 0, 8);
-  step.block().mbarriers.get().by_offset[u32(place.offset)] = {id, 0, count, count, 0, step.site(Action::Init), {}, {}};
-  ++step.block().signals;
-  Clock& known = step.warp.knowledge.own(first_lane(step.lanes)).known;
+  exec.block().mbarriers.get().by_offset[u32(place.offset)] = {id, 0, count, count, 0, exec.site(Action::Init), {}, {}};
+  ++exec.block().signals;
+  Clock& known = exec.warp.knowledge.own(first_lane(exec.lanes)).known;
   known = clocks_.with(known, actor::mbarrier(id), 1);
 }
 
-void Mbarriers::invalidate(const Step& step) {
-  const Signal signal = find(step, scalar(findings_, step, 0), false);
+void Mbarriers::invalidate(const Execution& exec) {
+  const Signal signal = find(exec, scalar(findings_, exec, 0), false);
   signal.owner.mbarriers.get().by_offset.erase(signal.offset);
   ++signal.owner.signals;
 }
 
 // The lanes must know of its initialisation and, to signal it, that the phase before is over.
-Signal Mbarriers::find(const Step& step, u32 address, bool signals) {
-  const Place place = memory_.locate(step, signals ? Space::SharedCluster : Space::Shared, address, 8, 8, Action::Uses);
+Signal Mbarriers::find(const Execution& exec, u32 address, bool signals) {
+  const Place place = memory_.locate(exec, signals ? Space::SharedCluster : Space::Shared, address, 8, 8, Action::Uses);
   Block& owner = *place.owner;
   auto& mbarriers = owner.mbarriers.get().by_offset;
   const auto found = mbarriers.find(u32(place.offset));
   u64 bytes;
   std::memcpy(&bytes, place.data(), 8);
   if (found == mbarriers.end() || bytes != marker(found->second.id))
-    findings_.halt(Problem::MbarrierMissing, {step.site(Action::Uses)}, {RegionKind::Shared, i64(place.offset)});
+    findings_.halt(Problem::MbarrierMissing, {exec.site(Action::Uses)}, {RegionKind::Shared, i64(place.offset)});
   if (!owner.live_warps)
-    findings_.halt(Problem::PeerExited, {step.site(Action::Signals)}, {RegionKind::Shared, i64(place.offset)});
+    findings_.halt(Problem::PeerExited, {exec.site(Action::Signals)}, {RegionKind::Shared, i64(place.offset)});
   Mbarrier& barrier = found->second;
   const u64 who = actor::mbarrier(barrier.id);
   auto knows_phase = [&](const Knowledge& mine) {
     return std::max(mine.known.time_of(who), mine.loose.time_of(who)) >= barrier.time_before();
   };
-  if (const Mask early = step.lanes_lacking([&](const Knowledge& mine) { return mine.known.time_of(who); }))
-    findings_.report(Problem::MbarrierInitRace, {barrier.init, step.site(early, Action::Uses)},
+  if (const Mask early = exec.lanes_lacking([&](const Knowledge& mine) { return mine.known.time_of(who); }))
+    findings_.report(Problem::MbarrierInitRace, {barrier.init, exec.site(early, Action::Uses)},
                      {RegionKind::Shared, i64(place.offset)});
-  else if (const Mask ahead = signals ? step.lanes_lacking(knows_phase) : 0)
-    findings_.report(Problem::MbarrierOverrun, {step.site(ahead, Action::Signals)},
+  else if (const Mask ahead = signals ? exec.lanes_lacking(knows_phase) : 0)
+    findings_.report(Problem::MbarrierOverrun, {exec.site(ahead, Action::Signals)},
                      {RegionKind::Shared, i64(place.offset)});
   return {barrier, owner, u32(place.offset)};
 }
 
-void Mbarriers::settle(const Step& step, const Signal& signal) {
+void Mbarriers::settle(const Execution& exec, const Signal& signal) {
   Mbarrier& barrier = signal.barrier;
   if (barrier.pending < 0 || barrier.expected < 0 || std::abs(barrier.bytes) > kMaxCount)
-    findings_.halt(Problem::MbarrierCount, {barrier.init, step.site(Action::Signals)},
+    findings_.halt(Problem::MbarrierCount, {barrier.init, exec.site(Action::Signals)},
                    {RegionKind::Shared, signal.offset});
   if (barrier.pending || barrier.bytes) return;
   barrier.gathering.completions =
@@ -98,46 +98,46 @@ void Mbarriers::settle(const Step& step, const Signal& signal) {
   memory_.note_change();
 }
 
-void Mbarriers::release_to(const Step& step, const Signal& signal) {
+void Mbarriers::release_to(const Execution& exec, const Signal& signal) {
   Mbarrier::Arrivals& into = signal.barrier.gathering;
-  Warp& warp = step.warp;
-  const bool remote = &signal.owner != &step.block();
+  Warp& warp = exec.warp;
+  const bool remote = &signal.owner != &exec.block();
   const Scope needed = remote ? Scope::Cluster : Scope::Cta;
-  const bool releases = step.in.has(Flag::Release) && step.in.scope >= needed;
-  if (releases && !remote) return order_.gather(into.near, warp, step.lanes);
+  const bool releases = exec.in.has(Flag::Release) && exec.in.scope >= needed;
+  if (releases && !remote) return order_.gather(into.near, warp, exec.lanes);
   Clock past;
-  warp.knowledge.each(step.lanes, [&](const Knowledge& mine) {
+  warp.knowledge.each(exec.lanes, [&](const Knowledge& mine) {
     clocks_.add(past, mine.known);
     clocks_.add(into.near.loose, mine.loose);
-    if (step.in.scope >= needed) clocks_.add(remote ? into.far : into.near.known, mine.released[level(needed)]);
+    if (exec.in.scope >= needed) clocks_.add(remote ? into.far : into.near.known, mine.released[level(needed)]);
   });
-  clocks_.add(releases ? into.far : into.near.loose, order_.with_lanes(past, warp, step.lanes));
+  clocks_.add(releases ? into.far : into.near.loose, order_.with_lanes(past, warp, exec.lanes));
 }
 
 // With Flag::ManyBlocks, the last operand is a mask of blocks, and not bytes.
-void Mbarriers::arrive(const Step& step) {
-  for (int i = 0; i < 3; ++i) require_written(findings_, step, step.in.s[i], Action::MbarrierOperand);
-  if (!step.in.has(Flag::ManyBlocks)) return arrive_at(step, step.source(0), step.source(2));
-  Lanes addresses = step.source(0);
-  each_lane(scalar(findings_, step, 2) & 0xFFFF, [&](int rank) {
+void Mbarriers::arrive(const Execution& exec) {
+  for (int i = 0; i < 3; ++i) require_written(findings_, exec, exec.in.s[i], Action::MbarrierOperand);
+  if (!exec.in.has(Flag::ManyBlocks)) return arrive_at(exec, exec.source(0), exec.source(2));
+  Lanes addresses = exec.source(0);
+  each_lane(scalar(findings_, exec, 2) & 0xFFFF, [&](int rank) {
     for (u32& address : addresses.v) address = in_peer(address, rank);
-    arrive_at(step, addresses, {});
+    arrive_at(exec, addresses, {});
   });
 }
 
-void Mbarriers::arrive_at(const Step& step, const Lanes& addresses, const Lanes& bytes) {
-  Warp& warp = step.warp;
-  const Instr& in = step.in;
+void Mbarriers::arrive_at(const Execution& exec, const Lanes& addresses, const Lanes& bytes) {
+  Warp& warp = exec.warp;
+  const Instr& in = exec.in;
   const Arrival kind = Arrival(in.form);
-  const Lanes& counts = step.source(1);
+  const Lanes& counts = exec.source(1);
   Lanes states{};
-  for (Mask rest = step.lanes; rest;) {
+  for (Mask rest = exec.lanes; rest;) {
     const u32 address = addresses[first_lane(rest)];
-    const Step some = step.only(rest & lanes_where([&](int lane) { return addresses[lane] == address; }));
+    const Execution some = exec.only(rest & lanes_where([&](int lane) { return addresses[lane] == address; }));
     rest &= ~some.lanes;
     const Signal signal = find(some, address, true);
     Mbarrier& barrier = signal.barrier;
-    const bool remote = &signal.owner != &step.block();
+    const bool remote = &signal.owner != &exec.block();
     if (remote) {  // its block must live until this has landed
       const Access sent{some, signal.owner.shared, &signal.owner, nullptr, 8, Action::Write, {}};
       const Access landed{some, sent.region, sent.owner, nullptr, 8, Action::Write, signal.stamp(false)};
@@ -156,38 +156,38 @@ void Mbarriers::arrive_at(const Step& step, const Lanes& addresses, const Lanes&
       barrier.pending -= kind == Arrival::AfterCopies ? 0 : counts[lane];
       barrier.expected -= kind == Arrival::Drop ? counts[lane] : 0;
     });
-    tracer_.record(warp, {step.pc, TraceEntry::Signal, 0, 0, after, traced_phase(signal, signal.barrier.phase)});
+    tracer_.record(warp, {exec.pc, TraceEntry::Signal, 0, 0, after, traced_phase(signal, signal.barrier.phase)});
     settle(some, signal);
   }
   ++warp.arrivals;
-  warp.write(in.d[0], step.lanes, states);
+  warp.write(in.d[0], exec.lanes, states);
 }
 
 // Unlike an arrival, this releases nothing that the issuing thread did.
-void Mbarriers::complete_bytes(const Step& step, const Signal& signal, u64 bytes, TraceEntry::After after) {
-  if (&signal.owner != &step.block()) {
+void Mbarriers::complete_bytes(const Execution& exec, const Signal& signal, u64 bytes, TraceEntry::After after) {
+  if (&signal.owner != &exec.block()) {
     Clock& loose = signal.barrier.gathering.near.loose;
-    step.warp.knowledge.each(step.lanes,
+    exec.warp.knowledge.each(exec.lanes,
                              [&](const Knowledge& mine) { clocks_.add(loose, clocks_.join(mine.loose, mine.known)); });
-    loose = order_.with_lanes(loose, step.warp, step.lanes);
+    loose = order_.with_lanes(loose, exec.warp, exec.lanes);
   }
   signal.barrier.bytes -= i64(bytes);
-  tracer_.record(step.warp,
-                 {step.pc, TraceEntry::Signal, 0, 0, after, traced_phase(signal, signal.barrier.phase), u32(bytes)});
-  settle(step, signal);
+  tracer_.record(exec.warp,
+                 {exec.pc, TraceEntry::Signal, 0, 0, after, traced_phase(signal, signal.barrier.phase), u32(bytes)});
+  settle(exec, signal);
 }
 
 // Returns the lanes whose phase is complete, which have now acquired it.
-Mask Mbarriers::try_phase(const Step& step) {
-  Warp& warp = step.warp;
-  const Instr& in = step.in;
-  for (int i = 0; i < 2; ++i) require_written(findings_, step, in.s[i], Action::MbarrierOperand);
-  const Lanes &addresses = step.source(0), &phases = step.source(1);
+Mask Mbarriers::try_phase(const Execution& exec) {
+  Warp& warp = exec.warp;
+  const Instr& in = exec.in;
+  for (int i = 0; i < 2; ++i) require_written(findings_, exec, in.s[i], Action::MbarrierOperand);
+  const Lanes &addresses = exec.source(0), &phases = exec.source(1);
   Mask passed = 0;
-  for (Mask rest = step.lanes; rest;) {
+  for (Mask rest = exec.lanes; rest;) {
     const u32 address = addresses[first_lane(rest)], phase = phases[first_lane(rest)];
-    const Step some =
-        step.only(rest & lanes_where([&](int lane) { return (addresses[lane] == address) & (phases[lane] == phase); }));
+    const Execution some =
+        exec.only(rest & lanes_where([&](int lane) { return (addresses[lane] == address) & (phases[lane] == phase); }));
     rest &= ~some.lanes;
     const Signal signal = find(some, address, false);
     const Mbarrier& barrier = signal.barrier;
@@ -201,7 +201,7 @@ Mask Mbarriers::try_phase(const Step& step) {
       return std::max(mine.known.time_of(who), mine.loose.time_of(who)) >= barrier.phase;
     };
     if (const Mask stale = in.form && barrier.phase > 1 ? some.lanes_lacking(in_step) : 0)
-      findings_.report(Problem::MbarrierStale, {step.site(stale, Action::Waits)}, {RegionKind::Shared, signal.offset});
+      findings_.report(Problem::MbarrierStale, {exec.site(stale, Action::Waits)}, {RegionKind::Shared, signal.offset});
 
     Knowledge learnt = barrier.gathered.near;
     clocks_.add(learnt.known, barrier.gathered.completions);
@@ -216,27 +216,27 @@ Mask Mbarriers::try_phase(const Step& step) {
       clocks_.add(learnt.loose, barrier.gathered.far);
     }
     order_.learn(some, learnt);
-    tracer_.record(warp, {step.pc, TraceEntry::Await, 0, 0, 0, traced_phase(signal, barrier.phase - 1)});
+    tracer_.record(warp, {exec.pc, TraceEntry::Await, 0, 0, 0, traced_phase(signal, barrier.phase - 1)});
   }
   return passed;
 }
 
-void Mbarriers::wait(const Step& step) {
-  Warp& warp = step.warp;
-  const Mask passed = try_phase(step), going_on = step.in.has(Flag::Blocks) ? passed : step.lanes;
+void Mbarriers::wait(const Execution& exec) {
+  Warp& warp = exec.warp;
+  const Mask passed = try_phase(exec), going_on = exec.in.has(Flag::Blocks) ? passed : exec.lanes;
   Lanes outcome;
   for (int lane = 0; lane < kLanes; ++lane) outcome[lane] = passed >> lane & 1;
-  warp.write(step.in.d[0], going_on, outcome);
-  if (passed != step.lanes && !step.in.has(Flag::Blocks)) warp.poll = step.pc;
-  warp.park({step.pc + 1, going_on});
-  warp.park({step.pc, step.lanes & ~going_on, Group::AtPhase, step.block().signals});
+  warp.write(exec.in.d[0], going_on, outcome);
+  if (passed != exec.lanes && !exec.in.has(Flag::Blocks)) warp.poll = exec.pc;
+  warp.park({exec.pc + 1, going_on});
+  warp.park({exec.pc, exec.lanes & ~going_on, Group::AtPhase, exec.block().signals});
 }
 
-Site Mbarriers::stuck_at(const Step& step) {
-  const auto& mbarriers = step.block().mbarriers.get().by_offset;
-  const auto found = mbarriers.find(u32(step.source(0)[first_lane(step.lanes)] & kPeerMask) - kSharedBase);
-  if (found == mbarriers.end()) return step.site(Action::Waits);
-  Site site = step.site(Action::WaitsForPhase);
+Site Mbarriers::stuck_at(const Execution& exec) {
+  const auto& mbarriers = exec.block().mbarriers.get().by_offset;
+  const auto found = mbarriers.find(u32(exec.source(0)[first_lane(exec.lanes)] & kPeerMask) - kSharedBase);
+  if (found == mbarriers.end()) return exec.site(Action::Waits);
+  Site site = exec.site(Action::WaitsForPhase);
   site.counts = {found->second.pending, found->second.bytes, found->second.phase};
   return site;
 }

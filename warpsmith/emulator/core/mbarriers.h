@@ -10,7 +10,7 @@ namespace ws {
 
 struct Mbarrier;
 
-// An mbarrier that a step may use.
+// An mbarrier that an execution may use.
 struct Signal {
   Mbarrier& barrier;
   Block& owner;
@@ -24,24 +24,24 @@ class Mbarriers {
   Mbarriers(Findings& findings, Clocks& clocks, HappensBefore& order, Races& races, Memory& memory, Tracer& tracer)
       : findings_(findings), clocks_(clocks), order_(order), races_(races), memory_(memory), tracer_(tracer) {}
 
-  void init(const Step& step);
-  void invalidate(const Step& step);
-  void arrive(const Step& step);
-  void wait(const Step& step);
+  void init(const Execution& exec);
+  void invalidate(const Execution& exec);
+  void arrive(const Execution& exec);
+  void wait(const Execution& exec);
 
   // An asynchronous operation finds its mbarrier, stamps its accesses with it, and then completes their bytes.
-  Signal find_to_signal(const Step& step, u32 address) { return find(step, address, true); }
-  void complete_bytes(const Step& step, const Signal& signal, u64 bytes, TraceEntry::After after);
+  Signal find_to_signal(const Execution& exec, u32 address) { return find(exec, address, true); }
+  void complete_bytes(const Execution& exec, const Signal& signal, u64 bytes, TraceEntry::After after);
 
   // What a wait that cannot pass still lacks.
-  static Site stuck_at(const Step& step);
+  static Site stuck_at(const Execution& exec);
 
  private:
-  Signal find(const Step& step, u32 address, bool signals);
-  void arrive_at(const Step& step, const Lanes& addresses, const Lanes& bytes);
-  void release_to(const Step& step, const Signal& signal);
-  void settle(const Step& step, const Signal& signal);
-  Mask try_phase(const Step& step);
+  Signal find(const Execution& exec, u32 address, bool signals);
+  void arrive_at(const Execution& exec, const Lanes& addresses, const Lanes& bytes);
+  void release_to(const Execution& exec, const Signal& signal);
+  void settle(const Execution& exec, const Signal& signal);
+  Mask try_phase(const Execution& exec);
 
   Findings& findings_;
   Clocks& clocks_;

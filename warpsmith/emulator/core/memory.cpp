@@ -33,50 +33,50 @@ const Region* Memory::multicast_in(u64 window) const {
   return window - 1 < buffers_.size() && !buffers_[window - 1]->members.empty() ? buffers_[window - 1].get() : nullptr;
 }
 
-Region& Memory::find_region(const Step& step, Space space, u64 address, Block*& owner, Action action) {
+Region& Memory::find_region(const Execution& exec, Space space, u64 address, Block*& owner, Action action) {
   const u64 key = region_key(address), window = u32(key), peer = key >> 32;
   if (window - 1 < buffers_.size()) {
     Region& buffer = *buffers_[window - 1];
-    if (!buffer.members.empty()) findings_.halt(Problem::MulticastMisuse, {step.site(action)}, buffer.at(0));
+    if (!buffer.members.empty()) findings_.halt(Problem::MulticastMisuse, {exec.site(action)}, buffer.at(0));
     return buffer;
   }
-  if (window == kConstWindow) return step.launch().const_region;
+  if (window == kConstWindow) return exec.launch().const_region;
   if (space != Space::Global) {
-    if (window == kLocalWindow) return step.warp.local;
-    if (window == kParamWindow) return step.launch().param_region;
-    if (auto& blocks = step.block().cluster->blocks; window == kSharedWindow && peer <= blocks.size()) {
-      owner = peer ? &blocks[peer - 1] : &step.block();
-      if (owner == &step.block() || space != Space::Shared) return owner->shared;
+    if (window == kLocalWindow) return exec.warp.local;
+    if (window == kParamWindow) return exec.launch().param_region;
+    if (auto& blocks = exec.block().cluster->blocks; window == kSharedWindow && peer <= blocks.size()) {
+      owner = peer ? &blocks[peer - 1] : &exec.block();
+      if (owner == &exec.block() || space != Space::Shared) return owner->shared;
     }
   }
-  findings_.halt(Problem::WildAddress, {step.site(action)}, {.offset = i64(address)});
+  findings_.halt(Problem::WildAddress, {exec.site(action)}, {.offset = i64(address)});
 }
 
-Place Memory::locate(const Step& step, Space space, u64 address, u64 bytes, u32 alignment, Action action) {
+Place Memory::locate(const Execution& exec, Space space, u64 address, u64 bytes, u32 alignment, Action action) {
   address = generic_address(space, address);
   Block* owner = nullptr;
-  Region& region = find_region(step, space, address, owner, action);
+  Region& region = find_region(exec, space, address, owner, action);
   const u64 offset = address - region_base(address, owner) - region.lead;
   if (region.kind == RegionKind::Local)
-    findings_.halt(Problem::WildAddress, {step.site(action)}, {.offset = i64(address)});
+    findings_.halt(Problem::WildAddress, {exec.site(action)}, {.offset = i64(address)});
   if (offset > region.size || region.size - offset < bytes)
-    findings_.halt(Problem::OutOfBounds, {step.site(action)}, region.at(offset > region.size ? offset : region.size));
-  if ((offset + region.lead) % alignment) findings_.halt(Problem::Misaligned, {step.site(action)}, region.at(offset));
+    findings_.halt(Problem::OutOfBounds, {exec.site(action)}, region.at(offset > region.size ? offset : region.size));
+  if ((offset + region.lead) % alignment) findings_.halt(Problem::Misaligned, {exec.site(action)}, region.at(offset));
   return {&region, owner, offset};
 }
 
 // Returns the lanes that are in the first lane's region, each of which must be in bounds and aligned.
-Mask Memory::check_each_lane(const Step& step, const Request& request, const Region& region, const u64* addresses,
+Mask Memory::check_each_lane(const Execution& exec, const Request& request, const Region& region, const u64* addresses,
                              const u64* offsets) {
-  const u64 key = region_key(addresses[first_lane(step.lanes)]), low_bits = step.in.bytes() - 1;
-  Mask lanes = step.lanes;
-  each_lane(step.lanes, [&](int lane) {
+  const u64 key = region_key(addresses[first_lane(exec.lanes)]), low_bits = exec.in.bytes() - 1;
+  Mask lanes = exec.lanes;
+  each_lane(exec.lanes, [&](int lane) {
     const u64 offset = offsets[lane];
     if (region_key(addresses[lane]) != key) lanes &= ~bit(lane);
     else if (offset > region.size || region.size - offset < request.bytes)
-      findings_.halt(Problem::OutOfBounds, {step.site(bit(lane), request.role)}, region.at(offset));
+      findings_.halt(Problem::OutOfBounds, {exec.site(bit(lane), request.role)}, region.at(offset));
     else if ((offset + region.lead) & low_bits)
-      findings_.halt(Problem::Misaligned, {step.site(bit(lane), request.role)}, region.at(offset));
+      findings_.halt(Problem::Misaligned, {exec.site(bit(lane), request.role)}, region.at(offset));
   });
   return lanes;
 }
@@ -114,8 +114,8 @@ void Memory::check_sparse_buffers() {
     if (!buffer->runs.empty()) races_.check_gaps(*buffer);
 }
 
-Memory::Sweep::Sweep(Memory& memory, const Step& step, const Place& place, Action role, Stamp stamp)
-    : memory_(memory), access_{step, *place.region, place.owner, offsets_, 0, role, stamp} {
+Memory::Sweep::Sweep(Memory& memory, const Execution& exec, const Place& place, Action role, Stamp stamp)
+    : memory_(memory), access_{exec, *place.region, place.owner, offsets_, 0, role, stamp} {
   std::ranges::fill(offsets_, place.offset);
   memory.check_region_rules(access_);
 }

@@ -29,7 +29,7 @@ class Memory {
   // One instruction's accesses to whole ranges of one region.
   class Sweep {
    public:
-    Sweep(Memory& memory, const Step& step, const Place& place, Action role, Stamp stamp = {});
+    Sweep(Memory& memory, const Execution& exec, const Place& place, Action role, Stamp stamp = {});
     Sweep(const Sweep&) = delete;
     void touch(u64 offset, u64 bytes);  // the caller has checked the bounds
     Region& region() const { return access_.region; }
@@ -55,7 +55,7 @@ class Memory {
   // Calls `visit` with an Access for the lanes in each region, once their addresses are known to be good.
   // `visit` moves the bytes, and has them checked with one of the next two methods.
   template <class F>
-  void resolve(const Step& step, const Request& request, F&& visit);
+  void resolve(const Execution& exec, const Request& request, F&& visit);
   void check_reads(const Access& access) {
     if (!access.region.pages.empty()) races_.check_reads(access);
   }
@@ -63,8 +63,8 @@ class Memory {
     if (!access.region.pages.empty()) races_.check_write(access, lane, same_bytes, modifies);
   }
 
-  // One address for the whole step. A Sweep then accesses it.
-  Place locate(const Step& step, Space space, u64 address, u64 bytes, u32 alignment, Action action);
+  // One address for the whole execution. A Sweep then accesses it.
+  Place locate(const Execution& exec, Space space, u64 address, u64 bytes, u32 alignment, Action action);
 
   // Advances whenever memory that another warp can see changes. A warp that polls sleeps until it does.
   u64 version() const { return version_; }
@@ -74,8 +74,8 @@ class Memory {
   void check_sparse_buffers();
 
  private:
-  Region& find_region(const Step& step, Space space, u64 address, Block*& owner, Action action);
-  Mask check_each_lane(const Step& step, const Request& request, const Region& region, const u64* addresses,
+  Region& find_region(const Execution& exec, Space space, u64 address, Block*& owner, Action action);
+  Mask check_each_lane(const Execution& exec, const Request& request, const Region& region, const u64* addresses,
                        const u64* offsets);
   void check_region_rules(const Access& access);
 
@@ -89,20 +89,20 @@ class Memory {
 using Sweep = Memory::Sweep;
 
 template <class F>
-void Memory::resolve(const Step& step, const Request& request, F&& visit) {
+void Memory::resolve(const Execution& exec, const Request& request, F&& visit) {
   for (int word = 0; word < 2; ++word)
-    require_written(findings_, step, step.in.s[request.operand + word], Action::Address);
-  const Lanes &low = step.source(request.operand), &high = step.source(request.operand + 1);
+    require_written(findings_, exec, exec.in.s[request.operand + word], Action::Address);
+  const Lanes &low = exec.source(request.operand), &high = exec.source(request.operand + 1);
   const Space space = request.space;
   const i64 displacement = request.displacement;
   u64 addresses[kLanes], offsets[kLanes];
   for (int lane = 0; lane < kLanes; ++lane)
     addresses[lane] = generic_address(space, (low[lane] | u64(high[lane]) << 32) + displacement);
 
-  for (Mask rest = step.lanes; rest;) {
+  for (Mask rest = exec.lanes; rest;) {
     const u64 first = addresses[first_lane(rest)];
     Block* owner = nullptr;
-    Region& region = find_region(step.only(rest), space, first, owner, request.role);
+    Region& region = find_region(exec.only(rest), space, first, owner, request.role);
     const u64 lead = region.lead, base = region_base(first, owner) + lead, size = region.size,
               last = size - request.bytes;
     u64 suspect = last;  // the top bit marks an offset below 0 or beyond `last`
@@ -113,12 +113,12 @@ void Memory::resolve(const Step& step, const Request& request, F&& visit) {
       all_bits |= offsets[lane] + lead;
     }
     Mask lanes = rest;
-    if (suspect >> 63 || all_bits & (step.in.bytes() - 1))  // but perhaps only in lanes that are idle, or elsewhere
-      lanes = check_each_lane(step.only(rest), request, region, addresses, offsets);
+    if (suspect >> 63 || all_bits & (exec.in.bytes() - 1))  // but perhaps only in lanes that are idle, or elsewhere
+      lanes = check_each_lane(exec.only(rest), request, region, addresses, offsets);
     if (region.kind == RegionKind::Local)
       for (int lane = 0; lane < kLanes; ++lane) offsets[lane] += lane * size;
 
-    const Access access{step.only(lanes), region, owner, offsets, request.bytes, request.role, {request.agent}};
+    const Access access{exec.only(lanes), region, owner, offsets, request.bytes, request.role, {request.agent}};
     check_region_rules(access);
     tracer_.record_access(access);
     visit(access);

@@ -6,14 +6,14 @@ namespace ws {
 
 // Calls `visit` with the lanes at each multicast address, its region, and the start of its window.
 template <class F>
-void LoadStore::each_multicast(const Step& step, F&& visit) {
-  const Instr& in = step.in;
-  for (int i = 0; i < 2; ++i) require_written(findings_, step, in.s[i], Action::Address);
-  const Lanes &low = step.source(0), &high = step.source(1);
+void LoadStore::each_multicast(const Execution& exec, F&& visit) {
+  const Instr& in = exec.in;
+  for (int i = 0; i < 2; ++i) require_written(findings_, exec, in.s[i], Action::Address);
+  const Lanes &low = exec.source(0), &high = exec.source(1);
   auto address = [&](int lane) { return (low[lane] | u64(high[lane]) << 32) + in.offset; };
-  for (Mask rest = step.lanes; rest;) {
+  for (Mask rest = exec.lanes; rest;) {
     const u64 window = region_key(address(first_lane(rest))), base = window << kWindowShift;
-    const Step some = step.only(rest & lanes_where([&](int lane) { return region_key(address(lane)) == window; }));
+    const Execution some = exec.only(rest & lanes_where([&](int lane) { return region_key(address(lane)) == window; }));
     rest &= ~some.lanes;
     const Region* found = memory_.multicast_in(window);
     if (!found) findings_.halt(Problem::NotMulticast, {some.site(Action::Multimem)});
@@ -22,7 +22,7 @@ void LoadStore::each_multicast(const Step& step, F&& visit) {
       if (const u64 offset = address(lane) - base; offset > group.size || group.size - offset < in.bytes())
         findings_.halt(Problem::OutOfBounds, {some.site(bit(lane), Action::Multimem)}, group.at(offset));
     });
-    if (step.launch().traced) {
+    if (exec.launch().traced) {
       u64 offsets[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = address(lane);
       tracer_.record_remote(some, offsets, in.op == Op::LoadReduce ? 1 : u32(group.members.size()));
@@ -31,30 +31,30 @@ void LoadStore::each_multicast(const Step& step, F&& visit) {
   }
 }
 
-void LoadStore::write_copies(const Step& step, Write write) {
-  each_multicast(step, [&](const Step& some, const Region& group, u64 base) {
-    for (const u64 member : group.members) (this->*write)(some, i64(member - base + step.in.offset));
+void LoadStore::write_copies(const Execution& exec, Write write) {
+  each_multicast(exec, [&](const Execution& some, const Region& group, u64 base) {
+    for (const u64 member : group.members) (this->*write)(some, i64(member - base + exec.in.offset));
   });
 }
 
-void LoadStore::load_reduce(const Step& step) {
-  each_multicast(step, [&](const Step& some, const Region& group, u64 base) { reduce_copies(some, group, base); });
+void LoadStore::load_reduce(const Execution& exec) {
+  each_multicast(exec, [&](const Execution& some, const Region& group, u64 base) { reduce_copies(some, group, base); });
 }
 
 // With Flag::WideSum, pairs of halves are summed in FP32, and rounded once.
-void LoadStore::reduce_copies(const Step& step, const Region& group, u64 base) {
-  const Instr& in = step.in;
+void LoadStore::reduce_copies(const Execution& exec, const Region& group, u64 base) {
+  const Instr& in = exec.in;
   const AtomicForm& form = atomic_forms()[in.form];
   const bool wide = in.has(Flag::WideSum), bf16 = form.type == AtomicType::Bf16x2;
   auto half = [&](u64 bits) { return bf16 ? Bf16{u16(bits)}.value() : F16{u16(bits)}.value(); };
   auto rounded = [&](float value) -> u32 { return bf16 ? Bf16::from(value).bits : F16::from(value).bits; };
   u64 totals[kLanes][8] = {};
   float sums[kLanes][8][2] = {};
-  Taint taint{{}, step.pc};
-  if (in.strong()) step.warp.poll = step.pc;
+  Taint taint{{}, exec.pc};
+  if (in.strong()) exec.warp.poll = exec.pc;
   for (const u64& member : group.members) {
     const Request request{Action::Read, Space::Global, in.bytes(), i64(member - base + in.offset)};
-    memory_.resolve(step, request, [&](const Access& access) {
+    memory_.resolve(exec, request, [&](const Access& access) {
       const Region& region = access.region;
       memory_.check_reads(access);
       each_lane(access.lanes, [&](int lane) {
@@ -75,7 +75,7 @@ void LoadStore::reduce_copies(const Step& step, const Region& group, u64 base) {
   for (int i = 0; i < in.nd; ++i) {
     Lanes value;
     for (int lane = 0; lane < kLanes; ++lane) value[lane] = u32(totals[lane][i / words] >> 32 * (i % words));
-    step.warp.write(in.d[i], step.lanes, value, taint);
+    exec.warp.write(in.d[i], exec.lanes, value, taint);
   }
 }
 

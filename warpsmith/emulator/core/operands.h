@@ -5,20 +5,20 @@
 
 namespace ws {
 
-[[gnu::cold]] void report_unwritten(Findings& findings, const Step& step, u32 origin, Action use);
+[[gnu::cold]] void report_unwritten(Findings& findings, const Execution& exec, u32 origin, Action use);
 
-// Of the low `bytes` of the slot, in the step's lanes.
-inline void require_written(Findings& findings, const Step& step, Slot slot, Action use, int bytes = 4) {
+// Of the low `bytes` of the slot, in the execution's lanes.
+inline void require_written(Findings& findings, const Execution& exec, Slot slot, Action use, int bytes = 4) {
   if (slot < 0) return;
-  const Taint& taint = step.warp.taints[slot];
+  const Taint& taint = exec.warp.taints[slot];
   Mask lanes = 0;
-  for (int i = 0; i < bytes; ++i) lanes |= taint.bytes[i] & step.lanes;
-  if (lanes) report_unwritten(findings, step.only(lanes), taint.origin, use);
+  for (int i = 0; i < bytes; ++i) lanes |= taint.bytes[i] & exec.lanes;
+  if (lanes) report_unwritten(findings, exec.only(lanes), taint.origin, use);
 }
 
 // An operand of the first lane. C++ evaluates a call's arguments in no fixed order, and findings come in the order of
 // these reads, so make at most one in each call.
-u32 scalar(Findings& findings, const Step& step, int operand);
-u64 wide_scalar(Findings& findings, const Step& step, int operand);
+u32 scalar(Findings& findings, const Execution& exec, int operand);
+u64 wide_scalar(Findings& findings, const Execution& exec, int operand);
 
 }  // namespace ws

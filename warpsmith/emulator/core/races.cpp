@@ -92,11 +92,11 @@ bool Races::any_ordered(const Access& access, int lane, History history, u32 unt
 }
 
 // The remedy depends on how far apart the two threads are.
-Problem Races::race_between(const Record& record, const Step& step) const {
-  const Launch &theirs = launch_of(record), &ours = step.launch();
+Problem Races::race_between(const Record& record, const Execution& exec) const {
+  const Launch &theirs = launch_of(record), &ours = exec.launch();
   if (theirs.id != ours.id) return theirs.rank == ours.rank ? Problem::RaceLaunches : Problem::RaceRanks;
-  if (record.block != step.block().id) return Problem::RaceGrid;
-  return record.warp == step.warp.index ? Problem::RaceWarp : Problem::RaceBlock;
+  if (record.block != exec.block().id) return Problem::RaceGrid;
+  return record.warp == exec.warp.index ? Problem::RaceWarp : Problem::RaceBlock;
 }
 
 [[gnu::noinline]] void Races::require_order(const Access& access, int lane, u64 offset, History history,

@@ -26,12 +26,12 @@ class Races {
 
   // The owner of the shared memory must not exit before this access, or else before its `landing`, if it has one.
   void note_visit(const Access& access, i64 offset, const Access* landing = nullptr);
-  // `before` is what the block's threads knew as they exited, the last of them in this step.
-  void check_exit(const Step& step, const Clock& before);
+  // `before` is what the block's threads knew as they exited, the last of them in this execution.
+  void check_exit(const Execution& exec, const Clock& before);
   // Reports writes between the runs of a sparse buffer.
   void check_gaps(const Region& region);
-  void check_capacity(const Step& step, Action action) {
-    if (records_.full()) findings_.halt(Problem::HistoryBudget, {step.site(action)});
+  void check_capacity(const Execution& exec, Action action) {
+    if (records_.full()) findings_.halt(Problem::HistoryBudget, {exec.site(action)});
   }
 
   struct Writer {
@@ -55,7 +55,7 @@ class Races {
   bool all_lanes_know(const Access& access, const Record& record);
 
   // The rules.
-  Problem race_between(const Record& record, const Step& step) const;
+  Problem race_between(const Record& record, const Execution& exec) const;
   void require_order(const Access& access, int lane, u64 offset, History history, Action earlier);
   void require_proxy_fence(const Access& access, u64 offset, History history, Action earlier);
   void check_last_write(const Access& access, Mask lanes, u64 offset, History write);

@@ -19,15 +19,15 @@ void Races::note_visit(const Access& access, i64 offset, const Access* landing) 
   if (visits.empty() || visits.back().record != visit.record) visits.push_back(visit);
 }
 
-void Races::check_exit(const Step& step, const Clock& before) {
-  const BlockVisits* visits = step.block().visits.find();
+void Races::check_exit(const Execution& exec, const Clock& before) {
+  const BlockVisits* visits = exec.block().visits.find();
   if (!visits) return;
   for (const auto& visit : visits->all) {
     const Record& record = records_[visit.record];
     const Mask late = unknown_to(before, record, record.lanes);
     if (!late || (visit.landing && !unknown_to(before, records_[visit.landing], record.lanes))) continue;
-    const Problem problem = record.block == step.block().id ? Problem::ExitBeforeCopy : Problem::PeerExited;
-    findings_.report(problem, {site(record, late, Action::Access), step.site(Action::Exit)},
+    const Problem problem = record.block == exec.block().id ? Problem::ExitBeforeCopy : Problem::PeerExited;
+    findings_.report(problem, {site(record, late, Action::Access), exec.site(Action::Exit)},
                      {RegionKind::Shared, visit.offset});
   }
 }

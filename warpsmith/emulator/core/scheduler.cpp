@@ -9,14 +9,14 @@ constexpr u64 kSlice = 1 << 14;  // instructions before a warp gives way
 double sms_per_cluster(const Launch& launch) { return double(volume(launch.cluster)) / launch.blocks_per_sm; }
 
 Site stuck_site(Warp& warp, const Group& group) {
-  const Step step = Step::of(warp, group);
+  const Execution exec = Execution::of(warp, group);
   switch (group.state) {
-    case Group::Spinning: return Step::of(warp, {group.poll, group.lanes}).site(Action::Spins);
-    case Group::AtPhase: return Mbarriers::stuck_at(step);
-    case Group::InBarrier: return step.site(Action::WaitsAtBarrier);
-    case Group::AtCluster: return step.site(Action::WaitsForCluster);
-    case Group::AtGrid: return step.site(Action::WaitsForLaunch);
-    default: return step.site(Action::WaitsForWarp);
+    case Group::Spinning: return Execution::of(warp, {group.poll, group.lanes}).site(Action::Spins);
+    case Group::AtPhase: return Mbarriers::stuck_at(exec);
+    case Group::InBarrier: return exec.site(Action::WaitsAtBarrier);
+    case Group::AtCluster: return exec.site(Action::WaitsForCluster);
+    case Group::AtGrid: return exec.site(Action::WaitsForLaunch);
+    default: return exec.site(Action::WaitsForWarp);
   }
 }
 

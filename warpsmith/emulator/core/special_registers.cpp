@@ -2,14 +2,14 @@
 
 namespace ws {
 
-void SpecialRegisters::read(const Step& step) const {
-  const Block& block = step.block();
-  const Launch& launch = step.launch();
-  const Special which = Special(step.in.form);
+void SpecialRegisters::read(const Execution& exec) const {
+  const Block& block = exec.block();
+  const Launch& launch = exec.launch();
+  const Special which = Special(exec.in.form);
   auto value_in = [&](int lane) -> u32 {
     if (which < Special::ClusterCtarank) {
       const int axis = int(which) % 3;
-      const u32 thread = step.warp.thread(lane), x = launch.block[0], y = launch.block[1];
+      const u32 thread = exec.warp.thread(lane), x = launch.block[0], y = launch.block[1];
       switch (Special(int(which) - axis)) {
         case Special::TidX: return axis == 0 ? thread % x : axis == 1 ? thread / x % y : thread / x / y;
         case Special::NtidX: return launch.block[axis];
@@ -25,12 +25,12 @@ void SpecialRegisters::read(const Step& step) const {
       case Special::ClusterCtarank: return block.cluster_rank;
       case Special::ClusterNctarank: return u32(volume(launch.cluster));
       case Special::Laneid: return lane;
-      case Special::Warpid: return step.warp.index;
+      case Special::Warpid: return exec.warp.index;
       case Special::Smid: return block.linear % sms_;
       case Special::Nsmid: return sms_;
       case Special::DynamicSmemSize: return launch.dynamic_shared;
       case Special::Clock: return u32(budget_.instructions());
-      case Special::Activemask: return step.lanes;
+      case Special::Activemask: return exec.lanes;
       case Special::LanemaskEq: return bit(lane);
       case Special::LanemaskLt: return bit(lane) - 1;
       case Special::LanemaskLe: return bit(lane) * 2 - 1;
@@ -40,7 +40,7 @@ void SpecialRegisters::read(const Step& step) const {
   };
   Lanes value;
   for (int lane = 0; lane < kLanes; ++lane) value[lane] = value_in(lane);
-  step.warp.write(step.in.d[0], step.lanes, value);
+  exec.warp.write(exec.in.d[0], exec.lanes, value);
 }
 
 }  // namespace ws

@@ -9,7 +9,7 @@ class SpecialRegisters {
  public:
   SpecialRegisters(const Budget& budget, u32 sms) : budget_(budget), sms_(sms) {}
 
-  void read(const Step& step) const;
+  void read(const Execution& exec) const;
 
  private:
   const Budget& budget_;  // %clock counts instructions

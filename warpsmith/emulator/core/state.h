@@ -178,14 +178,14 @@ struct Cluster {
 };
 
 // The instruction being executed, and its active lanes.
-struct Step {
+struct Execution {
   Warp& warp;
   const Instr& in;
   u32 pc;
   Mask lanes;
 
-  static Step of(Warp& warp, const Group& group) { return {warp, warp.code[group.pc], group.pc, group.lanes}; }
-  Step only(Mask some) const { return {warp, in, pc, some}; }
+  static Execution of(Warp& warp, const Group& group) { return {warp, warp.code[group.pc], group.pc, group.lanes}; }
+  Execution only(Mask some) const { return {warp, in, pc, some}; }
   Block& block() const { return *warp.block; }
   Launch& launch() const { return *warp.block->launch; }
   const Lanes& source(int operand) const { return warp.read(in.s[operand]); }

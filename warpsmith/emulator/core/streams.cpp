@@ -74,7 +74,9 @@ bool Streams::all_finished() const {
   return std::ranges::all_of(streams_, [](const Stream& stream) { return stream.queue.empty(); });
 }
 
-void Streams::trigger(const Step& step) { trigger(step.block(), step.warp.knowledge.of(first_lane(step.lanes)).known); }
+void Streams::trigger(const Execution& exec) {
+  trigger(exec.block(), exec.warp.knowledge.of(first_lane(exec.lanes)).known);
+}
 
 void Streams::trigger(const Block& block, const Clock& known) {
   Entry& entry = *entries_[block.launch->id];
@@ -87,17 +89,17 @@ void Streams::trigger(const Block& block, const Clock& known) {
   clocks_.add(entry.handoff, prerequisite(entry));
 }
 
-void Streams::wait(const Step& step) {
-  step.warp.park(pass_wait(step) ? Group{step.pc + 1, step.lanes} : Group{step.pc, step.lanes, Group::AtGrid});
+void Streams::wait(const Execution& exec) {
+  exec.warp.park(pass_wait(exec) ? Group{exec.pc + 1, exec.lanes} : Group{exec.pc, exec.lanes, Group::AtGrid});
 }
 
-bool Streams::pass_wait(const Step& step) {
-  if (step.launch().pdl) {
-    const Entry& entry = *entries_[step.launch().id];
+bool Streams::pass_wait(const Execution& exec) {
+  if (exec.launch().pdl) {
+    const Entry& entry = *entries_[exec.launch().id];
     if (entry.previous && !entry.previous->finished) return false;
-    order_.learn(step, Knowledge::after_launch(prerequisite(entry)));
+    order_.learn(exec, Knowledge::after_launch(prerequisite(entry)));
   }
-  tracer_.record_sync(step);
+  tracer_.record_sync(exec);
   return true;
 }
 

@@ -24,10 +24,10 @@ class Streams {
   void finish(const Launch& launch);
   bool all_finished() const;
 
-  void trigger(const Step& step);
-  void wait(const Step& step);
+  void trigger(const Execution& exec);
+  void wait(const Execution& exec);
   // Returns false, having changed nothing, if the lanes must go on waiting.
-  bool pass_wait(const Step& step);
+  bool pass_wait(const Execution& exec);
 
  private:
   struct Entry {

@@ -64,18 +64,18 @@ struct TensorCores::Matrix {
   float* row(u32 index) { return values + index * depth; }
 };
 
-void TensorCores::fetch_shared(const Step& step, u64 descriptor, bool transposed, Matrix& matrix) {
+void TensorCores::fetch_shared(const Execution& exec, u64 descriptor, bool transposed, Matrix& matrix) {
   const u32 per_chunk = matrix.depth / 2, used = per_chunk * bits_of(matrix.type) / 8;  // narrow types may be padded
   if (!SharedLayout::understood(descriptor) || (transposed && matrix.depth == kMaxDepth))
-    findings_.halt(Problem::UnknownOperand, {step.site(Action::MatrixDescriptor)});
+    findings_.halt(Problem::UnknownOperand, {exec.site(Action::MatrixDescriptor)});
   const SharedLayout layout(descriptor);
-  const Place first = memory_.locate(step, Space::Shared, layout.start, 16, 16, Action::Read);
-  Sweep sweep(memory_, step, first, Action::Read, {Agent::Mma, true});
+  const Place first = memory_.locate(exec, Space::Shared, layout.start, 16, 16, Action::Read);
+  Sweep sweep(memory_, exec, first, Action::Read, {Agent::Mma, true});
   const Region& shared = *first.region;
   auto fetch = [&](u32 address, float* values) {
     const u64 offset = u64(address) - kSharedBase;
     if (offset > shared.size - 16)
-      findings_.halt(Problem::OutOfBounds, {step.site(Action::Read)}, {RegionKind::Shared, i64(offset)});
+      findings_.halt(Problem::OutOfBounds, {exec.site(Action::Read)}, {RegionKind::Shared, i64(offset)});
     sweep.touch(offset, 16);
     decode(matrix.type, shared.data + offset, per_chunk, values);
     return &shared.unwritten[offset];
@@ -95,15 +95,15 @@ void TensorCores::fetch_shared(const Step& step, u64 descriptor, bool transposed
     }
 }
 
-void TensorCores::fetch_tensor(const Step& step, u32 address, Matrix& matrix) {
+void TensorCores::fetch_tensor(const Execution& exec, u32 address, Matrix& matrix) {
   constexpr u32 kColumns = 8;
   const u32 top = address >> 16;
   if (matrix.depth * bits_of(matrix.type) != 32 * kColumns)
-    findings_.halt(Problem::UnknownOperand, {step.site(Action::NarrowInTensorMemory)});
+    findings_.halt(Problem::UnknownOperand, {exec.site(Action::NarrowInTensorMemory)});
   if (top & ~(matrix.rows == 64 ? 16 : 0))
-    findings_.halt(Problem::TensorRows, {step.site(Action::Read)}, {RegionKind::Tensor, top});
-  const Place place = tensor_memory_.locate(step, address & 0xFFFF, kColumns, Action::Read);
-  Sweep sweep(memory_, step, place, Action::Read, {Agent::Mma});
+    findings_.halt(Problem::TensorRows, {exec.site(Action::Read)}, {RegionKind::Tensor, top});
+  const Place place = tensor_memory_.locate(exec, address & 0xFFFF, kColumns, Action::Read);
+  Sweep sweep(memory_, exec, place, Action::Read, {Agent::Mma});
   for (u32 row = 0; row < matrix.rows; ++row) {
     u8 bytes[4 * kColumns];
     for (u32 column = 0; column < kColumns; ++column) {
@@ -117,12 +117,12 @@ void TensorCores::fetch_tensor(const Step& step, u32 address, Matrix& matrix) {
 }
 
 // The scales of row r are bytes of column r / 32, in row r % 32 of each quarter of tensor memory.
-void TensorCores::apply_scales(const Step& step, u32 address, u32 first_byte, u32 block, bool e8m0, bool of_a,
+void TensorCores::apply_scales(const Execution& exec, u32 address, u32 first_byte, u32 block, bool e8m0, bool of_a,
                                Matrix& matrix) {
   const u32 count = matrix.depth / block, columns = (matrix.rows + 31) / 32;
-  if (first_byte + count > 4) findings_.halt(Problem::BadDescriptor, {step.site(Action::ScaleFactorId)});
-  const Place place = tensor_memory_.locate(step, address & 0xFFFF, columns, Action::Read);
-  Sweep(memory_, step, place, Action::Read, {Agent::Mma}).touch(place.offset, TensorMemory::offset(0, columns));
+  if (first_byte + count > 4) findings_.halt(Problem::BadDescriptor, {exec.site(Action::ScaleFactorId)});
+  const Place place = tensor_memory_.locate(exec, address & 0xFFFF, columns, Action::Read);
+  Sweep(memory_, exec, place, Action::Read, {Agent::Mma}).touch(place.offset, TensorMemory::offset(0, columns));
   for (u32 row = 0; row < matrix.rows; ++row)
     for (u32 i = 0; i < count; ++i) {
       const u64 at = place.offset + TensorMemory::offset(of_a ? row : row % 32, row / 32) + first_byte + i;
@@ -133,32 +133,32 @@ void TensorCores::apply_scales(const Step& step, u32 address, u32 first_byte, u3
     }
 }
 
-void TensorCores::mma(const Step& step) {
-  const Instr& in = step.in;
+void TensorCores::mma(const Execution& exec) {
+  const Instr& in = exec.in;
   const MmaKind kind = MmaKind(in.form);
-  const u32 descriptor = scalar(findings_, step, 5), address = scalar(findings_, step, 0), top = address >> 16;
-  const bool scaled = kind >= MmaKind::Mxf8f6f4, accumulates = scalar(findings_, step, 6) & 1;
+  const u32 descriptor = scalar(findings_, exec, 5), address = scalar(findings_, exec, 0), top = address >> 16;
+  const bool scaled = kind >= MmaKind::Mxf8f6f4, accumulates = scalar(findings_, exec, 6) & 1;
   const u32 m = scaled ? field(descriptor, 27, 2) << 7 : field(descriptor, 24, 5) << 4, n = field(descriptor, 17, 6)
                                                                                             << 3;
   const u32 depth = kind == MmaKind::Tf32 ? 8 : kind == MmaKind::F16 ? 16 : kind < MmaKind::Mxf4 ? 32 : kMaxDepth;
   const auto a_type = number_of(kind, field(descriptor, 7, 3)),
              b_type = number_of(kind, field(descriptor, 10, kind < MmaKind::Mxf4 ? 3 : 2));
   if (!a_type || !b_type || (m != 64 && m != 128) || !n || n > kMaxRows)
-    findings_.halt(Problem::BadDescriptor, {step.site(Action::ShapeOrTypes)});
+    findings_.halt(Problem::BadDescriptor, {exec.site(Action::ShapeOrTypes)});
   if (field(descriptor, 2, 1) ||
-      (scaled ? field(descriptor, 31, 1) : field(descriptor, 4, 2) != 1 || scalar(findings_, step, 7)))
-    findings_.halt(Problem::UnknownOperand, {step.site(Action::MmaMode)});
+      (scaled ? field(descriptor, 31, 1) : field(descriptor, 4, 2) != 1 || scalar(findings_, exec, 7)))
+    findings_.halt(Problem::UnknownOperand, {exec.site(Action::MmaMode)});
   if (top & ~(m == 64 ? 16 : 0))
-    findings_.halt(Problem::TensorRows, {step.site(Action::Write)}, {RegionKind::Tensor, top});
+    findings_.halt(Problem::TensorRows, {exec.site(Action::Write)}, {RegionKind::Tensor, top});
 
   Matrix a(*a_type, m, depth), b(*b_type, n, depth);
-  if (in.has(Flag::TensorA)) fetch_tensor(step, scalar(findings_, step, 1), a);
-  else fetch_shared(step, wide_scalar(findings_, step, 1), field(descriptor, 15, 1), a);
-  fetch_shared(step, wide_scalar(findings_, step, 3), field(descriptor, 16, 1), b);
+  if (in.has(Flag::TensorA)) fetch_tensor(exec, scalar(findings_, exec, 1), a);
+  else fetch_shared(exec, wide_scalar(findings_, exec, 1), field(descriptor, 15, 1), a);
+  fetch_shared(exec, wide_scalar(findings_, exec, 3), field(descriptor, 16, 1), b);
   if (scaled) {
     const u32 block = kind == MmaKind::Mxf4Block16 ? 16 : 32;
-    apply_scales(step, scalar(findings_, step, 7), field(descriptor, 29, 2), block, field(descriptor, 23, 1), true, a);
-    apply_scales(step, scalar(findings_, step, 8), field(descriptor, 4, 2), block, field(descriptor, 23, 1), false, b);
+    apply_scales(exec, scalar(findings_, exec, 7), field(descriptor, 29, 2), block, field(descriptor, 23, 1), true, a);
+    apply_scales(exec, scalar(findings_, exec, 8), field(descriptor, 4, 2), block, field(descriptor, 23, 1), false, b);
   }
   alignas(32) float by_depth[kMaxDepth][TensorMemory::kRows];
   const float sign = field(descriptor, 13, 1) != field(descriptor, 14, 1) ? -1 : 1,
@@ -166,8 +166,8 @@ void TensorCores::mma(const Step& step) {
   for (u32 row = 0; row < m; ++row)
     for (u32 k = 0; k < depth; ++k) by_depth[k][row] = sign * a.row(row)[k];
 
-  const Place place = tensor_memory_.locate(step, address & 0xFFFF, n, Action::Write);
-  Sweep sweep(memory_, step, place, Action::Write, {Agent::Mma});
+  const Place place = tensor_memory_.locate(exec, address & 0xFFFF, n, Action::Write);
+  Sweep sweep(memory_, exec, place, Action::Write, {Agent::Mma});
   const bool any_spoiled = a.spoiled.any() || b.spoiled.any();
   for (u32 column = 0; column < n; ++column)
     for (u32 first = 0; first < m; first += 16) {
@@ -187,28 +187,28 @@ void TensorCores::mma(const Step& step) {
         if (a.spoiled[first + i] || b.spoiled[column]) std::memset(flags + 4 * i, 1, 4);
     }
   budget_.spend(m * n * depth / 2048);
-  tracer_.record(step.warp, {step.pc, TraceEntry::Tensor, 0, 0, 0, 32 * (m + n), 128 * n * 16});
+  tracer_.record(exec.warp, {exec.pc, TraceEntry::Tensor, 0, 0, 0, 32 * (m + n), 128 * n * 16});
 }
 
-void TensorCores::copy(const Step& step) {
-  const FillShape shape = FillShape(step.in.form);
-  const u64 descriptor = wide_scalar(findings_, step, 1);
-  const u32 address = scalar(findings_, step, 0), chunks = shape == FillShape::S128x256 ? 2 : 1;
+void TensorCores::copy(const Execution& exec) {
+  const FillShape shape = FillShape(exec.in.form);
+  const u64 descriptor = wide_scalar(findings_, exec, 1);
+  const u32 address = scalar(findings_, exec, 0), chunks = shape == FillShape::S128x256 ? 2 : 1;
   if (!SharedLayout::understood(descriptor))
-    findings_.halt(Problem::UnknownOperand, {step.site(Action::MatrixDescriptor)});
+    findings_.halt(Problem::UnknownOperand, {exec.site(Action::MatrixDescriptor)});
   if (address >> 16)
-    findings_.halt(Problem::TensorRows, {step.site(Action::Write)}, {RegionKind::Tensor, address >> 16});
+    findings_.halt(Problem::TensorRows, {exec.site(Action::Write)}, {RegionKind::Tensor, address >> 16});
   const SharedLayout layout(descriptor);
-  const Place target = tensor_memory_.locate(step, address, 4 * chunks, Action::Write);
-  Sweep(memory_, step, target, Action::Write, {Agent::Mma}).touch(target.offset, TensorMemory::offset(0, 4 * chunks));
-  Sweep source(memory_, step, memory_.locate(step, Space::Shared, layout.start, 16, 16, Action::Read), Action::Read,
+  const Place target = tensor_memory_.locate(exec, address, 4 * chunks, Action::Write);
+  Sweep(memory_, exec, target, Action::Write, {Agent::Mma}).touch(target.offset, TensorMemory::offset(0, 4 * chunks));
+  Sweep source(memory_, exec, memory_.locate(exec, Space::Shared, layout.start, 16, 16, Action::Read), Action::Read,
                {Agent::Mma, true});
   // Which 32 rows of the source each quarter of tensor memory gets.
   constexpr u32 kQuarters[][4] = {{0, 1, 2, 3}, {0, 1, 2, 3}, {0, 1, 0, 1}, {0, 0, 1, 1}, {0, 0, 0, 0}};
   for (u32 row = 0; row < TensorMemory::kRows; ++row)
     for (u32 chunk = 0; chunk < chunks; ++chunk) {
       const u32* quarters = kQuarters[int(shape)];
-      const Place from = memory_.locate(step, Space::Shared, layout.k_major(quarters[row / 32] * 32 + row % 32, chunk),
+      const Place from = memory_.locate(exec, Space::Shared, layout.k_major(quarters[row / 32] * 32 + row % 32, chunk),
                                         16, 16, Action::Read);
       if (std::find(quarters, quarters + 4, quarters[row / 32]) - quarters == row / 32) source.touch(from.offset, 16);
       for (u32 word = 0; word < 4; ++word) {
@@ -217,12 +217,12 @@ void TensorCores::copy(const Step& step) {
         std::memcpy(&target.region->unwritten[at], &from.region->unwritten[from.offset + 4 * word], 4);
       }
     }
-  tracer_.record(step.warp,
-                 {step.pc, TraceEntry::Tensor, 0, 0, 0, shape == FillShape::S32x128 ? 512 : 2048 * chunks, 0});
+  tracer_.record(exec.warp,
+                 {exec.pc, TraceEntry::Tensor, 0, 0, 0, shape == FillShape::S32x128 ? 512 : 2048 * chunks, 0});
 }
 
-void TensorCores::fence_before_sync(const Step& step) {
-  order_.learn(step, order_.with_lanes({}, step.warp, step.warp.launched, Agent::MmaIssued));
+void TensorCores::fence_before_sync(const Execution& exec) {
+  order_.learn(exec, order_.with_lanes({}, exec.warp, exec.warp.launched, Agent::MmaIssued));
 }
 
 }  // namespace ws

@@ -17,16 +17,17 @@ class TensorCores {
         tensor_memory_(tensor_memory),
         tracer_(tracer) {}
 
-  void mma(const Step& step);
-  void copy(const Step& step);
+  void mma(const Execution& exec);
+  void copy(const Execution& exec);
   // Orders the warp's MMAs before those of threads that it then synchronizes with.
-  void fence_before_sync(const Step& step);
+  void fence_before_sync(const Execution& exec);
 
  private:
   struct Matrix;
-  void fetch_shared(const Step& step, u64 descriptor, bool transposed, Matrix& matrix);
-  void fetch_tensor(const Step& step, u32 address, Matrix& matrix);
-  void apply_scales(const Step& step, u32 address, u32 first_byte, u32 block, bool e8m0, bool of_a, Matrix& matrix);
+  void fetch_shared(const Execution& exec, u64 descriptor, bool transposed, Matrix& matrix);
+  void fetch_tensor(const Execution& exec, u32 address, Matrix& matrix);
+  void apply_scales(const Execution& exec, u32 address, u32 first_byte, u32 block, bool e8m0, bool of_a,
+                    Matrix& matrix);
 
   Findings& findings_;
   Budget& budget_;

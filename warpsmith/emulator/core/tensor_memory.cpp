@@ -36,67 +36,67 @@ std::bitset<TensorMemory::kColumns> column_range(u32 first, u32 count) {
 
 }  // namespace
 
-Place TensorMemory::locate(const Step& step, u32 column, u32 columns, Action action) {
-  BlockTensorMemory* memory = step.block().tensor_memory.find();
+Place TensorMemory::locate(const Execution& exec, u32 column, u32 columns, Action action) {
+  BlockTensorMemory* memory = exec.block().tensor_memory.find();
   if (!memory || !columns || u64(column) + columns > kColumns ||
       (column_range(column, columns) & ~memory->allocated).any())
-    findings_.halt(Problem::TensorUnallocated, {step.site(action)}, {RegionKind::Tensor, column});
+    findings_.halt(Problem::TensorUnallocated, {exec.site(action)}, {RegionKind::Tensor, column});
   return {&memory->region, nullptr, offset(0, column)};
 }
 
-void TensorMemory::relinquish_permit(const Step& step) { step.block().tensor_memory.get().relinquished = true; }
+void TensorMemory::relinquish_permit(const Execution& exec) { exec.block().tensor_memory.get().relinquished = true; }
 
-void TensorMemory::allocate(const Step& step) {
-  BlockTensorMemory* const memory = &step.block().tensor_memory.get();
-  const u32 columns = scalar(findings_, step, 1);
+void TensorMemory::allocate(const Execution& exec) {
+  BlockTensorMemory* const memory = &exec.block().tensor_memory.get();
+  const u32 columns = scalar(findings_, exec, 1);
   u32 first = 0;
   const bool sound = !memory->relinquished && std::has_single_bit(columns) && columns >= 32 && columns <= kColumns;
   while (sound && first < kColumns && (memory->allocated & column_range(first, columns)).any()) first += columns;
-  if (!sound || first == kColumns) findings_.halt(Problem::TensorAllocation, {step.site(Action::Allocates)});
+  if (!sound || first == kColumns) findings_.halt(Problem::TensorAllocation, {exec.site(Action::Allocates)});
   memory->allocated |= column_range(first, columns);
-  memory->last_allocation = step.site(Action::Allocates);
+  memory->last_allocation = exec.site(Action::Allocates);
   std::memset(&memory->region.unwritten[offset(0, first)], 1, offset(0, columns));
 
-  const Place place = memory_.locate(step, Space::Shared, scalar(findings_, step, 0), 4, 4, Action::Write);
-  Sweep(memory_, step, place, Action::Write, {Agent::Together}).touch(place.offset, 4);
+  const Place place = memory_.locate(exec, Space::Shared, scalar(findings_, exec, 0), 4, 4, Action::Write);
+  Sweep(memory_, exec, place, Action::Write, {Agent::Together}).touch(place.offset, 4);
   std::memcpy(place.data(), &first, 4);
   std::memset(&place.region->unwritten[place.offset], 0, 4);
   memory_.note_change();
 }
 
 // Another block may get the columns at once, so this counts as a write to them.
-void TensorMemory::deallocate(const Step& step) {
-  const u32 first = scalar(findings_, step, 0), columns = scalar(findings_, step, 1);
-  const Place place = locate(step, first, columns, Action::Frees);
-  Sweep(memory_, step, place, Action::Write, {Agent::Together}).touch(place.offset, offset(0, columns));
-  step.block().tensor_memory.get().allocated &= ~column_range(first, columns);
+void TensorMemory::deallocate(const Execution& exec) {
+  const u32 first = scalar(findings_, exec, 0), columns = scalar(findings_, exec, 1);
+  const Place place = locate(exec, first, columns, Action::Frees);
+  Sweep(memory_, exec, place, Action::Write, {Agent::Together}).touch(place.offset, offset(0, columns));
+  exec.block().tensor_memory.get().allocated &= ~column_range(first, columns);
 }
 
-void TensorMemory::move(const Step& step, Action role) {
-  const Instr& in = step.in;
-  Warp& warp = step.warp;
+void TensorMemory::move(const Execution& exec, Action role) {
+  const Instr& in = exec.in;
+  Warp& warp = exec.warp;
   const bool stores = role == Action::Write;
   const TensorShape shape = TensorShape(in.form);
-  const u32 address = scalar(findings_, step, 0), top = address >> 16, left = address & 0xFFFF,
+  const u32 address = scalar(findings_, exec, 0), top = address >> 16, left = address & 0xFFFF,
             rows = shape == TensorShape::S32x32 ? 32 : 16;
   const u32 count = stores ? in.ns - 1 : in.nd, split = u32(in.offset) & 0xFFFF;
   if (top / 32 != warp.index % 4 || top % rows)
-    findings_.halt(Problem::TensorRows, {step.site(role)}, {RegionKind::Tensor, top});
+    findings_.halt(Problem::TensorRows, {exec.site(role)}, {RegionKind::Tensor, top});
 
-  // The registers of one step fill whole columns: one run of them, or two with the split shape.
+  // The registers of one execution fill whole columns: one run of them, or two with the split shape.
   const bool two = shape == TensorShape::S16x32x2;
   const u32 first = left + position(shape, 0, in.target, 0).second;
   const u32 columns = left + position(shape, two ? 0 : kLanes - 1, in.target + count - 1, 0).second - first + 1;
   for (u32 half = 0; half <= two; ++half) {
-    const Place place = locate(step, first + half * split, columns, role);
-    Sweep sweep(memory_, step, place, role, {stores ? Agent::TensorStore : Agent::TensorLoad});
+    const Place place = locate(exec, first + half * split, columns, role);
+    Sweep sweep(memory_, exec, place, role, {stores ? Agent::TensorStore : Agent::TensorLoad});
     for (u32 column = 0; column < columns; ++column) sweep.touch(place.offset + offset(top, column), 4 * rows);
   }
 
-  Region& region = step.block().tensor_memory.get().region;
+  Region& region = exec.block().tensor_memory.get().region;
   for (u32 i = 0; i < count; ++i) {
-    Lanes values = stores ? step.source(1 + i) : Lanes{};
-    Taint taint = stores ? warp.taint(in.s[1 + i]) : Taint{{}, step.pc};
+    Lanes values = stores ? exec.source(1 + i) : Lanes{};
+    Taint taint = stores ? warp.taint(in.s[1 + i]) : Taint{{}, exec.pc};
     for (u32 lane = 0; lane < kLanes; ++lane) {
       const auto [row, column] = position(shape, lane, in.target + i, split);
       const u64 at = offset(top + row, left + column) % region.size;
@@ -109,14 +109,14 @@ void TensorMemory::move(const Step& step, Action role) {
   }
 }
 
-void TensorMemory::wait(const Step& step) {
-  order_.learn(step,
-               order_.with_lanes({}, step.warp, kAllLanes, step.in.form ? Agent::TensorStore : Agent::TensorLoad));
+void TensorMemory::wait(const Execution& exec) {
+  order_.learn(exec,
+               order_.with_lanes({}, exec.warp, kAllLanes, exec.in.form ? Agent::TensorStore : Agent::TensorLoad));
 }
 
-void TensorMemory::check_all_freed(const Step& step) {
-  if (const BlockTensorMemory* memory = step.block().tensor_memory.find(); memory && memory->allocated.any())
-    findings_.report(Problem::TensorLeak, {memory->last_allocation, step.site(Action::Exit)});
+void TensorMemory::check_all_freed(const Execution& exec) {
+  if (const BlockTensorMemory* memory = exec.block().tensor_memory.find(); memory && memory->allocated.any())
+    findings_.report(Problem::TensorLeak, {memory->last_allocation, exec.site(Action::Exit)});
 }
 
 }  // namespace ws

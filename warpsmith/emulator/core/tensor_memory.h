@@ -14,20 +14,20 @@ class TensorMemory {
   TensorMemory(Findings& findings, HappensBefore& order, Memory& memory)
       : findings_(findings), order_(order), memory_(memory) {}
 
-  void allocate(const Step& step);
-  void deallocate(const Step& step);
-  static void relinquish_permit(const Step& step);
-  void load(const Step& step) { move(step, Action::Read); }
-  void store(const Step& step) { move(step, Action::Write); }
-  void wait(const Step& step);
+  void allocate(const Execution& exec);
+  void deallocate(const Execution& exec);
+  static void relinquish_permit(const Execution& exec);
+  void load(const Execution& exec) { move(exec, Action::Read); }
+  void store(const Execution& exec) { move(exec, Action::Write); }
+  void wait(const Execution& exec);
 
   // Row 0 of the first of these columns, which must all be allocated.
-  Place locate(const Step& step, u32 column, u32 columns, Action action);
+  Place locate(const Execution& exec, u32 column, u32 columns, Action action);
   // As the block's last lanes exit.
-  void check_all_freed(const Step& step);
+  void check_all_freed(const Execution& exec);
 
  private:
-  void move(const Step& step, Action role);
+  void move(const Execution& exec, Action role);
 
   Findings& findings_;
   HappensBefore& order_;

@@ -95,12 +95,12 @@ Tracer::SectorUse* Tracer::sectors_of(const Region& buffer) {
   return uses.get();
 }
 
-void Tracer::record_remote(const Step& step, const u64* offsets, u32 ranks) {
-  if (!step.launch().traced) return;
+void Tracer::record_remote(const Execution& exec, const u64* offsets, u32 ranks) {
+  if (!exec.launch().traced) return;
   u64 units[kLanes];
-  const int lines = distinct(offsets, step.lanes, 7, units), sectors = distinct(offsets, step.lanes, 5, units);
-  counters_of(step).remote_sectors += u64(sectors) * ranks;
-  append(step.warp, {step.pc, TraceEntry::Remote, u8(lines), u8(sectors), 0, 0, ranks});
+  const int lines = distinct(offsets, exec.lanes, 7, units), sectors = distinct(offsets, exec.lanes, 5, units);
+  counters_of(exec).remote_sectors += u64(sectors) * ranks;
+  append(exec.warp, {exec.pc, TraceEntry::Remote, u8(lines), u8(sectors), 0, 0, ranks});
 }
 
 void Tracer::append_access(const Access& access) {

@@ -18,7 +18,7 @@ class Tracer {
   void record(Warp& warp, const TraceEntry& entry) {
     if (warp.block->launch->traced) append(warp, entry);
   }
-  void record_sync(const Step& step) { record(step.warp, {step.pc, TraceEntry::Sync}); }
+  void record_sync(const Execution& exec) { record(exec.warp, {exec.pc, TraceEntry::Sync}); }
   void record_access(const Access& access) {
     if (access.launch().traced) append_access(access);
   }
@@ -27,7 +27,7 @@ class Tracer {
     if (access.region.is_buffer() && access.launch().traced && bytes) count_range(access, offset, bytes);
   }
   // An access that goes to the memory of this many other ranks.
-  void record_remote(const Step& step, const u64* offsets, u32 ranks);
+  void record_remote(const Execution& exec, const u64* offsets, u32 ranks);
   // Keeps the trace of a block that has exited, unless it has enough like it.
   void keep(Block& block);
 
@@ -47,7 +47,7 @@ class Tracer {
   void count_range(const Access& access, u64 offset, u64 bytes);
   u32 writer_seen(const Access& access) const;
   SectorUse* sectors_of(const Region& buffer);
-  Counters& counters_of(const Step& step) { return traces_[step.launch().id]->counters[step.pc]; }
+  Counters& counters_of(const Execution& exec) { return traces_[exec.launch().id]->counters[exec.pc]; }
 
   const Races& races_;
   std::vector<std::unique_ptr<LaunchTrace>> traces_;       // by launch

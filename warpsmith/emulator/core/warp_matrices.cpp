@@ -39,12 +39,12 @@ Mask row_lanes(int matrices) { return kAllLanes >> (kLanes - 8 * matrices); }
 
 }  // namespace
 
-void WarpMatrices::load(const Step& step) {
-  const Instr& in = step.in;
+void WarpMatrices::load(const Execution& exec) {
+  const Instr& in = exec.in;
   Tile tiles[4];
   const Request request{Action::Read, in.space, 16, in.offset, 0, Agent::Together};
-  memory_.resolve(step.only(row_lanes(in.nd)), request, [&](const Access& access) {
-    if (access.owner != &step.block()) findings_.halt(Problem::WildAddress, {access.site(Action::Read)});
+  memory_.resolve(exec.only(row_lanes(in.nd)), request, [&](const Access& access) {
+    if (access.owner != &exec.block()) findings_.halt(Problem::WildAddress, {access.site(Action::Read)});
     memory_.check_reads(access);
     each_lane(access.lanes, [&](int lane) {
       Tile& tile = tiles[lane / 8];
@@ -56,21 +56,21 @@ void WarpMatrices::load(const Step& step) {
   });
   for (int i = 0; i < in.nd; ++i) {
     if (in.has(Flag::Transposed)) tiles[i].transpose();
-    step.warp.registers[in.d[i]] = tiles[i].fragment();
-    step.warp.taints[in.d[i]] = tiles[i].taint(step.pc);
+    exec.warp.registers[in.d[i]] = tiles[i].fragment();
+    exec.warp.taints[in.d[i]] = tiles[i].taint(exec.pc);
   }
 }
 
-void WarpMatrices::store(const Step& step) {
-  const Instr& in = step.in;
+void WarpMatrices::store(const Execution& exec) {
+  const Instr& in = exec.in;
   Tile tiles[4];
   for (int i = 0; i < in.ns - 2; ++i) {
-    tiles[i] = Tile(step.source(2 + i), step.warp.taint(in.s[2 + i]));
+    tiles[i] = Tile(exec.source(2 + i), exec.warp.taint(in.s[2 + i]));
     if (in.has(Flag::Transposed)) tiles[i].transpose();
   }
   const Request request{Action::Write, in.space, 16, in.offset};
-  memory_.resolve(step.only(row_lanes(in.ns - 2)), request, [&](const Access& access) {
-    if (access.owner != &step.block()) findings_.halt(Problem::WildAddress, {access.site(Action::Write)});
+  memory_.resolve(exec.only(row_lanes(in.ns - 2)), request, [&](const Access& access) {
+    if (access.owner != &exec.block()) findings_.halt(Problem::WildAddress, {access.site(Action::Write)});
     each_lane(access.lanes, [&](int lane) {
       memory_.check_write(access, lane);
       std::memcpy(access.region.data + access.offsets[lane], tiles[lane / 8].values[lane % 8], 16);
@@ -80,18 +80,18 @@ void WarpMatrices::store(const Step& step) {
   memory_.note_change();
 }
 
-void WarpMatrices::transpose(const Step& step) {
-  const Taint taint = step.warp.taint(step.in.s[0]);
-  Tile tile(step.source(0), taint);
+void WarpMatrices::transpose(const Execution& exec) {
+  const Taint taint = exec.warp.taint(exec.in.s[0]);
+  Tile tile(exec.source(0), taint);
   tile.transpose();
-  step.warp.registers[step.in.d[0]] = tile.fragment();
-  step.warp.taints[step.in.d[0]] = tile.taint(taint.origin);
+  exec.warp.registers[exec.in.d[0]] = tile.fragment();
+  exec.warp.taints[exec.in.d[0]] = tile.taint(taint.origin);
 }
 
 // m16n8. A register of A or B holds 16 bytes of K for each of 8 rows; A's odd registers hold rows 8 to 15.
-void WarpMatrices::mma(const Step& step) {
-  const Instr& in = step.in;
-  Warp& warp = step.warp;
+void WarpMatrices::mma(const Execution& exec) {
+  const Instr& in = exec.in;
+  Warp& warp = exec.warp;
   const Number a_type = Number(in.form % 8), b_type = Number(in.form / 8);
   const int depth = 128 / std::max(bits_of(a_type), bits_of(b_type));
   float products[16][8] = {};
@@ -118,7 +118,7 @@ void WarpMatrices::mma(const Step& step) {
   for (int i = 0; i < 4; ++i) {
     auto row = [&](int lane) { return lane / 4 + i / 2 * 8; };
     auto column = [&](int lane) { return lane % 4 * 2 + i % 2; };
-    const Lanes& c = step.source(i);
+    const Lanes& c = exec.source(i);
     for (int lane = 0; lane < kLanes; ++lane)
       results[i][lane] = accumulate(std::bit_cast<float>(c[lane]), products[row(lane)][column(lane)]);
     taints[i] = warp.taint(in.s[i]);

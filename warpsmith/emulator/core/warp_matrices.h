@@ -9,10 +9,10 @@ class WarpMatrices {
  public:
   WarpMatrices(Findings& findings, Memory& memory) : findings_(findings), memory_(memory) {}
 
-  void load(const Step& step);
-  void store(const Step& step);
-  static void transpose(const Step& step);
-  static void mma(const Step& step);
+  void load(const Execution& exec);
+  void store(const Execution& exec);
+  static void transpose(const Execution& exec);
+  static void mma(const Execution& exec);
 
  private:
   Findings& findings_;
