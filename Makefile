@@ -5,7 +5,7 @@ SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests
 MINUTES ?= 60
 
-.PHONY: setup demo screenshot lint fuzz benchmarks test test-slow test-full test-install test-fleet test-model
+.PHONY: setup demo screenshot lint fuzz benchmarks test test-targets test-full test-install test-fleet test-model
 .PHONY: test-sanitized test-aarch64 test-upstream test-vllm
 
 setup: .venv/installed
@@ -29,7 +29,7 @@ screenshot: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
-test-slow: setup
+test-targets: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-full: setup
