@@ -1,8 +1,8 @@
 import cutlass
 import cutlass.cute as cute
 
-from warpsmith.kernels.hardware_ops import receive, send
 from warpsmith.kernels.helpers import load, store
+from warpsmith.kernels.mailbox import receive, send
 
 
 @cute.jit

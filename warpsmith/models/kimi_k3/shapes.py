@@ -31,6 +31,8 @@ EXPERTS, TOP = 896, 16
 LATENT = 3584
 """The width that the routed experts work in."""
 EXPERT_WIDTH, SHARED_EXPERTS = 3072, 2
+TAIL_COUNTERS = 128
+"""Words of scratch in which the blocks of `moe_tail` count each other."""
 
 
 def kda_projection_width(heads: int) -> int:

@@ -11,7 +11,7 @@ from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
 from warpsmith.export.runtime.ranks import Mailboxes, everyones
 from warpsmith.models.kimi_k3 import shapes
 from warpsmith.models.kimi_k3.deployment import EXPERTS, FRONT, LAYERS, OPROJ, PROJECTION, TAIL, Deployment
-from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, SAVED_BLOCKS, TOP
+from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, SAVED_BLOCKS, TAIL_COUNTERS, TOP
 from warpsmith.models.kimi_k3.vllm import weights
 
 logger = init_logger("vllm.warpsmith")
@@ -21,8 +21,7 @@ BF16 = torch.bfloat16
 _STEP_NAMES = ("projection", "attention", "oproj", "front", "experts", "tail")  # in a whole layer's contract
 _SCRATCH = (
     "front_hidden",
-    "experts_hidden",
-    "tail_normed",
+    "tail_counters",
     "attention_q_a",
     "attention_q",
     "attention_absorbed",
@@ -118,14 +117,13 @@ class Chain:
 
         def scratch(target: str, name: str, dtype: torch.dtype, *shape: int) -> Tensors:
             owner = target, *dims[target].values()
-            return self._dispatcher.scratch(step, owner, {name: (dtype, (step.rows, *shape))}, out.device)
+            return self._dispatcher.scratch(step, owner, {name: (dtype, shape)}, out.device)
 
         front = {**moe.front, "x": g["attended"], **_pick(g, "ids", "shares", "latent", "shared")}
-        front |= scratch(FRONT, "hidden", BF16, 2 * width)
+        front |= scratch(FRONT, "hidden", BF16, step.rows, 2 * width)
         experts = {**moe.experts, **_pick(g, "latent", "ids", "routed")}
-        experts |= scratch(EXPERTS, "hidden", torch.float32, TOP, width)
         tail = {**moe.tail, "out": out, **_pick(g, "routed", "shares", "shared", "prefix", "blocks")}
-        tail |= scratch(TAIL, "normed", BF16, LATENT)
+        tail |= scratch(TAIL, "counters", torch.int32, TAIL_COUNTERS)
         if index + 1 < len(self._executor.layers):
             after = self._executor.layers[index + 1]
             tail |= weights.residual(

@@ -1,6 +1,6 @@
 """An MLA layer: kda_layer's chain, with the other attention."""
 
-from typing import Any
+from typing import NamedTuple
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -11,5 +11,5 @@ from warpsmith.models.kimi_k3.targets.mla_decode import kernel as mla
 
 
 @cute.jit
-def launch(buffers: Any, cfg: Constexpr, stream: CUstream) -> None:
+def launch(buffers: NamedTuple, cfg: Constexpr[NamedTuple], stream: CUstream) -> None:
     layer(mla, buffers, cfg, stream)

@@ -7,7 +7,6 @@ All buffers are contiguous. The weights are as vLLM leaves them after loading.
   w13         u8 [experts, 2 padded, 1792]: rows up0, gate0, up1, gate1, ...
   w2          u8 [experts, 3584, padded / 2]
   w13_scales  u8 [experts, 2 padded / 128, 28, 32, 4, 4];  w2_scales u8 [experts, 28, padded / 128, 32, 4, 4]
-  hidden      f32 [rows, 16, width], scratch
   routed      bf16 [rows, 16, 3584]
 
 A byte holds two E2M1 codes, the even column in its low half. Row i of each 32 is stored at 8 (i % 4) + i // 4.
@@ -29,7 +28,7 @@ import torch
 from warpsmith.contracts import Buffer, Case, Domain, Range, Write
 from warpsmith.contracts.spec import Tensors, Values
 from warpsmith.models.kimi_k3 import inputs, maths
-from warpsmith.models.kimi_k3.shapes import EXPERTS, LATENT, TOP
+from warpsmith.models.kimi_k3.shapes import EXPERT_WIDTH, EXPERTS, LATENT, TOP
 
 TANH_ERROR = 2**-11  # relative, of tanh.approx
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float32)
@@ -38,7 +37,7 @@ _PAIRS = torch.stack([_E2M1.repeat(16), _E2M1.repeat_interleave(16)], 1).view(to
 
 def make_case(tp: int, rows: int, family: str = "normal", **options: int) -> Case:
     """Routes are uniform in the family `normal`. In the others the rows crowd into a few experts."""
-    dims = {"rows": rows, "experts": EXPERTS, "width": 3072 // tp, "padded": {8: 384, 16: 256}[tp]}
+    dims = {"rows": rows, "experts": EXPERTS, "width": EXPERT_WIDTH // tp, "padded": {8: 384, 16: 256}[tp]}
     return Case(f"tp{tp}-{rows}" + f"-{family}" * (family != "normal"), dims, {}, family, **options)  # type: ignore[arg-type]
 
 
@@ -56,7 +55,7 @@ def hidden_case(rng: random.Random, rows: range) -> Case:
 
 
 def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
-    return inputs.variant_cases(f"tp{3072 // dims['width']}-{dims['rows']}", dims, epochs=1)
+    return inputs.variant_cases(f"tp{EXPERT_WIDTH // dims['width']}-{dims['rows']}", dims, epochs=1)
 
 
 def buffers(case: Case) -> list[Buffer]:
@@ -68,7 +67,6 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("w2_scales", "constant", torch.uint8, (experts, LATENT // 128, padded // 128, 32, 4, 4)),
         Buffer("latent", "input", torch.bfloat16, (rows, LATENT)),
         Buffer("ids", "input", torch.int32, (rows, TOP)),
-        Buffer("hidden", "scratch", torch.float32, (rows, TOP, case.dims["width"])),
         Buffer("routed", "output", torch.bfloat16, (rows, TOP, LATENT)),
     ]
 

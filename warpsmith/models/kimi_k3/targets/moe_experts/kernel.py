@@ -9,25 +9,49 @@ through a ring, straight on from one product and unit to the next, and a last on
 tile has tensor memory of its own, which is free again once the workers have published the product's next input.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Uint8, const_expr, range_constexpr
-from cutlass.cute import Pointer
-from cutlass.cute.nvgpu import tcgen05
+from cutlass import Constexpr, Float32, Int32, Numeric, Uint8, const_expr, range_constexpr
+from cutlass.cute import Pointer, TensorSSA
+from cutlass.pipeline import (
+    Agent,
+    CooperativeGroup,
+    PipelineState,
+    PipelineTmaUmma,
+    PipelineUserType,
+    make_pipeline_state,
+)
 
-from warpsmith.kernels import hardware_ops as ops
-from warpsmith.kernels.helpers import await_inbox, greatest, load, pack, post, scalars, store
-from warpsmith.models.kimi_k3.targets.moe_front.kernel import situ
-from warpsmith.models.kimi_k3.targets.projection.kernel import warp_index
+from warpsmith.kernels import tcgen05
+from warpsmith.kernels.cluster import expect_bytes, store_async, wait_for_bytes
+from warpsmith.kernels.helpers import greatest, load, pack, scalars, store
+from warpsmith.kernels.mma import Accumulator, mma
+from warpsmith.kernels.ptx import asm
+from warpsmith.kernels.tma import TensorMap, copy_bytes, copy_tile, make_tensor_map, prefetch_map
+from warpsmith.kernels.tracing import Index
+from warpsmith.kernels.warps import running_sum, warp_index, warp_maximum
+from warpsmith.models.kimi_k3.device.situ import situ
+from warpsmith.models.kimi_k3.shapes import LATENT, TOP
 
-LATENT, TOP, UNIT, TILE = 3584, 16, 8, 128  # a tile is 128 rows, and a chunk 128 columns
+UNIT, TILE = 8, 128  # a tile is 128 rows, and a chunk 128 columns
 GROUPS = 3  # of 128 workers, which take tiles and tokens in turn
 WORKERS, WORKER_WARPS = GROUPS * TILE, GROUPS * 4
 SCALE_BYTES, TENSOR_COLUMNS = 512, 512
 COUNT, EXPERT, RECORD = UNIT, UNIT + 1, 12  # a unit's record has its routes, their count and the expert
+
+
+class Config(Protocol):
+    rows: int
+    experts: int
+    width: int
+    padded: int
+    sms: int
+    arch: str
+    stages: int
+    expert_cluster: int
 
 
 class Product(NamedTuple):
@@ -62,10 +86,10 @@ class Operands(NamedTuple):
     routed: Pointer
 
 
-class Boxes(NamedTuple):
-    w13: ops.Box
-    w2: ops.Box
-    w2_end: ops.Box  # the last 128 live columns: a box of FP4 cannot be narrower, and this one skips the padding
+class Maps(NamedTuple):
+    w13: TensorMap
+    w2: TensorMap
+    w2_end: TensorMap  # the last 128 live columns: a tile of FP4 cannot be narrower, and this one skips the padding
 
 
 class Input(NamedTuple):
@@ -75,10 +99,9 @@ class Input(NamedTuple):
 
 
 class Shared(NamedTuple):
-    ring: Pointer  # [stages, 128, 128]: each 16 weights take 8 bytes, then 8 of padding
+    weights: Pointer  # [stages, 128, 128]: each 16 weights take 8 bytes, then 8 of padding
     scales: Pointer  # [stages, SCALE_BYTES]
-    full: Pointer
-    empty: Pointer
+    ring_mbars: Pointer
     done: Pointer  # for each tile of both products
     x: Input
     hidden: Input
@@ -88,26 +111,41 @@ class Shared(NamedTuple):
     tensor: Pointer  # the address of the tensor memory
 
 
-def make_plan(cfg: Any) -> Plan:
+def make_plan(cfg: Config) -> Plan:
     routes, across = cfg.rows * TOP, LATENT // TILE
     cluster = next((n for n in (7, 4, 2) if n <= cfg.expert_cluster and n * routes <= cfg.sms), 1)
     clusters, stages = min(routes, cfg.sms), cfg.stages * (cfg.arch != "sm_90a")
     first = Product(2 * cfg.width // TILE, across // cluster, 2 * cfg.padded // TILE, across, 0)
     second = Product(across // cluster, cfg.padded // TILE, across, cfg.padded // TILE, first.tiles)
     return Plan(
-        rows=cfg.rows, tokens=min(cfg.rows, UNIT), experts=cfg.experts, width=cfg.width, cluster=cluster,
-        clusters=clusters, slots=-(-routes // clusters), stages=stages, threads=WORKERS + 64 * (stages > 0),
-        first=first, second=second,
-    )  # fmt: skip
+        rows=cfg.rows,
+        tokens=min(cfg.rows, UNIT),
+        experts=cfg.experts,
+        width=cfg.width,
+        cluster=cluster,
+        clusters=clusters,
+        slots=-(-routes // clusters),
+        stages=stages,
+        threads=WORKERS + 64 * (stages > 0),
+        first=first,
+        second=second,
+    )
 
 
 @cute.jit
 def launch(
-    latent: Pointer, ids: Pointer, w13: Pointer, w13_scales: Pointer, w2: Pointer, w2_scales: Pointer, hidden: Pointer,
-    routed: Pointer, cfg: Constexpr, stream: CUstream,
-) -> None:  # fmt: skip
+    latent: Pointer,
+    ids: Pointer,
+    w13: Pointer,
+    w13_scales: Pointer,
+    w2: Pointer,
+    w2_scales: Pointer,
+    routed: Pointer,
+    cfg: Constexpr[Config],
+    stream: CUstream,
+) -> None:
     plan = make_plan(cfg)
-    experts(Operands(ids, latent, w13, w13_scales, w2, w2_scales, routed), make_boxes(w13, w2, plan), plan).launch(
+    experts(Operands(ids, latent, w13, w13_scales, w2, w2_scales, routed), make_maps(w13, w2, plan), plan).launch(
         grid=(plan.cluster, plan.clusters, 1),
         block=(plan.threads, 1, 1),
         cluster=(plan.cluster, 1, 1) if plan.cluster > 1 else None,
@@ -116,22 +154,25 @@ def launch(
     )
 
 
-def make_boxes(w13: Pointer, w2: Pointer, plan: Plan) -> Boxes | None:
-    def box(weights: Pointer, product: Product, chunks: int) -> ops.Box:
+def make_maps(w13: Pointer, w2: Pointer, plan: Plan) -> Maps | None:
+    def map_of(weights: Pointer, product: Product, chunks: int) -> TensorMap:
         shape = Int32(plan.experts * product.stored_tiles * TILE), chunks * TILE
         layout = cute.make_layout(shape, stride=(product.stored_chunks * TILE, 1))
-        return ops.make_box(cute.recast_ptr(weights, dtype=cutlass.Float4E2M1FN), layout, TILE, Uint8)
+        return make_tensor_map(
+            cute.make_tensor(cute.recast_ptr(weights, dtype=cutlass.Float4E2M1FN), layout), TILE, Uint8
+        )
 
     if not plan.stages:
         return None
-    end = box(w2 + (plan.width - TILE) // 2, plan.second, 1)
-    return Boxes(box(w13, plan.first, plan.first.stored_chunks), box(w2, plan.second, plan.second.chunks), end)
+    end = map_of(w2 + (plan.width - TILE) // 2, plan.second, 1)
+    return Maps(map_of(w13, plan.first, plan.first.stored_chunks), map_of(w2, plan.second, plan.second.chunks), end)
 
 
 @cute.kernel
-def experts(g: Operands, boxes: Any, plan: Constexpr) -> None:
+def experts(g: Operands, maps: Maps | None, plan: Constexpr[Plan]) -> None:
     s, warp = allocate(plan), warp_index()
-    set_up(s, boxes, plan)
+    ring = make_ring(s, plan) if const_expr(plan.stages) else None
+    set_up(s, maps, plan)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     units = list_units(g.ids, s, plan)
@@ -139,52 +180,64 @@ def experts(g: Operands, boxes: Any, plan: Constexpr) -> None:
         work(g, s, units, plan)
     if const_expr(plan.stages):
         if warp == WORKER_WARPS:
-            stream_weights(g, boxes, s, units, plan)
+            stream_weights(g, maps, s, ring, units, plan)
         elif warp == WORKER_WARPS + 1:
-            issue_mmas(s, units, plan)
+            issue_mmas(s, ring, units, plan)
         cute.arch.sync_threads()
         if warp == WORKER_WARPS + 1:
-            ops.asm(f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {TENSOR_COLUMNS};", [], load(s.tensor, 1)[0])
+            tcgen05.free_columns(load(s.tensor, 1)[0], TENSOR_COLUMNS)
 
 
 def barrier_count(plan: Plan) -> int:
-    return 3 + 2 * plan.stages + plan.first.tiles + plan.second.tiles
+    """Besides the ring's."""
+    return 3 + plan.first.tiles + plan.second.tiles
 
 
 def allocate(plan: Plan) -> Shared:
     smem = cutlass.memory.SmemAllocator()
 
-    def array(dtype: Any, count: int, alignment: int = 16) -> Pointer:
+    def array(dtype: type[Numeric], count: int, alignment: int = 16) -> Pointer:
         return smem.allocate_array(dtype, count, byte_alignment=alignment)
 
     def make_input(chunks: int, ready: Pointer) -> Input:
         return Input(array(Uint8, chunks * UNIT * TILE, 1024), array(Uint8, chunks * UNIT * 16), ready)
 
-    barriers = array(cutlass.Int64, barrier_count(plan))
+    barriers = array(cutlass.Int64, barrier_count(plan) + 2 * plan.stages)
     return Shared(
-        ring=array(Uint8, max(1, plan.stages * TILE * TILE), 1024),
+        weights=array(Uint8, max(1, plan.stages * TILE * TILE), 1024),
         x=make_input(plan.first.chunks, barriers),
         hidden=make_input(plan.second.chunks, barriers + 1),
         scales=array(Uint8, max(1, plan.stages * SCALE_BYTES), 128),
         sums=array(Float32, plan.tokens * plan.cluster * 2 * plan.width),
         summed=barriers + 2,
-        full=barriers + 3,
-        empty=barriers + 3 + plan.stages,
-        done=barriers + 3 + 2 * plan.stages,
+        done=barriers + 3,
+        ring_mbars=barriers + barrier_count(plan),
         units=array(Int32, plan.slots * RECORD),
         tensor=array(Int32, 1),
     )
 
 
+def make_ring(s: Shared, plan: Plan) -> PipelineTmaUmma:
+    """TMA fills a stage, and the commit of its MMAs frees it. `set_up` has the barrier that must follow."""
+    return PipelineTmaUmma.create(
+        num_stages=plan.stages,
+        producer_group=CooperativeGroup(Agent.Thread),
+        consumer_group=CooperativeGroup(Agent.Thread),
+        tx_count=TILE * TILE // 2 + SCALE_BYTES,
+        barrier_storage=s.ring_mbars,
+        defer_sync=True,
+    )
+
+
 @cute.jit
-def set_up(s: Shared, boxes: Any, plan: Constexpr) -> None:
+def set_up(s: Shared, maps: Maps | None, plan: Plan) -> None:
     thread = cute.arch.thread_idx()[0]
     if thread < barrier_count(plan):
         cute.arch.mbarrier_init(s.x.ready + thread, Int32(cutlass.select_(thread < 2, WORKERS, 1)))
     if const_expr(plan.stages):
         if warp_index() == WORKER_WARPS:
-            for i in range_constexpr(len(boxes)):
-                ops.prefetch_box(boxes[i])
+            for i in range_constexpr(len(maps)):
+                prefetch_map(maps[i])
         if warp_index() == WORKER_WARPS + 1:
             cute.arch.alloc_tmem(TENSOR_COLUMNS, s.tensor)
             cute.arch.relinquish_tmem_alloc_permit()
@@ -202,13 +255,13 @@ def set_up(s: Shared, boxes: Any, plan: Constexpr) -> None:
 
 
 @cute.jit
-def clear(start: Pointer, size: Constexpr, plan: Constexpr) -> None:
+def clear(start: Pointer, size: int, plan: Plan) -> None:
     for word in range(4 * cute.arch.thread_idx()[0], size // 4, 4 * plan.threads):
         store(cute.recast_ptr(start, dtype=Int32) + word, [Int32(0)] * 4)
 
 
 @cute.jit
-def list_units(ids: Pointer, s: Shared, plan: Constexpr) -> Int32:
+def list_units(ids: Pointer, s: Shared, plan: Plan) -> Int32:
     """Writes the records of this cluster's units, and counts them. A unit's first route is its leader."""
     index, warp = cute.arch.block_idx()[1], warp_index()
     if const_expr(plan.slots == 1):
@@ -229,7 +282,7 @@ def list_units(ids: Pointer, s: Shared, plan: Constexpr) -> Int32:
 
 
 @cute.jit
-def find_leaders(ids: Pointer, sRows: Pointer, plan: Constexpr) -> Int32:
+def find_leaders(ids: Pointer, sRows: Pointer, plan: Plan) -> Int32:
     """A bit for each route, 32 to a lane. `sRows` starts as zeros, and gets a bit for each expert's every row."""
     lane, sLeaders, routes = cute.arch.lane_idx(), sRows + 2 * plan.experts, plan.rows * TOP
     own = [first + cute.arch.thread_idx()[0] for first in range(0, routes, plan.threads)]
@@ -250,18 +303,11 @@ def find_leaders(ids: Pointer, sRows: Pointer, plan: Constexpr) -> Int32:
     return load(sLeaders + cutlass.min(lane, words - 1), 1)[0] * Int32(lane < words)
 
 
-def ceiling(a: Any, b: Any) -> Int32:
+def ceiling(a: Int32, b: Int32) -> Int32:
     return Int32(cutlass.Uint32(a + b - 1) // cutlass.Uint32(b))
 
 
-def running_sum(value: Int32) -> Int32:
-    """Over the lanes up to and with this one."""
-    for distance in (1, 2, 4, 8, 16):
-        value += cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0) * Int32(cute.arch.lane_idx() >= distance)
-    return value
-
-
-def nth_bit(words: Int32, through: Int32, n: Any) -> Int32:
+def nth_bit(words: Int32, through: Int32, n: Int32) -> Int32:
     """The place of set bit `n` in the warp's words. `through` is the running sum of their set bits."""
     lane = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(through <= n)))
     later = cute.arch.popc(cute.arch.shuffle_sync(words, lane) & Int32(cute.arch.lanemask_gt()))
@@ -270,7 +316,7 @@ def nth_bit(words: Int32, through: Int32, n: Any) -> Int32:
 
 
 @cute.jit
-def describe_unit(ids: Pointer, route: Any, sUnit: Pointer, plan: Constexpr) -> None:
+def describe_unit(ids: Pointer, route: Int32, sUnit: Pointer, plan: Plan) -> None:
     """A warp writes the record of the unit that `route` leads. The count is 0 if it leads none."""
     lane, expert = cute.arch.lane_idx(), load(ids + route, 1)[0]
     before, matches, found = Int32(0), Int32(0), []
@@ -291,92 +337,101 @@ def describe_unit(ids: Pointer, route: Any, sUnit: Pointer, plan: Constexpr) -> 
         store(sUnit + COUNT, [Int32(count), expert])
 
 
-def origin(product: Product, expert: Any) -> tuple[Any, Any]:
+def origin(product: Product, expert: Int32) -> tuple[Int32, Index]:
     """This block's first tile among all the experts', and its first chunk."""
     part, tile = cute.arch.block_idx()[0], expert * product.stored_tiles
     return (tile + part * product.tiles, 0) if product.first_sum else (tile, part * product.chunks)
 
 
-def advance(place: tuple[Any, Any], plan: Plan) -> tuple[Any, Any]:
-    """The ring's next stage, and the parity of its round."""
-    stage, parity = place
-    wraps = stage == plan.stages - 1
-    return Int32(cutlass.select_(wraps, Int32(0), stage + 1)), parity ^ Int32(wraps)
-
-
 @cute.jit
-def stream_weights(g: Operands, boxes: Boxes, s: Shared, units: Any, plan: Constexpr) -> None:
-    place = Int32(0), Int32(0)
+def stream_weights(g: Operands, maps: Maps, s: Shared, ring: PipelineTmaUmma, units: Int32, plan: Plan) -> None:
+    state = make_pipeline_state(PipelineUserType.Producer, plan.stages)
     for slot in range(units):
         expert = load(s.units + slot * RECORD + EXPERT, 1)[0]
         first_tile, first_chunk = origin(plan.first, expert)
         for tile in range(first_tile, first_tile + plan.first.tiles):
             for chunk in range(first_chunk, first_chunk + plan.first.chunks):
                 gScales = g.w13_scales + (tile * plan.first.stored_chunks + chunk) * SCALE_BYTES
-                fetch_chunk(boxes.w13, (tile, chunk), gScales, s, place)
-                place = advance(place, plan)
+                fetch_chunk(maps.w13, (tile, chunk), gScales, s, ring, state)
+                state.advance()
         first_tile, _ = origin(plan.second, expert)
         for tile in range(first_tile, first_tile + plan.second.tiles):
             for k in range_constexpr(plan.second.chunks):
                 gScales = g.w2_scales + (tile * plan.second.chunks + k) * SCALE_BYTES
                 if const_expr(k < plan.second.chunks - 1):
-                    fetch_chunk(boxes.w2, (tile, k), gScales, s, place)
+                    fetch_chunk(maps.w2, (tile, k), gScales, s, ring, state)
                 else:
-                    fetch_chunk(boxes.w2_end, (tile, 0), gScales, s, place)
-                place = advance(place, plan)
+                    fetch_chunk(maps.w2_end, (tile, 0), gScales, s, ring, state)
+                state.advance()
 
 
-@cute.jit
-def fetch_chunk(box: ops.Box, tile: Any, gScales: Pointer, s: Shared, place: Any) -> None:
-    stage, parity = place
-    cute.arch.mbarrier_wait(s.empty + stage, parity ^ 1)
+def fetch_chunk(
+    source: TensorMap,
+    tile: tuple[Index, Index],
+    gScales: Pointer,
+    s: Shared,
+    ring: PipelineTmaUmma,
+    state: PipelineState,
+) -> None:
+    ring.producer_acquire(state)
+    full = ring.producer_get_barrier(state)
     with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive_and_expect_tx(s.full + stage, TILE * TILE // 2 + SCALE_BYTES)
-        ops.copy_bytes(s.scales + stage * SCALE_BYTES, gScales, SCALE_BYTES, s.full + stage)
-    ops.copy_tile(box, s.ring + stage * TILE * TILE, TILE, tile, s.full + stage)
+        copy_bytes(s.scales + state.index * SCALE_BYTES, gScales, SCALE_BYTES, full)
+    copy_tile(source, s.weights + state.index * TILE * TILE, TILE, tile, full)
 
 
 @cute.jit
-def issue_mmas(s: Shared, units: Any, plan: Constexpr) -> None:
-    tensor, place = load(s.tensor, 1)[0], (Int32(0), Int32(0))
+def issue_mmas(s: Shared, ring: PipelineTmaUmma, units: Int32, plan: Plan) -> None:
+    tensor, state = load(s.tensor, 1)[0], make_pipeline_state(PipelineUserType.Consumer, plan.stages)
     for slot in range(units):
         cute.arch.mbarrier_wait(s.x.ready, slot % 2)
         for tile in range(plan.first.tiles):
             for chunk in range(plan.first.chunks):
-                multiply_chunk(s, s.x, tensor, tile, chunk, place, TILE)
-                place = advance(place, plan)
+                multiply_chunk(s, s.x, tensor, tile, chunk, ring, state, TILE)
+                state.advance()
             with cute.arch.elect_one():
-                tcgen05.commit(s.done + tile)
+                cute.nvgpu.tcgen05.commit(s.done + tile)
         cute.arch.mbarrier_wait(s.hidden.ready, slot % 2)
         for tile in range(plan.first.tiles, plan.first.tiles + plan.second.tiles):
             for k in range_constexpr(plan.second.chunks):
-                multiply_chunk(s, s.hidden, tensor, tile, k, place, min(TILE, plan.width - k * TILE))
-                place = advance(place, plan)
+                multiply_chunk(s, s.hidden, tensor, tile, k, ring, state, min(TILE, plan.width - k * TILE))
+                state.advance()
             with cute.arch.elect_one():
-                tcgen05.commit(s.done + tile)
+                cute.nvgpu.tcgen05.commit(s.done + tile)
 
 
 @cute.jit
-def multiply_chunk(s: Shared, x: Input, tensor: Any, tile: Any, chunk: Any, place: Any, live: Constexpr) -> None:
+def multiply_chunk(
+    s: Shared,
+    x: Input,
+    tensor: Int32,
+    tile: Int32,
+    chunk: Index,
+    ring: PipelineTmaUmma,
+    state: PipelineState,
+    live: int,
+) -> None:
     """The stage's last `live` columns by the first of x's chunk."""
-    stage, parity = place
+    stage = state.index
     scales = tensor + TENSOR_COLUMNS - 8 - 8 * stage, tensor + TENSOR_COLUMNS - 4 - 8 * stage
     # Descriptors count 16 bytes. Adding to a fixed one is cheaper than making each from its address.
-    a = ops.matrix_descriptor(s.ring + (TILE - live), 1024, True) + stage * (TILE * TILE // 16)
-    b = ops.matrix_descriptor(x.codes, 1024, True) + chunk * (UNIT * TILE // 16)
-    cute.arch.mbarrier_wait(s.full + stage, parity)
-    ops.asm("tcgen05.fence::after_thread_sync;", [])
+    a = tcgen05.smem_descriptor(s.weights + (TILE - live), 1024, swizzled=True) + stage * (TILE * TILE // 16)
+    b = tcgen05.smem_descriptor(x.codes, 1024, swizzled=True) + chunk * (UNIT * TILE // 16)
+    ring.consumer_wait(state)
+    tcgen05.fence_after_sync()
     with cute.arch.elect_one():
-        ops.copy_scales(scales[0], ops.matrix_descriptor(s.scales, 128, False) + stage * (SCALE_BYTES // 16))
+        tcgen05.copy_scales(
+            scales[0], tcgen05.smem_descriptor(s.scales, 128, swizzled=False) + stage * (SCALE_BYTES // 16)
+        )
         # With no step between groups, the 8 tokens' scales fill all 32 rows.
-        ops.copy_scales(scales[1], ops.matrix_descriptor(x.scales, 0, False) + chunk * UNIT)
+        tcgen05.copy_scales(scales[1], tcgen05.smem_descriptor(x.scales, 0, swizzled=False) + chunk * UNIT)
         for k in range_constexpr(live // 32):
-            ops.mma_fp4_fp8(tensor + UNIT * tile, a + 2 * k, b + 2 * k, scales, k, chunk + k)
-        tcgen05.commit(s.empty + stage)
+            tcgen05.mma_fp4_fp8(tensor + UNIT * tile, a + 2 * k, b + 2 * k, scales, k, chunk + k)
+    ring.consumer_release(state)
 
 
 @cute.jit
-def work(g: Operands, s: Shared, units: Any, plan: Constexpr) -> None:
+def work(g: Operands, s: Shared, units: Int32, plan: Plan) -> None:
     if units > 0:
         quantize_latents(g.latent, s.x, s.units, plan)
     for slot in range(units):
@@ -394,12 +449,12 @@ def exponent_for(largest: Int32) -> Int32:
     return cutlass.max(((largest + 0x1FFFFF) >> 23) - 8, 0)
 
 
-def encode(values: cute.TensorSSA, exponent: Int32) -> cute.TensorSSA:
+def encode(values: TensorSSA, exponent: Int32) -> TensorSSA:
     return (values * ((254 - exponent) << 23).bitcast(Float32)).to(cutlass.Float8E4M3FN).bitcast(Uint8)
 
 
 @cute.jit
-def put(x: Input, token: Any, column: Any, codes: cute.TensorSSA, exponent: Int32) -> None:
+def put(x: Input, token: Int32, column: Int32, codes: TensorSSA, exponent: Int32) -> None:
     row = column // TILE * UNIT + token
     store(x.codes + row * TILE + ((column % TILE) ^ (token * 16)), codes)
     if column % 32 == 0:
@@ -412,7 +467,7 @@ def sync_workers() -> None:
 
 def publish(x: Input, plan: Plan) -> None:
     if plan.stages:
-        ops.asm("tcgen05.fence::before_thread_sync;", [])
+        tcgen05.fence_before_sync()
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.mbarrier_arrive(x.ready)
     else:
@@ -420,7 +475,7 @@ def publish(x: Input, plan: Plan) -> None:
 
 
 @cute.jit
-def quantize_latents(latent: Pointer, x: Input, sUnit: Pointer, plan: Constexpr) -> None:
+def quantize_latents(latent: Pointer, x: Input, sUnit: Pointer, plan: Plan) -> None:
     """This block's columns of the unit's tokens. Four lanes share a scale."""
     size = plan.first.chunks * TILE
     columns = [8 * (cute.arch.thread_idx()[0] % TILE) + first for first in range(0, size, 8 * TILE)]
@@ -436,25 +491,25 @@ def quantize_latents(latent: Pointer, x: Input, sUnit: Pointer, plan: Constexpr)
     publish(x, plan)
 
 
-def own_place() -> Any:
+def own_place() -> Int32:
     """A thread has one stored row of a tile. This is that row before the loader's shuffle of each 32."""
     thread = cute.arch.thread_idx()[0]
     return thread % TILE // 32 * 32 + thread % 8 * 4 + thread % 32 // 8
 
 
-def tile_sums(g: Operands, s: Shared, slot: Any, tile: Any, product: Product, plan: Plan) -> list[Float32]:
+def tile_sums(g: Operands, s: Shared, slot: Int32, tile: Int32, product: Product, plan: Plan) -> list[Float32]:
     """This thread's row of one of the block's tiles, for each token."""
     if plan.stages:
         cute.arch.mbarrier_wait(s.done + product.first_sum + tile, slot % 2)
         quarter = cute.arch.thread_idx()[0] % TILE // 32 << 21
-        return ops.load_columns(load(s.tensor, 1)[0] + quarter + UNIT * (product.first_sum + tile), UNIT)
+        return tcgen05.load_columns(load(s.tensor, 1)[0] + quarter + UNIT * (product.first_sum + tile), UNIT)
     first_tile, first_chunk = origin(product, load(s.units + slot * RECORD + EXPERT, 1)[0])
     factors = (g.w2, g.w2_scales, s.hidden) if product.first_sum else (g.w13, g.w13_scales, s.x)
     return widened_product(*factors, first_tile + tile, first_chunk, product, plan.tokens)
 
 
 @cute.jit
-def share_sums(g: Operands, s: Shared, sUnit: Pointer, slot: Any, plan: Constexpr) -> None:
+def share_sums(g: Operands, s: Shared, sUnit: Pointer, slot: Int32, plan: Plan) -> None:
     """Afterwards every block of the cluster has all the partial sums of the first product."""
     count, height = load(sUnit + COUNT, 1)[0], 2 * plan.width
     for tile in range(warp_index() // 4, plan.first.tiles, GROUPS):
@@ -464,33 +519,32 @@ def share_sums(g: Operands, s: Shared, sUnit: Pointer, slot: Any, plan: Constexp
             if token < count:
                 if const_expr(plan.cluster > 1):
                     for block in range_constexpr(plan.cluster):
-                        post(sSum, s.summed, block, [rSums[token]])
+                        store_async(sSum, s.summed, block, [rSums[token]])
                 else:
                     store(sSum, rSums[token])
     if const_expr(plan.cluster > 1):
         if cute.arch.thread_idx()[0] == 0:
-            size = count * plan.cluster * height * 4
-            ops.asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [], s.summed, size)
-        await_inbox(s.summed)
+            expect_bytes(s.summed, count * plan.cluster * height * 4)
+        wait_for_bytes(s.summed)
     else:
         sync_workers()
 
 
 @cute.jit
-def activate(s: Shared, count: Any, plan: Constexpr) -> None:
+def activate(s: Shared, count: Int32, plan: Plan) -> None:
     """SiTU and MXFP8. A lane has one channel, so a warp shares a scale."""
     for item in range(cute.arch.thread_idx()[0], count * plan.width, WORKERS):
         token, channel = item // plan.width, item % plan.width
         sPair = s.sums + 2 * (token * plan.cluster * plan.width + channel)
         up, gate = scalars(sum(load(sPair + 2 * part * plan.width, 2) for part in range(plan.cluster)))
         value = Float32(situ(gate, up))
-        exponent = exponent_for(ops.warp_maximum(value.bitcast(Int32) & 0x7FFFFFFF))
+        exponent = exponent_for(warp_maximum(value.bitcast(Int32) & 0x7FFFFFFF))
         put(s.hidden, token, channel, pack(scalars(encode(pack([value] * 4), exponent))[:1]), exponent)
     publish(s.hidden, plan)
 
 
 @cute.jit
-def write_results(g: Operands, s: Shared, sUnit: Pointer, slot: Any, plan: Constexpr) -> None:
+def write_results(g: Operands, s: Shared, sUnit: Pointer, slot: Int32, plan: Plan) -> None:
     count, routes = load(sUnit + COUNT, 1)[0], scalars(load(sUnit, UNIT))
     gColumn = g.routed + cute.arch.block_idx()[0] * plan.second.tiles * TILE + own_place()
     for tile in range(warp_index() // 4, plan.second.tiles, GROUPS):
@@ -502,7 +556,7 @@ def write_results(g: Operands, s: Shared, sUnit: Pointer, slot: Any, plan: Const
 
 @cute.jit
 def widened_product(
-    weights: Pointer, scales: Pointer, x: Input, tile: Any, first_chunk: Any, product: Constexpr, tokens: Constexpr
+    weights: Pointer, scales: Pointer, x: Input, tile: Int32, first_chunk: Index, product: Product, tokens: int
 ) -> list[Float32]:
     """Without tensor cores that take FP4, both operands widen to BF16. Lane 4g + c takes block c of each chunk."""
     warp, lane = warp_index() % 4, cute.arch.lane_idx()
@@ -524,7 +578,7 @@ def widened_product(
                         widened(rCodes[2 * half + j % 2][word], 2 * k + j // 2, rScales[2 * half + j % 2])
                         for j in range(4)
                     ]
-                    rSums[half] = ops.mma(rSums[half], a, b[2 * k : 2 * k + 2])
+                    rSums[half] = mma(rSums[half], a, b[2 * k : 2 * k + 2])
     return [own_row(rSums, token) for token in range(tokens)]
 
 
@@ -535,10 +589,10 @@ def byte(pointer: Pointer) -> Int32:
 def widened(word: Int32, place: int, scales: Int32) -> Int32:
     """Codes `place` and `place` + 4, scaled. With its bits moved, an E2M1 code is a BF16 that is 2^126 too small."""
     bits = ((word >> 4 * place & 0x70007) << 6) | ((word >> 4 * place & 0x80008) << 12)
-    return ops.asm("mul.bf16x2 $0, $1, $2; mul.bf16x2 $0, $0, $3;", [Int32], bits, 0x7E807E80, scales, pure=True)[0]
+    return asm("mul.bf16x2 $0, $1, $2; mul.bf16x2 $0, $0, $3;", [Int32], bits, 0x7E807E80, scales, pure=True)[0]
 
 
-def own_row(rSums: list[Any], token: int) -> Float32:
+def own_row(rSums: list[Accumulator], token: int) -> Float32:
     lane, total = cute.arch.lane_idx(), Float32(0)
     for i in range(4):
         value = cute.arch.shuffle_sync(rSums[i // 2][i % 2 * 2 + token % 2], lane % 8 * 4 + token // 2)

@@ -3,14 +3,14 @@
 The first is one GEMM over three matrices: this rank's rows of the router and of the latent down projection, whose
 results it multicasts, and of the shared expert, to which it applies SiTU. In the second, a block a row polls for
 the logits and chooses the experts, while the other blocks finish the shared expert. All ranks choose from the same
-bits. The mailboxes follow oproj_allreduce's protocol.
+bits. The mailboxes follow the library's protocol.
 
 The first launch ends only once its multicasts have landed. With few rows the shared expert finishes meanwhile: the
 blocks that write its hidden values count themselves in the last row of the logits' mailbox, and the readers poll that.
 """
 
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import cutlass
 import cutlass.cute as cute
@@ -18,19 +18,42 @@ from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, range_constexpr
 from cutlass.cute import Pointer
 
-from warpsmith.kernels import hardware_ops as ops
-from warpsmith.kernels.hardware_ops import SENTINEL, Box, make_box, matrix_box, receive, send
+from warpsmith.kernels import gemm
+from warpsmith.kernels.gemm_tiling import Tile, choose_tile, launch_options
 from warpsmith.kernels.helpers import lane_sum, load, pack, scalars, store
-from warpsmith.models.kimi_k3.targets.projection import kernel as gemm
+from warpsmith.kernels.mailbox import SENTINEL, receive, send, wait_for_count
+from warpsmith.kernels.mma import Fragment, fragment_product, row_fragments
+from warpsmith.kernels.tma import TensorMap, make_tensor_map, row_major_map
+from warpsmith.kernels.warps import warp_index, warp_maximum
+from warpsmith.models.kimi_k3.device.situ import situ
+from warpsmith.models.kimi_k3.shapes import EXPERTS, HIDDEN, LATENT, MAX_ROWS, TOP
 
-HIDDEN, LATENT, EXPERTS = 7168, 3584, 896
-TOP, VECTOR, MAX_ROWS = 16, 8, 64
+VECTOR = 8  # BF16 values in 16 bytes
 THREADS = EXPERTS // 4  # that choose a row's experts, with 16 bytes of logits each
 WARPS = THREADS // 32
 FINISHERS = HIDDEN // (8 * WARPS)  # blocks, with few rows
 FEW_ROWS = 16  # one MMA's
 SECOND_RING_KB = 96  # so that two blocks fit on an SM
 ROUTE_WORDS = 3 * EXPERTS + TOP + THREADS + 1  # of shared memory
+
+
+class Config(Protocol):
+    ranks: int
+    rows: int
+    shared_width: int
+    sms: int
+    split: int
+    ring_kb: int
+
+
+class Results(NamedTuple):
+    """Of the first launch."""
+
+    logits: Pointer  # multicast
+    latents: Pointer  # multicast
+    hidden: Pointer
+    written: Pointer  # counts the blocks that have written their part of hidden
+    rank: Int64
 
 
 class Routing(NamedTuple):
@@ -42,13 +65,7 @@ class Routing(NamedTuple):
     latent: Pointer
 
 
-def situ(gate: Any, up: Any) -> Any:
-    """Not by tanh.approx, whose error is a quarter of a BF16's rounding, and would flip some of an FP8's."""
-    sigmoid = cute.math.rcp(1.0 + cute.math.exp(-gate, fastmath=True), approx=True, ftz=True)
-    return 100.0 * cute.math.tanh(gate * 0.25) * sigmoid * cute.math.tanh(up * 0.04)
-
-
-def heights(cfg: Any) -> list[int]:
+def heights(cfg: Config) -> list[int]:
     return [EXPERTS // cfg.ranks, LATENT // cfg.ranks, 2 * cfg.shared_width]
 
 
@@ -57,13 +74,12 @@ def paired_rows(width: int, half: int) -> cute.Layout:
     return cute.make_layout(((half, 2, width // half), HIDDEN), stride=((HIDDEN, width * HIDDEN, half * HIDDEN), 1))
 
 
-def first_tile(cfg: Any) -> gemm.Tile:
-    tile = gemm.plan(heights(cfg), HIDDEN, cfg.rows, cfg.sms, cfg.split, cfg.ring_kb)
-    fewer = cfg._replace(sms=cfg.sms - 1)
-    return first_tile(fewer) if 2 * cfg.shared_width % tile.m else tile
+def first_tile(cfg: Config, sms: int) -> Tile:
+    tile = choose_tile(heights(cfg), HIDDEN, cfg.rows, sms, cfg.split, cfg.ring_kb)
+    return first_tile(cfg, sms - 1) if 2 * cfg.shared_width % tile.m else tile
 
 
-def tile_counts(cfg: Any, tile: gemm.Tile) -> list[int]:
+def tile_counts(cfg: Config, tile: Tile) -> list[int]:
     return [-(-height // tile.m) for height in heights(cfg)]
 
 
@@ -73,88 +89,111 @@ def counter(logits: Pointer) -> Pointer:
 
 @cute.jit
 def launch(
-    x: Pointer, w_router: Pointer, bias: Pointer, w_down: Pointer, w_gate_up: Pointer, w_shared: Pointer,
-    hidden: Pointer, ids: Pointer, shares: Pointer, latent: Pointer, shared: Pointer, logits: Pointer,
-    logits_multicast: Pointer, gathered: Pointer, gathered_multicast: Pointer, rank: Int64, cfg: Constexpr,
+    x: Pointer,
+    w_router: Pointer,
+    bias: Pointer,
+    w_down: Pointer,
+    w_gate_up: Pointer,
+    w_shared: Pointer,
+    hidden: Pointer,
+    ids: Pointer,
+    shares: Pointer,
+    latent: Pointer,
+    shared: Pointer,
+    logits: Pointer,
+    logits_multicast: Pointer,
+    gathered: Pointer,
+    gathered_multicast: Pointer,
+    rank: Int64,
+    cfg: Constexpr[Config],
     stream: CUstream,
-) -> None:  # fmt: skip
-    tile = first_tile(cfg)
+) -> None:
+    tile = first_tile(cfg, cfg.sms)
     router_rows, down_rows, _ = heights(cfg)
     project(
-        matrix_box(w_router, router_rows, HIDDEN, tile.m), matrix_box(w_down, down_rows, HIDDEN, tile.m),
-        make_box(w_gate_up, paired_rows(cfg.shared_width, tile.m // 2), tile.m),
-        matrix_box(x, cfg.rows, HIDDEN, tile.tokens), logits_multicast, gathered_multicast, hidden, counter(logits),
-        rank, tile, cfg,
-    ).launch(**gemm.geometry(tile, sum(tile_counts(cfg, tile)), stream))  # fmt: skip
+        row_major_map(w_router, router_rows, HIDDEN, tile.m),
+        row_major_map(w_down, down_rows, HIDDEN, tile.m),
+        make_tensor_map(cute.make_tensor(w_gate_up, paired_rows(cfg.shared_width, tile.m // 2)), tile.m),
+        row_major_map(x, cfg.rows, HIDDEN, tile.tokens),
+        Results(logits_multicast, gathered_multicast, hidden, counter(logits), rank),
+        tile,
+        cfg,
+    ).launch(**launch_options(tile, sum(tile_counts(cfg, tile)), stream))
     routing = Routing(logits, gathered, bias, ids, shares, latent)
     if const_expr(cfg.rows <= FEW_ROWS):
         finish_few(w_shared, hidden, shared, routing, tile.split * tile_counts(cfg, tile)[2], cfg).launch(
             grid=(cfg.rows + FINISHERS, 1, 1), block=(THREADS, 1, 1), stream=stream, use_pdl=True
         )
     else:
-        down = gemm.plan([HIDDEN], cfg.shared_width, cfg.rows, cfg.sms, 1, SECOND_RING_KB)
+        down = choose_tile([HIDDEN], cfg.shared_width, cfg.rows, cfg.sms, 1, SECOND_RING_KB)
         down = down._replace(threads=max(down.threads, THREADS))
-        weight = matrix_box(w_shared, HIDDEN, cfg.shared_width, down.m)
-        finish_many(weight, matrix_box(hidden, cfg.rows, cfg.shared_width, down.tokens), shared, routing, down).launch(
-            **gemm.geometry(down, cfg.rows + -(-HIDDEN // down.m), stream)
+        weight = row_major_map(w_shared, HIDDEN, cfg.shared_width, down.m)
+        values = row_major_map(hidden, cfg.rows, cfg.shared_width, down.tokens)
+        finish_many(weight, values, shared, routing, down).launch(
+            **launch_options(down, cfg.rows + -(-HIDDEN // down.m), stream)
         )
 
 
 @cute.kernel
 def project(
-    router: Box, down: Box, gate_up: Box, x: Box, logits: Pointer, latents: Pointer, hidden: Pointer, written: Pointer,
-    rank: Int64, tile: Constexpr, cfg: Constexpr,
-) -> None:  # fmt: skip
+    router: TensorMap,
+    down: TensorMap,
+    gate_up: TensorMap,
+    x: TensorMap,
+    g: Results,
+    tile: Constexpr[Tile],
+    cfg: Constexpr[Config],
+) -> None:
     router_rows, down_rows, _ = heights(cfg)
     first_down, first_shared = tile_counts(cfg, tile)[0], sum(tile_counts(cfg, tile)[:2])
-    ring, index = gemm.make_ring(tile), cute.arch.block_idx()[1]
+    s, index = gemm.set_up(tile), cute.arch.block_idx()[1]
     if index < first_down:
-        gemm.fetch(ring, router, index, tile, True)
+        gemm.load_weights(s, router, index, tile)
     elif index < first_shared:
-        gemm.fetch(ring, down, index - first_down, tile, True)
+        gemm.load_weights(s, down, index - first_down, tile)
     else:
-        gemm.fetch(ring, gate_up, index - first_shared, tile, True)
-    gemm.multiply(ring, x, tile)
+        gemm.load_weights(s, gate_up, index - first_shared, tile)
+    gemm.multiply(s, x, tile)
     for item in range(cute.arch.thread_idx()[0], gemm.items(tile), tile.threads):
         token, column = gemm.locate(item, tile)
         if token < tile.rows:
-            total = gemm.total(ring, token, column, tile)
+            total = gemm.total(s, token, column, tile)
             expert, channel = index * tile.m + column, (index - first_down) * tile.m + column
             if expert < router_rows:
                 for half in range_constexpr(2):
                     four = pack(scalars(total)[4 * half : 4 * half + 4])
-                    send(logits + token * EXPERTS + rank * router_rows + expert + 4 * half, four, multicast=True)
+                    send(g.logits + token * EXPERTS + g.rank * router_rows + expert + 4 * half, four, multicast=True)
             elif (index >= first_down) & (channel < down_rows):
-                send(latents + token * LATENT + rank * down_rows + channel, total.to(BFloat16), multicast=True)
+                send(g.latents + token * LATENT + g.rank * down_rows + channel, total.to(BFloat16), multicast=True)
             elif (index >= first_shared) & (column < tile.m // 2):
                 place = token * cfg.shared_width + (index - first_shared) * (tile.m // 2) + column
-                store(hidden + place, situ(total, gemm.total(ring, token, column + tile.m // 2, tile)))
+                store(g.hidden + place, situ(total, gemm.total(s, token, column + tile.m // 2, tile)))
     if const_expr(cfg.rows <= FEW_ROWS) and index >= first_shared:
         cute.arch.sync_threads()
         if cute.arch.thread_idx()[0] == 0:
-            ops.asm("red.release.gpu.global.add.s32 [$0], 1;", [], written)
+            cute.arch.red(g.written, Int32(1), op="add", dtype=Int32, sem="release", scope="gpu")
 
 
 @cute.kernel
-def finish_many(weight: Box, hidden: Box, shared: Pointer, g: Routing, tile: Constexpr) -> None:
-    ring, index = gemm.make_ring(tile), cute.arch.block_idx()[1] - tile.rows
+def finish_many(weight: TensorMap, hidden: TensorMap, shared: Pointer, g: Routing, tile: Constexpr[Tile]) -> None:
+    s, index = gemm.set_up(tile), cute.arch.block_idx()[1] - tile.rows
     if index < 0:
         # These poll in place of the PDL wait. The launch before triggers after its own, so the outputs are free.
         cute.arch.griddepcontrol_launch_dependents()
         row, thread = index + tile.rows, cute.arch.thread_idx()[0]
         if thread < THREADS:
-            route(g, row, cute.recast_ptr(ring.slabs, dtype=Float32))
+            route(g, row, cute.recast_ptr(s.slabs, dtype=Float32))
         for place in range(row * LATENT + thread * VECTOR, (row + 1) * LATENT, tile.threads * VECTOR):
             store(g.latent + place, receive(g.latents + place)[0])
     else:
-        gemm.fetch(ring, weight, index, tile, True)
-        gemm.multiply(ring, hidden, tile)
-        gemm.write_rows(ring, shared, index, HIDDEN, tile)
+        gemm.load_weights(s, weight, index, tile)
+        gemm.multiply(s, hidden, tile)
+        gemm.write_rows(s, shared, index, HIDDEN, tile)
 
 
 @cute.kernel
 def finish_few(
-    weight: Pointer, hidden: Pointer, shared: Pointer, g: Routing, writers: Constexpr, cfg: Constexpr
+    weight: Pointer, hidden: Pointer, shared: Pointer, g: Routing, writers: Constexpr[int], cfg: Constexpr[Config]
 ) -> None:
     """Every block polls in place of the PDL wait. A warp makes 8 columns, with its weights in registers."""
     size = max(cfg.rows * hidden_pitch(cfg) // 2, ROUTE_WORDS)
@@ -164,15 +203,15 @@ def finish_few(
     if index < 0:
         route(g, index + cfg.rows, smem)
     else:
-        first, lane = (index * WARPS + gemm.warp_index()) * 8, cute.arch.lane_idx()
-        rWeight = ops.row_fragments(weight + (first + lane // 4) * cfg.shared_width, cfg.shared_width)
+        first, lane = (index * WARPS + warp_index()) * 8, cute.arch.lane_idx()
+        rWeight = row_fragments(weight + (first + lane // 4) * cfg.shared_width, cfg.shared_width)
         if cute.arch.thread_idx()[0] == 0:
-            ops.await_count(counter(g.logits), SENTINEL + writers)
+            wait_for_count(counter(g.logits), SENTINEL + writers)
         cute.arch.sync_threads()
         project_hidden(rWeight, hidden, cute.recast_ptr(smem, dtype=BFloat16), shared + first, cfg)
         if cute.arch.thread_idx()[0] == THREADS - 1:
             count_reader(counter(g.logits))
-        place = ((gemm.warp_index() * FINISHERS + index) * 32 + lane) * VECTOR
+        place = ((warp_index() * FINISHERS + index) * 32 + lane) * VECTOR
         if place < cfg.rows * LATENT:
             store(g.latent + place, receive(g.latents + place)[0])
         cute.arch.sync_warp()
@@ -188,12 +227,12 @@ def count_reader(written: Pointer) -> None:
         store(readers, Int32(SENTINEL))
 
 
-def hidden_pitch(cfg: Any) -> int:
+def hidden_pitch(cfg: Config) -> int:
     return cfg.shared_width + 32  # the padding spreads a fragment's rows over the banks
 
 
 @cute.jit
-def project_hidden(rWeight: list[Any], hidden: Pointer, sHidden: Pointer, gColumns: Pointer, cfg: Constexpr) -> None:
+def project_hidden(rWeight: list[Fragment], hidden: Pointer, sHidden: Pointer, gColumns: Pointer, cfg: Config) -> None:
     width, size = cfg.shared_width, cfg.rows * cfg.shared_width
     places = [first + cute.arch.thread_idx()[0] * VECTOR for first in range(0, size, THREADS * VECTOR)]
     rValues = [load(hidden + cutlass.min(place, size - VECTOR), VECTOR) for place in places]
@@ -203,8 +242,8 @@ def project_hidden(rWeight: list[Any], hidden: Pointer, sHidden: Pointer, gColum
     cute.arch.sync_threads()
     lane = cute.arch.lane_idx()
     rows = [first + lane // 4 for first in range(0, cfg.rows, 8)]
-    rRows = [ops.row_fragments(sHidden + cutlass.min(row, cfg.rows - 1) * hidden_pitch(cfg), width) for row in rows]
-    rSums = ops.fragment_product(rRows[0], rRows[-1], rWeight)
+    rRows = [row_fragments(sHidden + cutlass.min(row, cfg.rows - 1) * hidden_pitch(cfg), width) for row in rows]
+    rSums = fragment_product(rRows[0], rRows[-1], rWeight)
     for half in range_constexpr(len(rows)):
         if rows[half] < cfg.rows:
             store(gColumns + rows[half] * HIDDEN + lane % 4 * 2, rSums[2 * half : 2 * half + 2])
@@ -215,7 +254,7 @@ def sync_choosers() -> None:
 
 
 @cute.jit
-def route(g: Routing, row: Any, smem: Pointer) -> None:
+def route(g: Routing, row: Int32, smem: Pointer) -> None:
     """A bound that 16 keys reach leaves about 26 rivals. They are ranked by counting; a tie goes to the lower id."""
     thread = cute.arch.thread_idx()[0]
     sRivals = cute.recast_ptr(smem, dtype=Int64)  # of each: its key, then its id inverted
@@ -249,7 +288,7 @@ def lower_bound(sMaxima: Pointer) -> Int32:
     """Each lane has the maximum of 28 keys. Eight lanes in each half of the warp reach the result."""
     own = reduce(cutlass.max, [load(sMaxima + cute.arch.lane_idx() + 32 * i, 1)[0] for i in range(WARPS)])
     above = sum(Int32(cute.arch.shuffle_sync_bfly(own, distance) > own) for distance in range(1, 16))
-    return ~ops.warp_maximum(Int32(cutlass.select_(above < TOP // 2, ~own, Int32(-1 << 31))))
+    return ~warp_maximum(Int32(cutlass.select_(above < TOP // 2, ~own, Int32(-1 << 31))))
 
 
 @cute.jit
@@ -264,7 +303,7 @@ def enter_rivals(keys: list[Int32], least: Int32, sRivals: Pointer, sCount: Poin
 
 
 @cute.jit
-def rank_rivals(sRivals: Pointer, count: Any, sScores: Pointer, gIds: Pointer, sChosen: Pointer) -> None:
+def rank_rivals(sRivals: Pointer, count: Int32, sScores: Pointer, gIds: Pointer, sChosen: Pointer) -> None:
     """Four lanes share the comparisons of one rival. The slots beyond `count` lose to all."""
     thread = cute.arch.thread_idx()[0]
     for first in cutlass.range(0, count, THREADS // 4, unroll=1):

@@ -9,7 +9,7 @@ num_blocks). Run time: rank. All buffers are contiguous.
   shared       bf16 [rows, 7168], of this rank: its part of the shared expert's output
   latent_norm  bf16 [3584]
   w_up         bf16 [7168 / ranks, 3584], of this rank: the rows from rank * 7168 / ranks on
-  normed       bf16 [rows, 3584], scratch
+  counters     i32  [128], scratch: zeros at first, and afterwards whatever the call before has left
   prefix, blocks, norm_weight, qk_weight, output_weight, out  as in oproj_allreduce
   latents, sums  mailboxes as in oproj_allreduce: bf16 [ranks, 64, 3584] and [2, 64, 7168]
 
@@ -29,7 +29,7 @@ import torch
 from warpsmith.contracts import Buffer, Case, Domain, Write
 from warpsmith.contracts.spec import Tensors, Values
 from warpsmith.models.kimi_k3 import inputs, maths, residual
-from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, MAX_ROWS, TOP
+from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, MAX_ROWS, TAIL_COUNTERS, TOP
 
 
 def make_case(
@@ -72,7 +72,7 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("shared", "input", bf16, (rows, HIDDEN), sharded=True),
         Buffer("latent_norm", "constant", bf16, (LATENT,)),
         Buffer("w_up", "constant", bf16, (HIDDEN // case.ranks, LATENT), sharded=True),
-        Buffer("normed", "scratch", bf16, (rows, LATENT)),
+        Buffer("counters", "scratch", torch.int32, (TAIL_COUNTERS,)),
         *residual.buffers(rows),
         Buffer("latents", "mailbox", bf16, (case.ranks, MAX_ROWS, LATENT)),
         Buffer("sums", "mailbox", bf16, (2, MAX_ROWS, HIDDEN)),

@@ -9,36 +9,28 @@ The blocks of the first are all resident, and hand their results on through mail
    weights into registers during the first hop. The norm's scale comes after the product, so nothing waits for it.
 4. Block t % 7 gets the partial sums of row t, adds the shared expert's, and multicasts the result.
 
-The next layer's AttnRes polls for that. The mailboxes follow oproj_allreduce's protocol, but every cluster reads the
-published latent. They count themselves in the scratch buffer, and the last one re-arms it.
+The next layer's AttnRes polls for that. The mailboxes follow the library's protocol, but every cluster reads the
+published latent. They count themselves in `counters`, and the last one re-arms it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, range_constexpr
-from cutlass.cute import Pointer
+from cutlass.cute import Pointer, TensorSSA
 
-from warpsmith.kernels import hardware_ops as ops
-from warpsmith.kernels.helpers import (
-    await_inbox,
-    dot,
-    fast_rsqrt,
-    load,
-    make_inbox,
-    post,
-    scalars,
-    store,
-    transposed_sum,
-    tree_sum,
-)
-from warpsmith.models.kimi_k3.targets.oproj_allreduce import kernel as oproj
-from warpsmith.models.kimi_k3.targets.oproj_allreduce.kernel import HIDDEN, MAX_ROWS, Mailbox, mailbox_of
-from warpsmith.models.kimi_k3.targets.projection import kernel as gemm
+from warpsmith.kernels.arithmetic import fast_rsqrt, tree_sum
+from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
+from warpsmith.kernels.helpers import dot, load, scalars, store, transposed_sum
+from warpsmith.kernels.mailbox import SENTINEL, Mailbox, mailbox_of, peek, receive, receive_sum, send
+from warpsmith.kernels.mma import Fragment, fragment_product, row_fragments
+from warpsmith.kernels.ptx import asm
+from warpsmith.kernels.warps import warp_index
+from warpsmith.models.kimi_k3.device import residual
+from warpsmith.models.kimi_k3.shapes import EPS, HIDDEN, LATENT, MAX_ROWS, TOP
 
-LATENT, TOP, EPS = 3584, 16, 1e-5
 SPLIT, CLUSTERS = 7, 14
 SLICE = LATENT // SPLIT  # a block's share of K
 PITCH = SLICE + 32  # the padding spreads a fragment's rows over the banks
@@ -47,6 +39,11 @@ MMA_WARPS, PARTS = M_WARPS * K_WARPS, SPLIT * K_WARPS
 DEPTH = SLICE // K_WARPS  # a warp's share of K
 FINISHERS = 128  # threads, after those that multiply
 THREADS = 32 * MMA_WARPS + FINISHERS
+
+
+class Config(residual.Config, Protocol):
+    ranks: int
+    one_shot_kb: int
 
 
 class Plan(NamedTuple):
@@ -73,70 +70,91 @@ class Shared(NamedTuple):
     x: Pointer  # [rows, PITCH]: the latent by the norm's weight
     sums: Pointer  # [own rows, PARTS, m]
     squares: Pointer  # [own rows, 8]
-    inbox: Pointer
+    mbar: Pointer  # counts the bytes of sums and squares
 
 
-def make_plan(cfg: Any) -> Plan:
+def make_plan(cfg: Config) -> Plan:
     fits = (cfg.ranks + 1) * cfg.rows <= cfg.ranks * MAX_ROWS  # every rank's part, and then their sum
     two_shot = not fits or cfg.ranks * cfg.rows * LATENT * 2 > cfg.one_shot_kb * 1024
     m = HIDDEN // cfg.ranks // CLUSTERS
     return Plan(
-        rows=cfg.rows, ranks=cfg.ranks, two_shot=two_shot, width=LATENT // cfg.ranks if two_shot else LATENT,
-        owned=m * CLUSTERS, m=m, tiles=min(2, m // M_WARPS // 8), own_rows=-(-cfg.rows // SPLIT),
-    )  # fmt: skip
+        rows=cfg.rows,
+        ranks=cfg.ranks,
+        two_shot=two_shot,
+        width=LATENT // cfg.ranks if two_shot else LATENT,
+        owned=m * CLUSTERS,
+        m=m,
+        tiles=min(2, m // M_WARPS // 8),
+        own_rows=-(-cfg.rows // SPLIT),
+    )
 
 
 @cute.jit
 def launch(
-    routed: Pointer, shares: Pointer, shared: Pointer, latent_norm: Pointer, w_up: Pointer, normed: Pointer,
-    prefix: Pointer, blocks: Pointer, norm_weight: Pointer, qk_weight: Pointer, output_weight: Pointer, out: Pointer,
-    latents: Pointer, latents_multicast: Pointer, latents_peers: Pointer, sums: Pointer, sums_multicast: Pointer,
-    sums_peers: Pointer, rank: Int64, cfg: Constexpr, stream: CUstream,
-) -> None:  # fmt: skip
-    g = Operands(routed, shares, shared, latent_norm, w_up, cute.recast_ptr(normed, dtype=Int32))
-    latent_box = Mailbox(latents, latents_multicast, latents_peers, rank)
-    tail(g, latent_box, Mailbox(sums, sums_multicast, sums_peers, rank), make_plan(cfg)).launch(
+    routed: Pointer,
+    shares: Pointer,
+    shared: Pointer,
+    latent_norm: Pointer,
+    w_up: Pointer,
+    counters: Pointer,
+    prefix: Pointer,
+    blocks: Pointer,
+    norm_weight: Pointer,
+    qk_weight: Pointer,
+    output_weight: Pointer,
+    out: Pointer,
+    latents: Pointer,
+    latents_multicast: Pointer,
+    latents_peers: Pointer,
+    sums: Pointer,
+    sums_multicast: Pointer,
+    sums_peers: Pointer,
+    rank: Int64,
+    cfg: Constexpr[Config],
+    stream: CUstream,
+) -> None:
+    g = Operands(routed, shares, shared, latent_norm, w_up, counters)
+    latent_mail = Mailbox(latents, latents_multicast, latents_peers, rank)
+    tail(g, latent_mail, Mailbox(sums, sums_multicast, sums_peers, rank), make_plan(cfg)).launch(
         grid=(SPLIT, CLUSTERS, 1), block=(THREADS, 1, 1), cluster=(SPLIT, 1, 1), stream=stream, use_pdl=True
     )
-    residual = oproj.Residual(prefix, blocks, norm_weight, qk_weight, output_weight, out)
+    after = residual.Operands(prefix, blocks, norm_weight, qk_weight, output_weight, out)
     finished = Mailbox(sums + MAX_ROWS * HIDDEN, sums_multicast, sums_peers, rank)
-    oproj.add_and_mix(residual, finished, oproj.Reduction(HIDDEN, 1, False), cfg).launch(
-        **oproj.row_geometry(HIDDEN, cfg.rows, stream)
-    )
+    add_and_mix(after, finished, cfg).launch(**residual.launch_options(cfg.rows, stream))
 
 
 @cute.kernel
-def tail(g: Operands, latent_box: Mailbox, sum_box: Mailbox, plan: Constexpr) -> None:
-    s, warp = set_up(plan), gemm.warp_index()
-    send_parts(g, latent_box, sum_box, plan)
+def tail(g: Operands, latent_mail: Mailbox, sum_mail: Mailbox, plan: Constexpr[Plan]) -> None:
+    s, warp = set_up(plan), warp_index()
+    send_parts(g, latent_mail, sum_mail, plan)
     # The first hop hides these loads. Any earlier, the experts' results could queue behind them.
     rWeights = load_weights(g.w_up, 0, plan)
     rNorm = [load(g.norm + cute.arch.block_idx()[0] * SLICE + column, 8) for column in lane_columns()]
-    add_parts(latent_box, plan)
-    gSlice = latent_box.own + plan.ranks * plan.rows * plan.width + cute.arch.block_idx()[0] * SLICE
+    add_parts(latent_mail, plan)
+    gSlice = latent_mail.own + plan.ranks * plan.rows * plan.width + cute.arch.block_idx()[0] * SLICE
     if warp < MMA_WARPS:
         rSquares = stage_latent(gSlice, rNorm, s.x, plan)
         cute.arch.barrier(barrier_id=1, number_of_threads=32 * MMA_WARPS)
-        post_squares(rSquares, s, plan)
+        send_squares(rSquares, s, plan)
         for turn in range_constexpr(plan.m // (8 * plan.tiles * M_WARPS)):
             multiply(load_weights(g.w_up, turn, plan) if const_expr(turn) else rWeights, turn, s, plan)
         if warp == 0:
             release_latent(gSlice, g.readers + cute.arch.block_idx()[0], plan)
     else:
-        finish(s, sum_box, plan)
+        finish(s, sum_mail, plan)
 
 
 @cute.jit
-def set_up(plan: Constexpr) -> Shared:
+def set_up(plan: Plan) -> Shared:
     smem = cutlass.memory.SmemAllocator()
     s = Shared(
         x=smem.allocate_array(BFloat16, plan.rows * PITCH, byte_alignment=16),
         sums=smem.allocate_array(Float32, plan.own_rows * PARTS * plan.m, byte_alignment=16),
         squares=smem.allocate_array(Float32, plan.own_rows * 8, byte_alignment=16),
-        inbox=smem.allocate_array(Int64, 1),
+        mbar=smem.allocate_array(Int64, 1),
     )
     if cute.arch.thread_idx()[0] == 0:
-        make_inbox(s.inbox, own_rows(plan) * (PARTS * plan.m + SPLIT) * 4)
+        init_mbarrier(s.mbar, own_rows(plan) * (PARTS * plan.m + SPLIT) * 4)
     cute.arch.cluster_arrive()
     cute.arch.cluster_wait()
     return s
@@ -151,67 +169,67 @@ def run_length(values: int, threads: int) -> int:
     return next((length for length in (2, 4) if values <= length * threads), 8)
 
 
-def grid_run(width: int, plan: Plan) -> tuple[int, Any, Any]:
+def grid_run(width: int, plan: Plan) -> tuple[int, Int32, Int32]:
     """This thread's run among the rows: its length, row and column. Neighbouring warps are in different blocks."""
     part, cluster, _ = cute.arch.block_idx()
     length = run_length(plan.rows * width, SPLIT * CLUSTERS * THREADS)
-    first = (((gemm.warp_index() * CLUSTERS + cluster) * SPLIT + part) * 32 + cute.arch.lane_idx()) * length
+    first = (((warp_index() * CLUSTERS + cluster) * SPLIT + part) * 32 + cute.arch.lane_idx()) * length
     return length, first // width, first % width
 
 
-def owners_slot(box: Mailbox, row: Any, column: Any, owned: int, plan: Plan) -> Pointer:
+def owners_slot(mail: Mailbox, row: Int32, column: Int32, owned: int, plan: Plan) -> Pointer:
     """In the mailbox of the rank that owns the column, which is [ranks, rows, owned]."""
-    return mailbox_of(box, column // owned) + ((Int32(box.rank) * plan.rows + row) * owned + column % owned)
+    return mailbox_of(mail, column // owned) + ((Int32(mail.rank) * plan.rows + row) * owned + column % owned)
 
 
 @cute.jit
-def send_parts(g: Operands, latent_box: Mailbox, sum_box: Mailbox, plan: Constexpr) -> None:
+def send_parts(g: Operands, latent_mail: Mailbox, sum_mail: Mailbox, plan: Plan) -> None:
     """It has the PDL wait, after the addresses are known."""
     length, row, column = grid_run(LATENT, plan)
-    gSums = [owners_slot(sum_box, row, half * LATENT + column, plan.owned, plan) for half in range(2)]
+    gSums = [owners_slot(sum_mail, row, half * LATENT + column, plan.owned, plan) for half in range(2)]
     if const_expr(plan.two_shot):
-        gPart = owners_slot(latent_box, row, column, plan.width, plan)
+        gPart = owners_slot(latent_mail, row, column, plan.width, plan)
     else:
-        gPart = latent_box.everyones + ((Int32(latent_box.rank) * plan.rows + row) * LATENT + column)
+        gPart = latent_mail.multicast + ((Int32(latent_mail.rank) * plan.rows + row) * LATENT + column)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     if row < plan.rows:
         rShares = load(g.shares + row * TOP, TOP)
         gRouted = g.routed + row * TOP * LATENT + column
         rPart = tree_sum([rShares[j] * load(gRouted + j * LATENT, length).to(Float32) for j in range(TOP)])
-        ops.send(gPart, rPart.to(BFloat16), multicast=not plan.two_shot)
+        send(gPart, rPart.to(BFloat16), multicast=not plan.two_shot)
         # Only now, so that they follow the latent over NVLink.
         rShared = [load(g.shared + row * HIDDEN + half * LATENT + column, length) for half in range(2)]
         for half in range_constexpr(2):
-            ops.send(gSums[half], rShared[half])
+            send(gSums[half], rShared[half])
 
 
-def sum_of_ranks(first: Pointer, length: int, width: int, plan: Plan) -> cute.TensorSSA:
-    return tree_sum([part.to(Float32) for part in ops.receive(first, plan.ranks, plan.rows * width, words=length // 2)])
+def sum_of_ranks(first: Pointer, length: int, width: int, plan: Plan) -> TensorSSA:
+    return tree_sum([part.to(Float32) for part in receive(first, plan.ranks, plan.rows * width, words=length // 2)])
 
 
 @cute.jit
-def add_parts(box: Mailbox, plan: Constexpr) -> None:
+def add_parts(mail: Mailbox, plan: Plan) -> None:
     length, row, column = grid_run(plan.width, plan)
     if row < plan.rows:
-        rLatent = sum_of_ranks(box.own + row * plan.width + column, length, plan.width, plan).to(BFloat16)
+        rLatent = sum_of_ranks(mail.own + row * plan.width + column, length, plan.width, plan).to(BFloat16)
         place = plan.ranks * plan.rows * plan.width + row * LATENT + column
         if const_expr(plan.two_shot):
-            ops.send(box.everyones + (place + Int32(box.rank) * plan.width), rLatent, multicast=True)
+            send(mail.multicast + (place + Int32(mail.rank) * plan.width), rLatent, multicast=True)
         else:
-            ops.send(box.own + place, rLatent)
+            send(mail.own + place, rLatent)
 
 
-def lane_columns() -> list[Any]:
+def lane_columns() -> list[Int32]:
     """Of the slice, when a warp takes a row of it."""
     return [first + 8 * cute.arch.lane_idx() for first in range(0, SLICE, 256)]
 
 
-def stage_latent(gSlice: Pointer, rNorm: list[Any], sX: Pointer, plan: Plan) -> list[Float32]:
+def stage_latent(gSlice: Pointer, rNorm: list[TensorSSA], sX: Pointer, plan: Plan) -> list[Float32]:
     """Warp w takes rows w, w + 8 and so on. It returns this lane's part of each one's sum of squares."""
-    rows = [first + gemm.warp_index() for first in range(0, plan.rows, MMA_WARPS)]
+    rows = [first + warp_index() for first in range(0, plan.rows, MMA_WARPS)]
     columns, rSquares = lane_columns(), []
-    rLatents = iter(ops.peek([gSlice + cutlass.min(row, plan.rows - 1) * LATENT + c for row in rows for c in columns]))
+    rLatents = iter(peek([gSlice + cutlass.min(row, plan.rows - 1) * LATENT + c for row in rows for c in columns]))
     for row in rows:
         rRow = [next(rLatents) for _ in columns]
         put_row(sX, row, [values * weight for values, weight in zip(rRow, rNorm, strict=True)], plan)
@@ -220,7 +238,7 @@ def stage_latent(gSlice: Pointer, rNorm: list[Any], sX: Pointer, plan: Plan) -> 
 
 
 @cute.jit
-def put_row(sX: Pointer, row: Any, rRow: list[Any], plan: Constexpr) -> None:
+def put_row(sX: Pointer, row: Int32, rRow: list[TensorSSA], plan: Plan) -> None:
     columns = lane_columns()
     if const_expr(plan.rows % MMA_WARPS == 0) or row < plan.rows:
         for i in range_constexpr(len(columns)):
@@ -228,70 +246,79 @@ def put_row(sX: Pointer, row: Any, rRow: list[Any], plan: Constexpr) -> None:
 
 
 @cute.jit
-def post_squares(rSquares: list[Float32], s: Shared, plan: Constexpr) -> None:
-    square, row = transposed_sum(rSquares), cute.arch.lane_idx() * MMA_WARPS + gemm.warp_index()
+def send_squares(rSquares: list[Float32], s: Shared, plan: Plan) -> None:
+    square, row = transposed_sum(rSquares), cute.arch.lane_idx() * MMA_WARPS + warp_index()
     if row < plan.rows:
-        post(s.squares + row // SPLIT * 8 + cute.arch.block_idx()[0], s.inbox, row % SPLIT, [square])
+        store_async(s.squares + row // SPLIT * 8 + cute.arch.block_idx()[0], s.mbar, row % SPLIT, [square])
 
 
-def warp_corner(turn: int, plan: Plan) -> tuple[Any, Any]:
+def warp_corner(turn: int, plan: Plan) -> tuple[Int32, Int32]:
     """The warp's first column of the cluster's result, and of the block's slice of K."""
-    warp = gemm.warp_index()
+    warp = warp_index()
     return (turn * M_WARPS + warp % M_WARPS) * 8 * plan.tiles, warp // M_WARPS * DEPTH
 
 
 @cute.jit
-def load_weights(w_up: Pointer, turn: Constexpr, plan: Constexpr) -> list[Any]:
+def load_weights(w_up: Pointer, turn: int, plan: Plan) -> list[list[Fragment]]:
     """The tiles' rows are interleaved in pairs, so that a lane's results are neighbours."""
     first, first_k = warp_corner(turn, plan)
     part, cluster, _ = cute.arch.block_idx()
     group = cute.arch.lane_idx() // 4
     gRow = w_up + (cluster * plan.m + first + group // 2 * 2 * plan.tiles + group % 2) * LATENT + part * SLICE + first_k
     rWeights = [[[Int32(0)] * 4 for _ in range(DEPTH // 32)] for _ in range(plan.tiles)]
-    if gemm.warp_index() < MMA_WARPS:
-        rWeights = [ops.row_fragments(gRow + 2 * tile * LATENT, DEPTH) for tile in range(plan.tiles)]
+    if warp_index() < MMA_WARPS:
+        rWeights = [row_fragments(gRow + 2 * tile * LATENT, DEPTH) for tile in range(plan.tiles)]
     return rWeights
 
 
 @cute.jit
-def multiply(rWeights: list[Any], turn: Constexpr, s: Shared, plan: Constexpr) -> None:
+def multiply(rWeights: list[list[Fragment]], turn: int, s: Shared, plan: Plan) -> None:
     first, first_k = warp_corner(turn, plan)
     lane = cute.arch.lane_idx()
-    sPart = s.sums + (cute.arch.block_idx()[0] * K_WARPS + gemm.warp_index() // M_WARPS) * plan.m
+    sPart = s.sums + (cute.arch.block_idx()[0] * K_WARPS + warp_index() // M_WARPS) * plan.m
     for top in range(0, plan.rows, 16):
         rows = [top + 8 * half + lane // 4 for half in range(1 + (plan.rows > 8))]
-        rX = [ops.row_fragments(s.x + cutlass.min(row, plan.rows - 1) * PITCH + first_k, DEPTH) for row in rows]
-        rSums = [ops.fragment_product(rX[0], rX[-1], tile) for tile in rWeights]
+        rX = [row_fragments(s.x + cutlass.min(row, plan.rows - 1) * PITCH + first_k, DEPTH) for row in rows]
+        rSums = [fragment_product(rX[0], rX[-1], tile) for tile in rWeights]
         for half in range_constexpr(len(rows)):
             sRun = sPart + rows[half] // SPLIT * PARTS * plan.m + first + lane % 4 * 2 * plan.tiles
             if rows[half] < plan.rows:
-                post(sRun, s.inbox, rows[half] % SPLIT, [tile[2 * half + i] for tile in rSums for i in range(2)])
+                store_async(sRun, s.mbar, rows[half] % SPLIT, [tile[2 * half + i] for tile in rSums for i in range(2)])
 
 
 @cute.jit
-def release_latent(gSlice: Pointer, readers: Pointer, plan: Constexpr) -> None:
+def release_latent(gSlice: Pointer, readers: Pointer, plan: Plan) -> None:
     """One warp calls it, once the whole block has read the slice."""
     earlier, columns = Int32(0), lane_columns()
     if cute.arch.lane_idx() == 0:
-        earlier = ops.asm(f"atom.acq_rel.gpu.global.inc.u32 $0, [$1], {CLUSTERS - 1};", [Int32], readers)[0]
+        earlier = asm(f"atom.acq_rel.gpu.global.inc.u32 $0, [$1], {CLUSTERS - 1};", [Int32], readers)[0]
     cute.arch.sync_warp()
     if cute.arch.shuffle_sync(earlier, 0) == CLUSTERS - 1:
         for row in cutlass.range(plan.rows, unroll=4):
             for i in range_constexpr(len(columns)):
-                store(cute.recast_ptr(gSlice + row * LATENT + columns[i], dtype=Int32), [Int32(ops.SENTINEL)] * 4)
+                store(cute.recast_ptr(gSlice + row * LATENT + columns[i], dtype=Int32), [Int32(SENTINEL)] * 4)
 
 
 @cute.jit
-def finish(s: Shared, box: Mailbox, plan: Constexpr) -> None:
+def finish(s: Shared, mail: Mailbox, plan: Plan) -> None:
     part, cluster, _ = cute.arch.block_idx()
     length = run_length(plan.own_rows * plan.m, FINISHERS)
     for first in range((cute.arch.thread_idx()[0] % FINISHERS) * length, own_rows(plan) * plan.m, FINISHERS * length):
         own, column = first // plan.m, first % plan.m
         row, mine = own * SPLIT + part, cluster * plan.m + column
-        rShared = sum_of_ranks(box.own + row * plan.owned + mine, length, plan.owned, plan)
-        gResult = box.everyones + ((MAX_ROWS + row) * HIDDEN + Int32(box.rank) * plan.owned + mine)
-        await_inbox(s.inbox)
+        rShared = sum_of_ranks(mail.own + row * plan.owned + mine, length, plan.owned, plan)
+        gResult = mail.multicast + ((MAX_ROWS + row) * HIDDEN + Int32(mail.rank) * plan.owned + mine)
+        wait_for_bytes(s.mbar)
         square = tree_sum(scalars(load(s.squares + own * 8, 8))[:SPLIT])
         scale = fast_rsqrt(square * (1 / LATENT) + EPS)
         rUp = tree_sum([load(s.sums + (own * PARTS + each) * plan.m + column, length) for each in range(PARTS)])
-        ops.send(gResult, (rUp * scale + rShared).to(BFloat16), multicast=True)
+        send(gResult, (rUp * scale + rShared).to(BFloat16), multicast=True)
+
+
+@cute.kernel
+def add_and_mix(g: residual.Operands, finished: Mailbox, cfg: Constexpr[Config]) -> None:
+    """The next layer's AttnRes. It polls in place of the PDL wait."""
+    saved = residual.mix_saved(g, cfg)
+    rDelta = receive_sum(finished.own + saved.row * HIDDEN + saved.column).to(BFloat16)
+    residual.mix_prefix(g, saved, rDelta, cfg)
+    cute.arch.griddepcontrol_wait()  # so that the end of this launch stands for the one before too

@@ -1,0 +1,65 @@
+"""Copies from global to shared memory by the Tensor Memory Accelerator (TMA). An mbarrier counts their bytes."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Numeric
+from cutlass.cute import Pointer
+from cutlass.cute.nvgpu import cpasync
+
+from warpsmith.kernels.ptx import asm
+from warpsmith.kernels.tracing import Index, at_call_site
+
+_ROW_BITS = 128 * 8  # of a tile
+
+
+class TensorMap(NamedTuple):
+    """A matrix that TMA reads in tiles of 128 bytes a row, swizzled. What lies outside it reads as zero."""
+
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+
+
+def _swizzled(rows: int, columns: int) -> cute.ComposedLayout:
+    tile = cute.make_layout((rows, columns), stride=(columns, 1))
+    return cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, tile)
+
+
+def make_tensor_map(matrix: cute.Tensor, tile_rows: int, stored_as: type[Numeric] | None = None) -> TensorMap:
+    """In the launcher. A type narrower than a byte is `stored_as` bytes in shared memory."""
+    tile = tile_rows, _ROW_BITS // (stored_as or matrix.element_type).width
+    copy = cpasync.CopyBulkTensorTileG2SOp()
+    return TensorMap(*cpasync.make_tiled_tma_atom(copy, matrix, _swizzled(*tile), tile, internal_type=stored_as))
+
+
+def row_major_map(pointer: Pointer, height: int, width: int, tile_rows: int) -> TensorMap:
+    """In the launcher, for a dense matrix."""
+    # The height is passed at run time, since the DSL drops a dimension that it knows is 1.
+    layout = cute.make_layout((Int32(height), width), stride=(width, 1))
+    return make_tensor_map(cute.make_tensor(pointer, layout), tile_rows)
+
+
+@at_call_site
+def prefetch_map(source: TensorMap) -> None:
+    """Fetches the tensor map, which the first copy would otherwise have to wait for."""
+    cpasync.prefetch_descriptor(source.atom)
+
+
+@at_call_site
+def copy_tile(source: TensorMap, to: Pointer, tile_rows: int, tile: tuple[Index, Index], mbar: Pointer) -> None:
+    """A whole warp calls it. `to` is 1024-byte aligned; 16-byte chunk c of row r lands at chunk c ^ (r % 8)."""
+    layout = _swizzled(tile_rows, _ROW_BITS // to.dtype.width)
+    aligned = cute.make_ptr(to.dtype, to.toint(), cutlass.AddressSpace.smem, assumed_align=1024)
+    sTile = cute.make_tensor(cute.recast_ptr(aligned, layout.inner), layout.outer)
+    gTile = cute.local_tile(source.coordinates, layout.outer.shape, tile)
+    grouped = [cute.group_modes(each, 0, 2) for each in (sTile, gTile)]
+    tXsTile, tXgTile = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), *grouped)
+    cute.copy(source.atom, tXgTile, tXsTile, tma_bar_ptr=mbar)
+
+
+@at_call_site
+def copy_bytes(to: Pointer, source: Pointer, size: Index, mbar: Pointer) -> None:
+    """A contiguous run, which needs no tensor map. One thread calls it."""
+    code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+    asm(code, [], to, source, size, mbar)

@@ -1,0 +1,1 @@
+"""Device code that several of Kimi K3's kernels share."""
