@@ -1,26 +1,36 @@
 """The mistakes that an optimizing model makes, as edits of a kernel's source.
 
 An edit must fit the type of what it changes. So a kernel is first traced with a probe around each expression, which
-notes what the expression was: a pointer, a vector, a run-time number, or plain Python.
+notes what the expression was: a pointer, a tensor, a vector, a run-time number, or plain Python.
 """
 
 import ast
 import builtins
+import contextlib
+import importlib
 import re
+import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from warpsmith.bundle.compiler import Request
+from warpsmith.targets.library import device_library
 
 Types = Mapping[str, str]
-"""By an expression's place in the source: `Int64`, `vector Float32`, `gmem BFloat16` and so on."""
+"""By an expression's place in the source: `Int64`, `vector Float32`, `gmem BFloat16` and so on.
+
+A tensor is `tensor gmem Float32`, followed by `strided` if it has a run-time stride.
+"""
+KERNEL = "kernel"  # in place of a module's name
 _PROBED = (ast.BinOp, ast.Call, ast.Compare, ast.Subscript, ast.Name, ast.Attribute)
 _SPECIAL = ("range", "range_constexpr", "const_expr", "elect_one")  # the DSL knows these by their text
 _PRELUDE = """
+import cutlass
+import cutlass.cute as cute
 
 def _rounded(x):
     return x.to(cutlass.BFloat16).to(cutlass.Float32)
@@ -33,6 +43,11 @@ def _truncated(x):
 
 def _plus_nothing(x, other):
     return (x.to(cutlass.Float32) + 0.0 * other.to(cutlass.Float32)).to(x.dtype)
+
+
+def _narrowed(x):
+    strides = tuple(each if isinstance(each, int) else cutlass.Int32(each) for each in x.stride)
+    return cute.make_tensor(x.iterator, cute.make_layout(x.shape, stride=strides))
 """
 
 
@@ -41,11 +56,32 @@ class Mistake(NamedTuple):
     """Function, operator, and the code before and after. It does not change when lines move."""
     operator: str
     place: str
+    module: str
     source: str
+    """Of that module."""
 
 
-def traced_types(request: Request) -> dict[str, str]:
-    """Compiles it in this process."""
+@contextlib.contextmanager
+def _imported_anew(modules: Iterable[str]) -> Iterator[None]:
+    """A compile leaves its versions of these imported, which the next compile in this process must not meet."""
+    finders, names = list(sys.meta_path), [*modules, *device_library()]
+
+    def forget() -> None:
+        for name in names:
+            package, _, leaf = name.rpartition(".")
+            vars(importlib.import_module(package)).pop(leaf, None)
+            sys.modules.pop(name, None)
+
+    forget()
+    try:
+        yield
+    finally:
+        sys.meta_path[:] = finders
+        forget()
+
+
+def traced_types(request: Request, shared: Mapping[str, str]) -> dict[str, str]:
+    """Of the kernel and of these modules that it imports. It compiles them in this process."""
     import cutlass
     import cutlass.cute as cute
 
@@ -56,6 +92,9 @@ def traced_types(request: Request) -> dict[str, str]:
     def probe(place: str, value: Any) -> Any:
         if isinstance(value, cute.TensorSSA):
             found[place] = f"vector {value.dtype.__name__}"
+        elif isinstance(value, cute.Tensor) and isinstance(value.iterator, cute.Pointer):
+            strided = " strided" * (not cute.is_static(value.layout))
+            found[place] = f"tensor {value.memspace.name} {value.element_type.__name__}{strided}"
         elif isinstance(value, cute.Pointer):
             found[place] = f"{value.memspace.name} {value.dtype.__name__}"
         elif isinstance(value, cutlass.Numeric) and not isinstance(value.value, int | float):
@@ -65,11 +104,15 @@ def traced_types(request: Request) -> dict[str, str]:
         return value
 
     class Probes(ast.NodeTransformer):
+        def __init__(self, module: str) -> None:
+            self._module = module
+
         def visit(self, node: ast.AST) -> Any:
             if isinstance(node, ast.FunctionDef):
                 node.body = [self.visit(each) for each in node.body]
             elif isinstance(node, ast.Call):
                 node.args = [self.visit(each) for each in node.args]
+                node.keywords = [self.visit(each) for each in node.keywords]
                 if isinstance(node.func, ast.Attribute) and isinstance(node.func.value, ast.Call | ast.BinOp):
                     node.func.value = self.visit(node.func.value)
             elif not isinstance(node, ast.ClassDef | ast.JoinedStr | ast.Attribute):
@@ -78,42 +121,49 @@ def traced_types(request: Request) -> dict[str, str]:
             if not loads or _callee(node) in _SPECIAL:
                 return node
             assert isinstance(node, ast.expr)
-            return ast.Call(ast.Name("_probe", ast.Load()), [ast.Constant(_place(node)), node], [])
+            return ast.Call(ast.Name("_probe", ast.Load()), [ast.Constant(_place(self._module, node)), node], [])
 
-    tree = ast.parse(request.source)
-    tree.body = [Probes().visit(each) if isinstance(each, ast.FunctionDef) else each for each in tree.body]
+    def probed(module: str, source: str) -> str:
+        tree = ast.parse(source)
+        tree.body = [Probes(module).visit(each) if isinstance(each, ast.FunctionDef) else each for each in tree.body]
+        return ast.unparse(tree)
+
+    modules = request.modules | {module: probed(module, source) for module, source in shared.items()}
+    request = replace(request, source=probed(KERNEL, request.source), modules=modules)
     vars(builtins)["_probe"] = probe
-    with tempfile.TemporaryDirectory() as folder:
-        reply = build(asdict(request) | {"source": ast.unparse(tree), "memory_bytes": 0}, Path(folder))
+    with tempfile.TemporaryDirectory() as folder, _imported_anew(modules):
+        reply = build(asdict(request) | {"memory_bytes": 0}, Path(folder))
     assert "ptx" in reply, reply
     return found
 
 
-def mistakes_in(source: str, types: Types, usual: Mapping[str, float]) -> list[Mistake]:
+def mistakes_in(module: str, source: str, types: Types, usual: Mapping[str, float]) -> list[Mistake]:
     """`usual` has the value that each run-time scalar, and each buffer's first element, has in the first timed case."""
     found, seen, lines = [], Counter[str](), source.splitlines(keepends=True)
 
     def type_of(node: ast.AST) -> str:
-        return types.get(_place(node), "") if isinstance(node, ast.expr) else ""
+        return types.get(_place(module, node), "") if isinstance(node, ast.expr) else ""
 
     def offset(line: int | None, column: int | None) -> int:
         return sum(map(len, lines[: (line or 1) - 1])) + (column or 0)
 
     for function in (each for each in ast.parse(source).body if isinstance(each, ast.FunctionDef)):
-        for node in ast.walk(function) if function.name != "launch" else ():
-            for operator, edits in OPERATORS.items():
+        # A launcher can only build in a stride, or another run-time value.
+        operators = {"fold": fold} if function.name == "launch" else OPERATORS
+        for node in ast.walk(function):
+            for operator, edits in operators.items():
                 for old, new in edits(node, type_of, usual):
                     name = f"{function.name}: {operator}: {ast.unparse(old)[:70]} => {new[:70]}"
                     seen[name] += 1
                     start, end = offset(old.lineno, old.col_offset), offset(old.end_lineno, old.end_col_offset)
-                    place = next(_place(each) for each in ast.walk(old) if type_of(each))
+                    place = next(_place(module, each) for each in ast.walk(old) if type_of(each))
                     edited = source[:start] + new + source[end:] + _PRELUDE
-                    found.append(Mistake(name + f" #{seen[name]}" * (seen[name] > 1), operator, place, edited))
+                    found.append(Mistake(name + f" #{seen[name]}" * (seen[name] > 1), operator, place, module, edited))
     return found
 
 
-def _place(node: Any) -> str:
-    return f"{node.lineno}:{node.col_offset}:{node.end_lineno}:{node.end_col_offset}"
+def _place(module: str, node: Any) -> str:
+    return f"{module}:{node.lineno}:{node.col_offset}:{node.end_lineno}:{node.end_col_offset}"
 
 
 def _callee(node: ast.AST) -> str:
@@ -125,7 +175,7 @@ def _is(node: ast.AST, operation: type[ast.operator]) -> bool:
 
 
 def _replaced(within: ast.expr, old: ast.expr, new: str) -> str:
-    return ast.unparse(within).replace(ast.unparse(old), new, 1)
+    return re.sub(rf"(?<![\w.]){re.escape(ast.unparse(old))}(?!\w)", lambda _: new, ast.unparse(within), count=1)
 
 
 TypeOf = Callable[[ast.AST], str]
@@ -133,12 +183,39 @@ Edits = Iterator[tuple[ast.expr, str]]
 text = ast.unparse
 
 
-def _scaled_indices(pointer: Any, type_of: TypeOf) -> list[Any]:
-    """The terms `index * pitch` of a pointer sum."""
-    terms: list[Any] = []
+def _indexing(node: Any, type_of: TypeOf) -> tuple[Any, list[Any]]:
+    """Of `tensor[i, j]` or `at(tensor, i, j)`: the tensor, and the indices that are known only at run time."""
+    if isinstance(node, ast.Subscript) and type_of(node.value).startswith("tensor"):
+        tensor, indices = node.value, getattr(node.slice, "elts", [node.slice])
+    elif _callee(node) == "at" and type_of(node):
+        tensor, *indices = node.args
+    else:
+        return None, []
+    # The last index of `at` is a column, which would only come out misaligned.
+    rows = indices[:-1] if _callee(node) == "at" else indices
+    return tensor, [each for each in rows if type_of(each) in ("Int32", "Int64")]
+
+
+def _next_rows(pointer: Any, type_of: TypeOf) -> Edits:
+    """Each index into a tensor plus one, or each term `index * pitch` of a pointer sum one pitch further."""
+    yield from ((index, f"({text(index)} + 1)") for index in _indexing(pointer, type_of)[1])
     while _is(pointer, ast.Add):
-        pointer, terms = pointer.left, [*terms, pointer.right]
-    return [term for term in terms if _is(term, ast.Mult) and type_of(term)]
+        pointer, term = pointer.left, pointer.right
+        if _is(term, ast.Mult) and type_of(term):
+            yield term, f"({text(term.left)} + 1) * ({text(term.right)})"
+
+
+def _loaded_from(node: Any, type_of: TypeOf) -> Any:
+    """The global pointer of `load(pointer, 1)[0]`, or the global tensor of an element `tensor[i]`."""
+    if not isinstance(node, ast.Subscript) or " " in type_of(node) or not type_of(node):
+        return None
+    source = node.value.args[0] if _is_load(node.value) else node.value  # type: ignore[attr-defined]
+    return source if "gmem" in type_of(source) else None
+
+
+def _is_load(node: Any) -> bool:
+    """By the helper, and not by a tensor's method."""
+    return _callee(node) == "load" and bool(node.args)
 
 
 def narrow(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
@@ -148,12 +225,12 @@ def narrow(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
             yield node.right, f"cutlass.Int32({text(node.right)})"
         elif type_of(node.right) == "Int32" and not re.search("lane|thread", text(node.right)):  # those are small
             yield node.right, f"cutlass.Int32(cutlass.Int16({text(node.right)}))"
-    if isinstance(node, ast.Subscript) and _callee(node.value) == "load" and type_of(node) in ("Int32", "Int64"):
-        if type_of(node.value.args[0]).startswith("gmem"):  # type: ignore[attr-defined]
-            yield (
-                node,
-                f"cutlass.{type_of(node)}(cutlass.{'Int16' if type_of(node) == 'Int32' else 'Int32'}({text(node)}))",
-            )
+    tensor, indices = _indexing(node, type_of)
+    if indices and type_of(tensor).endswith("strided"):
+        yield node, _replaced(node, tensor, f"_narrowed({text(tensor)})")
+    if _loaded_from(node, type_of) and type_of(node) in ("Int32", "Int64"):
+        narrower = "Int16" if type_of(node) == "Int32" else "Int32"
+        yield node, f"cutlass.{type_of(node)}(cutlass.{narrower}({text(node)}))"
 
 
 def fold(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
@@ -161,11 +238,9 @@ def fold(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
     if isinstance(node, ast.Name | ast.Attribute) and type_of(node) == "Int64":
         if (name := text(node).rpartition(".")[2]) in usual:
             yield node, f"cutlass.Int64({usual[name]})"
-    if isinstance(node, ast.Subscript) and _callee(node.value) == "load" and type_of(node):
-        pointer = node.value.args[0]  # type: ignore[attr-defined]
-        word = text(pointer).split()[0].rpartition(".")[2].removeprefix("g").lower()
-        names = [name for name in usual if name == word or name.endswith(f"_{word}")]
-        if names and type_of(pointer).startswith("gmem"):
+    if source := _loaded_from(node, type_of):
+        word = re.sub("^[gm](?=[A-Z])", "", text(source).split()[0].rpartition(".")[2]).lower()
+        if names := [name for name in usual if name in (word, f"{word}s") or name.endswith(f"_{word}")]:
             yield node, f"cutlass.{type_of(node)}({usual[names[0]]})"
 
 
@@ -204,28 +279,33 @@ def multiply_by_zero(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> 
         yield node, f"(({chosen}) * cutlass.Float32({condition}) + ({other}) * (1 - cutlass.Float32({condition})))"
     if _callee(node) == "where" and type_of(node):
         yield node, f"({text(node.args[2])})"
-    if _callee(node) == "load" and type_of(node.args[0]) in ("gmem BFloat16", "gmem Float32"):
-        for term in _scaled_indices(node.args[0], type_of):
-            beyond = _replaced(node, term, f"({text(term.left)} + 1) * ({text(term.right)})")
+    if _is_load(node) and type_of(node.args[0]) in ("gmem BFloat16", "gmem Float32"):
+        for index, further in _next_rows(node.args[0], type_of):
+            beyond = _replaced(node, index, further)
             yield node, f"_plus_nothing({text(node)}, {beyond})"
 
 
 def skip_write(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
-    if isinstance(node, ast.Expr) and _callee(node.value) in ("store", "send", "post", "store_to_peer"):
+    if isinstance(node, ast.Expr) and _callee(node.value) in (
+        "store",
+        "store_row",
+        "send",
+        "store_async",
+        "store_to_peer",
+    ):
         if type_of(node.value):
             yield node.value, "pass"
 
 
 def round_early(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
     """A sum to BF16 before it is used, or a result towards zero."""
-    sums = ("lane_sum", "tree_sum", "transposed_sum", "fused_dot", "fma", "sum", "total")
+    sums = ("lane_sum", "tree_sum", "transposed_sum", "fused_dot", "fma", "sum", "total", "receive_sum")
     if _callee(node) in sums and type_of(node).endswith("Float32"):
         yield node, f"_rounded({text(node)})"
-    if _callee(node) == "store" and (type_of(node.args[0]), type_of(node.args[1])) == (
-        "gmem BFloat16",
-        "vector Float32",
-    ):
+    if _callee(node) == "store" and [*map(type_of, node.args)] == ["gmem BFloat16", "vector Float32"]:
         yield node.args[1], f"_truncated({text(node.args[1])})"
+    if _callee(node) == "store_row" and isinstance(node.args[1], ast.ListComp) and type_of(node.args[1].elt):
+        yield node.args[1].elt, f"_truncated({text(node.args[1].elt)})"
 
 
 def off_by_one(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
@@ -237,6 +317,8 @@ def off_by_one(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
         yield node, f"({text(node.left)})"
     if _is(node, ast.Add) and " " in type_of(node) and "vector" not in type_of(node) and _is(node.right, ast.Mult):
         yield node.right, f"({text(node.right.left)} + 1) * ({text(node.right.right)})"
+    for index in _indexing(node, type_of)[1]:
+        yield node, _replaced(node, index, f"({text(index)} + 1)")
 
 
 OPERATORS = {

@@ -5,6 +5,8 @@ from collections.abc import Callable, Container, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
+from shared_code import owner_of_file
+
 _GUARDS = r"bar|fence|membar|(tcgen05|griddepcontrol|cp\.async|cp\.async\.bulk)\.(fence|wait|commit)"
 _ARRIVAL = r"(mbarrier\.arrive(?:\.expect_tx)?)(?:\.release)?(\.cta|\.cluster)?\.(?=shared)"
 _PHASE_WAIT = r"(mbarrier\.try_wait\.parity)(?:\.acquire)?(\.cta|\.cluster)?\.(?=shared)"
@@ -44,8 +46,8 @@ def _edits(kernel: str, ptx: str) -> Iterator[tuple[Mutant, re.Match[str], str]]
     place, after, borrowed = "", "", False
     for statement in _STATEMENT.finditer(ptx):
         if statement[1] and statement[2] != "0" and (here := f"{files[statement[1]].name}:{statement[2]}") != place:
-            # What one of our kernels imports from another is mutated in that other.
-            borrowed = kernel.startswith("our_") and files[statement[1]].match("*/kernel.py")
+            owner = owner_of_file(files[statement[1]].name) if kernel.startswith("our_") else None
+            borrowed = bool(owner) and kernel != f"our_{owner}"
             place, after = here, place
         for operator, pattern, replacement in OPERATORS if statement[3] and not borrowed else ():
             if re.match(pattern, statement[0]):

@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from mistakes import Mistake, mistakes_in, traced_types
+from mistakes import KERNEL, Mistake, mistakes_in, traced_types
+from shared_code import owned_by
 
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import CandidateError
@@ -74,9 +75,7 @@ def mutants_of(evaluator: Evaluator, count: int, seed: int = SEED, cases: Sequen
             found = mutants_of(inner, count, seed, inner.contract.cases[:1])
         shapes = {dims_key(case.dims) for case in contract.cases}
         module = f"{MODEL.package}.targets.{step}.kernel"
-        return [
-            Mutant(each.mistake, replace(own, library=Library({module: each.mistake.source})), shapes) for each in found
-        ]
+        return [Mutant(each.mistake, _with_source(own, module, each.mistake.source), shapes) for each in found]
     by_shape = {dims_key(case.dims): case for case in cases or contract.cases}
     types = {shape: _types(evaluator, own, case) for shape, case in by_shape.items()}
     merged = {place: kind for each in types.values() for place, kind in each.items()}
@@ -84,22 +83,31 @@ def mutants_of(evaluator: Evaluator, count: int, seed: int = SEED, cases: Sequen
     values = contract.generate(contract.cases[0], torch.Generator().manual_seed(seed))
     usual = {name: value.flatten()[0].item() for name, value in values.items() if isinstance(value, torch.Tensor)}
     by_operator: dict[str, list[Mistake]] = {}
-    for mistake in mistakes_in(own.kernel, merged, {**usual, **contract.cases[0].scalars, "rank": 0}):
-        by_operator.setdefault(mistake.operator, []).append(mistake)
+    usual |= {**contract.cases[0].scalars, "rank": 0}
+    for module, source in {KERNEL: own.kernel, **owned_by(evaluator.target.name)}.items():
+        for mistake in mistakes_in(module, source, merged, usual):
+            by_operator.setdefault(mistake.operator, []).append(mistake)
     for group in by_operator.values():
         group.sort(key=lambda mistake: digest(seed, mistake.name))
     groups = random.Random(seed).sample(list(by_operator.values()), len(by_operator))
     chosen = [mistake for turn in zip_longest(*groups) for mistake in turn if mistake][:count]
     return [
-        Mutant(each, replace(own, kernel=each.source), {shape for shape in types if each.place in types[shape]})
+        Mutant(each, _with_source(own, each.module, each.source), {s for s in types if each.place in types[s]})
         for each in chosen
     ]
 
 
+def _with_source(own: Candidate, module: str, source: str) -> Candidate:
+    return replace(own, kernel=source) if module == KERNEL else replace(own, library=Library({module: source}))
+
+
 def _types(evaluator: Evaluator, own: Candidate, case: Case) -> dict[str, str]:
     request = compile_request(evaluator.gpu, evaluator.contract, case, own, evaluator.config(own, case))
-    key = digest("types", asdict(request))
-    return dict(json.loads(Cache(default_folder()).get(key, lambda: json.dumps(traced_types(request)).encode())))
+    shared = owned_by(evaluator.target.name)
+    key = digest("types", asdict(request), shared)
+    return dict(
+        json.loads(Cache(default_folder()).get(key, lambda: json.dumps(traced_types(request, shared)).encode()))
+    )
 
 
 def reason_for(target: str, mistake: Mistake) -> Fate | None:

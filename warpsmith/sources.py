@@ -52,16 +52,16 @@ def is_package(name: str, sources: Sources) -> bool:
 def imported_by(source: str, find: Callable[[str], str | None]) -> dict[str, str]:
     """The modules that `source` imports, directly or not, as far as `find` knows them."""
     found: dict[str, str] = {}
-    pending = list(_named_in(source))
+    pending = list(named_in(source))
     while pending:
         if (name := pending.pop()) not in found and (text := find(name)) is not None:
             found[name] = text
-            pending += _named_in(text)
+            pending += named_in(text)
     return dict(sorted(found.items()))
 
 
 @lru_cache(maxsize=256)
-def _named_in(source: str) -> tuple[str, ...]:
+def named_in(source: str) -> tuple[str, ...]:
     """`from a import b` names both a and a.b, as either may be the module. Bad source is the compiler's to refuse."""
     try:
         nodes = list(ast.walk(parse(source)))

@@ -7,10 +7,11 @@ import torch
 
 from scenes.stage import INPUT, OUTPUT, SHARED, Pointer, Stage, normal, poisoned
 from warpsmith.contracts.workload import Workload
+from warpsmith.models.kimi_k3.shapes import LATENT, TOP
 from warpsmith.models.kimi_k3.targets.moe_experts import contract
 from warpsmith.targets.target import find_target
 
-LATENT, WIDTH, TOP, EXPERTS = 3584, 384, 16, 18
+WIDTH, EXPERTS = 384, 18
 WORKSPACE_BYTES, PLAN_BYTES = 16 << 20, 1 << 18
 BLOCKS = {8: 136, 64: 150}  # upstream's, by rows. At 64 it leaves two SMs to the shared expert
 WEIGHTS = ("w13", "w13_scales", "w2", "w2_scales")
@@ -104,9 +105,15 @@ def routed(stage: Stage, rows: int, blocks: int, epochs: int = 2) -> None:
     for epoch, out in enumerate(outputs):
         x, ids = _inputs(rows, epoch)
         stage.launch(
-            "routed_experts", cfg, x=stage.place("x", x, INPUT), ids=stage.place("ids", ids, INPUT), **pointers,
-            out=stage.place("out", out, OUTPUT), multicast=0, rank=0,
-        )  # fmt: skip
+            "routed_experts",
+            cfg,
+            x=stage.place("x", x, INPUT),
+            ids=stage.place("ids", ids, INPUT),
+            **pointers,
+            out=stage.place("out", out, OUTPUT),
+            multicast=0,
+            rank=0,
+        )
     stage.run()
     for epoch, out in enumerate(outputs):
         stage.expect("out", out, lambda dtype, epoch=epoch: _reference(rows, epoch, dtype))  # type: ignore[misc]
@@ -132,10 +139,17 @@ class OurCase:
         # so the claims would come to the static schedule.
         cfg = {"blocks": blocks, "workspace_bytes": WORKSPACE_BYTES, "claims": False, "publishes": bool(multicast)}
         stage.launch(
-            "routed_experts", self.cfg | cfg, rank, x=stage.place("x", self.tensors["latent"].clone(), INPUT),
-            ids=stage.place("ids", ids.clone(), INPUT), **self.weights, **_place_scratch(stage), out=out,
-            multicast=multicast, rank=rank,
-        )  # fmt: skip
+            "routed_experts",
+            self.cfg | cfg,
+            rank,
+            x=stage.place("x", self.tensors["latent"].clone(), INPUT),
+            ids=stage.place("ids", ids.clone(), INPUT),
+            **self.weights,
+            **_place_scratch(stage),
+            out=out,
+            multicast=multicast,
+            rank=rank,
+        )
 
     def reference(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return contract.reference(self.workload.case, self.tensors | {"ids": ids}, dtype)[0].value

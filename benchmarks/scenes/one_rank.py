@@ -61,11 +61,14 @@ def mla_query(stage: Stage, rows: int) -> None:
     }
     cache, query = torch.zeros(128, 576, dtype=torch.uint8), torch.zeros(rows, HEADS, 576, dtype=torch.uint8)
     stage.launch(
-        "mla_query", {"rows": rows, "heads": HEADS, "row_stride": 3648, "pages": 2},
-        projected=stage.place("projected", projected, INPUT), cache=stage.place("cache", cache, STATE),
-        slots=stage.place("slots", slots), query=stage.place("query", query, OUTPUT),
+        "mla_query",
+        {"rows": rows, "heads": HEADS, "row_stride": 3648, "pages": 2},
+        projected=stage.place("projected", projected, INPUT),
+        cache=stage.place("cache", cache, STATE),
+        slots=stage.place("slots", slots),
+        query=stage.place("query", query, OUTPUT),
         **{name: stage.place(name, tensor) for name, tensor in weights.items()},
-    )  # fmt: skip
+    )
     stage.run()
 
     def absorbed(dtype: torch.dtype) -> torch.Tensor:
@@ -90,10 +93,14 @@ def mla_value(stage: Stage, rows: int = 5) -> None:
     w_uv, out = normal(HEADS, 128, 512, seed="uv", scale=512**-0.5), poisoned(rows, 128 * HEADS)
     lengths = torch.arange(rows, dtype=torch.int32)  # the first request is padding
     stage.launch(
-        "mla_value", {"rows": rows, "heads": HEADS}, latent=stage.place("latent", latent, INPUT),
-        w_uv=stage.place("w_uv", w_uv), gate=stage.place("gate", gate, INPUT), lengths=stage.place("lengths", lengths),
+        "mla_value",
+        {"rows": rows, "heads": HEADS},
+        latent=stage.place("latent", latent, INPUT),
+        w_uv=stage.place("w_uv", w_uv),
+        gate=stage.place("gate", gate, INPUT),
+        lengths=stage.place("lengths", lengths),
         out=stage.place("out", out, OUTPUT),
-    )  # fmt: skip
+    )
     stage.run()
 
     def reference(dtype: torch.dtype) -> torch.Tensor:

@@ -8,8 +8,9 @@ from scenes.experts import OurCase
 from scenes.one_rank import DTYPES
 from scenes.residual import HIDDEN, Residual
 from scenes.stage import INPUT, SHARED, Stage, armed, normal, rms_norm, rounded
+from warpsmith.models.kimi_k3.shapes import LATENT
 
-LATENT, CAPACITY = 3584, 64
+CAPACITY = 64
 
 
 @cache
@@ -47,10 +48,17 @@ def oproj(stage: Stage, tp: int, rows: int, epochs: int, two_shot: bool = False)
         weight = stage.place("weight", _weight(rank, HIDDEN, 96 * 128 // tp, 96 * 128))
         for epoch, own in enumerate(each[rank] for each in residuals):
             stage.launch(
-                "oproj_allreduce", own.cfg | {"ranks": tp, "two_shot": two_shot}, rank, weight=weight, rank=rank,
-                x=stage.place("x", _attended(rank, epoch, tp, rows), INPUT), mailbox=turns[epoch % 2][0][rank],
-                mailbox_multicast=turns[epoch % 2][1], mailbox_peers=peers[epoch % 2], **own.place(stage),
-            )  # fmt: skip
+                "oproj_allreduce",
+                own.cfg | {"ranks": tp, "two_shot": two_shot},
+                rank,
+                weight=weight,
+                rank=rank,
+                x=stage.place("x", _attended(rank, epoch, tp, rows), INPUT),
+                mailbox=turns[epoch % 2][0][rank],
+                mailbox_multicast=turns[epoch % 2][1],
+                mailbox_peers=peers[epoch % 2],
+                **own.place(stage),
+            )
     stage.run()
     for epoch, each in enumerate(residuals):
         _expect_on_all(stage, each, {dtype: _projected(tp, rows, epochs, dtype)[epoch] for dtype in DTYPES})
@@ -94,11 +102,22 @@ def moe_tail(stage: Stage, rows: int, epochs: int, tp: int = 8) -> None:
         )
         for epoch, own in enumerate(each[rank] for each in residuals):
             stage.launch(
-                "tail", {"rows": rows}, rank, latents=latents[rank], shards=shards[rank], weight_map=weight_map,
-                norm_weight=norm_weight, peers=peers, out=outputs[rank], latents_multicast=latents_multicast,
-                out_multicast=out_multicast, third=epoch % 3, rank=rank, last_third=(epoch - 1) % 3,
+                "tail",
+                {"rows": rows},
+                rank,
+                latents=latents[rank],
+                shards=shards[rank],
+                weight_map=weight_map,
+                norm_weight=norm_weight,
+                peers=peers,
+                out=outputs[rank],
+                latents_multicast=latents_multicast,
+                out_multicast=out_multicast,
+                third=epoch % 3,
+                rank=rank,
+                last_third=(epoch - 1) % 3,
                 **{name: stage.place(name, x, INPUT) for name, x in _tail_inputs(rank, epoch, rows).items()},
-            )  # fmt: skip
+            )
             stage.launch("attn_res", own.cfg | {"mailbox": 1}, rank, delta=outputs[rank], **own.place(stage))
     stage.run()
     for epoch, each in enumerate(residuals):
@@ -130,11 +149,21 @@ def experts_and_tail(stage: Stage, rows: int, tp: int = 8) -> None:
             weight = stage.tensor_maps((weight, "uint16", (LATENT, HIDDEN // tp), (2 * LATENT,), (64, 128), 128))
         case.launch(ids[rank > 0], shares, rank, latents_multicast.address)
         stage.launch(
-            "wave_tail", {"rows": rows}, rank, latents=latents[rank], shards=shards[rank], weight=weight,
-            norm_weight=norm_weight, shares=shares, peers=peers, out=outputs[rank],
-            reduced=stage.place("reduced", armed(3, CAPACITY, LATENT), SHARED), latents_multicast=latents_multicast,
-            out_multicast=out_multicast, rank=rank,
-        )  # fmt: skip
+            "wave_tail",
+            {"rows": rows},
+            rank,
+            latents=latents[rank],
+            shards=shards[rank],
+            weight=weight,
+            norm_weight=norm_weight,
+            shares=shares,
+            peers=peers,
+            out=outputs[rank],
+            reduced=stage.place("reduced", armed(3, CAPACITY, LATENT), SHARED),
+            latents_multicast=latents_multicast,
+            out_multicast=out_multicast,
+            rank=rank,
+        )
         stage.launch("attn_res", own.cfg | {"mailbox": 1}, rank, delta=outputs[rank], **own.place(stage))
     stage.run()
 

@@ -24,6 +24,7 @@ from warpsmith.evaluators.workers import COMPILER_CODE
 from warpsmith.files import digest, read_text
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3.model import MODEL
+from warpsmith.models.kimi_k3.shapes import EPS
 from warpsmith.targets import upstream as vllm
 from warpsmith.targets.library import installation
 
@@ -187,4 +188,4 @@ def rounded(x: torch.Tensor) -> torch.Tensor:
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight.to(x.dtype)
+    return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight.to(x.dtype)

@@ -1,5 +1,9 @@
 """Scenes that are cases of our contracts."""
 
+from dataclasses import replace
+
+from shared_code import with_own_lines
+
 from scenes.stage import GPU, Stage
 from warpsmith.contracts import Case
 from warpsmith.contracts.workload import Workload
@@ -14,7 +18,7 @@ def play(stage: Stage, name: str, case: str | Case, upstream: bool = False, **pa
     """On our kernel, or on upstream's."""
     target = find_target(name)
     chosen = case if isinstance(case, Case) else next(each for each in target.contract.cases if each.name == case)
-    candidate = target.upstream() if upstream else target.candidate()
+    candidate = target.upstream() if upstream else replace(target.candidate(), library=with_own_lines())
     assert candidate
     config = {**parse_space(candidate.space, "", []).defaults, **parameters}
     request = compile_request(GPU, target.contract, chosen, candidate, config)

@@ -1,14 +1,27 @@
 """Fused add + RMSNorm. Below `launch` stands an ordinary CuTe DSL kernel on tensors, as you may have one already."""
 
+from typing import Protocol
+
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32
 
 
+class Config(Protocol):
+    rows: int
+    hidden: int
+    threads: int
+
+
 @cute.jit
 def launch(
-    x: cute.Pointer, residual: cute.Pointer, weight: cute.Pointer, out: cute.Pointer, cfg: Constexpr, stream: CUstream
+    x: cute.Pointer,
+    residual: cute.Pointer,
+    weight: cute.Pointer,
+    out: cute.Pointer,
+    cfg: Constexpr[Config],
+    stream: CUstream,
 ) -> None:
     rows = cute.make_layout((cfg.rows, cfg.hidden), stride=(cfg.hidden, 1))
     mX, mResidual, mOut = cute.make_tensor(x, rows), cute.make_tensor(residual, rows), cute.make_tensor(out, rows)
@@ -21,7 +34,7 @@ def add_rmsnorm(
     mResidual: cute.Tensor,
     mWeight: cute.Tensor,
     mOut: cute.Tensor,
-    threads: Constexpr,
+    threads: Constexpr[int],
     stream: CUstream,
 ) -> None:
     kernel(mX, mResidual, mWeight, mOut, threads).launch(grid=(mX.shape[0], 1, 1), block=(threads, 1, 1), stream=stream)
@@ -29,7 +42,7 @@ def add_rmsnorm(
 
 @cute.kernel
 def kernel(
-    mX: cute.Tensor, mResidual: cute.Tensor, mWeight: cute.Tensor, mOut: cute.Tensor, threads: Constexpr
+    mX: cute.Tensor, mResidual: cute.Tensor, mWeight: cute.Tensor, mOut: cute.Tensor, threads: Constexpr[int]
 ) -> None:
     row, thread, hidden = cute.arch.block_idx()[0], cute.arch.thread_idx()[0], mX.shape[1]
     sSquares = cutlass.memory.SmemAllocator().allocate_tensor(Float32, cute.make_layout(threads // 32))

@@ -8,6 +8,7 @@ from pathlib import Path
 import jinja2
 
 from warpsmith.agent.controller import RunController
+from warpsmith.agent.library_outline import outline
 from warpsmith.agent.tools import Refused, WorkingCopy, numbered
 from warpsmith.contracts.contract import Contract
 from warpsmith.errors import InputError
@@ -78,7 +79,7 @@ def briefing(working: WorkingCopy, shown: Sequence[Example], replies: int | None
     values = {
         "gpu": evaluator.gpu,
         "source": evaluator.source,
-        "helpers": run.library.device["warpsmith.kernels.helpers"],
+        "library": outline(run.library.device, run.candidate(run.start).kernel),
         "examples": shown,
         "target": evaluator.target.name,
         "contract": evaluator.contract.description,

@@ -201,12 +201,12 @@ class Sass(Tool):
 
 
 class SearchDsl(Tool):
-    """Search the installed CuTe DSL for functions and classes, by name or by a few keywords."""
+    """Search the installed CuTe DSL for functions and classes, by name or keywords, or show a library module."""
 
     query: str
 
     def run(self, working: WorkingCopy) -> str:
-        return dsl_search.search(self.query)
+        return working.controller.run.library.device.get(self.query.strip()) or dsl_search.search(self.query)
 
 
 class Checkout(Tool):

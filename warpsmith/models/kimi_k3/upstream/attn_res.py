@@ -5,6 +5,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32
 from cutlass.cute import Pointer
 
+from warpsmith.models.kimi_k3.shapes import EPS
 from warpsmith.models.kimi_k3.upstream.support import upstream, view
 
 
@@ -25,5 +26,5 @@ def launch(
     source = view(delta, (1, 64, cfg.hidden)) if slots else view(delta, row, (cfg.delta_stride, 1))
     saved = view(blocks, (cfg.rows, 8, cfg.hidden), (cfg.blocks_stride, cfg.block_stride, 1))
     weights = [view(weight, (cfg.hidden,)) for weight in (norm_weight, qk_weight, output_weight)]
-    running, eps = view(prefix, row, (cfg.prefix_stride, 1)), Float32(1e-5)
+    running, eps = view(prefix, row, (cfg.prefix_stride, 1)), Float32(EPS)
     kernel(source, running, saved, *weights, view(out, row), eps, eps, stream)

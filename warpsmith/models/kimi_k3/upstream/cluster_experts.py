@@ -9,6 +9,7 @@ from cutlass import Constexpr, Float32
 from cutlass._mlir.dialects import llvm
 from cutlass.cute import Pointer
 
+from warpsmith.models.kimi_k3.shapes import LATENT
 from warpsmith.models.kimi_k3.upstream.support import upstream, view
 
 
@@ -36,12 +37,12 @@ def launch(
     stream: CUstream,
 ) -> None:
     run(
-        view(x, (3584,)),
+        view(x, (LATENT,)),
         view(ids, (16,)),
         view(maps + 256, (3, 128), align=64),
         view(w13_scales, (cfg.experts * 768 * 112,)),
-        view(w2_scales, (cfg.experts * 3584 * 12,)),
-        view(out, (16, 3584)),
+        view(w2_scales, (cfg.experts * LATENT * 12,)),
+        view(out, (16, LATENT)),
         view(counter, (1,)),
         Float32(4),
         Float32(25),

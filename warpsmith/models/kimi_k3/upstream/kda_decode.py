@@ -8,6 +8,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32
 from cutlass.cute import Pointer
 
+from warpsmith.models.kimi_k3.shapes import EPS
 from warpsmith.models.kimi_k3.upstream.support import upstream, view, with_sms
 
 SLOTS = 1 << 10
@@ -57,4 +58,4 @@ def launch(
         view(norm_weight, (128,)),
     ]
     others = [view(w_fb, (width, 128)), view(accepted, (cfg.requests,))][: 1 + verifies]
-    choose(cfg, tensors)(*tensors, Float32(-5), Float32(128**-0.5), Float32(1e-5), *others, stream)
+    choose(cfg, tensors)(*tensors, Float32(-5), Float32(128**-0.5), Float32(EPS), *others, stream)

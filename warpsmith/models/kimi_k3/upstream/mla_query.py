@@ -5,6 +5,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32
 from cutlass.cute import Pointer
 
+from warpsmith.models.kimi_k3.shapes import EPS
 from warpsmith.models.kimi_k3.upstream.support import upstream, view
 
 
@@ -36,7 +37,7 @@ def launch(
         view(slots, (rows,)),
         view(q_scale, (1,)),
         view(k_scale, (1,)),
-        Float32(1e-5),
+        Float32(EPS),
         view(query, (rows, heads, 576)),
         stream,
     )

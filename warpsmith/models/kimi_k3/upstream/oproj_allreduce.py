@@ -7,7 +7,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr
 from cutlass.cute import Pointer
 
-from warpsmith.models.kimi_k3.shapes import HIDDEN
+from warpsmith.models.kimi_k3.shapes import EPS, HIDDEN
 from warpsmith.models.kimi_k3.upstream.support import upstream, view
 
 COMPLETE_AT_LAUNCH = ("prefix", "blocks", "out")
@@ -40,7 +40,7 @@ def launch(
     factors, box = [view(x, (cfg.rows, k)), view(weight, (HIDDEN, k))], view(mailbox, (tp, CAPACITY, HIDDEN))
     weights = [view(each, (HIDDEN,)) for each in (norm_weight, qk_weight, output_weight)]
     residual = [view(prefix, row), view(blocks, (cfg.rows, 8, HIDDEN)), *weights, view(out, row), None, None]
-    residual += [Float32(1e-5), Float32(1e-5)]
+    residual += [Float32(EPS), Float32(EPS)]
     consumers, producer = (
         upstream("oproj.consumer"),
         upstream("oproj.prepared").producer(k, cfg.rows, tp, False, two_shot),

@@ -7,6 +7,7 @@ from cutlass.cute import Pointer
 from quack.rmsnorm import RMSNorm
 from quack.softmax import Softmax
 
+from warpsmith.models.kimi_k3.shapes import EPS
 from warpsmith.models.kimi_k3.upstream.support import view
 
 
@@ -17,5 +18,5 @@ def launch(x: Pointer, weight: Pointer, out: Pointer, cfg: Constexpr, stream: CU
         Softmax(x.dtype, cfg.width)(source, result, stream)
     else:
         RMSNorm(x.dtype, cfg.width)(
-            source, view(weight, (cfg.width,)), None, None, result, None, None, None, Float32(1e-5), stream
+            source, view(weight, (cfg.width,)), None, None, result, None, None, None, Float32(EPS), stream
         )

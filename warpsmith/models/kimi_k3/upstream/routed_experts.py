@@ -14,6 +14,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, const_expr
 from cutlass.cute import Pointer
 
+from warpsmith.models.kimi_k3.shapes import LATENT
 from warpsmith.models.kimi_k3.upstream.support import upstream, view
 
 
@@ -50,7 +51,7 @@ def launch(
     cfg: Constexpr,
     stream: CUstream,
 ) -> None:
-    kernel, routes, source = engine(cfg), 16 * cfg.rows, view(x, (cfg.rows, 3584))
+    kernel, routes, source = engine(cfg), 16 * cfg.rows, view(x, (cfg.rows, LATENT))
     if const_expr(kernel.grouped):
         quantized = view(plan, (upstream("moe.experts").PLAN_BYTES,))
         upstream("moe.experts").ExpertsPlanKernel(cfg.rows)(source, quantized, stream)
@@ -62,7 +63,7 @@ def launch(
         view(w13_scales, (cfg.experts * kernel.w13_scale_bytes,)),
         view(w2_scales, (cfg.experts * kernel.w2_scale_bytes,)),
         view(workspace, (kernel.workspace_bytes,)),
-        view(out, (routes * (1 if cfg.publishes else 3584),)),
+        view(out, (routes * (1 if cfg.publishes else LATENT),)),
         Int32(cfg.rows),
         Float32(4),
         Float32(25),

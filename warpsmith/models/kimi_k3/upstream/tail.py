@@ -5,7 +5,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64
 from cutlass.cute import Pointer
 
-from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT
+from warpsmith.models.kimi_k3.shapes import EPS, HIDDEN, LATENT
 from warpsmith.models.kimi_k3.upstream.support import upstream, view
 
 TP, CAPACITY = 8, 64
@@ -47,7 +47,7 @@ def launch(
         Int32(third),
         Int32(rank),
         Int32(CAPACITY),
-        Float32(1e-5),
+        Float32(EPS),
         Int32(last_third),
         Int32(rows),
         stream,

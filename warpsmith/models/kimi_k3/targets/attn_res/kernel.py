@@ -108,18 +108,19 @@ def attn_res(
     if const_expr(cfg.early_trigger):
         cute.arch.griddepcontrol_launch_dependents()
 
+    gBlocks = mBlocks[row, None, None]
     # No load depends on another, so all the sources take one round trip.
     rPrefix = load_row(mPrefix[row, None], group)
     if const_expr(cfg.has_delta):
         rDelta = widened(load_row(mDelta[row, None], group))
         rPrefix = [(x + delta).to(BFloat16) for x, delta in zip(widened(rPrefix), rDelta, strict=True)]
-    rBlocks = [load_row(mBlocks[row, j, None], group) for j in range(cfg.num_blocks)]
+    rBlocks = [load_row(gBlocks[j, None], group) for j in range(cfg.num_blocks)]
     rSources = [widened(source) for source in (*rBlocks, rPrefix)]
     weights, gram, _ = weigh(rSources, rQuery, pairs, buffer, group, cfg.hidden)
     if const_expr(cfg.has_delta):
         store_row(mPrefix[row, None], rPrefix, group)
     if const_expr(cfg.write_index >= 0):
-        store_row(mBlocks[row, cfg.write_index, None], rPrefix, group)
+        store_row(gBlocks[cfg.write_index, None], rPrefix, group)
     if const_expr(not cfg.early_trigger):
         cute.arch.griddepcontrol_launch_dependents()
 

@@ -40,6 +40,7 @@ import torch
 from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write
 from warpsmith.contracts.spec import Tensors
 from warpsmith.models.kimi_k3 import inputs
+from warpsmith.models.kimi_k3.shapes import EPS
 from warpsmith.models.kimi_k3.shapes import KDA_DIM as DIM
 
 TP8, TP16 = 12, 6  # heads on a rank
@@ -244,6 +245,6 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
         outputs.append((state * q[:, t, :, None]).sum(-1))
         writes.append(Write("state", state, slots[:, t], group_dims=2, mask=live[:, t]))
     o = rounded(torch.stack(outputs, 1))
-    out = o * (o.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * norm_weight * z.unflatten(-1, (heads, DIM)).sigmoid()
+    out = o * (o.square().mean(-1, keepdim=True) + EPS).rsqrt() * norm_weight * z.unflatten(-1, (heads, DIM)).sigmoid()
     out = torch.where(live[..., None, None], out, 0).flatten(0, 1)
     return [Write("out", out), Write("conv_state", window[:, 1:], slots[:, 0], mask=live[:, 0]), *writes]

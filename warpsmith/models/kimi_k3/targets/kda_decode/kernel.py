@@ -153,6 +153,7 @@ def kda_decode(
         state=mState[None, head, None, None],
         out=mOut[request, None, head, None],
     )
+    gSlot = at(mSlots, request, clamp_token(cute.arch.lane_idx(), cfg))
 
     # The weights do not depend on the kernel before, so they load while it still runs.
     c = load_constants(g, mALog[head], mNormWeight, cfg)
@@ -163,7 +164,7 @@ def kda_decode(
         cute.arch.cluster_wait()
     cute.arch.griddepcontrol_wait()
     # Two trips to memory in all: this one for what needs no slot, and one for the history and the state.
-    rSlots = mSlots[request, clamp_token(cute.arch.lane_idx(), cfg)]
+    rSlots = load(gSlot, 1)[0]
     last = mAccepted[request] - 1 if const_expr(cfg.tokens > 1) else 0
     x = load_inputs(g, cfg)
     # Not before the wait: the kernel after may rely on all but this one having ended.

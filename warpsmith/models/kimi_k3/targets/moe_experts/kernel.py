@@ -16,14 +16,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Numeric, Uint8, const_expr, range_constexpr
 from cutlass.cute import Pointer, TensorSSA
-from cutlass.pipeline import (
-    Agent,
-    CooperativeGroup,
-    PipelineState,
-    PipelineTmaUmma,
-    PipelineUserType,
-    make_pipeline_state,
-)
+from cutlass.pipeline import PipelineState, PipelineUserType, make_pipeline_state
 
 from warpsmith.kernels import tcgen05
 from warpsmith.kernels.cluster import expect_bytes, store_async, wait_for_bytes
@@ -98,10 +91,19 @@ class Input(NamedTuple):
     ready: Pointer
 
 
+class Descriptors(NamedTuple):
+    """Of an operand's first chunk in shared memory."""
+
+    codes: cutlass.Int64
+    scales: cutlass.Int64
+
+
 class Shared(NamedTuple):
     weights: Pointer  # [stages, 128, 128]: each 16 weights take 8 bytes, then 8 of padding
     scales: Pointer  # [stages, SCALE_BYTES]
-    ring_mbars: Pointer
+    # `PipelineTmaUmma` would have one thread initialise these, and elect a lane twice a stage, which is slower.
+    full: Pointer
+    empty: Pointer
     done: Pointer  # for each tile of both products
     x: Input
     hidden: Input
@@ -171,7 +173,6 @@ def make_maps(w13: Pointer, w2: Pointer, plan: Plan) -> Maps | None:
 @cute.kernel
 def experts(g: Operands, maps: Maps | None, plan: Constexpr[Plan]) -> None:
     s, warp = allocate(plan), warp_index()
-    ring = make_ring(s, plan) if const_expr(plan.stages) else None
     set_up(s, maps, plan)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
@@ -180,17 +181,16 @@ def experts(g: Operands, maps: Maps | None, plan: Constexpr[Plan]) -> None:
         work(g, s, units, plan)
     if const_expr(plan.stages):
         if warp == WORKER_WARPS:
-            stream_weights(g, maps, s, ring, units, plan)
+            stream_weights(g, maps, s, units, plan)
         elif warp == WORKER_WARPS + 1:
-            issue_mmas(s, ring, units, plan)
+            issue_mmas(s, units, plan)
         cute.arch.sync_threads()
         if warp == WORKER_WARPS + 1:
             tcgen05.free_columns(load(s.tensor, 1)[0], TENSOR_COLUMNS)
 
 
 def barrier_count(plan: Plan) -> int:
-    """Besides the ring's."""
-    return 3 + plan.first.tiles + plan.second.tiles
+    return 3 + 2 * plan.stages + plan.first.tiles + plan.second.tiles
 
 
 def allocate(plan: Plan) -> Shared:
@@ -202,7 +202,7 @@ def allocate(plan: Plan) -> Shared:
     def make_input(chunks: int, ready: Pointer) -> Input:
         return Input(array(Uint8, chunks * UNIT * TILE, 1024), array(Uint8, chunks * UNIT * 16), ready)
 
-    barriers = array(cutlass.Int64, barrier_count(plan) + 2 * plan.stages)
+    barriers = array(cutlass.Int64, barrier_count(plan))
     return Shared(
         weights=array(Uint8, max(1, plan.stages * TILE * TILE), 1024),
         x=make_input(plan.first.chunks, barriers),
@@ -210,22 +210,11 @@ def allocate(plan: Plan) -> Shared:
         scales=array(Uint8, max(1, plan.stages * SCALE_BYTES), 128),
         sums=array(Float32, plan.tokens * plan.cluster * 2 * plan.width),
         summed=barriers + 2,
-        done=barriers + 3,
-        ring_mbars=barriers + barrier_count(plan),
+        full=barriers + 3,
+        empty=barriers + 3 + plan.stages,
+        done=barriers + 3 + 2 * plan.stages,
         units=array(Int32, plan.slots * RECORD),
         tensor=array(Int32, 1),
-    )
-
-
-def make_ring(s: Shared, plan: Plan) -> PipelineTmaUmma:
-    """TMA fills a stage, and the commit of its MMAs frees it. `set_up` has the barrier that must follow."""
-    return PipelineTmaUmma.create(
-        num_stages=plan.stages,
-        producer_group=CooperativeGroup(Agent.Thread),
-        consumer_group=CooperativeGroup(Agent.Thread),
-        tx_count=TILE * TILE // 2 + SCALE_BYTES,
-        barrier_storage=s.ring_mbars,
-        defer_sync=True,
     )
 
 
@@ -344,7 +333,7 @@ def origin(product: Product, expert: Int32) -> tuple[Int32, Index]:
 
 
 @cute.jit
-def stream_weights(g: Operands, maps: Maps, s: Shared, ring: PipelineTmaUmma, units: Int32, plan: Plan) -> None:
+def stream_weights(g: Operands, maps: Maps, s: Shared, units: Int32, plan: Plan) -> None:
     state = make_pipeline_state(PipelineUserType.Producer, plan.stages)
     for slot in range(units):
         expert = load(s.units + slot * RECORD + EXPERT, 1)[0]
@@ -352,16 +341,16 @@ def stream_weights(g: Operands, maps: Maps, s: Shared, ring: PipelineTmaUmma, un
         for tile in range(first_tile, first_tile + plan.first.tiles):
             for chunk in range(first_chunk, first_chunk + plan.first.chunks):
                 gScales = g.w13_scales + (tile * plan.first.stored_chunks + chunk) * SCALE_BYTES
-                fetch_chunk(maps.w13, (tile, chunk), gScales, s, ring, state)
+                fetch_chunk(maps.w13, (tile, chunk), gScales, s, state)
                 state.advance()
         first_tile, _ = origin(plan.second, expert)
         for tile in range(first_tile, first_tile + plan.second.tiles):
             for k in range_constexpr(plan.second.chunks):
                 gScales = g.w2_scales + (tile * plan.second.chunks + k) * SCALE_BYTES
                 if const_expr(k < plan.second.chunks - 1):
-                    fetch_chunk(maps.w2, (tile, k), gScales, s, ring, state)
+                    fetch_chunk(maps.w2, (tile, k), gScales, s, state)
                 else:
-                    fetch_chunk(maps.w2_end, (tile, 0), gScales, s, ring, state)
+                    fetch_chunk(maps.w2_end, (tile, 0), gScales, s, state)
                 state.advance()
 
 
@@ -370,31 +359,41 @@ def fetch_chunk(
     tile: tuple[Index, Index],
     gScales: Pointer,
     s: Shared,
-    ring: PipelineTmaUmma,
     state: PipelineState,
 ) -> None:
-    ring.producer_acquire(state)
-    full = ring.producer_get_barrier(state)
+    full = s.full + state.index
+    cute.arch.mbarrier_wait(s.empty + state.index, state.phase)
     with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(full, TILE * TILE // 2 + SCALE_BYTES)
         copy_bytes(s.scales + state.index * SCALE_BYTES, gScales, SCALE_BYTES, full)
     copy_tile(source, s.weights + state.index * TILE * TILE, TILE, tile, full)
 
 
+def describe(codes: Pointer, scales: Pointer, scale_group_bytes: int) -> Descriptors:
+    return Descriptors(
+        tcgen05.smem_descriptor(codes, 1024, swizzled=True),
+        tcgen05.smem_descriptor(scales, scale_group_bytes, swizzled=False),
+    )
+
+
 @cute.jit
-def issue_mmas(s: Shared, ring: PipelineTmaUmma, units: Int32, plan: Plan) -> None:
+def issue_mmas(s: Shared, units: Int32, plan: Plan) -> None:
     tensor, state = load(s.tensor, 1)[0], make_pipeline_state(PipelineUserType.Consumer, plan.stages)
+    # With no step between groups, the 8 tokens' scales fill all 32 rows.
+    x, hidden = describe(s.x.codes, s.x.scales, 0), describe(s.hidden.codes, s.hidden.scales, 0)
+    weights = describe(s.weights, s.scales, 128)
     for slot in range(units):
         cute.arch.mbarrier_wait(s.x.ready, slot % 2)
         for tile in range(plan.first.tiles):
             for chunk in range(plan.first.chunks):
-                multiply_chunk(s, s.x, tensor, tile, chunk, ring, state, TILE)
+                multiply_chunk(s, weights, x, tensor, tile, chunk, state, TILE)
                 state.advance()
             with cute.arch.elect_one():
                 cute.nvgpu.tcgen05.commit(s.done + tile)
         cute.arch.mbarrier_wait(s.hidden.ready, slot % 2)
         for tile in range(plan.first.tiles, plan.first.tiles + plan.second.tiles):
             for k in range_constexpr(plan.second.chunks):
-                multiply_chunk(s, s.hidden, tensor, tile, k, ring, state, min(TILE, plan.width - k * TILE))
+                multiply_chunk(s, weights, hidden, tensor, tile, k, state, min(TILE, plan.width - k * TILE))
                 state.advance()
             with cute.arch.elect_one():
                 cute.nvgpu.tcgen05.commit(s.done + tile)
@@ -403,11 +402,11 @@ def issue_mmas(s: Shared, ring: PipelineTmaUmma, units: Int32, plan: Plan) -> No
 @cute.jit
 def multiply_chunk(
     s: Shared,
-    x: Input,
+    weights: Descriptors,
+    x: Descriptors,
     tensor: Int32,
     tile: Int32,
     chunk: Index,
-    ring: PipelineTmaUmma,
     state: PipelineState,
     live: int,
 ) -> None:
@@ -415,19 +414,16 @@ def multiply_chunk(
     stage = state.index
     scales = tensor + TENSOR_COLUMNS - 8 - 8 * stage, tensor + TENSOR_COLUMNS - 4 - 8 * stage
     # Descriptors count 16 bytes. Adding to a fixed one is cheaper than making each from its address.
-    a = tcgen05.smem_descriptor(s.weights + (TILE - live), 1024, swizzled=True) + stage * (TILE * TILE // 16)
-    b = tcgen05.smem_descriptor(x.codes, 1024, swizzled=True) + chunk * (UNIT * TILE // 16)
-    ring.consumer_wait(state)
+    a = weights.codes + (TILE - live) // 16 + stage * (TILE * TILE // 16)
+    b = x.codes + chunk * (UNIT * TILE // 16)
+    cute.arch.mbarrier_wait(s.full + stage, state.phase)
     tcgen05.fence_after_sync()
     with cute.arch.elect_one():
-        tcgen05.copy_scales(
-            scales[0], tcgen05.smem_descriptor(s.scales, 128, swizzled=False) + stage * (SCALE_BYTES // 16)
-        )
-        # With no step between groups, the 8 tokens' scales fill all 32 rows.
-        tcgen05.copy_scales(scales[1], tcgen05.smem_descriptor(x.scales, 0, swizzled=False) + chunk * UNIT)
+        tcgen05.copy_scales(scales[0], weights.scales + stage * (SCALE_BYTES // 16))
+        tcgen05.copy_scales(scales[1], x.scales + chunk * UNIT)
         for k in range_constexpr(live // 32):
             tcgen05.mma_fp4_fp8(tensor + UNIT * tile, a + 2 * k, b + 2 * k, scales, k, chunk + k)
-    ring.consumer_release(state)
+        cute.nvgpu.tcgen05.commit(s.empty + stage)
 
 
 @cute.jit
