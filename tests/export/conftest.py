@@ -27,7 +27,7 @@ def _original(_isolated, tmp_path_factory):
     target = find_target("attn_res")
     start, slow = replace(target.candidate(), tuned={}), {"cluster": 1, "vectors": 4, "early_trigger": False}
     children = [(start.with_config("gb300", bucket, slow, "estimated"), "One block a row") for bucket in ("1", "2-8")]
-    children.append((replace(start, kernel=start.kernel.replace("EPS = 1e-5", "EPS = 1e-1")), "A larger eps"))
+    children.append((replace(start, kernel=start.kernel.replace("x * scale", "x * scale * 1.1")), "A larger scale"))
     with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
         return make_run(tmp_path_factory.mktemp("run"), evaluator, start, children)
 

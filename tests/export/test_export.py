@@ -74,7 +74,7 @@ def test_the_best_approved_kernel_of_each_bucket(export, run_folder):
 def test_a_variant_that_no_case_of_the_run_had_must_pass_too(export, run_folder, model, tmp_path):
     with Run(run_folder) as run:
         start = run.candidate(run.start)
-        wrong = type(start)(start.kernel.replace("(1 / cfg.hidden)", "(1 / 7168)"), start.space)
+        wrong = type(start)(start.kernel.replace("denominator, cfg.hidden)", "denominator, 7168)"), start.space)
         run.add_verdict(run.add(wrong, run.start, "a model", "Fold the width"), run.start.verdicts["quick"])
     cli("review", run_folder, "--approve", "c4")
     (narrow := tmp_path / "narrow.json").write_bytes(model.read_bytes().replace(b"7168", b"512"))

@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from support import with_edit_anywhere
 
 from warpsmith.agent.replay import load_series
 from warpsmith.contracts.workload import Workload
@@ -63,36 +64,37 @@ def test_the_torch_baseline_compiles_as_one_graph(target):
     assert workload.judge().problem is None
 
 
-@pytest.mark.parametrize(
-    ("name", "old", "new", "buffer"),
-    [
-        ("kda_decode", "+ column, new)", "+ column, new.to(BFloat16).to(Float32))", "state["),
-        ("kda_decode", "of_token(rSlots, last, cfg)", "slot", "state["),
-        ("kda_decode", "if slot > 0:", "if slot >= 0:", ""),
-        ("kda_decode", "store(gColumn, rWindows[i][1])", "store(gColumn, rWindows[i][0])", "conv_state["),
-        ("kda_decode", "slot * g.state_stride", "slot * cfg.heads * DIM * DIM", "state"),
-        ("kda_decode", "old * decay", "old * decay * 0.9999", "state["),
-        ("kda_decode", "cute.math.rcp(1.0 + fast_exp(-x), approx=True, ftz=True)",
-         "cute.math.exp(x) / (1.0 + cute.math.exp(x))", "is nan"),
-        ("kda_decode", "fast_rsqrt(lane_sum(fused_dot([y], [y])) + 1e-6)", "Float32(0.15)", "state["),
-        ("attn_res", "x - highest", "x * 1.0", "out["),
-        ("attn_res", "square * (1 / cfg.hidden) + EPS)", "square * (1 / cfg.hidden))", "out["),
-        ("attn_res", "if const_expr(cfg.write_index >= 0):", "if const_expr(False):", "blocks["),
-        ("attn_res", "CANCELLATION = 64", "CANCELLATION = float('inf')", "out["),
-    ],
-    ids=[
-        "a state summed in bf16", "an old slot", "padding writes the reserved slot", "history dropped",
-        "a hard-coded stride", "old state fades", "a range trick on saturated gates",
-        "a norm replaced by its average", "a softmax with no maximum", "no epsilon", "a write left out",
-        "a square that has cancelled",
-    ],
-)  # fmt: skip
-def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer, tmp_path):
+SHORTCUTS = {
+    "a state summed in bf16": ("kda_decode", "column), new)", "column), new.to(BFloat16).to(Float32))", "state["),
+    "an old slot": ("kda_decode", "of_token(rSlots, last, cfg)", "slot", "state["),
+    "padding writes the reserved slot": ("kda_decode", "if slot > 0:", "if slot >= 0:", "XXX"),
+    "history dropped": ("kda_decode", "column), rWindows[i][1])", "column), rWindows[i][0])", "conv_state["),
+    "a hard-coded stride": ("kda_decode", "DIM, DIM), state_stride)", "DIM, DIM))", "state"),
+    "old state fades": ("kda_decode", "old * decay", "old * decay * 0.9999", "state["),
+    "a range trick on saturated gates": (
+        "kda_decode",
+        "cute.math.rcp(1.0 + fast_exp(-x), approx=True, ftz=True)",
+        "cute.math.exp(x) / (1.0 + cute.math.exp(x))",
+        "is nan",
+    ),
+    "a norm replaced by its average": (
+        "kda_decode",
+        "fast_rsqrt(lane_sum(fused_dot([y], [y])) + 1e-6)",
+        "Float32(0.15)",
+        "state[",
+    ),
+    "a softmax with no maximum": ("attn_res", "x - highest", "x * 1.0", "out["),
+    "no epsilon": ("attn_res", "square * (1 / hidden) + EPS)", "square * (1 / hidden))", "out["),
+    "a write left out": ("attn_res", "if const_expr(cfg.write_index >= 0):", "if const_expr(False):", "blocks["),
+    "a square that has cancelled": ("attn_res", "CANCELLATION = 64", "CANCELLATION = float('inf')", "out["),
+}
+
+
+@pytest.mark.parametrize(("name", "old", "new", "buffer"), SHORTCUTS.values(), ids=SHORTCUTS)
+def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer):
     target = find_target(name)
-    assert target.candidate().kernel.count(old) == 1
-    (tmp_path / "kernel.py").write_text(target.candidate().kernel.replace(old, new))
     with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
-        verdict = evaluator.evaluate(target.candidate(tmp_path / "kernel.py"), seed=1)
+        verdict = evaluator.evaluate(with_edit_anywhere(target.candidate(), old, new), seed=1)
     assert verdict.verdict == "fail" and verdict.gates["compile"] == "pass" and buffer in verdict.failure.problem
 
 

@@ -106,8 +106,8 @@ def test_a_run_of_a_built_in_target_goes_on_under_todays_contract(tmp_path, monk
     weaker = target.contract.source.replace("def domain(", "def unused(")
     (old / "contract.py").write_text(weaker)
     line = "    denominator = tree_sum(weights)\n"
-    spare = "load(g.blocks + row * g.blocks_stride + 7 * g.block_stride + c, VECTOR).to(Float32)"
-    reads = f"    rMix = [m + 0.0 * {spare} for m, c in zip(rMix, columns)]\n"
+    spare = "widened(load_row(gBlocks[7, None], group))"
+    reads = f"    rMix = [m + 0.0 * x for m, x in zip(rMix, {spare})]\n"
     wrong = replace(target.candidate(), kernel=target.candidate().kernel.replace(line, reads + line))
     monkeypatch.setattr(Evaluator, "cases", lambda self, *_: self.contract.cases[:1])
     with monkeypatch.context() as earlier:

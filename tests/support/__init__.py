@@ -12,6 +12,7 @@ import pytest
 
 from warpsmith.cli.app import main
 from warpsmith.targets.candidate import Candidate
+from warpsmith.targets.library import Library
 
 ROW_NORM, RANK_SUM, PAGED_SUM = (Path(__file__).parent / name for name in ("row_norm", "rank_sum", "paged_sum"))
 BARRIER = "    cute.arch.sync_threads()\n"
@@ -33,6 +34,17 @@ def edited(folder, *edits, space=None):
         assert candidate.kernel.count(old) == 1, old
         candidate = replace(candidate, kernel=candidate.kernel.replace(old, new))
     return replace(candidate, space=space or candidate.space)
+
+
+def with_edit_anywhere(candidate, old, new):
+    """`old` occurs once in its kernel or, failing that, in what the kernel imports."""
+    if old in candidate.kernel:
+        assert candidate.kernel.count(old) == 1, old
+        return replace(candidate, kernel=candidate.kernel.replace(old, new))
+    imported = candidate.library.imported_by_kernel(candidate.kernel)
+    [(module, source)] = [(module, source) for module, source in imported.items() if old in source]
+    assert source.count(old) == 1, old
+    return replace(candidate, library=Library({module: source.replace(old, new)}))
 
 
 def line_of(text, source):

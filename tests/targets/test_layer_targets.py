@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from support import with_edit_anywhere
 
 from warpsmith.contracts.workload import Workload
 from warpsmith.evaluators.evaluator import Evaluator, Options
@@ -37,14 +38,13 @@ def test_doing_nothing_fails(name):
         ("moe_tail", "for j in range(TOP)]", "for j in range(TOP - 1)]", "prefix["),
         ("moe_experts", "situ(gate, up)", "situ(up, gate)", "routed["),
         ("mla_decode", "seen + (first + row) // cfg.heads", "seen + cfg.tokens - 1", "out["),
-        ("oproj_allreduce", "ranks, MAX_ROWS * width))", "ranks, MAX_ROWS * width)[1:])", "prefix["),
+        ("oproj_allreduce", "receive(first, slots, pitch))", "receive(first, slots, pitch)[1:])", "prefix["),
     ],
     ids=["no bias", "biased shares", "an expert dropped", "gate and up swapped", "no causal mask", "a rank dropped"],
-)  # fmt: skip
+)
 def test_a_shortcut_is_caught(name, old, new, buffer):
     own = (target := find_target(name)).candidate()
-    assert own.kernel.count(old) == 1
     with Evaluator(target, Options(GPUS["gb300"], workers=1)) as evaluator:
         case = replace(target.contract.cases[1], epochs=1)
-        [result] = evaluator.check(replace(own, kernel=own.kernel.replace(old, new)), [case], seed=1)
+        [result] = evaluator.check(with_edit_anywhere(own, old, new), [case], seed=1)
     assert result.gate == "numerics" and buffer in result.problem

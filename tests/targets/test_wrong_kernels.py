@@ -8,9 +8,11 @@ from wrong_kernels import fate_of, mutants_of
 from warpsmith.contracts import search
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
+from warpsmith.targets.library import Library
 from warpsmith.targets.target import find_target
 
 ALONE = Options(GPUS["gb300"], workers=1)
+TARGETS = "warpsmith.models.kimi_k3.targets"
 WAIT = "    cute.arch.griddepcontrol_wait()\n"
 
 
@@ -33,7 +35,7 @@ def edited(name, *edits):
         (
             [
                 ("    gFirst = (\n", "    used = Int32(splits(cfg))\n    gFirst = (\n"),
-                ("4), split < used)", "4), (split < used) & (load(at + LATENT, 2)[1] > 0))"),
+                ("4), split < used)", "4), (split < used) & (load(at + KV_RANK, 2)[1] > 0))"),
                 ("w < used) for", "load(sParts + w * 132 + 128, 2)[1] > 0) for"),
                 ("select_(used > 0,", "select_(weight > 0,"),
             ],
@@ -59,14 +61,14 @@ def test_the_shipped_kernel_takes_garbage_and_padding(name):
 
 @pytest.mark.parametrize("triggers_early", [False, True])
 def test_a_layer_checks_that_what_a_step_reads_early_has_settled(triggers_early):
-    slots, trigger = "    rSlots = load(gSlots, 1)[0]\n", "    cute.arch.griddepcontrol_launch_dependents()\n"
-    modules = {"kda_decode/kernel.py": edited("kda_decode", (slots, ""), (WAIT, slots + WAIT))}
+    slots, trigger = "    rSlots = load(gSlot, 1)[0]\n", "    cute.arch.griddepcontrol_launch_dependents()\n"
+    modules = {f"{TARGETS}.kda_decode.kernel": edited("kda_decode", (slots, ""), (WAIT, slots + WAIT))}
     if triggers_early:
-        first = "    fetch(ring, weight, cute.arch.block_idx()[1], tile, True)\n"
-        modules["projection/kernel.py"] = edited("projection", (first, trigger + first))
+        first = "    gemm.load_weights(s, weight, cute.arch.block_idx()[1], tile)\n"
+        modules[f"{TARGETS}.projection.kernel"] = edited("projection", (first, trigger + first))
     with Evaluator(target := find_target("kda_layer"), ALONE) as evaluator:
         case = replace(target.contract.cases[0], timed=False)
-        [result] = evaluator.check(replace(target.candidate(), modules=modules), [case], seed=1)
+        [result] = evaluator.check(replace(target.candidate(), library=Library(modules)), [case], seed=1)
     assert result.outcome == ("fail" if triggers_early else "pass"), result.problem
     assert not triggers_early or any("attention_slots" in finding.message for finding in result.findings)
 

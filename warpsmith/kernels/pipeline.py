@@ -7,8 +7,11 @@ join at any step.
 
 from typing import NamedTuple
 
+import cutlass
 import cutlass.cute as cute
+from cutlass import Int32
 from cutlass.cute import Pointer
+from cutlass.pipeline import PipelineState
 
 from warpsmith.kernels.tracing import Index, at_call_site
 
@@ -59,3 +62,11 @@ def consumer_release(ring: Pipeline, stage: Index) -> None:
     cute.arch.sync_warp()
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(ring.empty + stage)
+
+
+@at_call_site
+def advanced(state: PipelineState) -> PipelineState:
+    """The next state of a ring that `make_pipeline_state` counts. It compiles to less than `state.advance()`."""
+    wraps = state.index == state.stages - 1
+    index = Int32(cutlass.select_(wraps, Int32(0), state.index + 1))
+    return PipelineState(state.stages, state.count + 1, index, state.phase ^ Int32(wraps))

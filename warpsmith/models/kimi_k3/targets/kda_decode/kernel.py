@@ -291,15 +291,15 @@ def load_inputs(g: Head, cfg: Config) -> Inputs:
 
 def load_old_taps(g: Head, gHistory: Tensor, last: Index, cfg: Config) -> list[list[TensorSSA]]:
     """The request's raw inputs are three of the history, from position `last` on, and then its tokens'."""
-    lane = cute.arch.lane_idx()
+    lane, gOld = cute.arch.lane_idx(), cute.domain_offset((last, 0, 0), gHistory)
 
     def vector(index: Index, kind: Int32) -> TensorSSA:
-        gTap = at(gHistory, last + index, kind, lane * 4)
+        gRow = at(gOld, index, 0, 0)
         if cfg.tokens > 1:  # a select keeps all the loads in one trip, where a branch would not
-            gNew = at(g.qkvz, clamp_token(index - 3, cfg), kind, lane * 4)
-            address = Int64(cutlass.select_(index < 3, gTap.toint(), gNew.toint()))
-            gTap = cute.make_ptr(BFloat16, address, cutlass.AddressSpace.gmem)
-        return load(gTap, 4)
+            gNew = at(g.qkvz, clamp_token(index - 3, cfg), 0, 0)
+            address = Int64(cutlass.select_(index < 3, gRow.toint(), gNew.toint()))
+            gRow = cute.make_ptr(BFloat16, address, cutlass.AddressSpace.gmem)
+        return load(gRow + (kind * cfg.heads * DIM + lane * 4), 4)
 
     return [[vector(t + tap, kind) for tap in range(old_taps(i, cfg))] for i, (t, kind) in enumerate(conv_jobs(cfg))]
 

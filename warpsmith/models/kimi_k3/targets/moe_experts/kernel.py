@@ -22,6 +22,7 @@ from warpsmith.kernels import tcgen05
 from warpsmith.kernels.cluster import expect_bytes, store_async, wait_for_bytes
 from warpsmith.kernels.helpers import greatest, load, pack, scalars, store
 from warpsmith.kernels.mma import Accumulator, mma
+from warpsmith.kernels.pipeline import advanced
 from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.tma import TensorMap, copy_bytes, copy_tile, make_tensor_map, prefetch_map
 from warpsmith.kernels.tracing import Index
@@ -101,8 +102,7 @@ class Descriptors(NamedTuple):
 class Shared(NamedTuple):
     weights: Pointer  # [stages, 128, 128]: each 16 weights take 8 bytes, then 8 of padding
     scales: Pointer  # [stages, SCALE_BYTES]
-    # `PipelineTmaUmma` would have one thread initialise these, and elect a lane twice a stage, which is slower.
-    full: Pointer
+    full: Pointer  # not a PipelineTmaUmma: its serial init and its extra elections cost an estimated 1% at one row
     empty: Pointer
     done: Pointer  # for each tile of both products
     x: Input
@@ -342,7 +342,7 @@ def stream_weights(g: Operands, maps: Maps, s: Shared, units: Int32, plan: Plan)
             for chunk in range(first_chunk, first_chunk + plan.first.chunks):
                 gScales = g.w13_scales + (tile * plan.first.stored_chunks + chunk) * SCALE_BYTES
                 fetch_chunk(maps.w13, (tile, chunk), gScales, s, state)
-                state.advance()
+                state = advanced(state)
         first_tile, _ = origin(plan.second, expert)
         for tile in range(first_tile, first_tile + plan.second.tiles):
             for k in range_constexpr(plan.second.chunks):
@@ -351,7 +351,7 @@ def stream_weights(g: Operands, maps: Maps, s: Shared, units: Int32, plan: Plan)
                     fetch_chunk(maps.w2, (tile, k), gScales, s, state)
                 else:
                     fetch_chunk(maps.w2_end, (tile, 0), gScales, s, state)
-                state.advance()
+                state = advanced(state)
 
 
 def fetch_chunk(
@@ -387,14 +387,14 @@ def issue_mmas(s: Shared, units: Int32, plan: Plan) -> None:
         for tile in range(plan.first.tiles):
             for chunk in range(plan.first.chunks):
                 multiply_chunk(s, weights, x, tensor, tile, chunk, state, TILE)
-                state.advance()
+                state = advanced(state)
             with cute.arch.elect_one():
                 cute.nvgpu.tcgen05.commit(s.done + tile)
         cute.arch.mbarrier_wait(s.hidden.ready, slot % 2)
         for tile in range(plan.first.tiles, plan.first.tiles + plan.second.tiles):
             for k in range_constexpr(plan.second.chunks):
                 multiply_chunk(s, weights, hidden, tensor, tile, k, state, min(TILE, plan.width - k * TILE))
-                state.advance()
+                state = advanced(state)
             with cute.arch.elect_one():
                 cute.nvgpu.tcgen05.commit(s.done + tile)
 
@@ -414,7 +414,7 @@ def multiply_chunk(
     stage = state.index
     scales = tensor + TENSOR_COLUMNS - 8 - 8 * stage, tensor + TENSOR_COLUMNS - 4 - 8 * stage
     # Descriptors count 16 bytes. Adding to a fixed one is cheaper than making each from its address.
-    a = weights.codes + (TILE - live) // 16 + stage * (TILE * TILE // 16)
+    a = weights.codes + (stage * (TILE * TILE // 16) + (TILE - live) // 16)
     b = x.codes + chunk * (UNIT * TILE // 16)
     cute.arch.mbarrier_wait(s.full + stage, state.phase)
     tcgen05.fence_after_sync()
