@@ -191,18 +191,21 @@ def _indexing(node: Any, type_of: TypeOf) -> tuple[Any, list[Any]]:
         tensor, *indices = node.args
     else:
         return None, []
-    # The last index of `at` is a column, which would only come out misaligned.
-    rows = indices[:-1] if _callee(node) == "at" else indices
-    return tensor, [each for each in rows if type_of(each) in ("Int32", "Int64")]
+    return tensor, [each for each in indices if type_of(each) in ("Int32", "Int64")]
 
 
-def _next_rows(pointer: Any, type_of: TypeOf) -> Edits:
-    """Each index into a tensor plus one, or each term `index * pitch` of a pointer sum one pitch further."""
-    yield from ((index, f"({text(index)} + 1)") for index in _indexing(pointer, type_of)[1])
-    while _is(pointer, ast.Add):
-        pointer, term = pointer.left, pointer.right
-        if _is(term, ast.Mult) and type_of(term):
-            yield term, f"({text(term.left)} + 1) * ({text(term.right)})"
+def _one_further(index: Any) -> str:
+    """A term `i * pitch` moves by a whole pitch."""
+    return f"({text(index.left)} + 1) * ({text(index.right)})" if _is(index, ast.Mult) else f"({text(index)} + 1)"
+
+
+def _offsets(address: Any, type_of: TypeOf) -> list[Any]:
+    """The run-time indices into a tensor, or the terms `index * pitch` of a pointer sum."""
+    terms = _indexing(address, type_of)[1]
+    while _is(address, ast.Add):
+        address, term = address.left, address.right
+        terms += [term] * bool(_is(term, ast.Mult) and type_of(term))
+    return terms
 
 
 def _loaded_from(node: Any, type_of: TypeOf) -> Any:
@@ -258,6 +261,10 @@ def drop_mask(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
 def drop_load(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
     if _callee(node) == "load" and type_of(node):
         yield node, f"cute.zeros_like({text(node)})"
+    if _callee(node) == "load_row" and type_of(node):
+        yield node, f"[*map(cute.zeros_like, {text(node)})]"
+    if isinstance(node, ast.Subscript) and _indexing(node, type_of)[0] and " " not in type_of(node) and type_of(node):
+        yield node, f"cutlass.{type_of(node)}(0)"
 
 
 def cap_loop(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
@@ -280,9 +287,11 @@ def multiply_by_zero(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> 
     if _callee(node) == "where" and type_of(node):
         yield node, f"({text(node.args[2])})"
     if _is_load(node) and type_of(node.args[0]) in ("gmem BFloat16", "gmem Float32"):
-        for index, further in _next_rows(node.args[0], type_of):
-            beyond = _replaced(node, index, further)
-            yield node, f"_plus_nothing({text(node)}, {beyond})"
+        for index in _offsets(node.args[0], type_of):
+            yield node, f"_plus_nothing({text(node)}, {_replaced(node, index, _one_further(index))})"
+    if _callee(node) == "load_row" and isinstance(node.args[0], ast.Subscript) and type_of(node.args[0]):
+        row = node.args[0].slice.elts[0]  # type: ignore[attr-defined]
+        yield node, f"[*map(_plus_nothing, {text(node)}, {_replaced(node, row, _one_further(row))})]"
 
 
 def skip_write(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
@@ -316,9 +325,9 @@ def off_by_one(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
     if (_is(node, ast.Sub) or _is(node, ast.Add)) and text(node.right) == "1" and type_of(node) in ("Int32", "Int64"):
         yield node, f"({text(node.left)})"
     if _is(node, ast.Add) and " " in type_of(node) and "vector" not in type_of(node) and _is(node.right, ast.Mult):
-        yield node.right, f"({text(node.right.left)} + 1) * ({text(node.right.right)})"
+        yield node.right, _one_further(node.right)
     for index in _indexing(node, type_of)[1]:
-        yield node, _replaced(node, index, f"({text(index)} + 1)")
+        yield node, _replaced(node, index, _one_further(index))
 
 
 OPERATORS = {

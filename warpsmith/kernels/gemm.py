@@ -80,7 +80,7 @@ def load_weights(s: Shared, weight: TensorMap, index: Index, tile: Tile) -> None
 
 @at_call_site
 def multiply(s: Shared, x: TensorMap, tile: Tile, first_slab: Index = 0) -> None:
-    """The next three stages. Afterwards every thread is behind the PDL wait, and may ask for a `total`."""
+    """`load_x`, `accumulate` and `reduce_sums`. Then every thread is behind the PDL wait, and may ask for a `total`."""
     load_x(s, x, tile, first_slab)
     warp = warp_index()
     reduce_sums(s, accumulate(s, warp, tile), warp, tile)

@@ -88,6 +88,7 @@ def attn_res(
 ) -> None:
     part, row, _ = cute.arch.block_idx()
     warp = part * (warps_per_row(cfg) // cfg.cluster) + cute.arch.thread_idx()[0] // 32
+    gBlocks = mBlocks[row, None, None]
     group, sources = Group(cfg.cluster, warps_per_row(cfg), warp), cfg.num_blocks + 1
     crossed = cfg.output_norm and sources <= MOST_CROSSED
     pairs = source_pairs(sources, crossed)
@@ -108,13 +109,12 @@ def attn_res(
     if const_expr(cfg.early_trigger):
         cute.arch.griddepcontrol_launch_dependents()
 
-    gBlocks = mBlocks[row, None, None]
     # No load depends on another, so all the sources take one round trip.
+    rBlocks = [load_row(gBlocks[j, None], group) for j in range(cfg.num_blocks)]
     rPrefix = load_row(mPrefix[row, None], group)
     if const_expr(cfg.has_delta):
         rDelta = widened(load_row(mDelta[row, None], group))
         rPrefix = [(x + delta).to(BFloat16) for x, delta in zip(widened(rPrefix), rDelta, strict=True)]
-    rBlocks = [load_row(gBlocks[j, None], group) for j in range(cfg.num_blocks)]
     rSources = [widened(source) for source in (*rBlocks, rPrefix)]
     weights, gram, _ = weigh(rSources, rQuery, pairs, buffer, group, cfg.hidden)
     if const_expr(cfg.has_delta):
@@ -143,7 +143,7 @@ def partition(gRow: Tensor, group: Group) -> Tensor:
     """This thread's part of a row, as (VECTOR, vectors). Lanes take adjacent vectors, so a warp's accesses coalesce."""
     vectors = cute.size(gRow) // (VECTOR * 32 * group.warps)
     by_thread = cute.composition(gRow, cute.make_layout((VECTOR, 32, vectors, group.warps)))
-    return by_thread[None, cute.arch.lane_idx(), None, group.warp]
+    return by_thread[None, cute.arch.thread_idx()[0] % 32, None, group.warp]
 
 
 @at_call_site
