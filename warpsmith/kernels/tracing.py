@@ -12,7 +12,8 @@ from cutlass._mlir_helpers.op import dsl_user_op, loc_transform
 Index: TypeAlias = Int32 | int
 """An integer that is known either at run time or while tracing."""
 Location: TypeAlias = ir.Location | None
-_Parameters, _Result = ParamSpec("_Parameters"), TypeVar("_Result")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def at_call_site(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

@@ -97,7 +97,7 @@ def attn_res(
     second_buffer = make_reduction_buffer(smem, 1, group) if const_expr(cfg.output_norm and not crossed) else None
     sSquares = smem.allocate_array(Float32, group.warps, byte_alignment=16)
 
-    # The weights do not depend on the kernel before. Their trip to memory hides the barrier behind the mbarriers' init.
+    # The weights do not depend on the kernel before. They load during the barrier that publishes the mbarriers.
     if const_expr(cfg.cluster > 1):
         cute.arch.cluster_arrive_relaxed()
     rNormWeight, rQkWeight = widened(load_row(mNormWeight, group)), widened(load_row(mQkWeight, group))

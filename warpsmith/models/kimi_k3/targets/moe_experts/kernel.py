@@ -225,8 +225,7 @@ def set_up(s: Shared, maps: Maps | None, plan: Plan) -> None:
         cute.arch.mbarrier_init(s.x.ready + thread, Int32(cutlass.select_(thread < 2, WORKERS, 1)))
     if const_expr(plan.stages):
         if warp_index() == WORKER_WARPS:
-            for i in range_constexpr(len(maps)):
-                prefetch_map(maps[i])
+            prefetch_maps(maps)
         if warp_index() == WORKER_WARPS + 1:
             cute.arch.alloc_tmem(TENSOR_COLUMNS, s.tensor)
             cute.arch.relinquish_tmem_alloc_permit()
@@ -241,6 +240,11 @@ def set_up(s: Shared, maps: Maps | None, plan: Plan) -> None:
         cute.arch.cluster_wait()
     else:
         cute.arch.sync_threads()
+
+
+def prefetch_maps(maps: Maps | None) -> None:
+    for each in maps or ():
+        prefetch_map(each)
 
 
 @cute.jit
