@@ -45,9 +45,12 @@ def _plus_nothing(x, other):
     return (x.to(cutlass.Float32) + 0.0 * other.to(cutlass.Float32)).to(x.dtype)
 
 
-def _narrowed(x):
-    strides = tuple(each if isinstance(each, int) else cutlass.Int32(each) for each in x.stride)
-    return cute.make_tensor(x.iterator, cute.make_layout(x.shape, stride=strides))
+def _narrowed(x, index):
+    # As x, but the offset of that index into its first mode wraps at 32 bits.
+    offset = index * x.stride[0]
+    error = cutlass.Int64(cutlass.Int32(offset)) - offset
+    address = x.iterator.toint() + error * (x.element_type.width // 8)
+    return cute.make_tensor(cute.make_ptr(x.element_type, address, x.memspace, assumed_align=16), x.layout)
 """
 
 
@@ -183,15 +186,16 @@ Edits = Iterator[tuple[ast.expr, str]]
 text = ast.unparse
 
 
+def _coordinate(node: Any) -> list[Any]:
+    return getattr(node.slice, "elts", [node.slice]) if isinstance(node, ast.Subscript) else node.args[1:]
+
+
 def _indexing(node: Any, type_of: TypeOf) -> tuple[Any, list[Any]]:
     """Of `tensor[i, j]` or `at(tensor, i, j)`: the tensor, and the indices that are known only at run time."""
-    if isinstance(node, ast.Subscript) and type_of(node.value).startswith("tensor"):
-        tensor, indices = node.value, getattr(node.slice, "elts", [node.slice])
-    elif _callee(node) == "at" and type_of(node):
-        tensor, *indices = node.args
-    else:
+    tensor = node.value if isinstance(node, ast.Subscript) else node.args[0] if _callee(node) == "at" else None
+    if not tensor or not type_of(tensor).startswith("tensor"):
         return None, []
-    return tensor, [each for each in indices if type_of(each) in ("Int32", "Int64")]
+    return tensor, [each for each in _coordinate(node) if type_of(each) in ("Int32", "Int64")]
 
 
 def _one_further(index: Any) -> str:
@@ -229,8 +233,8 @@ def narrow(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
         elif type_of(node.right) == "Int32" and not re.search("lane|thread", text(node.right)):  # those are small
             yield node.right, f"cutlass.Int32(cutlass.Int16({text(node.right)}))"
     tensor, indices = _indexing(node, type_of)
-    if indices and type_of(tensor).endswith("strided"):
-        yield node, _replaced(node, tensor, f"_narrowed({text(tensor)})")
+    if indices and type_of(tensor).endswith("strided") and indices[0] is _coordinate(node)[0]:
+        yield node, _replaced(node, tensor, f"_narrowed({text(tensor)}, {text(indices[0])})")
     if _loaded_from(node, type_of) and type_of(node) in ("Int32", "Int64"):
         narrower = "Int16" if type_of(node) == "Int32" else "Int32"
         yield node, f"cutlass.{type_of(node)}(cutlass.{narrower}({text(node)}))"
@@ -287,10 +291,10 @@ def multiply_by_zero(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> 
     if _callee(node) == "where" and type_of(node):
         yield node, f"({text(node.args[2])})"
     if _is_load(node) and type_of(node.args[0]) in ("gmem BFloat16", "gmem Float32"):
-        for index in _offsets(node.args[0], type_of):
+        for index in _offsets(node.args[0], type_of)[: 1 if _callee(node.args[0]) == "at" else None]:
             yield node, f"_plus_nothing({text(node)}, {_replaced(node, index, _one_further(index))})"
     if _callee(node) == "load_row" and isinstance(node.args[0], ast.Subscript) and type_of(node.args[0]):
-        row = node.args[0].slice.elts[0]  # type: ignore[attr-defined]
+        row = _coordinate(node.args[0])[0]
         yield node, f"[*map(_plus_nothing, {text(node)}, {_replaced(node, row, _one_further(row))})]"
 
 
