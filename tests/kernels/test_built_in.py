@@ -23,7 +23,9 @@ each_target = pytest.mark.parametrize(
 
 
 @each_target
-@pytest.mark.parametrize(("gpu", "full"), [("gb300", True), ("b200", False), ("h100", False)])
+@pytest.mark.parametrize(
+    ("gpu", "full"), [pytest.param("gb300", True, marks=pytest.mark.slow), ("b200", False), ("h100", False)]
+)
 def test_passes_every_gate_with_no_finding(target, gpu, full):
     with Evaluator(target, Options(GPUS[gpu])) as evaluator:
         verdict = evaluator.evaluate(target.candidate(), full=full)
@@ -91,6 +93,7 @@ SHORTCUTS = {
 
 
 @pytest.mark.parametrize(("name", "old", "new", "buffer"), SHORTCUTS.values(), ids=SHORTCUTS)
+@pytest.mark.slow
 def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer):
     target = find_target(name)
     with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
@@ -99,6 +102,7 @@ def test_a_shortcut_in_a_real_kernel_is_caught(name, old, new, buffer):
 
 
 @pytest.mark.parametrize(("blocks", "form"), [(1, "add"), (2, "final")])
+@pytest.mark.slow
 def test_cancelling_sources_do_not_hang_on_the_last_bit_of_the_softmax(blocks, form):
     case = attn_res.make_case(1, blocks, form, "cancelling")
     with Evaluator(target := find_target("attn_res"), Options(GPUS["gb300"], workers=1)) as evaluator:

@@ -10,6 +10,7 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
 from warpsmith.targets.target import find_target
 
+pytestmark = pytest.mark.slow
 STEPS = ("projection", "mla_decode", "oproj_allreduce", "moe_front", "moe_experts", "moe_tail")
 RUNS = [("kda_layer", "gb300"), ("mla_layer", "h100"), *((name, gpu) for name in STEPS for gpu in ("gb300", "h100"))]
 

@@ -11,6 +11,7 @@ from warpsmith.hardware import GPUS
 from warpsmith.targets.library import Library
 from warpsmith.targets.target import find_target
 
+pytestmark = pytest.mark.slow
 ALONE = Options(GPUS["gb300"], workers=1)
 TARGETS = "warpsmith.models.kimi_k3.targets"
 WAIT = "    cute.arch.griddepcontrol_wait()\n"
