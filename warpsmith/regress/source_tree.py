@@ -1,6 +1,6 @@
 """What a checkout or a git revision holds besides its targets: the code that they import, and the gates."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path, PurePosixPath
 
@@ -13,6 +13,7 @@ from warpsmith.targets.library import STEP_FILES, Library, released_library
 from warpsmith.targets.target import CONTRACT
 
 _GATES = ("bundle", "contracts", "emulator", "evaluators", "hardware.py")
+_CODE = (".py", ".cpp", ".h", ".inc")
 _DEVICE_FOLDER = "warpsmith/kernels"
 
 
@@ -49,10 +50,8 @@ def installed_gates() -> str:
 
 def _hash_of_gates(package: Path) -> str:
     paths = (path for part in _GATES for path in (package / part, *(package / part).rglob("*")))
-    files: Mapping[str, str] = {
-        path.relative_to(package).as_posix(): read_text(path) for path in paths if path.suffix in (".py", ".cpp", ".h")
-    }
-    return digest(files)
+    files = (path for path in paths if path.suffix in _CODE and path.is_file())
+    return digest({file.relative_to(package).as_posix(): read_text(file) for file in files})
 
 
 def check_out(name: str, scratch: Path) -> tuple[Path, Path]:
@@ -65,7 +64,7 @@ def check_out(name: str, scratch: Path) -> tuple[Path, Path]:
     def wanted(path: PurePosixPath) -> bool:
         is_code = any(path.is_relative_to(start + package) for package in packages for start in ("", "src/"))
         of_a_target = path.is_relative_to(within) and path.name in (KERNEL, CONTRACT, SPACE, TUNED)
-        return ".." not in path.parts and (of_a_target or (is_code and path.suffix in (".py", ".cpp", ".h")))
+        return ".." not in path.parts and (of_a_target or (is_code and path.suffix in _CODE))
 
     try:
         with git.Repo(search_parent_directories=True) as repo:
