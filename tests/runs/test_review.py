@@ -78,7 +78,7 @@ def test_risks_that_only_the_compiled_code_shows(evaluator, edit, expected):
 def test_an_approximation_behind_a_helper(evaluator):
     old, new = (
         row_norm(
-            ("import Float32\n", "import Float32\nfrom warpsmith.kernels.activations import fast_exp\n"),
+            ("import Float32\n", "import Float32\nfrom warpsmith.kernels.arithmetic import fast_exp\n"),
             ("0.5 *", f"0.5 * {exp}(-1e-30 * total) *"),
         )
         for exp in ("cute.math.exp", "fast_exp")
