@@ -66,4 +66,4 @@ def _plain(opcode: str, role: Role) -> str:
     """Without what a change of vector width or alignment would alter."""
     if role == "access":
         return ".".join(opcode.split(".")[:2])
-    return re.sub(r"\.(aligned|[bsu]\d+)\b", "", opcode) if role == "guard" else opcode.replace("x2", "")
+    return re.sub(r"\.(aligned|[bsu]\d+)\b" if role == "guard" else r"(?<=\d)x2\b", "", opcode)

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from warpsmith.export.runtime.deployment import MAX_ROWS, DecodeStep
 from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
 from warpsmith.models.kimi_k3.deployment import KDA, Deployment
+from warpsmith.models.kimi_k3.shapes import EPS
 
 _TRIAL_LAYERS, _TRIAL_BYTES = 4, 1 << 30
 
@@ -89,7 +90,7 @@ def obstacle(attention: Any) -> str | None:
         "a cache whose slots are not dense": not (conv_state[0].is_contiguous() and state[0].is_contiguous()),
         "a quantized f_b projection": w_fb is None or w_fb.dtype != torch.bfloat16 or not w_fb.is_contiguous(),
         "a conv bias": attention.conv1d.bias is not None,
-        f"an output norm with eps {attention.o_norm.eps}": attention.o_norm.eps != 1e-5,
+        f"an output norm with eps {attention.o_norm.eps}": attention.o_norm.eps != EPS,
     }
     return next((f"{problem} is not verified" for problem, present in problems.items() if present), None)
 

@@ -7,7 +7,7 @@ import torch
 from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
 from warpsmith.models.kimi_k3.deployment import MLA, Deployment
-from warpsmith.models.kimi_k3.shapes import ENTRY, HIDDEN, KV_RANK, PAGE, Q_RANK
+from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, HIDDEN, KV_RANK, PAGE, Q_RANK
 from warpsmith.models.kimi_k3.vllm.weights import input_projection, misfit
 
 Tensor = torch.Tensor
@@ -97,7 +97,7 @@ def cache_entries(layer: Any, count: int, rng: torch.Generator) -> Tensor:
     """As the layer would store them. Larger ones would sharpen the softmax, which magnifies each rounding to FP8."""
     attention = layer.self_attn
     latent, unrotated = projected_tokens(layer, count, rng)[:, Q_RANK : Q_RANK + ENTRY].float().split(KV_RANK, 1)
-    normed = torch.nn.functional.rms_norm(latent, (KV_RANK,), attention.kv_a_layernorm.weight.float(), 1e-5)
+    normed = torch.nn.functional.rms_norm(latent, (KV_RANK,), attention.kv_a_layernorm.weight.float(), EPS)
     entries = torch.cat([normed, unrotated], 1) / attention._k_scale_float
     return entries.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
 
