@@ -35,7 +35,7 @@ def model(bench):
 def serve(model):
     flags = "--host 127.0.0.1 --load-format random --enforce-eager --max-num-seqs 4 --max-num-batched-tokens 512"
     flags += f" --no-enable-prefix-caching --kv-cache-memory-bytes {128 << 20}"
-    return f"PYTHONPATH={HERE} {Path(sys.executable).with_name('vllm')} serve {model} {flags}"
+    return f"RIG_TORCH_ATTN_RES=1 PYTHONPATH={HERE} {Path(sys.executable).with_name('vllm')} serve {model} {flags}"
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 import pytest
 from rig.models import K3_LAYERS, write_config
-from test_stock_path import TOLERANCE, active, gap
+from test_stock_path import active, gap, is_as_exact
 
 
 def test_our_kda_core_is_swapped_into_upstreams_executor(bench):
@@ -17,7 +17,7 @@ def test_our_kda_core_is_swapped_into_upstreams_executor(bench):
         (1, {"kda_decode:1x1": 1}),
     ]
     assert not any(step["launches"] for step in steps if step["prefills"])
-    assert 0 < gap(ours, upstream) < TOLERANCE
+    assert is_as_exact(ours, upstream, bench.serve(site._replace(packages=None), dtype="float32"))
 
 
 # Rounding to FP8 magnifies any difference. With none of our kernels, noise of half a BF16 ulp in the input projections

@@ -10,12 +10,20 @@ from conftest import succeed
 from rig.models import write_config
 
 LAYERS, KDA_LAYERS = 4, 3
-# Two faithful BF16 engines differ by up to 0.17 on such a model, and a broken kernel's effect is far larger.
-TOLERANCE = 0.15
 
 
-def gap(ours, theirs):
-    return float((torch.tensor(ours["logprobs"]) - torch.tensor(theirs["logprobs"])).abs().max())
+def gap(ours, theirs, order=torch.inf):
+    return float(torch.dist(torch.tensor(ours["logprobs"]), torch.tensor(theirs["logprobs"]), order))
+
+
+def is_as_exact(ours, theirs, exact):
+    """Two right BF16 engines differ by their rounding alone, so the bound is vLLM's own error against float32.
+
+    The largest of some 2,000 errors varies more by chance than their RMS does.
+    """
+    rms, largest = (gap(ours, exact, order) / gap(theirs, exact, order) for order in (2, torch.inf))
+    print(f"our error is {rms:.2f} times vLLM's by RMS, and {largest:.2f} times at its largest")
+    return gap(ours, theirs) > 0 and rms < 1.3 and largest < 2
 
 
 def active(result, rank=0):
@@ -27,6 +35,16 @@ def stock(bench, small):
     result = bench.serve(small._replace(packages=None))
     assert torch.tensor(result["logprobs"]).std(1).min() > 0.5, "flat log-probabilities would agree with anything"
     return result
+
+
+@pytest.fixture(scope="module")
+def exact(bench, small):
+    return bench.serve(small._replace(packages=None), dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def broken(bench, small):
+    return bench.break_kda(small)
 
 
 def test_the_wheel_needs_only_what_vllm_brings(bench, small):
@@ -47,7 +65,7 @@ def test_installed_but_off_it_changes_nothing(bench, small, stock):
     assert "warpsmith_vllm" not in result["ranks"][0]["packages"] and "warpsmith export" not in result["log"]
 
 
-def test_our_kernels_take_every_decode_step_and_no_prefill(bench, small, stock):
+def test_our_kernels_take_every_decode_step_and_no_prefill(bench, small, stock, exact):
     result = bench.serve(small, {})
     steps = result["ranks"][0]["steps"]
     kinds = {(bool(step["prefills"]), bool(step["decodes"])) for step in steps}
@@ -56,13 +74,19 @@ def test_our_kernels_take_every_decode_step_and_no_prefill(bench, small, stock):
         ours = {f"attn_res:{step['rows']}": 2 * LAYERS, f"kda_decode:{step['rows']}x1": KDA_LAYERS}
         assert step["launches"] == ({} if step["prefills"] else ours)
     assert {step["rows"] for step in steps if not step["prefills"]} == {1, 2, 3}
-    assert 0 < gap(result, stock) < TOLERANCE
+    assert is_as_exact(result, stock, exact)
     assert "kda_decode is ACTIVE, faster than vLLM's: rows 1x1 (1.25x measured), 2x1" in result["log"]
     assert "kda_decode is off, the server verifies 1 tokens a request: rows 1x3" in result["log"]
 
 
-def test_the_start_up_check_catches_a_broken_kernel_and_leaves_no_trace(bench, small, stock):
-    broken = bench.break_kda(small)
+def test_a_broken_kernel_would_show_in_the_log_probabilities(bench, broken, stock, exact):
+    result = bench.serve(
+        broken, {"pin": [f"kda_decode:{rows}x1" for rows in (1, 2, 3)]}, environment={"RIG_UNCHECKED": "1"}
+    )
+    assert len(active(result)) == 3 and gap(result, stock) > 0 and not is_as_exact(result, stock, exact)
+
+
+def test_the_start_up_check_catches_a_broken_kernel_and_leaves_no_trace(bench, broken, stock):
     result = bench.serve(broken, {"targets": ["kda_decode"]})
     assert not active(result) and "kda_decode is off, WRONG NUMBERS: rows 1x1 (its " in result["log"]
     assert not any(step["launches"] for step in result["ranks"][0]["steps"])
@@ -126,9 +150,9 @@ def test_the_smoke_test_passes_a_good_export(bench, small):
     assert done.returncode == 0 and "passed; launched or captured: {'attn_res:" in done.stdout, done.stdout[-4000:]
 
 
-def test_speculative_verify(bench, small):
+def test_speculative_verify(bench, small, exact):
     # The forced tokens repeat, so the n-gram drafts are soon accepted.
     options = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}}
     ours, theirs = bench.serve(small, {}, **options), bench.serve(small, **options)
-    assert "kda_decode:1x3" in active(ours) and gap(ours, theirs) < TOLERANCE
+    assert "kda_decode:1x3" in active(ours) and is_as_exact(ours, theirs, exact)
     assert any("kda_decode:1x3" in step["launches"] for step in ours["ranks"][0]["steps"])

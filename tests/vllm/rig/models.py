@@ -96,6 +96,7 @@ def randomize(model, **_):
             weight.copy_(noise / 2 - 2 * ("dt_bias" in name))
         else:
             weight.copy_(noise if "embed" in name else noise * weight.shape[-1] ** -0.5)
+        weight.copy_(weight.bfloat16())  # so that a float32 engine has the same model
 
 
 def write_tokenizer(folder):

@@ -5,10 +5,11 @@ import sys
 from vllm.models.kimi_k3.nvidia.ops import attn_res
 
 from rig import triton_kda
+from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.workload import Workload
+from warpsmith.models.kimi_k3.model import MODEL
 from warpsmith.models.kimi_k3.targets.attn_res import contract as attn_res_contract
 from warpsmith.models.kimi_k3.targets.kda_decode import contract as kda_contract
-from warpsmith.targets.target import find_target
 
 
 def run_attn_res(dims, t):
@@ -51,7 +52,7 @@ RUNS = {
 run, cases = RUNS[sys.argv[1]]
 problems = []
 for case in cases:
-    workload = Workload(find_target(sys.argv[1]).contract, case, seed=1)
+    workload = Workload(Contract(MODEL.target_folders[sys.argv[1]] / "contract.py"), case, seed=1)
     workload.begin_epoch()
     run(case.dims, {name: buffer.view(workload.memory[name]) for name, buffer in workload.buffers.items()})
     problems.append((result := workload.judge()).problem)

@@ -1,6 +1,7 @@
 """Torch in place of the CUDA ops that K3 calls. AttnRes and the KDA decode stay vLLM's own Triton kernels."""
 
 import importlib.util
+import os
 from unittest import mock
 
 import torch
@@ -14,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-from vllm.models.kimi_k3.nvidia import kda
+from vllm.models.kimi_k3.nvidia import kda, model
 from vllm.models.kimi_k3.nvidia.ops.third_party import kda as kda_ops
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import MultipleOf
@@ -68,6 +69,21 @@ def kda_prefill(q, k, v, raw_g, raw_beta, A_log, g_bias, lower_bound, initial_st
 kda.causal_conv1d_update = _triton_conv_update()
 kda.gather_initial_states = lambda cache, slots, resumed: cache[slots].masked_fill(~resumed.view(-1, 1, 1, 1), 0)
 kda_ops.chunk_kda_with_fused_gate = kda_prefill
+
+
+def attention_residual(prefix, delta, blocks, norm_weight, qk_weight, output_weight, count, write, eps, output_eps):
+    if delta is not None:
+        prefix += delta
+    if write >= 0:
+        blocks[:, write] = prefix
+    sources, width = torch.cat([blocks[:, :count], prefix[:, None]], 1).float(), prefix.shape[1:]
+    logits = torch.rms_norm(sources, width, norm_weight.float(), eps) @ qk_weight.float()
+    mix = (logits.softmax(1)[..., None] * sources).sum(1)
+    return (mix if output_weight is None else torch.rms_norm(mix, width, output_weight.float(), output_eps)).to(prefix)
+
+
+if os.environ.get("RIG_TORCH_ATTN_RES"):  # for long prompts, of which Triton's interpreter takes one row at a time
+    model.attn_res = attention_residual
 
 
 def remember(latent, rope, cache, slots):

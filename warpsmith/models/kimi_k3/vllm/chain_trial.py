@@ -77,7 +77,7 @@ class ChainSeam:
         paged = SimpleNamespace(block_table=pages.table, seq_lens=pages.lengths, dcp_tot_seq_lens=None)
         metadata = SimpleNamespace(**indices, num_accepted_tokens=states.accepted, decode=paged)
         mapping = {each.layer.self_attn.layer_name: pages.slots for each in layers if each.kind == "mla"}
-        return decode.DecodeStep(step.tokens, [metadata] * len(layers), mapping, positions=torch.empty(step.rows))
+        return decode.Step(step.tokens, [metadata] * len(layers), mapping, positions=torch.empty(step.rows))
 
     def _visited(self, theirs: Visit, ours: Visit) -> contextlib.AbstractContextManager[None]:
         def tapped(index: int, run: Callable[..., Tensor]) -> Callable[..., Tensor]:
