@@ -26,6 +26,7 @@ def fleet(tmp_path_factory):
     variables = {
         "HOME": home,
         "RAY_USAGE_STATS_ENABLED": 0,
+        "RAY_worker_niceness": 0,  # or another suite on this machine would starve the workers
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": f"{HERE / 'site'}:{HERE.parent / 'support'}",
