@@ -22,7 +22,8 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
-    "TORCH_COMPILE_DISABLE": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # on inputs this small, compiling costs more than it saves
+    "NUMBA_DISABLE_JIT": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",

@@ -21,6 +21,7 @@ def is_as_exact(ours, theirs, exact):
 
     The largest of some 2,000 errors varies more by chance than their RMS does.
     """
+    assert gap(theirs, exact) < 0.3, "against another model's numbers, any two engines would be as exact"
     rms, largest = (gap(ours, exact, order) / gap(theirs, exact, order) for order in (2, torch.inf))
     print(f"our error is {rms:.2f} times vLLM's by RMS, and {largest:.2f} times at its largest")
     return gap(ours, theirs) > 0 and rms < 1.3 and largest < 2

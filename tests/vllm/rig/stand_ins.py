@@ -71,15 +71,17 @@ kda.gather_initial_states = lambda cache, slots, resumed: cache[slots].masked_fi
 kda_ops.chunk_kda_with_fused_gate = kda_prefill
 
 
-def attention_residual(prefix, delta, blocks, norm_weight, qk_weight, output_weight, count, write, eps, output_eps):
+def attention_residual(
+    prefix, delta, blocks, norm, query, output_norm, num_blocks, block_write_idx, eps, output_norm_eps
+):
     if delta is not None:
         prefix += delta
-    if write >= 0:
-        blocks[:, write] = prefix
-    sources, width = torch.cat([blocks[:, :count], prefix[:, None]], 1).float(), prefix.shape[1:]
-    logits = torch.rms_norm(sources, width, norm_weight.float(), eps) @ qk_weight.float()
+    if block_write_idx >= 0:
+        blocks[:, block_write_idx] = prefix
+    sources, width = torch.cat([blocks[:, :num_blocks], prefix[:, None]], 1).float(), prefix.shape[1:]
+    logits = torch.rms_norm(sources, width, norm.float(), eps) @ query.float()
     mix = (logits.softmax(1)[..., None] * sources).sum(1)
-    return (mix if output_weight is None else torch.rms_norm(mix, width, output_weight.float(), output_eps)).to(prefix)
+    return (mix if output_norm is None else torch.rms_norm(mix, width, output_norm.float(), output_norm_eps)).to(prefix)
 
 
 if os.environ.get("RIG_TORCH_ATTN_RES"):  # for long prompts, of which Triton's interpreter takes one row at a time
