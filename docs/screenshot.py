@@ -18,7 +18,8 @@ def photograph(url: str) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         page = browser.new_page(viewport={"width": 1400, "height": 1400})
-        page.goto(url, wait_until="networkidle")
+        page.goto(url)
+        page.wait_for_selector("#candidate .decision")
         page.screenshot(path=Path(__file__).with_name("review.png"))
 
 

@@ -16,10 +16,11 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *s
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_and_links(page):
     text, commands = page.read_text(), typer.main.get_command(app).commands
-    for line in re.findall(r"(?m)^warpsmith (?!\w+:)(.*)", text.replace("\\\n", " ")):
+    code = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", " ")
+    for line in re.findall(r"(?m)^warpsmith (.*)", code):
         name, *arguments = shlex.split(line, comments=True)
         assert commands[name].make_context(name, arguments).params, line
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", text)):
         file = page.parent / path if path else page
         assert file.exists(), path
         headings = re.findall(r"(?m)^#+ (.*)", file.read_text()) if anchor else []

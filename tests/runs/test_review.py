@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from support import BARRIER, FASTER, cli, row_norm
 
+from warpsmith.runs.compiled_changes import changes
 from warpsmith.runs.risks import find_risks
 from warpsmith.runs.store import Run
 
@@ -85,6 +86,16 @@ def test_an_approximation_behind_a_helper(evaluator):
     )
     [risk] = find_risks(old.kernel, new.kernel, evaluator.evaluate(old), evaluator.evaluate(new))
     assert (risk.kind, risk.what) == ("precision", "the compiled code loses the exact exp") and "inverse =" in risk.code
+
+
+def test_an_instruction_has_its_real_name_and_a_stored_verdicts_spelling_is_no_change(evaluator):
+    exp = ("0.5 *", "0.5 * cute.math.exp2(-1e-30 * total, fastmath=True) *")
+    kernels = row_norm(), row_norm(exp), row_norm(exp, FASTER)
+    plain, first, second = (evaluator.evaluate(each) for each in kernels)
+    lines = [each.kernel.split("\n") for each in kernels]
+    assert [each.what for each in changes(*lines[:2], plain, first)] == ["the compiled code gains ex2.approx.ftz.f32"]
+    stored = type(first).model_validate_json(first.model_dump_json().replace("ex2.", "e."))
+    assert stored != first and changes(*lines[1:], stored, second) == []
 
 
 def test_a_cluster_barrier_that_is_moved_and_relaxed(evaluator):

@@ -48,7 +48,11 @@ def changes(old: Sequence[str], new: Sequence[str], before: Verdict, after: Verd
 def _in_one_case(old: Sequence[str], new: Sequence[str], was: CaseResult, now: CaseResult) -> Iterator[Change]:
     if was.census is None or now.census is None or was.fingerprint == now.fingerprint:
         return
-    censuses = [was.census, now.census]
+    # Verdicts in runs of format 2 spell ex2 as e.
+    censuses = [
+        [site._replace(opcode=re.sub(r"^e\.", "ex2.", site.opcode)) for site in each]
+        for each in (was.census, now.census)
+    ]
     if not (whole := all(site.instructions for census in censuses for site in census)):
         known = [[s for s in each if s.role in ("guard", "lossy") and not s.elsewhere] for each in censuses]
         censuses = [[site for site in each if not site.opcode.startswith("mbarrier.arrive")] for each in known]
