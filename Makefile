@@ -26,8 +26,9 @@ demo: setup
 screenshot: setup
 	$(BIN)/python docs/screenshot.py
 
+# Many of these wait for a server or a signal, so three processes keep two cores busy.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --durations 25 -m 'not slow'
 
 test-targets: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
