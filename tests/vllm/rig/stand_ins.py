@@ -5,9 +5,7 @@ import os
 from unittest import mock
 
 import torch
-import triton.language as tl
 from torch import library
-from triton.runtime import interpreter
 from vllm.model_executor.custom_op import CustomOp, PluggableLayer
 from vllm.model_executor.layers.attention.mla_attention import QueryLenSupport
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
@@ -15,32 +13,20 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.models import registry
 from vllm.models.kimi_k3.nvidia import kda, model
 from vllm.models.kimi_k3.nvidia.ops.third_party import kda as kda_ops
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend, CPUMLAImpl
 
-from rig import checkout
+from rig import checkout, interpreter  # noqa: F401
 from rig.models import randomize
 
 _MXFP4 = ("w13_weight", "w2_weight", "w13_weight_scale", "w2_weight_scale")
 
-# The interpreter patches `tl` at each launch, which a name bound at import misses.
-for name in ("exp", "log"):
-    setattr(kda_ops.fused_recurrent, name, lambda x, name=name: getattr(tl, name)(x))
-
-
-def _convert_float(values, source, target, rounding, inexact=interpreter._convert_float):
-    """The interpreter's own conversions of BF16 truncate, and garble subnormals. A GPU's do neither."""
-    if (source, target) == (tl.bfloat16, tl.float32):
-        return values.astype("uint32") << 16
-    if (source, target) == (tl.float32, tl.bfloat16):
-        return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
-    return inexact(values, source, target, rounding)
-
-
-interpreter._convert_float = _convert_float
+# vLLM inspects a model class in a new process, only to keep CUDA uninitialised in this one.
+registry._run_in_subprocess = lambda function: function()
 
 
 def _triton_conv_update():
