@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 from rig.models import K3_LAYERS, write_config
 from test_stock_path import active, gap, is_as_exact
@@ -6,8 +8,9 @@ from test_stock_path import active, gap, is_as_exact
 def test_our_kda_core_is_swapped_into_upstreams_executor(bench):
     model = write_config(bench.folder("wide"), hidden=7168, heads=12, layers=2, dense_layers=2)
     site = bench.export(model, "--tp", 1, "--rows", "1,2")
-    upstream = bench.serve(site, script="rig.specialized")
-    ours = bench.serve(site, {}, script="rig.specialized")
+    serve = partial(bench.serve, environment={"RIG_TORCH_ATTN_RES": "1"})
+    upstream = serve(site, script="rig.specialized")
+    ours = serve(site, {}, script="rig.specialized")
     assert active(ours) == {"kda_decode:1x1", "kda_decode:2x1"}
     assert "attn_res is off, this decode backend has no seam for it" in ours["log"]
     steps = ours["ranks"][0]["steps"]
@@ -17,7 +20,7 @@ def test_our_kda_core_is_swapped_into_upstreams_executor(bench):
         (1, {"kda_decode:1x1": 1}),
     ]
     assert not any(step["launches"] for step in steps if step["prefills"])
-    assert is_as_exact(ours, upstream, bench.serve(site._replace(packages=None), dtype="float32"))
+    assert is_as_exact(ours, upstream, serve(site._replace(packages=None), dtype="float32"))
 
 
 # Rounding to FP8 magnifies any difference. With none of our kernels, noise of half a BF16 ulp in the input projections

@@ -1,7 +1,7 @@
 """The plugin's Card, with warpsmith's emulator for a GPU. Its clock is scripted.
 
 RIG_SLOW is a JSON list of [rank, buffer name, rows]: there, the kernel with that buffer loses on time.
-For a launch with mailboxes, each process fetches the others' memory, runs all the ranks, and keeps its own part.
+For a launch with mailboxes, the first rank fetches the others' memory, runs all the ranks, and hands it back.
 """
 
 import json
@@ -20,14 +20,16 @@ def _bytes_around(tensor):
     return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-def _on_every_rank(tensor, ranks):
-    """The storage that it lies in. This rank's is the real one."""
-    own, group = _bytes_around(tensor), get_tp_group()
-    copies = [own if ranks == 1 or rank == group.rank_in_group else torch.empty_like(own) for rank in range(ranks)]
-    for rank, copy in enumerate(copies * (ranks > 1)):
-        for part in copy.view(896, -1)[LIVE_EXPERTS] if tensor.dtype == torch.uint8 and len(own) > 1 << 24 else [copy]:
-            torch.distributed.broadcast(part, group.ranks[rank], group=group.cpu_group)
-    return copies
+def _exchange(storages, from_first):
+    """Between the first rank, which has a copy of each storage for every rank, and the others, which have their own."""
+    group = get_tp_group()
+    move = torch.distributed.send if from_first == group.is_first_rank else torch.distributed.recv
+    for tensor, copies in storages:
+        peers = enumerate(copies[1:], 1) if group.is_first_rank else [(0, copies[group.rank_in_group])]
+        is_experts = tensor.dtype == torch.uint8 and len(copies[0]) > 1 << 24
+        for peer, copy in peers:
+            for part in copy.view(896, -1)[LIVE_EXPERTS] if is_experts else [copy]:
+                move(part, group.ranks[peer], group=group.cpu_group)
 
 
 class EmulatedCard:
@@ -48,11 +50,14 @@ class EmulatedCard:
         assert bundle.cubin in self._loaded
         group = get_tp_group()
         ranks = group.world_size if "rank" in scalars else 1
-        machine, bases = checkout.machine(ranks), {}
+        machine, bases, storages = checkout.machine(ranks), {}, []
 
         def place(name, tensor):
             if (key := tensor.untyped_storage().data_ptr()) not in bases:
-                bases[key] = [machine.add_buffer(name, copy.numpy()) for copy in _on_every_rank(tensor, ranks)]
+                own = _bytes_around(tensor)
+                copies = [own] * ranks if group.rank_in_group else [own, *map(torch.empty_like, [own] * (ranks - 1))]
+                storages.append((tensor, copies))
+                bases[key] = [machine.add_buffer(name, copy.numpy()) for copy in copies]
             return bases[key]
 
         offsets = {name: tensor.data_ptr() - tensor.untyped_storage().data_ptr() for name, tensor in tensors.items()}
@@ -67,11 +72,15 @@ class EmulatedCard:
 
         tables = {name: torch.tensor([*map(real, each.tolist())]) for name, each in tensors.items() if "_peers" in name}
         placed = {name: place(name, tables.get(name, tensor)) for name, tensor in tensors.items()}
-        for rank, (numbers, own) in enumerate(everyones):
-            symbols = {name: real(value) if "_multicast" in name else value for name, value in numbers.items()}
-            machine.enqueue(bundle, symbols | {name: placed[name][rank] + own[name] for name in tensors}, rank)
-        findings = machine.run()
-        assert not findings, findings[0]
+        shared = storages if ranks > 1 else []
+        _exchange(shared, from_first=False)
+        if ranks == 1 or group.is_first_rank:
+            for rank, (numbers, own) in enumerate(everyones):
+                symbols = {name: real(value) if "_multicast" in name else value for name, value in numbers.items()}
+                machine.enqueue(bundle, symbols | {name: placed[name][rank] + own[name] for name in tensors}, rank)
+            findings = machine.run()
+            assert not findings, findings[0]
+        _exchange(shared, from_first=True)
         self._seen |= {(group.rank_in_group, name, len(tensors.get("out", ()))) for name in tensors}
 
     def capture(self, work):

@@ -1,5 +1,6 @@
 """Torch in place of the CUDA ops that K3 calls. AttnRes and the KDA decode stay vLLM's own Triton kernels."""
 
+import gc
 import importlib.util
 import os
 from unittest import mock
@@ -27,6 +28,7 @@ _MXFP4 = ("w13_weight", "w2_weight", "w13_weight_scale", "w2_weight_scale")
 
 # vLLM inspects a model class in a new process, only to keep CUDA uninitialised in this one.
 registry._run_in_subprocess = lambda function: function()
+gc.collect = lambda *_: 0  # vLLM calls it to free device memory, and each call walks all of vLLM
 
 
 def _triton_conv_update():
@@ -70,7 +72,7 @@ def attention_residual(
     return (mix if output_norm is None else torch.rms_norm(mix, width, output_norm.float(), output_norm_eps)).to(prefix)
 
 
-if os.environ.get("RIG_TORCH_ATTN_RES"):  # for long prompts, of which Triton's interpreter takes one row at a time
+if os.environ.get("RIG_TORCH_ATTN_RES"):  # for long prompts and wide rows, on which Triton's interpreter is slow
     model.attn_res = attention_residual
 
 
