@@ -4,9 +4,11 @@ SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard warpsmith/em
 SANITIZED = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests
 MINUTES ?= 60
+# The tests start hundreds of interpreters, and vLLM's environment compiles only the modules that they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo screenshot lint fuzz benchmarks test test-targets test-full test-install test-fleet test-model
-.PHONY: test-sanitized test-aarch64 test-upstream test-vllm
+.PHONY: test-processes test-sanitized test-aarch64 test-upstream test-vllm
 
 setup: .venv/installed
 
@@ -17,7 +19,6 @@ setup: .venv/installed
 		> .venv/build-requirements.txt
 	$(BIN)/pip install --quiet --requirement .venv/build-requirements.txt cmake ninja
 	$(BIN)/pip install --quiet --no-build-isolation --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -q warpsmith
 	touch $@
 
 demo: setup
@@ -28,7 +29,10 @@ screenshot: setup
 
 # Many of these wait for a server or a signal, so three processes keep two cores busy.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --durations 25 -m 'not slow'
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --durations 25 -m 'not slow and not processes'
+
+test-processes: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m processes
 
 test-targets: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
@@ -62,7 +66,7 @@ fuzz: build/sanitized/installed
 
 .venv-vllm/installed: tests/vllm/requirements.txt
 	test -x .venv-vllm/bin/pip || $(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet --requirement $<
+	.venv-vllm/bin/pip install --quiet --no-compile --requirement $<
 	touch $@
 
 test-upstream: setup .venv-vllm/installed

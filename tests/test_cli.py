@@ -89,6 +89,7 @@ def test_bad_input(arguments, message, tmp_path):
     assert message in result["error"] and [file.name for file in tmp_path.iterdir()] == ["note.txt"]
 
 
+@pytest.mark.processes
 def test_runaway_candidates_are_kept_with_their_verdicts(target_folder, tmp_path):
     def attempt(old, new):
         return [call("checkout", candidate="c0"), call("edit", old=old, new=new), call("evaluate", reason="Try")]
@@ -112,6 +113,7 @@ def test_runaway_candidates_are_kept_with_their_verdicts(target_folder, tmp_path
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.processes
 def test_a_killed_run_resumes_in_the_middle_of_a_turn(target_folder, tmp_path, how):
     slow = ("import cutlass\n", f"import cutlass, time; time.sleep(1.{how:d})\n")
     turn = [call("edit", old=old, new=new) for old, new in (slow, FASTER)] + [call("evaluate", reason="Faster")]

@@ -15,6 +15,8 @@ from warpsmith.emulator import _core
 from warpsmith.targets import upstream
 from warpsmith.targets.target import find_target
 
+pytestmark = pytest.mark.processes
+
 
 def install_into(folder):
     folder.mkdir(parents=True)

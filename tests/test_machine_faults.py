@@ -17,6 +17,7 @@ from support import BARRIER, ROW_NORM, cli, command, row_norm
 from warpsmith.locks import held
 from warpsmith.runs.store import Run
 
+pytestmark = pytest.mark.processes
 ESTIMATED = ("--estimate", "--gpu", "gb300")
 OPTIMIZE = ("optimize", ROW_NORM, *ESTIMATED, "--trials", 2, "--run-dir")
 

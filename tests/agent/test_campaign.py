@@ -6,6 +6,7 @@ import threading
 import time
 
 import kills
+import pytest
 from support import BARRIER, FASTER, ROW_NORM, cli, row_norm
 from support.fake_llm import ScriptedServer, call, edits, error
 from support.runs import make_run
@@ -159,5 +160,6 @@ def test_the_key_reaches_neither_a_file_nor_the_sandbox(optimize, tmp_path, capf
     assert "dummy-key" not in "".join(capfd.readouterr())
 
 
+@pytest.mark.processes
 def test_kills_at_random_moments_lose_and_double_nothing(tmp_path):
     assert kills.campaign(tmp_path / "run", 3, random.Random(0)) > 3

@@ -3,6 +3,7 @@
 import os
 
 import anyio
+import pytest
 from mcp import Client, StdioServerParameters
 from support import BARRIER, FASTER, ROW_NORM, cli, command
 
@@ -24,6 +25,7 @@ def talk(script, *arguments, mode="auto"):
     anyio.run(main)
 
 
+@pytest.mark.processes
 def test_another_agent_edits_under_the_same_gates_ledger_and_review(tmp_path):
     run = tmp_path / "run"
 

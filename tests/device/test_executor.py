@@ -80,6 +80,7 @@ def test_a_fault_on_the_gpu_never_falls_back_to_an_estimate(evaluator, use_fake_
     assert (verdict.verdict, verdict.timings) == (outcome, []) and message in verdict.failure.problem
 
 
+@pytest.mark.processes
 def test_a_fault_or_a_hang_costs_one_job(evaluator, use_fake_gpu, tmp_path):
     case = evaluator.contract.cases[1]
     kernels = row_norm(("row * stride", "row * stride * 99")), row_norm()
@@ -96,6 +97,7 @@ def test_a_fault_or_a_hang_costs_one_job(evaluator, use_fake_gpu, tmp_path):
     assert "no answer from the GPU in 8 s" in next(iter(hung.values()))
 
 
+@pytest.mark.processes
 def test_with_a_gpu_present_a_run_is_measured(target_folder, use_fake_gpu, tmp_path):
     use_fake_gpu()
     (target_folder / "space.toml").write_text("[parameters.warps]\nvalues = [2, 8]\ndefault = 8\n")

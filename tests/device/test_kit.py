@@ -18,6 +18,7 @@ def run_kit(folder, *arguments, **environment):
     return subprocess.run(command, cwd=folder.parent, env=os.environ | environment, capture_output=True, text=True)
 
 
+@pytest.mark.processes
 def test_a_kit_is_measured_and_imported(target_folder, tmp_path):
     kit = tmp_path / "kit"
     written, _ = cli("kit", "--target", target_folder, "--spread", 2, "--gpu", "gb300", cwd=tmp_path)

@@ -7,6 +7,8 @@ import pytest
 from support import RANK_SUM, cli, fake_gpu_environment
 from test_kit import run_kit
 
+pytestmark = pytest.mark.processes
+
 
 def test_what_fits_the_machine_is_measured_by_its_slowest_rank(use_fake_gpu):
     use_fake_gpu()

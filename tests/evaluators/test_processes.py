@@ -136,6 +136,7 @@ def test_a_script_that_is_stopped_leaves_no_process_and_no_noise(tmp_path, momen
     assert not list(Path("/dev/shm").glob(f"sem.loky-{script.pid}-*"))
 
 
+@pytest.mark.processes
 def test_two_tuners_share_the_work_through_a_database(tmp_path):
     url = f"sqlite:///{tmp_path}/studies.db"
     tuners = [

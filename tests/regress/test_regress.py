@@ -108,6 +108,7 @@ def test_a_run_that_passed_weaker_gates_is_judged_again(evaluator, tmp_path, mon
     assert "unchanged" not in statuses(run, run).values()
 
 
+@pytest.mark.processes
 def test_unlike_times_are_refused_and_measured_ones_compared(evaluator, target_folder, tmp_path, monkeypatch):
     def run_on(name, gpu, **options):
         with Evaluator(evaluator.target, Options(GPUS[gpu], **options)) as other:

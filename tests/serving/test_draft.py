@@ -185,6 +185,7 @@ def live(tmp_path):
     return "draft", "--live", line, "--prompts", tmp_path / "p.txt", "--out", tmp_path / "out", "--max-drafts", 2
 
 
+@pytest.mark.processes
 def test_live_trials_search_the_sampling_options_and_resume(tmp_path, live):
     first, _ = cli(*live, "--output-tokens", 150, "--gpu-hours", 5, "--trials", 3)
     plan, _ = cli(*live, "--output-tokens", 150, "--gpu-hours", 5)
