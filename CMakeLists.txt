@@ -25,6 +25,8 @@ if(WARPSMITH_SANITIZE)
 else()
   nanobind_add_module(_core NOMINSIZE ${sources})
 endif()
+find_package(Threads REQUIRED)
+target_link_libraries(_core PRIVATE Threads::Threads)
 set_target_properties(_core PROPERTIES UNITY_BUILD_MODE GROUP)
 # A contracted multiply-add would round once where the PTX rounds twice.
 target_compile_options(_core PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-trapping-math)

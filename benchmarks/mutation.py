@@ -20,11 +20,11 @@ from scenes.stage import Compilers, Stage
 
 from warpsmith.bundle.assembler import assemble, disassemble
 from warpsmith.bundle.format import Bundle
-from warpsmith.evaluators.cache import Cache, code_version, default_folder
-from warpsmith.files import digest
+from warpsmith.evaluators.cache import Cache, code_version
+from warpsmith.files import cache_folder, digest
 
 SCENES, SCHEDULES = OURS | UPSTREAM, (1, 0)
-CACHE = Cache(default_folder())
+CACHE = Cache(cache_folder())
 # The races of these stores (see docs/upstream.md) would hide the mutants of the loads that poll for them.
 MENDED = {"routed_experts": (1679, 1699, 1737, 1741)}
 mutated = lru_cache(maxsize=8)(mutate)

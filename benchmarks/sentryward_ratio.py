@@ -20,7 +20,7 @@ from scenes import OURS, UPSTREAM
 from scenes.stage import Compilers, Stage
 
 from warpsmith.bundle.format import Bundle
-from warpsmith.emulator.machine import load_program
+from warpsmith.emulator.launches import load_program
 
 VERSION, TIME_LIMIT_S = "0.1.1", 300
 ENVIRONMENT = Path(__file__).parents[1] / "build" / f"sentryward-{VERSION}"

@@ -17,10 +17,10 @@ import numpy as np
 from scenes import Scene, one_rank, ranks, targets
 from scenes.stage import GPU, Compilers, trace
 
-from warpsmith.evaluators.cache import Cache, code_version, default_folder
+from warpsmith.evaluators.cache import Cache, code_version
 from warpsmith.evaluators.timing.estimate import time_shares
 from warpsmith.evaluators.timing.launch import TracedLaunch
-from warpsmith.files import digest
+from warpsmith.files import cache_folder, digest
 from warpsmith.hardware import Gpu
 from warpsmith.models.kimi_k3.targets.kda_decode.contract import make_case
 
@@ -77,7 +77,7 @@ def traced(compilers: Compilers, point: Point) -> list[TracedLaunch]:
         "emulator", "upstream", *(f"evaluators/timing/{part}.py" for part in ("events", "costs", "launch"))
     )
     key = digest("point", version, point.name)
-    return pickle.loads(Cache(default_folder()).get(key, lambda: pickle.dumps(trace(compilers, point.scene))))
+    return pickle.loads(Cache(cache_folder()).get(key, lambda: pickle.dumps(trace(compilers, point.scene))))
 
 
 def fit(known: list[tuple[float, list[TracedLaunch]]]) -> Gpu:

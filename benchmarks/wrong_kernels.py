@@ -25,10 +25,10 @@ from shared_code import owned_by
 
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import CandidateError
-from warpsmith.evaluators.cache import Cache, default_folder
+from warpsmith.evaluators.cache import Cache
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.requests import compile_request
-from warpsmith.files import digest
+from warpsmith.files import cache_folder, digest
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3.model import MODEL
 from warpsmith.targets.candidate import Candidate, dims_key
@@ -105,9 +105,7 @@ def _types(evaluator: Evaluator, own: Candidate, case: Case) -> dict[str, str]:
     request = compile_request(evaluator.gpu, evaluator.contract, case, own, evaluator.config(own, case))
     shared = owned_by(evaluator.target.name)
     key = digest("types", asdict(request), shared)
-    return dict(
-        json.loads(Cache(default_folder()).get(key, lambda: json.dumps(traced_types(request, shared)).encode()))
-    )
+    return dict(json.loads(Cache(cache_folder()).get(key, lambda: json.dumps(traced_types(request, shared)).encode())))
 
 
 def reason_for(target: str, mistake: Mistake) -> Fate | None:

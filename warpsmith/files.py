@@ -75,6 +75,11 @@ def drop_torn_line(path: Path) -> None:
         os.truncate(path, data.rfind(b"\n") + 1)
 
 
+def cache_folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("WARPSMITH_CACHE") or base / "warpsmith")
+
+
 def digest(*parts: object) -> str:
     """A content hash of bytes and JSON values."""
     total = hashlib.sha256()

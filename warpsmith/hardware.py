@@ -11,6 +11,8 @@ from warpsmith.errors import InputError, unknown
 MAX_SHARED_PER_BLOCK = 227 * 1024
 SHARED_PER_SM = 228 * 1024
 REGISTERS_PER_SM = 64 * 1024
+CARVEOUTS_KB = (0, 8, 16, 32, 64, 100, 132, 164, 196, 228)
+"""The shares of an SM's L1 that can be made its shared memory."""
 MODEL_ERROR = 0.12
 """A smaller estimated gap is a tie. The model is this close on nine in ten of the times that it was not fitted to."""
 
@@ -56,6 +58,10 @@ class Gpu:
     """From a store to its landing in another GPU's L2, with the ranks' usual skew."""
     card: str = field(default="", compare=False)
     """The product's own name, if it is one that was found in a machine."""
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return divmod(int(re.sub(r"\D", "", self.arch)), 10)
 
     def floor_us(self, moved_bytes: int) -> float:
         return moved_bytes / (self.peak_tb_s * 1e6)
@@ -133,9 +139,18 @@ def sm_shares(threads: int, registers: int, shared_bytes: int) -> tuple[float, f
     warps = math.ceil(threads / 32)
     return (
         warps / 64,
-        warps * 256 * math.ceil(max(registers, 1) / 8) / REGISTERS_PER_SM,
+        block_registers(threads, registers) / REGISTERS_PER_SM,
         (1024 + shared_bytes) / SHARED_PER_SM,
     )
+
+
+def block_registers(threads: int, registers: int) -> int:
+    return math.ceil(threads / 32) * 256 * math.ceil(max(registers, 1) / 8)
+
+
+def block_shared_bytes(shared_bytes: int) -> int:
+    """With the kilobyte that the system takes."""
+    return 1024 + 128 * math.ceil(shared_bytes / 128)
 
 
 def blocks_per_sm(threads: int, registers: int, shared_bytes: int) -> int:
@@ -144,6 +159,24 @@ def blocks_per_sm(threads: int, registers: int, shared_bytes: int) -> int:
         return 0
     warps = math.ceil(threads / 32)
     # Each of the four schedulers has a quarter of the registers, and hands them out 256 at a time.
-    warps_by_registers = 4 * (REGISTERS_PER_SM // 4 // (256 * math.ceil(max(registers, 1) / 8)))
-    by_shared = SHARED_PER_SM // (1024 + 128 * math.ceil(shared_bytes / 128))
+    warps_by_registers = 4 * (REGISTERS_PER_SM // 4 // block_registers(32, registers))
+    by_shared = SHARED_PER_SM // block_shared_bytes(shared_bytes)
     return min(32, min(64, warps_by_registers) // warps, by_shared)
+
+
+def gpc_layouts(gpu: Gpu) -> list[tuple[int, ...]]:
+    """The SMs of each GPC on the most and the least even card that is plausible. docs/emulator.md has the evidence."""
+
+    def spread(sms: int, gpcs: int) -> tuple[int, ...]:
+        pairs = [(sms // 2 + gpc) // gpcs for gpc in reversed(range(gpcs))]  # two SMs make a TPC
+        return *(2 * each for each in pairs[:-1]), 2 * pairs[-1] + sms % 2
+
+    gpcs, small, lone = 8, 10, (2, 2) if gpu.capability >= (10, 0) else ()
+    rest = gpu.sms - small - sum(lone)
+    uneven = [(*spread(rest, gpcs - 1), small, *lone)] if rest > small * (gpcs - 1) else []
+    return [*uneven, spread(gpu.sms, min(gpcs, math.ceil(gpu.sms / small)))]
+
+
+def resident_clusters(gpu: Gpu, size: int, blocks_an_sm: int) -> int:
+    """How many clusters of `size` blocks every such card holds at once. A cluster's blocks are on SMs of one GPC."""
+    return min(sum(sms * blocks_an_sm // size for sms in layout if sms >= size) for layout in gpc_layouts(gpu))

@@ -17,11 +17,11 @@ from warpsmith.contracts.spec import SENTINEL, Write
 from warpsmith.emulator import tensor_map
 from warpsmith.emulator.findings import Finding
 from warpsmith.emulator.machine import Access, Machine
-from warpsmith.evaluators.cache import Cache, code_version, default_folder
+from warpsmith.evaluators.cache import Cache, code_version
 from warpsmith.evaluators.timing.estimate import traced_launches
 from warpsmith.evaluators.timing.launch import TracedLaunch
 from warpsmith.evaluators.workers import COMPILER_CODE
-from warpsmith.files import digest, read_text
+from warpsmith.files import cache_folder, digest, read_text
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3.model import MODEL
 from warpsmith.models.kimi_k3.shapes import EPS
@@ -47,7 +47,7 @@ class Compilers:
         python = vllm.vllm_python()
         self._ours, self._theirs = Compiler(installation(), Limits()), vllm.compiler(python, MODEL) if python else None
         self._version = code_version(*COMPILER_CODE), python and vllm.tools(python, MODEL)
-        self._cache, self._loaded = Cache(default_folder()), dict[str, Bundle]()
+        self._cache, self._loaded = Cache(cache_folder()), dict[str, Bundle]()
 
     def bundle(self, request: Request, upstream: bool) -> Bundle:
         compiler = self._theirs if upstream else self._ours

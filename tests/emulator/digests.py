@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 from corpus import CORPUS, SIZE, damaged, guarded_buffers
+from support.core import Core
 from support.ptx import Bench, await_phase, bundle, wrap
 from test_known_faults import ALLOCATE, COMMIT, FREE, INIT, MMA
 from warpsmith.emulator._core import Op, Scope, Space, Special
@@ -17,7 +18,7 @@ from warpsmith.emulator._core import Op, Scope, Space, Special
 from warpsmith.bundle.format import BundleError
 from warpsmith.emulator import _core
 from warpsmith.emulator.builder import find_form
-from warpsmith.emulator.machine import MEMORY_BUDGET, Access, Machine
+from warpsmith.emulator.machine import Access, Machine
 from warpsmith.hardware import GPUS
 
 THREADS = 1024
@@ -47,7 +48,7 @@ def operand_sets():
 
 def run_one(sets, op, result_words, sources, **fields):
     """Each thread loads its words into registers 2 to 9, executes the operation, and stores over the second half."""
-    kernel, address = _core.Kernel([32, 0], [], b"", 16, 0, 0), [0, 1]
+    kernel, address = _core.Kernel([32, 0], [], [], b"", 16, 0, 0), [0, 1]
 
     def emit(op, results, sources, form=0, space=Space["global"], scope=Scope.weak, width=4, count=1, offset=0):
         kernel.append(op, list(results), list(sources), [], form, 0, space, scope, width, count, offset, 0, 0)
@@ -59,12 +60,10 @@ def run_one(sets, op, result_words, sources, **fields):
     emit(op, range(10, 10 + result_words), sources, **fields)
     emit(Op.Store, [], [*address, *range(10, 14)], count=4, offset=16)
     emit(Op.Exit, [], [])
-    core, buffers = _core.Machine(1, 1, 0, 0, 1 << 30, False, MEMORY_BUDGET), [each.copy() for each in sets]
+    core, buffers = Core(), [each.copy() for each in sets]
     for each in buffers:
-        parameters = core.add_buffer(each, 0).to_bytes(8, "little")
-        core.add_launch(0, kernel, (1, 1, 1), (THREADS, 1, 1), (1, 1, 1), 0, False, False, 1, parameters)
-    core.run()
-    assert not core.findings
+        core.run(kernel, THREADS, core.add_buffer(each))
+    assert not core.machine.findings
     return hashlib.sha256(np.concatenate(buffers)).hexdigest()[:16]
 
 

@@ -11,12 +11,14 @@ from functools import cache
 import numpy as np
 from corpus import CORPUS, NUMBERS, SIZE, TOKEN, damaged, guarded_buffers
 from support import RANK_SUM, ROW_NORM
+from support.core import Core
 from support.ptx import bundle, wrap
 
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.emulator import _core, ptx
 from warpsmith.emulator.findings import verdict_of
-from warpsmith.emulator.machine import MEMORY_BUDGET, Access, Machine, load_program
+from warpsmith.emulator.launches import load_program
+from warpsmith.emulator.machine import Access, Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.gates import check_resources, run_gates
 from warpsmith.evaluators.timing.estimate import estimate
@@ -162,7 +164,7 @@ def core(rng):
     """Below the lowering, so that the core's own validation is all that stands in the way."""
     body, shape = rng.choice(CORPUS)
     operations = load_program(wrap(body), "kernel0").operations
-    kernel, victim = _core.Kernel(NUMBERS, [], b"", 256, 0, 16), rng.choice(operations)
+    kernel, victim = _core.Kernel(NUMBERS, [], [], b"", 256, 0, 16), rng.choice(operations)
     changes = {
         "op": rng.choice(list(_core.Op)),
         "form": rng.randrange(40),
@@ -197,13 +199,9 @@ def core(rng):
             operation.target,
             position,
         )
-    core = _core.Machine(1, 4, 0, 0, 20_000, True, MEMORY_BUDGET)
     with guarded_buffers(rng) as buffers, contextlib.suppress(ValueError):
-        parameters = b"".join(core.add_buffer(each, 0).to_bytes(8, "little") for each in buffers)
-        core.add_launch(
-            0, kernel, (1, 1, 1), (shape.get("threads", 32), 1, 1), (1, 1, 1), 4096, False, True, 1, parameters
-        )
-        core.run()
+        core = Core(trace=True)
+        core.run(kernel, shape.get("threads", 32), b"".join(map(core.add_buffer, buffers)), 4096, 20_000, traced=True)
         return "ran"
     return "refused"
 

@@ -14,7 +14,7 @@ from support import RANK_SUM, ROW_NORM
 from support.ptx import run, wrap
 
 from warpsmith.emulator import _core, ptx
-from warpsmith.emulator.machine import load_program
+from warpsmith.emulator.launches import load_program
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 

@@ -9,7 +9,7 @@ from warpsmith.emulator._core import Action, Op, Problem, RegionKind
 
 from warpsmith.emulator import meanings
 from warpsmith.emulator.findings import Kind
-from warpsmith.emulator.machine import load_program
+from warpsmith.emulator.launches import load_program
 
 
 def test_all_that_the_core_reports_has_words():

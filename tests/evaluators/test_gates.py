@@ -46,7 +46,7 @@ def test_a_good_kernel_passes_with_a_labelled_time(evaluator):
         (("thread % 32 == 0", "thread == 0"), "sync", "fail", "nothing wrote"),
         ((STORE, STORE + "    store(x + thread, square)\n"), "sync", "fail", "read-only"),
         (ENDLESS, "sync", "incomplete", "endless loop"),
-        ((STORE, STORE + "    cute.printf(square)\n"), "sync", "incomplete", "does not know the instruction"),
+        ((STORE, STORE + "    cute.printf(square)\n"), "sync", "incomplete", "a kernel that prints"),
         ((STORE, ""), "numerics", "fail", "is nan"),
         (("values * inverse * scales", "values * 0"), "numerics", "fail", "out of bounds"),
         (("total / cfg.width", "total * 0 + 1"), "numerics", "fail", "expected"),

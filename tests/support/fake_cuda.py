@@ -15,7 +15,8 @@ import numpy as np
 from cuda.bindings import driver
 
 from warpsmith.bundle.format import Bundle, Launch
-from warpsmith.emulator.machine import Machine, buffer_address, load_program
+from warpsmith.emulator.launches import load_program
+from warpsmith.emulator.machine import Machine, buffer_address
 from warpsmith.hardware import GPUS
 
 L2_BYTES, GPUS_IN_NODE = 1 << 15, 2

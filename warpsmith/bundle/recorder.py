@@ -9,10 +9,9 @@ import ctypes
 import functools
 import inspect
 import re
-import struct
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -26,6 +25,7 @@ from cutlass.cutlass_dsl import CuTeDSL
 from packaging.version import Version
 
 from warpsmith.bundle.format import Launch
+from warpsmith.bundle.launch_config import LaunchConfig, read_config
 from warpsmith.errors import CandidateError
 from warpsmith.hardware import MAX_SHARED_PER_BLOCK, SHARED_PER_SM, gpu_for_arch
 
@@ -47,7 +47,6 @@ _TYPES = {
     "float8_e5m2": "Float8E5M2",
     "float8_e8m0fnu": "Float8E8M0FNU",
 }
-_COOPERATIVE, _CLUSTER, _PDL = 2, 4, 6  # cudaLaunchAttributeID
 # DSL 4.9 announces a new meaning for the % of negative integers. A kernel must mean the same under each version.
 _SAME_MEANING = " --divmod-semantics=legacy" if Version(cutlass.__version__) >= Version("4.9") else ""
 _NO_REASON = "Failure while executing pass pipeline"
@@ -85,31 +84,34 @@ class StaticTensor:
         return str(self._type)
 
 
-class _LaunchConfig(ctypes.Structure):  # cudaLaunchConfig_t
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared", ctypes.c_size_t),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("count", ctypes.c_uint),
-    )
+class UnknownCall(CandidateError):
+    """The launcher's host code does more than launch kernels."""
 
 
 class Recorder:
-    """One compiled launcher. The stream is appended to its arguments."""
+    """One compiled launcher. If its arguments leave out its stream, that is the default one."""
 
     def __init__(
-        self, launcher: Callable[..., Any], arguments: Sequence[Any], arch: str, lint: bool = True, sms: int = 0
+        self,
+        launcher: Callable[..., Any],
+        arguments: Sequence[Any],
+        arch: str,
+        lint: bool = True,
+        sms: int = 0,
+        *,
+        keywords: Mapping[str, Any] | None = None,
+        more_options: str = "",
     ) -> None:
         """`lint` turns on the DSL's static checks, which also refuse some sound kernels."""
         self._attributes = _device_attributes(arch, sms)
-        self._signature = inspect.signature(launcher)
+        self._signature, self._keywords = inspect.signature(launcher), dict(keywords or {})
+        given = _with_stream(self._signature, arguments, self._keywords)
         # Each of the DSL's dialects has a compiler of its own, which the launcher's decorator chose.
         dsl = _dialect_of(launcher)
         with _compiling, _targeting(dsl, arch, sms), tempfile.TemporaryDirectory() as folder:
             options = f"--gpu-arch {arch} --keep-ptx --generate-line-info --dump-dir '{folder}'{_SAME_MEANING}"
-            compile_with = functools.partial(cute.compile, launcher, *arguments, CUstream(0))
+            options = f"{more_options} {options}".strip()
+            compile_with = functools.partial(cute.compile, launcher, *given.args, **given.kwargs)
             try:
                 self._compiled = compile_with(options=options + " warnings{nvvm}" * lint)
             except Exception as error:
@@ -125,17 +127,29 @@ class Recorder:
         longest_first = "|".join(map(re.escape, sorted(entries, key=len, reverse=True)))
         self.ptx: str = re.sub(longest_first, lambda match: self._names[match[0]], ptx.rstrip("\0"))
         self._kernels: list[str] = []
-        self._launches: list[Launch] = []
+        self._launches: list[tuple[Launch, LaunchConfig]] = []
         self._failure: Exception | None = None
         self._load()
 
     def record(self, arguments: Sequence[Any]) -> list[Launch]:
         """Runs the host code on these arguments, which must have the types of the compiled ones."""
+        launches = self.record_configs(arguments)
+        if any(config.stream for _, config in launches):
+            raise CandidateError("every launch must use the stream that the launcher is given")
+        if any(config.unknown_attributes or config.preferred_cluster for _, config in launches):
+            raise CandidateError("a bundle cannot hold a launch with events, or with two sizes of cluster")
+        return [launch for launch, _ in launches]
+
+    def record_configs(self, arguments: Sequence[Any]) -> list[tuple[Launch, LaunchConfig]]:
+        """The same, on any streams and with any attributes."""
         self._launches = []
         # A compiled function no longer takes its Constexpr arguments.
-        given = self._signature.bind(*arguments, CUstream(0)).arguments
-        dynamic = {name: given[name] for name in self._compiled.execution_args._meta.all_names if name in given}
-        packed, _keep_alive = self._compiled.generate_execution_args(**dynamic)
+        given = _with_stream(self._signature, arguments, self._keywords)
+        given.apply_defaults()
+        dynamic = self._compiled.execution_args.signature.bind_partial()
+        values = given.arguments | given.kwargs | {f"_vararg_{i}": value for i, value in enumerate(given.args)}
+        dynamic.arguments = {name: values[name] for name in dynamic.signature.parameters}
+        packed, _keep_alive = self._compiled.generate_execution_args(*dynamic.args, **dynamic.kwargs)
         self._call("_mlir_ciface_" + self._compiled.function_name, *packed)
         if not self._launches:
             raise CandidateError("the launcher launches no kernel")
@@ -145,7 +159,7 @@ class Recorder:
         c = ctypes
         int_pointer, handles = c.POINTER(c.c_int), c.POINTER(c.c_void_p)
         known: dict[str, tuple[Any, ...]] = {
-            "_cudaLaunchKernelEx": (self._launch, c.POINTER(_LaunchConfig), c.c_void_p, handles),
+            "_cudaLaunchKernelEx": (self._launch, c.c_void_p, c.c_void_p, handles),
             "_cudaLibraryGetKernel": (self._get_kernel, handles, c.c_void_p, c.c_char_p),
             "_cudaDeviceGetAttribute": (self._get_attribute, int_pointer, c.c_int),
             "_cudaGetDevice": (lambda out: out.__setitem__(0, 0), int_pointer),
@@ -192,7 +206,7 @@ class Recorder:
     def _other_call(self, symbol: str) -> Callable[[], None]:
         def call() -> None:
             if not re.search("LibraryLoadData|SetAttribute", symbol):
-                raise CandidateError(f"the launcher calls {symbol[1:]}; it may only launch kernels")
+                raise UnknownCall(f"the launcher calls {symbol[1:]}; it may only launch kernels")
 
         return call
 
@@ -203,24 +217,27 @@ class Recorder:
         self._kernels.append(self._names[name.decode()])
         handle[0] = len(self._kernels)
 
-    def _launch(self, config_pointer: Any, handle: int, values: Any) -> None:
-        config, kernel = config_pointer[0], self._kernels[handle - 1]
-        if config.stream:
-            raise CandidateError("every launch must use the stream that the launcher is given")
-        # An attribute is 72 bytes: id, padding, value. Only the bytes that it uses are initialised.
-        raw = (ctypes.string_at(config.attributes + 72 * index, 20) for index in range(config.count))
-        attributes = {fields[0]: fields[1:] for fields in (struct.unpack("i4x3I", entry) for entry in raw)}
+    def _launch(self, config_address: int, handle: int, values: Any) -> None:
+        config, kernel = read_config(config_address), self._kernels[handle - 1]
         parameters = tuple(
             bytes(byte * used for byte, used in zip(ctypes.string_at(values[index], len(mask)), mask, strict=True))
             for index, mask in enumerate(_used_parameter_bytes(self.ptx, kernel))
         )
-        pdl, cooperative = (bool(attributes.get(key, (0,))[0]) for key in (_PDL, _COOPERATIVE))
-        cluster = attributes.get(_CLUSTER, (1, 1, 1))
-        self._launches.append(
-            Launch(
-                kernel, tuple(config.grid), tuple(config.block), cluster, config.shared, pdl, cooperative, parameters
-            )
-        )
+        self._launches.append((config.launch(kernel, parameters), config))
+
+
+def _with_stream(
+    signature: inspect.Signature, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> inspect.BoundArguments:
+    """The stream is the parameter whose name or annotation says so, or else the last."""
+    with contextlib.suppress(TypeError):
+        return signature.bind(*arguments, **keywords)
+    for place, (name, parameter) in enumerate(signature.parameters.items()):
+        if "stream" in f"{name} {parameter.annotation}".lower() and name not in keywords:
+            if place > len(arguments) or parameter.kind == parameter.KEYWORD_ONLY:
+                return signature.bind(*arguments, **keywords, **{name: CUstream(0)})
+            return signature.bind(*arguments[:place], CUstream(0), *arguments[place:], **keywords)
+    return signature.bind(*arguments, CUstream(0), **keywords)
 
 
 def _used_parameter_bytes(ptx: str, kernel: str) -> list[list[bool]]:

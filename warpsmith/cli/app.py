@@ -9,6 +9,7 @@ import sys
 import typer
 
 from warpsmith.cli import (
+    check,
     common,
     compare,
     cost,
@@ -55,6 +56,7 @@ for command in (
     mcp.mcp,
 ):
     app.command()(expanded(command))
+app.command(context_settings={"allow_interspersed_args": False})(check.check)  # what follows the script is its own
 
 
 def main() -> None:

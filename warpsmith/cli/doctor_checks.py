@@ -139,12 +139,12 @@ def _memory() -> str:
 
 
 def _cache() -> str:
-    from warpsmith.evaluators.cache import default_folder
+    from warpsmith.files import cache_folder
 
-    default_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=default_folder(), buffering=0) as file:
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_folder(), buffering=0) as file:
         file.write(b"!")
-    return f"{default_folder()}, with {shutil.disk_usage(default_folder()).free / 1e9:.0f} GB free"
+    return f"{cache_folder()}, with {shutil.disk_usage(cache_folder()).free / 1e9:.0f} GB free"
 
 
 def _gpu() -> str:

@@ -5,15 +5,19 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
-from warpsmith.bundle.assembler import assemble
-from warpsmith.bundle.format import Bundle, BundleError, Launch, launch_to_json, launches_from_json
-from warpsmith.bundle.recorder import Recorder, StaticTensor
-from warpsmith.emulator import tensor_map
+from warpsmith.bundle.format import BundleError
+from warpsmith.bundle.launch_config import LaunchConfig
+from warpsmith.bundle.recorder import Recorder, StaticTensor, UnknownCall
+from warpsmith.emulator import host_pointers, tensor_map
 from warpsmith.emulator.findings import Finding, verdict_of
-from warpsmith.emulator.machine import DEFAULT_BUDGET, Machine, buffer_address, occupancy
-from warpsmith.errors import CandidateError, ToolFault
+from warpsmith.emulator.machine import DEFAULT_BUDGET, Machine, buffer_address, usable_cores
+from warpsmith.emulator.modules import Module, count_registers, packed, padded
+from warpsmith.emulator.progress import ProgressLine
+from warpsmith.emulator.ptx import PtxError
+from warpsmith.errors import CandidateError
 from warpsmith.hardware import gpu_for_arch
 
 __all__ = ["Emulator", "Finding", "Report"]
@@ -31,14 +35,6 @@ class Report:
         return "\n".join([self.verdict, *map(str, self.findings)])
 
 
-def _assemble(ptx: str, launches: Sequence[Launch], arch: str) -> Bundle:
-    """Only for the registers and shared memory, so the older ptxas that CUDA torch brings will do."""
-    try:
-        return assemble(ptx, launches, arch)
-    except ToolFault:
-        return assemble(re.sub(r"(?m)^\.version \S+", ".version 9.0", ptx), launches, arch)
-
-
 class Emulator:
     """Runs `@cute.jit` launchers on CPU tensors, and checks their synchronization and memory accesses.
 
@@ -52,8 +48,9 @@ class Emulator:
         self._ranks = ranks
         self._storages: dict[int, tuple[int, str, torch.UntypedStorage]] = {}
         self._members: dict[int, list[int]] = {}  # of each multicast view's storage
-        self._queue: list[tuple[Bundle, int]] = []
-        self._assembled: dict[str, Bundle] = {}
+        self._queue: list[Callable[[Machine], object]] = []
+        self._modules: dict[tuple[str, int], Module] = {}  # by text and rank
+        self._registers: dict[str, dict[str, int]] = {}
 
     def address(self, tensor: torch.Tensor) -> int:
         """The device address of a tensor's first element, valid on every rank; or the multicast address of a view."""
@@ -105,55 +102,164 @@ class Emulator:
         )
         return torch.tensor(list(encoded), dtype=torch.uint8)
 
-    def launch(self, function: Callable[..., Any], *arguments: Any, rank: int = 0) -> None:
-        """Compiles `function(*arguments, stream)` and queues its launches on `rank`.
+    def launch(self, function: Callable[..., Any], /, *arguments: Any, rank: int = 0, **keywords: Any) -> None:
+        """Compiles a launcher as `cute.compile` would, and queues its launches on `rank`.
 
-        A torch tensor arrives as a `cute.Tensor` in global memory with a static layout, also inside a
-        list or tuple. Other arguments pass through.
+        A torch tensor arrives as a `cute.Tensor` in global memory with a static layout, also inside a list or tuple.
+        The DSL's own tensors and pointers may be made from CPU tensors. If the arguments leave out the launcher's
+        stream, it gets the default one.
         """
-        if not isinstance(rank, int) or not 0 <= rank < self._ranks:
-            raise ValueError(f"rank is {rank!r}; this emulator has ranks 0 to {self._ranks - 1}")
+        self._require_rank(rank)
+        options = re.sub(r"--enable-tvm-ffi|--gpu-arch[ =]\S+", "", keywords.pop("options", ""))
         converted = [self._argument(value, f"argument {index}") for index, value in enumerate(arguments)]
+        named = {name: self._argument(value, name) for name, value in keywords.items()}
+        addresses: set[int] = set()
         try:
-            recorder = Recorder(function, converted, self._gpu.arch, lint=False)
-            launches = launches_from_json([launch_to_json(launch) for launch in recorder.record(converted)])
-            if recorder.ptx not in self._assembled:
-                self._assembled[recorder.ptx] = _assemble(recorder.ptx, launches, self._gpu.arch)
-            bundle = dataclasses.replace(self._assembled[recorder.ptx], launches=launches)
-            for launch in launches:
-                occupancy(bundle, launch)
-        except (BundleError, CandidateError) as error:
+            with host_pointers.in_global_memory(addresses):
+                recorder = Recorder(function, converted, self._gpu.arch, False, keywords=named, more_options=options)
+            launches = recorder.record_configs(converted)
+        except UnknownCall as error:
+            return self._give_up(str(error))
+        except CandidateError as error:
             raise ValueError(str(error)) from None
-        self._queue.append((bundle, rank))
+        for storage in host_pointers.owners({each for each in addresses if not self._is_known(each)}):
+            self._place(storage, f"tensor {len(self._storages)}")
+        for launch, config in launches:
+            parameters = [host_pointers.rebased(each, self._device_address) for each in launch.parameters]
+            if module := self._load(recorder.ptx, rank):
+                self._enqueue(module, launch.kernel, config, parameters, rank)
 
-    def run(self, *, schedule_seed: int = 0, max_instructions: int = DEFAULT_BUDGET) -> Report:
-        """Runs the queued launches, each rank's in order and the ranks side by side, and empties the queue.
+    def launch_ptx(
+        self,
+        text: str,
+        /,
+        *arguments: Any,
+        entry: str | None = None,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        cluster: int | Sequence[int] | None = None,
+        shared_bytes: int = 0,
+        pdl: bool = False,
+        rank: int = 0,
+        stream: int = 0,
+    ) -> None:
+        """Queues a launch of the kernel `entry`, which need not be named if the PTX has only one.
+
+        A tensor becomes its address, None a null pointer, and a number takes the type of its parameter. A structure
+        that is passed by value, such as a tensor map, is given as bytes or as a uint8 tensor.
+        """
+        self._require_rank(rank)
+        if not (module := self._load(text.rstrip("\0"), rank)):
+            return
+        declared = module.parameters[kernel := module.kernel_named(entry)]
+        if len(arguments) != len(declared):
+            raise ValueError(f"{kernel} takes {len(declared)} arguments, and was given {len(arguments)}")
+        parameters = []
+        for index, (parameter, value) in enumerate(zip(declared, arguments, strict=True)):
+            if isinstance(value, torch.Tensor) and not parameter.type and value.nbytes == parameter.size:
+                value = value.contiguous().view(torch.uint8).numpy().tobytes()
+            elif isinstance(value, torch.Tensor):
+                value = self._address(value, f"argument {index}").to_bytes(8, "little")
+            elif isinstance(value, np.generic):
+                value = value.item()
+            parameters.append(packed(parameter, 0 if value is None else value))
+        size = None if cluster is None else padded(cluster)
+        config = LaunchConfig(padded(grid), padded(block), shared_bytes, int(stream), size, bool(pdl))
+        self._enqueue(module, kernel, config, parameters, rank)
+
+    def wait_stream(self, stream: Any, other: Any, *, rank: int = 0) -> None:
+        """What is queued on `stream` from now on waits for what has been queued on `other`, as after an event.
+
+        A stream is any number, or a `CUstream` of it.
+        """
+        self._require_rank(rank)
+        waiting, awaited = (rank, int(stream)), (rank, int(other))
+        self._queue.append(lambda machine: machine.streams.wait(waiting, machine.streams.record(awaited)))
+
+    def run(
+        self, *, schedule_seed: int = 0, max_instructions: int = DEFAULT_BUDGET, threads: int | None = None
+    ) -> Report:
+        """Runs the queued launches, each stream's in order and the rest side by side, and empties the queue.
 
         The tensors hold the results afterwards. Races are found whatever the schedule; a seed other
-        than 0 shuffles ranks, blocks and warps, which matters to kernels that poll.
+        than 0 shuffles ranks, blocks and warps, which matters to kernels that poll. A long run uses `threads`
+        cores, by default all. With one, every run of the same seed is the same.
         """
         if not self._queue:
             raise ValueError("nothing to run; call launch() first")
         if not (0 <= schedule_seed < 1 << 64 and 0 < max_instructions < 1 << 64):
             raise ValueError("schedule_seed must not be negative, and max_instructions must be positive")
-        machine = Machine(self._gpu, self._ranks, schedule_seed=schedule_seed, budget=max_instructions)
+        if threads is not None and threads < 1:
+            raise ValueError(f"threads is {threads}; it must be at least 1")
+        options = {"schedule_seed": schedule_seed, "budget": max_instructions, "threads": threads or usable_cores()}
+        machine = Machine(self._gpu, self._ranks, standalone=True, **options)  # type: ignore[arg-type]
         for key, (_, name, storage) in self._storages.items():
             if key in self._members:
                 machine.add_multicast(name, self._members[key], storage.nbytes())
             else:
                 machine.add_buffer(name, torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
         queue, self._queue = self._queue, []
-        for bundle, rank in queue:
-            machine.enqueue(bundle, {}, rank)
-        findings = machine.run()
+        for step in queue:
+            step(machine)
+        with ProgressLine() as progress:
+            findings = machine.run(progress)
+        print(machine.take_output(), end="")
         return Report(verdict_of(findings), findings, machine.instructions)
+
+    def _require_rank(self, rank: int) -> None:
+        if not isinstance(rank, int) or not 0 <= rank < self._ranks:
+            raise ValueError(f"rank is {rank!r}; this emulator has ranks 0 to {self._ranks - 1}")
+
+    def _give_up(self, reason: str) -> None:
+        self._queue.append(lambda machine: machine.give_up(reason))
+
+    def _load(self, text: str, rank: int) -> Module | None:
+        """None if ptxas takes the PTX and the emulator does not."""
+
+        def place(name: str, data: np.ndarray) -> int:
+            return self._address(torch.from_numpy(data), name)
+
+        try:
+            if text not in self._registers:
+                self._registers[text] = count_registers(text, self._gpu.arch)
+            if (text, rank) not in self._modules:
+                self._modules[text, rank] = Module(text, self._registers[text], place)
+        except CandidateError as error:
+            raise ValueError(str(error)) from None
+        except PtxError as error:
+            self._give_up(str(error))
+        return self._modules.get((text, rank))
+
+    def _enqueue(self, module: Module, kernel: str, config: LaunchConfig, parameters: list[bytes], rank: int) -> None:
+        try:
+            queued = module.prepare(self._gpu, kernel, config, rank)
+        except BundleError as error:
+            raise ValueError(str(error)) from None
+        if config.unknown_attributes:
+            self._give_up(f"the emulator does not know the launch attribute {config.unknown_attributes[0]}")
+        self._queue.append(lambda machine: machine.launch(queued, parameters, (rank, config.stream)))
+
+    def _place(self, storage: torch.UntypedStorage, name: str) -> int:
+        return self._storages.setdefault(storage.data_ptr(), (buffer_address(len(self._storages)), name, storage))[0]
+
+    def _is_known(self, address: int) -> bool:
+        on_device = any(0 <= address - base < storage.nbytes() for base, _, storage in self._storages.values())
+        return on_device or self._device_address(address) != address
+
+    def _device_address(self, word: int) -> int:
+        """The word itself, unless it is the host's address of a tensor's byte."""
+        found = (
+            base + word - key
+            for key, (base, _, storage) in self._storages.items()
+            if host_pointers.holds(storage, word)
+        )
+        return next(found, word)
 
     def _address(self, tensor: torch.Tensor, name: str) -> int:
         if not isinstance(tensor, torch.Tensor) or tensor.device.type != "cpu" or not tensor.numel():
             raise ValueError(f"{name} must be a CPU tensor with at least one element")
         storage = tensor.untyped_storage()
-        base = self._storages.setdefault(storage.data_ptr(), (buffer_address(len(self._storages)), name, storage))[0]
-        return base + tensor.data_ptr() - storage.data_ptr()
+        return self._place(storage, name) + tensor.data_ptr() - storage.data_ptr()
 
     def _argument(self, value: Any, name: str) -> Any:
         if type(value) in (list, tuple):

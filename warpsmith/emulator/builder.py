@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections.abc import Container
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from warpsmith.emulator.program import Operation
 from warpsmith.emulator.ptx import Address, Group, Negated, Operand, Register, Symbol, literal_bits, type_bits
 
 _SPECIAL_ALIASES = {"clock64": "clock", "globaltimer": "clock", "globaltimer_lo": "clock"}
+_CONSTANT_SPECIALS = {"WARP_SZ": 32, "%nwarpid": 64, "%clock_hi": 0, "%globaltimer_hi": 0}
 
 
 class Unsupported(Exception):
@@ -27,7 +29,7 @@ class Form(NamedTuple):
 def canonical(opcode: str) -> tuple[str, ...]:
     """PTX takes modifiers in any order, and .rn is the default rounding."""
     name, *parts = opcode.split(".")
-    types = [part for part in parts if type_bits(part) or re.fullmatch(r"u?e\dm\dx2", part)]
+    types = [part for part in parts if type_bits(part) or re.fullmatch(r"u?e\dm\dx2|s2f6x2|[su]4", part)]
     return name, *sorted(part for part in parts if part not in types and part != "rn"), *types
 
 
@@ -49,10 +51,15 @@ def find_form(opcode: str) -> tuple[Form, int]:
 
 
 class Builder:
-    def __init__(self, symbols: dict[str, int]) -> None:
+    def __init__(self, symbols: dict[str, int], shared: Container[str]) -> None:
+        """`shared` names the symbols that are in shared memory."""
         self.operations: list[Operation] = []
-        self.constants: dict[int, int] = {}
+        self.constants: dict[tuple[int, bool], int] = {}
+        """By their value, and whether that is an address in shared memory."""
         self.symbols = symbols
+        self.call_parameters: dict[str, int] = {}
+        """Those that the function being lowered takes, returns or passes on. They are kept in local memory."""
+        self._shared = shared
         self._registers: dict[Register, list[int]] = {}
         self._words = 0
 
@@ -70,7 +77,7 @@ class Builder:
 
     def constant(self, value: int, words: int = 1) -> list[int]:
         parts = (value >> 32 * index & 0xFFFFFFFF for index in range(words))
-        return [self.constants.setdefault(part, ~len(self.constants)) for part in parts]
+        return [self.constants.setdefault((part, False), ~len(self.constants)) for part in parts]
 
     def words(self, register: Register) -> list[int]:
         if register not in self._registers:
@@ -103,6 +110,9 @@ class Builder:
         if operand.text.startswith("%") and name in Special.__members__:
             self.emit(Op.Special, value := self.fresh(), [], form=Special[name].value)
             return value + self.constant(0, words - 1)
+        if operand.text in self._shared:
+            address = self.constants.setdefault((self.symbols[operand.text], True), ~len(self.constants))
+            return [address, *self.constant(0, words - 1)]
         return self.constant(self._value(operand.text, kind), words)
 
     def address(self, operand: Operand) -> tuple[list[int], int]:
@@ -122,8 +132,9 @@ class Builder:
         return self.whole_address(operand)[:1]
 
     def _value(self, text: str, kind: str) -> int:
-        if text in self.symbols:
-            return self.symbols[text]
+        for known in (self.call_parameters, self.symbols, _CONSTANT_SPECIALS):
+            if text in known:
+                return known[text]
         bits = literal_bits(text, 64)
         if bits is not None and not (kind in "fd" and text[:2].lower() != "0" + kind):
             return bits

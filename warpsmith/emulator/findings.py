@@ -2,7 +2,7 @@
 
 import enum
 import linecache
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Literal
@@ -26,10 +26,12 @@ class Kind(enum.StrEnum):
     PROXY = enum.auto()
     RACE = enum.auto()
     READ_ONLY = enum.auto()
+    TENSOR_MAP = enum.auto()
     TENSOR_MEMORY = enum.auto()
     TRAP = enum.auto()
     UNINITIALIZED = enum.auto()
     UNSUPPORTED = enum.auto()
+    WGMMA = enum.auto()
 
 
 class Severity(enum.StrEnum):
@@ -83,6 +85,16 @@ def source_line(file: str, line: int, sources: Mapping[str, str] | None) -> str:
     if sources is None:
         return linecache.getline(file, line).strip()[:100]
     return "".join(sources.get(file, "").split("\n")[line - 1 : line]).strip()[:100]
+
+
+def distinct(findings: Iterable[Finding]) -> list[Finding]:
+    """The first of each kind and severity between the same lines. One line of source is often many instructions."""
+    unique: dict[tuple[object, ...], Finding] = {}
+    for each in findings:
+        named = each.message * (each.kind == Kind.UNSUPPORTED or not each.sites)
+        unique.setdefault((each.kind, each.severity, named, *sorted(each.locations)), each)
+    # A race explains the unwritten value that it lets a thread read, so it goes first.
+    return sorted(unique.values(), key=lambda f: (f.severity == Severity.ADVISORY, f.kind == Kind.UNINITIALIZED))
 
 
 def verdict_of(findings: Sequence[Finding]) -> Literal["clean", "unsafe", "incomplete"]:

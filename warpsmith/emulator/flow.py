@@ -24,7 +24,7 @@ def mark_blocking_waits(operations: list[Operation]) -> None:
             if operation.op == Op.Branch and operation.guard in ([], wait.results):
                 taken = not operation.guard or operation.flags & _core.NEGATE_GUARD
                 pc = operation.target if taken else pc + 1
-            elif operation.op == Op.Nop or (
+            elif operation.op in (Op.Nop, Op.TensorLoadsUsed) or (
                 operation.op == Op.Alu and operation.opcode == wait.opcode
             ):  # the latter adds its offset
                 pc += 1
@@ -77,7 +77,7 @@ def allocate(
     operations: list[Operation], runs: dict[int, range], graph: dict[int, list[int]]
 ) -> tuple[dict[int, int], list[int]]:
     """A slot for each word, by linear scan; and the words that some path reads before it writes them."""
-    live_in, live_out = _liveness(operations, runs, graph)
+    live_in, live_out = liveness(operations, runs, graph)
     first: dict[int, int] = {}
     last: dict[int, int] = {}
     for start, run in runs.items():
@@ -100,7 +100,7 @@ def allocate(
     return slots, list(_members(live_in[0]))
 
 
-def _liveness(
+def liveness(
     operations: list[Operation], runs: dict[int, range], graph: dict[int, list[int]]
 ) -> tuple[dict[int, int], ...]:
     """Sets of words, as the bits of an integer."""

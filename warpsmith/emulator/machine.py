@@ -1,25 +1,32 @@
-"""One checked run: buffers and bundles go in, findings and traces come out."""
+"""One checked run: buffers and launches go in, findings and traces come out."""
 
 import enum
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from warpsmith.bundle.format import Bundle, BundleError, Launch, Resources
-from warpsmith.emulator import _core, lowering, ptx
+from warpsmith.bundle.format import Bundle
+from warpsmith.emulator import _core
 from warpsmith.emulator._core import Action, Problem, RegionKind
-from warpsmith.emulator.findings import Finding, Kind, Severity, Site, source_line
+from warpsmith.emulator.findings import Finding, Kind, Severity, Site, distinct, source_line
+from warpsmith.emulator.launches import QueuedLaunch, load_program, require_room
 from warpsmith.emulator.meanings import ACTIONS, REGIONS, describe
-from warpsmith.emulator.program import Operation, Program
-from warpsmith.hardware import Gpu, blocks_per_sm
+from warpsmith.emulator.printing import formatted
+from warpsmith.emulator.program import Operation
+from warpsmith.emulator.streams import Order, Streams
+from warpsmith.hardware import Gpu, gpc_layouts
 
 DEFAULT_BUDGET = 2_000_000_000
 MEMORY_BUDGET = 16 << 30
 MAX_FINDINGS = 50
+MAX_BUFFERS = int(_core.SHARED_WINDOW) - 1
 _NARROW_RACES = {Problem.RaceBlock: 1, Problem.RaceWarp: 2}
+
+Progress = Callable[[QueuedLaunch, float], None]
+"""Gets a running launch, and the share of its blocks that have exited."""
 
 
 class Access(enum.IntFlag):
@@ -33,40 +40,25 @@ class Access(enum.IntFlag):
     """With PRODUCED: that kernel does not write it, so only a write must wait."""
 
 
-@dataclass(frozen=True)
-class QueuedLaunch:
-    launch: Launch
-    rank: int
-    program: Program
-    blocks_per_sm: int
-    resources: Resources
-    traced: bool
+class Rows(NamedTuple):
+    """Stretches of one length in a buffer, in bytes."""
 
-
-_parse = lru_cache(maxsize=1)(ptx.parse)  # the kernels of one module are loaded one after another
-
-
-@lru_cache(maxsize=16)
-def load_program(text: str, kernel: str) -> Program:
-    module = _parse(text)
-    if kernel not in module.entries:
-        raise ptx.PtxError(f"the PTX has no kernel {kernel}")
-    return lowering.lower(module, module.entries[kernel])
-
-
-def occupancy(bundle: Bundle, launch: Launch) -> int:
-    resources = bundle.resources[launch.kernel]
-    threads, shared = math.prod(launch.block), launch.shared_bytes + resources.static_shared_bytes
-    if blocks := blocks_per_sm(threads, resources.registers, shared):
-        return blocks
-    raise BundleError(
-        f"a block of {threads} threads with {resources.registers} registers each and {shared} bytes "
-        "of shared memory does not fit on an SM"
-    )
+    start: int
+    length: int
+    pitch: int = 0
+    number: int = 1
 
 
 def buffer_address(index: int) -> int:
     return (index + 1) << _core.WINDOW_SHIFT
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def unsupported(what: str, *sites: Site) -> Finding:
+    return Finding(Kind.UNSUPPORTED, Severity.INCOMPLETE, what, sites)
 
 
 class Machine:
@@ -81,56 +73,132 @@ class Machine:
         memory_budget: int = MEMORY_BUDGET,
         trace: bool = False,
         sources: Mapping[str, str] | None = None,
+        threads: int = 1,
+        standalone: bool = False,
     ) -> None:
-        self.launches: list[QueuedLaunch] = []
-        self._core = _core.Machine(ranks, gpu.sms, schedule_seed, value_seed & 0xFFFFFFFF, budget, trace, memory_budget)
-        self._ranks, self._sources = ranks, sources
-        self._buffers: list[str] = []
+        """`standalone` is for a user's own kernels, which have no contract.
+
+        They may print. And no buffer says what the work before a PDL launch uses, so it may be any that is written.
+        """
+        self.streams = Streams()
+        self._core = _core.Machine(
+            ranks, gpc_layouts(gpu), schedule_seed, value_seed & 0xFFFFFFFF, trace, memory_budget, threads
+        )
+        self._gpu, self._ranks, self._sources, self._budget, self._standalone = gpu, ranks, sources, budget, standalone
+        self._work: list[QueuedLaunch | Site] = []  # by the core's number for it
+        self._buffers: dict[int, str] = {}  # by index
+        self._stream_numbers: dict[Hashable, int] = {}
         self._unsupported: list[Finding] = []
 
     def add_buffer(
-        self, name: str, data: np.ndarray, access: Access = Access.READ_WRITE, home: int = -1, lead: int = 0
+        self,
+        name: str,
+        data: np.ndarray,
+        access: Access = Access.READ_WRITE,
+        home: int = -1,
+        lead: int = 0,
+        index: int | None = None,
     ) -> int:
         """`data` is flat uint8, and is read and written in place. Returns its device address.
 
-        `home` is the rank whose memory it is. Only the timing model asks. `lead` is the low bits of the address.
+        `home` is the rank whose memory it is. Only the timing model asks. `lead` is the low bits of the address, and
+        `index` gives the high ones; by default buffers are numbered in order.
         """
-        self._buffers.append(f"global memory ({name}, {data.size} bytes)")
-        return int(self._core.add_buffer(data, int(access), home, lead))
+        index = len(self._buffers) if index is None else index
+        self._core.add_buffer(address := buffer_address(index) + lead, data, int(access), home)
+        self._buffers[index] = f"global memory ({name}, {data.size} bytes)"
+        return address
 
     def set_runs(self, address: int, runs: Sequence[int], size: int) -> None:
         """Makes it a finding to write to that buffer outside the `size` bytes at each of these offsets."""
         self._core.set_runs(address, list(runs), size)
 
-    def add_multicast(self, name: str, members: Sequence[int], size: int) -> int:
+    def add_multicast(self, name: str, members: Sequence[int], size: int, index: int | None = None) -> int:
         """An address whose multimem accesses go to `size` bytes at each of `members`."""
-        self._buffers.append(f"multicast memory ({name}, {size} bytes)")
-        return int(self._core.add_multicast(list(members), size))
+        index = len(self._buffers) if index is None else index
+        self._core.add_multicast(address := buffer_address(index), list(members), size)
+        self._buffers[index] = f"multicast memory ({name}, {size} bytes)"
+        return address
 
     def enqueue(self, bundle: Bundle, symbols: Mapping[str, int], rank: int = 0, traced: bool = True) -> None:
         """Only rank 0 is ever traced: the others do the same."""
         for launch in bundle.launches:
-            resident = occupancy(bundle, launch)
+            require_room(self._gpu, launch, resources := bundle.resources[launch.kernel])
             try:
-                program, resources = load_program(bundle.ptx, launch.kernel), bundle.resources[launch.kernel]
-                self._enqueue(QueuedLaunch(launch, rank, program, resident, resources, traced and not rank), symbols)
-            except BundleError:
-                raise
-            except ValueError as error:  # from the parser, or a limit of the core
-                self._unsupported.append(Finding(Kind.UNSUPPORTED, Severity.INCOMPLETE, str(error)))
+                program = load_program(bundle.ptx, launch.kernel)
+            except ValueError as error:
+                self.give_up(str(error))
+            else:
+                queued = QueuedLaunch(launch, program, resources, rank, traced and not rank)
+                self.launch(queued, launch.bind(symbols), stream=rank)
 
-    def run(self) -> list[Finding]:
-        if self._unsupported:
-            return list(dict.fromkeys(self._unsupported))[:MAX_FINDINGS]
-        self._core.run()
-        # One line of source is often many instructions. Of the races between two lines, the widest has the remedy.
-        unique: dict[tuple[object, ...], Finding] = {}
-        for raw in sorted(self._core.findings, key=lambda raw: _NARROW_RACES.get(raw.problem, 0)):
-            finding = self._finding(raw)
-            unique.setdefault((finding.kind, finding.severity, *sorted(finding.locations)), finding)
-        # A race explains the unwritten value that it lets a thread read, so it goes first.
-        ordered = sorted(unique.values(), key=lambda f: (f.severity == Severity.ADVISORY, f.kind == Kind.UNINITIALIZED))
-        return ordered[:MAX_FINDINGS]
+    def launch(
+        self, queued: QueuedLaunch, parameters: Sequence[bytes], stream: Hashable, order: Order | None = None
+    ) -> int | None:
+        """Returns its number, unless it is beyond a limit of the core. By default it has its stream's order."""
+        for operation, what in queued.program.unsupported:
+            self.give_up(f"the emulator does not know the instruction {what}", operation)
+        if not self._standalone:
+            for operation in queued.program.prints:
+                self.give_up("the emulator cannot time a kernel that prints", operation)
+        config = queued.configure(parameters)
+        order = order or self.streams.order(stream, queued.launch.pdl)
+        follows_kernel = order.previous is not None and isinstance(self._work[order.previous], QueuedLaunch)
+        config.alone = self._standalone and queued.launch.pdl and not follows_kernel
+        try:
+            return self._add(queued, config, stream, order, True)
+        except ValueError as error:
+            self.give_up(str(error))
+            return None
+
+    def add_outside(self, site: Site, stream: int, order: Order, is_kernel: bool) -> int:
+        """Work that the caller does itself, such as a torch operation. Returns its number."""
+        return self._add(site, _core.LaunchConfig(), stream, order, is_kernel)
+
+    def touch(self, outside: int, address: int, rows: Rows, writes: bool) -> None:
+        """Says what such work did to the buffer at `address`, once it has `finished`."""
+        self._core.add_outside(outside, address, writes, *rows)
+
+    def give_up(self, reason: str, operation: Operation | None = None) -> None:
+        sites = [self._site(ACTIONS[Action.Uses], operation)] if operation else []
+        self._unsupported.append(unsupported(reason, *sites))
+
+    def advance(self, progress: Progress | None = None) -> None:
+        """Runs what can run. Launches that are left may be waiting for some that are yet to come."""
+
+        def report(number: int, blocks: int) -> None:
+            if progress and isinstance(queued := self._work[number], QueuedLaunch):
+                progress(queued, blocks / math.prod(queued.launch.grid))
+
+        if not self._unsupported:
+            self._core.run(self._budget, report if progress else None)
+
+    def run(self, progress: Progress | None = None) -> list[Finding]:
+        """Runs every launch to its end, or reports why not."""
+        self.advance(progress)
+        if not self._unsupported:
+            self._core.require_finished()
+        return self.findings
+
+    @property
+    def findings(self) -> list[Finding]:
+        # Of the races between two lines, the widest has the remedy.
+        found = sorted(self._core.findings, key=lambda raw: _NARROW_RACES.get(raw.problem, 0))
+        return distinct([*self._unsupported, *map(self._finding, found)])[:MAX_FINDINGS]
+
+    @property
+    def problems(self) -> int:
+        """It grows whenever `findings` may have."""
+        return len(self._unsupported) + int(self._core.finding_count)
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a finding has ended the run."""
+        return bool(self._unsupported or self._core.halted)
+
+    @property
+    def launches(self) -> list[QueuedLaunch]:
+        return [each for each in self._work if isinstance(each, QueuedLaunch)]
 
     @property
     def instructions(self) -> int:
@@ -138,9 +206,20 @@ class Machine:
         return int(self._core.instructions)
 
     @property
+    def history_bytes(self) -> int:
+        return int(self._core.history_bytes)
+
+    @property
     def triggers_early(self) -> bool:
         """Whether a launch can let the next one start while the one before it still runs."""
         return any(each.launch.pdl and not self._core.waited_first(i) for i, each in enumerate(self.launches))
+
+    def finished(self, number: int) -> bool:
+        return bool(self._core.finished(number))
+
+    def take_output(self) -> str:
+        """What kernels have printed since the last call."""
+        return "".join(formatted(*call) for call in self._core.take_output())
 
     def reached(self, launch: int) -> np.ndarray:
         """For each operation of its program, whether any thread executed it."""
@@ -149,31 +228,15 @@ class Machine:
     def trace(self, launch: int) -> "_core.LaunchTrace":
         return self._core.trace(launch)
 
-    def _enqueue(self, queued: QueuedLaunch, symbols: Mapping[str, int]) -> None:
-        launch, program = queued.launch, queued.program
-        values = launch.bind(symbols)
-        if [len(value) for value in values] != program.parameter_sizes:
-            raise BundleError(f"the parameters of a launch do not match those of {launch.kernel}")
-        packed = bytearray()
-        for offset, value in zip(program.parameter_offsets, values, strict=True):
-            packed += bytes(offset - len(packed)) + value
-        self._core.add_launch(
-            queued.rank,
-            program.kernel,
-            launch.grid,
-            launch.block,
-            launch.cluster,
-            launch.shared_bytes,
-            launch.pdl,
-            queued.traced,
-            queued.blocks_per_sm,
-            bytes(packed),
-        )
-        self.launches.append(queued)
-        for operation, what in program.unsupported:
-            site = self._site(ACTIONS[Action.Uses], operation)
-            message = f"the emulator does not know the instruction {what}"
-            self._unsupported.append(Finding(Kind.UNSUPPORTED, Severity.INCOMPLETE, message, (site,)))
+    def _add(
+        self, work: QueuedLaunch | Site, config: "_core.LaunchConfig", stream: Hashable, order: Order, is_kernel: bool
+    ) -> int:
+        config.stream = self._stream_numbers.setdefault(stream, len(self._stream_numbers))
+        config.after, config.previous = sorted(order.after), order.previous
+        number = int(self._core.add_launch(config))
+        self._work.append(work)
+        self.streams.add(stream, number, order, is_kernel)
+        return number
 
     def _site(self, action: str, operation: Operation, thread: str = "") -> Site:
         return Site(
@@ -181,14 +244,16 @@ class Machine:
         )
 
     def _finding(self, raw: "_core.Finding") -> Finding:
-        sites = []
+        sites, kernels = [], [number for number, each in enumerate(self._work) if isinstance(each, QueuedLaunch)]
         for site in raw.sites:
-            queued = self.launches[site.launch]
+            work, action = self._work[site.launch], ACTIONS[site.action].format(*site.counts)
+            if isinstance(work, Site):
+                sites.append(Site(action, work.file, work.line, work.thread, source_line(work.file, work.line, None)))
+                continue
             thread = f"block {site.block}, warp {site.thread // 32}, lane {site.thread % 32}"
-            thread = f"launch {site.launch}, {thread}" if len(self.launches) > 1 else thread
-            thread = f"rank {queued.rank}, {thread}" if self._ranks > 1 else thread
-            action = ACTIONS[site.action].format(*site.counts)
-            sites.append(self._site(action, queued.program.operations[site.pc], thread))
+            thread = f"launch {kernels.index(site.launch)}, {thread}" if kernels[1:] else thread
+            thread = f"rank {work.rank}, {thread}" if self._ranks > 1 else thread
+            sites.append(self._site(action, work.program.operations[site.pc], thread))
         where = raw.where
         memory = self._buffers[where.buffer] if where.kind == RegionKind.Buffer else REGIONS[where.kind]
         return describe(raw.problem, sites, memory, where.offset)

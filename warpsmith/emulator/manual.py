@@ -20,6 +20,7 @@ def page() -> str:
         by_rule[found].append(prefix)
     rules = [(f"`{'`, `'.join(names)}`", RULES[names[0]].forms) for names in by_rule.values() if RULES[names[0]].forms]
     rules += [(f"`{opcode}`", "As written") for opcode in {syntax.opcode for syntax in SYNTAXES.values()}]
+    rules += [("`bra`, `brx.idx`", "All"), ("`call`", "Direct, without recursion; `vprintf` and `__assertfail`")]
     modifiers: dict[str, dict[str, None]] = defaultdict(dict)
     for form, *_ in _core.alu_forms():
         name, *parts = form.split(".")
@@ -29,7 +30,7 @@ def page() -> str:
         dict.fromkeys(f"`%{name.split('.')[0]}`" for name in _core.Special.__members__ if name != "activemask")
     )
     sections = {
-        "Memory, synchronization and tensor cores": _table("Forms", [("`bra`", "Direct"), *sorted(rules)]),
+        "Memory, synchronization and tensor cores": _table("Forms", sorted(rules)),
         "Arithmetic": _table("Types and modifiers", arithmetic),
         "Special registers": specials,
     }

@@ -51,7 +51,7 @@ ACTIONS = {
     Action.NarrowInTensorMemory: "FP4 or FP6 in tensor memory",
     Action.ScaleFactorId: "scale factor id",
     Action.ShapeOrTypes: "shape or types",
-    Action.MmaMode: "sparsity, K = 96, an FP16 sum or masked rows",
+    Action.MmaMode: "sparsity, or masked rows or columns",
     Action.Spins: "spins",
     Action.Waits: "waits",
     Action.WaitsForWarp: "waits for its warp",
@@ -59,6 +59,8 @@ ACTIONS = {
     Action.WaitsForCluster: "waits for its cluster",
     Action.WaitsForLaunch: "waits for the launch before",
     Action.WaitsForPhase: "lacks {} arrivals and {} bytes in phase {}",
+    Action.WaitsForColumns: "waits for its peer, or for free columns",
+    Action.WaitsForWarpgroup: "waits for its warpgroup",
 }
 
 
@@ -94,6 +96,37 @@ MEANINGS = {
         "race in {where}: {order} by launches that overlap under PDL",
         "call cute.arch.griddepcontrol_wait() in every thread that touches it, before it does",
     ),
+    Problem.RaceStreams: _Meaning(
+        Kind.RACE,
+        "race in {where}: {order} on different streams, with nothing to order them",
+        "record an event after the first and make the other stream wait for it, as wait_stream does",
+    ),
+    Problem.RaceTensorMap: _Meaning(
+        Kind.TENSOR_MAP,
+        "a tensor map in {where} is rewritten while a copy may be using it: {order}",
+        "wait for the copy, or commit it and call cp.async.bulk.wait_group.read, before the map changes",
+    ),
+    Problem.TensorMapStale: _Meaning(
+        Kind.TENSOR_MAP,
+        "a tensor map in {where} is used after a change, without its fences",
+        "release it with fence.proxy.tensormap or tensormap.cp_fenceproxy, then acquire it in each block that uses it",
+    ),
+    Problem.TensorMapUnfenced: _Meaning(
+        Kind.TENSOR_MAP,
+        "a tensor map in {where} is used with no acquiring fence",
+        "an earlier launch wrote it; fence.proxy.tensormap::generic.acquire would make that formal",
+        Severity.ADVISORY,
+    ),
+    Problem.AccumulatorInFlight: _Meaning(
+        Kind.WGMMA,
+        "an accumulator is used while its wgmma may be under way",
+        "commit the wgmma, and wait for its group first",
+    ),
+    Problem.RegistersUnfenced: _Meaning(
+        Kind.WGMMA,
+        "a wgmma uses registers with no wgmma.fence since they were written",
+        "fence before the first wgmma, and after changing its accumulators or its A",
+    ),
     Problem.RaceScope: _Meaning(
         Kind.RACE,
         "race in {where}: {order}, with a scope that does not reach the other thread",
@@ -107,7 +140,8 @@ MEANINGS = {
     Problem.RaceTensor: _Meaning(
         Kind.RACE,
         "race in {where}: {order}, while a tensor-core operation may be under way",
-        "an MMA or copy needs tcgen05.commit and a wait on its mbarrier; a load or store needs tcgen05.wait",
+        "an MMA or copy needs tcgen05.commit and a wait on its mbarrier; a load or store needs tcgen05.wait; "
+        "a wgmma needs its commit and wait",
     ),
     Problem.RaceWeakBarrier: _Meaning(
         Kind.RACE,
@@ -118,6 +152,30 @@ MEANINGS = {
         Kind.RACE,
         "{where} is overwritten after a read that only a relaxed or narrow barrier orders",
         "the read has been executed; a release and an acquire of the right scope would make that formal",
+        Severity.ADVISORY,
+    ),
+    Problem.LooseHandoff: _Meaning(
+        Kind.RACE,
+        "a copy or an MMA uses a block's {where} after a write that only a relaxed or narrow barrier orders",
+        "the block wrote its own memory, which has no cache; a release and an acquire at cluster scope would be formal",
+        Severity.ADVISORY,
+    ),
+    Problem.LooseInit: _Meaning(
+        Kind.MBARRIER,
+        "use of an mbarrier whose initialisation was fenced, but is ordered only by a relaxed or narrow barrier",
+        "the initialisation was complete by then; a cluster barrier after the fence would be formal",
+        Severity.ADVISORY,
+    ),
+    Problem.OneLaneSignals: _Meaning(
+        Kind.RACE,
+        "one lane hands on {where} that other lanes of its warp used, with no warp barrier between",
+        "the warp had converged since, and its accesses are served in order; cute.arch.sync_warp() would be formal",
+        Severity.ADVISORY,
+    ),
+    Problem.LoadNotAwaited: _Meaning(
+        Kind.RACE,
+        "{where} is reused after a tcgen05.ld with no tcgen05.wait::ld",
+        "it was over: its values were stored or dead, or a tcgen05.wait::st followed; the wait would make that formal",
         Severity.ADVISORY,
     ),
     Problem.RelaxedMultimem: _Meaning(
@@ -185,6 +243,9 @@ MEANINGS = {
     Problem.TensorLeak: _Meaning(
         Kind.TENSOR_MEMORY, "a block exits with tensor memory allocated", "call tcgen05.dealloc"
     ),
+    Problem.NoPeer: _Meaning(
+        Kind.TENSOR_MEMORY, "a .cta_group::2 instruction in a block that has no peer", "launch clusters of an even size"
+    ),
     Problem.BadDescriptor: _Meaning(Kind.DESCRIPTOR, "a descriptor does not fit its instruction", ""),
     Problem.UnknownOperand: _Meaning(
         Kind.UNSUPPORTED, "the emulator does not know a mode that this descriptor asks for", "", Severity.INCOMPLETE
@@ -203,6 +264,16 @@ MEANINGS = {
         Kind.PDL_RACE,
         "{where} is used before the PDL wait, while the kernel before may still be using it",
         "before cute.arch.griddepcontrol_wait(), only read constants and settled buffers; every thread must wait",
+    ),
+    Problem.WriteBeforeWait: _Meaning(
+        Kind.PDL_RACE,
+        "{where} is written before the PDL wait, while the kernel before may still be using it",
+        "call cute.arch.griddepcontrol_wait() first, in every thread that writes",
+    ),
+    Problem.NeverWaits: _Meaning(
+        Kind.PDL_RACE,
+        "a kernel that is launched with PDL never waits, and uses {where}",
+        "call cute.arch.griddepcontrol_wait() before it reads its inputs, or launch it without PDL",
     ),
     Problem.NonCoherent: _Meaning(
         Kind.PDL_RACE,
@@ -248,7 +319,7 @@ MEANINGS = {
     Problem.DeadlockResidency: _Meaning(
         Kind.DEADLOCK,
         "deadlock: the resident blocks wait for ever, while {at} more cannot start until they exit",
-        "blocks that wait for each other must all fit on the GPU at once",
+        "blocks that wait for each other must all fit on the GPU at once, with each cluster in one GPC",
     ),
     Problem.WarpDivergence: _Meaning(
         Kind.BARRIER_DIVERGENCE, "lanes of one warp are at different barriers", "move the barrier out of the branch"
@@ -293,6 +364,7 @@ MEANINGS = {
         "pass a cluster barrier after the access, before any block exits",
     ),
     Problem.Trap: _Meaning(Kind.TRAP, "the kernel executed a trap", ""),
+    Problem.Assertion: _Meaning(Kind.TRAP, "an assertion in the kernel failed", ""),
     Problem.InstructionBudget: _Meaning(
         Kind.BUDGET,
         "the instruction budget is spent: an endless loop, or far more work than expected",

@@ -1,13 +1,23 @@
 """How scalar, memory and barrier opcodes become core instructions. One with no rule is looked up in core/alu*.cpp."""
 
 from warpsmith.emulator import _core, opcodes_async, opcodes_matrix  # noqa: F401  (they add their rules)
-from warpsmith.emulator._core import BarrierMode, Collective, Op, Scope, Special
+from warpsmith.emulator._core import BarrierMode, Collective, Op, Scope, Space, Special
 from warpsmith.emulator.builder import Builder, canonical, find_form, flattened
-from warpsmith.emulator.ptx import Group, Operand, Register, Symbol, type_bits
+from warpsmith.emulator.ptx import Address, Group, Operand, Register, Symbol, type_bits
 from warpsmith.emulator.rules import ORDERS, RULES, SINK, SPACES, access, atomic_form, require, rule, take
 from warpsmith.emulator.syntaxes import SYNTAXES
 
 _WINDOWS = {"shared": _core.SHARED_WINDOW, "local": _core.LOCAL_WINDOW, "param": _core.PARAM_WINDOW}
+# For each of prmt's modes, its four selectors, the first at the bottom.
+_PERMUTATIONS = {
+    "f4e": 0x6543_5432_4321_3210,
+    "b4e": 0x0123_7012_6701_5670,
+    "rc8": 0x3333_2222_1111_0000,
+    "ecl": 0x3333_3222_3211_3210,
+    "ecr": 0x3210_2210_1110_0000,
+    "rc16": 0x3232_1010_3232_1010,
+}
+_COLLECTIVES = {canonical(name): member.value for name, member in Collective.__members__.items()}
 _CARRY = Register("carry", -1, 32)
 
 
@@ -80,8 +90,10 @@ def _sum(code: Builder, name: str, parts: list[str], operands: list[Operand]) ->
 def _extreme(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
     if len(operands) != 4 or parts[-1:] != ["f32"]:
         return _lane_wise(code, name, parts, operands)
-    opcode = ".".join([name, *parts])
     a, b, c = (code.source(operand, "f") for operand in operands[1:])
+    if take(parts, ("abs",)):
+        a, b, c = (code.compute("abs.f32", code.fresh(), each) for each in (a, b, c))
+    opcode = ".".join([name, *parts])
     code.compute(opcode, code.result(operands[0]), code.compute(opcode, code.fresh(), a + b) + c)
 
 
@@ -100,6 +112,48 @@ def _compare(code: Builder, name: str, parts: list[str], operands: list[Operand]
         code.compute(f"{logic or 'and'}.pred", code.result(result), outcome + other)
 
 
+@rule("set", forms="To u32, s32 or f32; pairs of f16 or bf16")
+def _set(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
+    require(len(parts) >= 3 and len(operands) >= 3)
+    *how, to, source = parts
+    truth = {"u32": -1, "s32": -1, "f32": 0x3F800000, "f16": 0x3C00, "bf16": 0x3F80}.get(to.removesuffix("x2"), 0)
+    require(truth)
+    halves, results = [Register(f"half{index}", -1, 32) for index in range(2)], []
+    for shift in (0, 16) if source.endswith("x2") else (None,):
+        for half, operand in zip(halves, operands[1:3] * (shift is not None), strict=False):
+            code.compute("shr.u32", code.words(half), code.source(operand) + code.constant(shift or 0))
+        holds, compared = Register("set", -1, 1), operands[1:3] if shift is None else halves
+        _compare(code, "setp", [*how, source.removesuffix("x2")], [holds, *compared, *operands[3:]])
+        results += code.compute("selp.b32", code.fresh(), code.constant(truth) + code.constant(0) + code.words(holds))
+    code.compute("mov.pack2.b32" if results[1:] else "mov.b32", code.result(operands[0]), results)
+
+
+@rule("prmt")
+def _permute(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
+    if mode := take(parts, _PERMUTATIONS):
+        require(len(operands) == 4)
+        choice = code.compute("and.b32", code.fresh(), code.source(operands[3]) + code.constant(3))
+        shift = code.compute("shl.b32", code.fresh(), choice + code.constant(4))
+        selectors = Register("selectors", -1, 64)
+        code.compute("shr.u64", code.words(selectors), code.constant(_PERMUTATIONS[mode], 2) + shift)
+        operands[3] = selectors
+    _lane_wise(code, name, parts, operands)
+
+
+@rule("isspacep", forms="global, shared, local, const and param")
+def _is_in_space(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
+    require(len(parts) == 1 and parts[0] in SPACES and len(operands) == 2)
+    low, high = code.source(operands[1], "l")
+    window = code.compute("shr.u32", code.fresh(), [high, *code.constant(_core.WINDOW_SHIFT - 32)])
+    wanted = (_WINDOWS | {"const": _core.CONST_WINDOW}).get(parts[0].split("::")[0])
+    if SPACES[parts[0]] == Space.shared:  # of this block alone
+        code.emit(Op.Special, rank := code.fresh(), [], form=Special.cluster_ctarank.value)
+        other = code.compute("xor.b32", code.fresh(), code.compute("getctarank.u32", code.fresh(), [low]) + rank)
+        window = code.compute("mad.lo.u32", code.fresh(), other + code.constant(1 << 24) + window)
+    test = "setp.eq.u32" if wanted else "setp.lt.u32"
+    code.compute(test, code.result(operands[0]), window + code.constant(wanted or _core.SHARED_WINDOW))
+
+
 @rule("cvta", forms="64 bits")
 def _convert_address(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
     to_space, space = take(parts, ("to",)), take(parts, SPACES)
@@ -110,14 +164,15 @@ def _convert_address(code: Builder, _name: str, parts: list[str], operands: list
     code.compute("mov.b64", code.result(operands[0], 2), [low, high])
 
 
-@rule("mapa", forms="32 and 64 bits")
+@rule("mapa", "getctarank", forms="32 and 64 bits")
 def _map_address(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
     _lane_wise(code, name, [part for part in parts if part != "shared::cluster"], operands)
 
 
-@rule("ld", "st", "multimem.st", forms="Up to 32 bytes in any space, order and scope; volatile, nc, cache hints")
+@rule("ld", "ldu", "st", "multimem.st", forms="Up to 32 bytes in any space, order and scope; volatile, nc, cache hints")
 def _load_or_store(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
     fields, length = access(parts, operands, strong=False)
+    name = name.replace("ldu", "ld")
     fields["flags"] |= _core.MULTIMEM * name.startswith("multimem")
     bits = type_bits(parts[0]) or 0 if len(parts) == 1 else 0
     require(8 <= bits * length <= 256 and bits >= 8 and len(operands) == 2)
@@ -125,6 +180,8 @@ def _load_or_store(code: Builder, name: str, parts: list[str], operands: list[Op
     items, words = flattened([values]), max(1, bits // 32)
     require(len(items) == length)
     address, offset = code.address(where)
+    if isinstance(where, Address) and isinstance(where.base, Symbol) and where.base.text in code.call_parameters:
+        fields["space"] = Space.local
     fields |= {"width": min(4, bits // 8), "count": length * words, "offset": offset}
     if name != "ld":
         kind = {"f32": "f", "f64": "d"}.get(parts[0], {1: "w", 2: "l", 4: "q"}[words])
@@ -173,12 +230,15 @@ def _fence(code: Builder, _name: str, parts: list[str], _operands: list[Operand]
 
 @rule("shfl", "vote", "match", "redux", "elect", forms="sync forms, with any member mask")
 def _collective(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
-    key = ".".join([name, *(part for part in parts if part != "sync")]).replace("add.s32", "add.u32")
-    require("sync" in parts and key in Collective.__members__ and 2 <= len(operands) <= 5)
+    absolute = name == "redux" and take(parts, ("abs",))
+    key = canonical(".".join([name, *(part for part in parts if part != "sync")]).replace("add.s32", "add.u32"))
+    require("sync" in parts and key in _COLLECTIVES and 2 <= len(operands) <= 5)
     value, predicate = [*flattened(operands[:1]), SINK][:2]
     sources = [word for operand in (operands[-1], *operands[1:-1]) for word in code.source(operand)]
     sources += code.constant(0, 4 - len(sources))
-    code.emit(Op.Collective, code.result(value) + code.result(predicate), sources, form=Collective[key].value)
+    if absolute:
+        sources[1:2] = code.compute("abs.f32", code.fresh(), sources[1:2])
+    code.emit(Op.Collective, code.result(value) + code.result(predicate), sources, form=_COLLECTIVES[key])
 
 
 @rule("bar", "barrier", forms="sync, arrive and red, whole or counted; warp; cluster arrive and wait")
@@ -220,7 +280,6 @@ def _end(code: Builder, name: str, _parts: list[str], _operands: list[Operand]) 
     "setmaxnreg",
     "createpolicy",
     "fence.proxy.alias",
-    "fence.proxy.tensormap::generic",
     "tcgen05.fence::after_thread_sync",
     forms="Accepted, with no effect",
 )

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from warpsmith.emulator import _core
-from warpsmith.emulator._core import Arrival, AtomicOp, Op, Scope, Space
+from warpsmith.emulator._core import Arrival, AtomicOp, MapField, Op, Scope, Space
 from warpsmith.emulator.builder import Builder, flattened
 from warpsmith.emulator.ptx import Operand, Register, Symbol, TensorAddress, type_bits
 from warpsmith.emulator.rules import (
@@ -142,12 +142,12 @@ def _bulk_modifiers(
     spaces = [SPACES[take(parts, SPACES) or "generic"] for _ in range(2)]
     signals = take(parts, _COMPLETIONS) == _COMPLETIONS[0]
     many = bool(take(parts, ("multicast::cluster",)))
-    take(parts, ("cta_group::1",))
+    paired = take(parts, ("cta_group::1", "cta_group::2")) == "cta_group::2"
     require(len(operands) >= 2 + signals + many and signals == (spaces[0] != _GLOBAL))
     require({*spaces} <= {_GLOBAL, _CLUSTER, Space.shared})
     mask = code.source(operands.pop()) if many else code.constant(0)
     barrier = code.shared_address(operands.pop()) if signals else code.constant(0)
-    return spaces, barrier + mask, _core.MANY_BLOCKS * many | _core.REDUCES * ("reduce" in name)
+    return spaces, barrier + mask, _core.MANY_BLOCKS * many | _core.PAIRED * paired | _core.REDUCES * ("reduce" in name)
 
 
 @rule("cp.async.bulk", "cp.reduce.async.bulk", forms="In every direction; multicast")
@@ -163,16 +163,64 @@ def _bulk_copy(code: Builder, name: str, parts: list[str], operands: list[Operan
 @rule(
     "cp.async.bulk.tensor",
     "cp.reduce.async.bulk.tensor",
-    forms="Tiles of 1 to 5 dimensions; multicast; 32, 64 and 128-byte swizzles; zero or NaN fill; add, min, max",
+    forms="Tiles of 1 to 5 dimensions, gather4 and scatter4; multicast; either cta_group; swizzles of 32, 64 and 128 "
+    "bytes; zero or NaN fill; add, min, max",
 )
 def _tensor_copy(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
     (to, _), signal, flags = _bulk_modifiers(code, name, parts, operands)
-    take(parts, ("tile",))
+    by_rows = take(parts, ("tile", "tile::gather4", "tile::scatter4")) not in (None, "tile")
+    flags |= _core.ROWS * by_rows
     reduction = take(parts, _REDUCTIONS)
     require(len(operands) == 2 and len(parts) == 1 and re.fullmatch("[1-5]d", parts[0]))
     tensor, tile = operands if to == _GLOBAL else operands[::-1]
-    require(isinstance(tensor, TensorAddress) and len(tensor.coordinates) == int(parts[0][0]))
+    require(isinstance(tensor, TensorAddress) and len(tensor.coordinates) == int(parts[0][0]) + 3 * by_rows)
     assert isinstance(tensor, TensorAddress)
     sources = code.shared_address(tile) + code.source(tensor.base, "l") + signal
     sources += [word for coordinate in tensor.coordinates for word in code.source(coordinate)]
+    require(len(sources) <= 10)
     code.emit(Op.TensorCopy, [], sources, space=to, form=AtomicOp[reduction or "add"].value, flags=flags)
+
+
+@rule("st.bulk", forms="All")
+def _zero_fill(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
+    require(set(parts) <= {"weak", "shared::cta"} and len(operands) == 3)
+    code.emit(Op.ZeroFill, [], code.shared_address(operands[0]) + code.source(operands[1]))
+
+
+@rule("tensormap.replace.tile", forms="Every field, in global or shared memory")
+def _replace_field(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
+    field, space = take(parts, MapField.__members__), SPACES[take(parts, SPACES) or "generic"]
+    require(field and parts in (["b1024", "b32"], ["b1024", "b64"]) and len(operands) in (2, 3))
+    value = code.source(operands[-1], "l") if parts[1] == "b64" else code.source(operands[-1]) + code.constant(0)
+    require((dimension := small_literal(operands[1]) if len(operands) == 3 else 0) < 5)
+    sources = code.whole_address(operands[0]) + value
+    code.emit(Op.MapReplace, [], sources, form=MapField[str(field)].value, space=space, target=dimension)
+
+
+@rule("tensormap.cp_fenceproxy", forms="Any scope")
+def _publish_map(code: Builder, _name: str, _parts: list[str], operands: list[Operand]) -> None:
+    require(len(operands) == 3)
+    code.emit(Op.MapPublish, [], code.whole_address(operands[0]) + code.shared_address(operands[1]))
+
+
+@rule("fence.proxy.tensormap::generic", forms="release and acquire, at any scope")
+def _fence_map(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
+    require(len(operands) == 2 * ("acquire" in parts))
+    code.emit(Op.MapAcquire if operands else Op.MapRelease, [], code.whole_address(operands[0]) if operands else [])
+
+
+@rule("clusterlaunchcontrol.try_cancel", forms="Also multicast")
+def _try_cancel(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
+    require(len(operands) == 2)
+    sources = code.shared_address(operands[0]) + code.shared_address(operands[1])
+    code.emit(Op.TryCancel, [], sources, flags=_core.MANY_BLOCKS * ("multicast::cluster::all" in parts))
+
+
+@rule("clusterlaunchcontrol.query_cancel", forms="All")
+def _query_cancel(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
+    """core/launch_control.cpp lays the response out."""
+    first = {"get_first_ctaid": 0, "get_first_ctaid::x": 0, "get_first_ctaid::y": 1, "get_first_ctaid::z": 2}
+    require(len(operands) == 2 and (question := take(parts, {*first, "is_canceled"})))
+    response = code.source(operands[1], "q")[first.get(str(question), 3) :]
+    for result, word in zip(flattened(operands[:1]), response, strict=False):
+        code.compute("mov.b32", code.result(result), [word])

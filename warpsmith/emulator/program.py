@@ -1,6 +1,7 @@
 """A lowered kernel: core instructions over virtual 32-bit words, with their places in the source."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 from warpsmith.emulator import _core
@@ -40,6 +41,11 @@ class Program:
     parameter_sizes: list[int]
     unsupported: list[tuple[Operation, str]]
     kernel: "_core.Kernel"
+    static_shared_bytes: int
+
+    @cached_property
+    def prints(self) -> list[Operation]:
+        return [operation for operation in self.operations if operation.op == Op.Print]
 
 
 def find_runs(operations: list[Operation]) -> dict[int, range]:

@@ -67,24 +67,35 @@ class Variable:
     align: int
     external: bool
     data: bytes = b""
+    type: str = ""
+    """Such as `u32`; empty for an array."""
 
 
 @dataclass
 class Entry:
+    """A kernel, or a function that kernels call."""
+
     name: str
     parameters: list[Variable]
+    results: list[Variable] = field(default_factory=list)
+    directives: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Such as `reqntid`, with their numbers."""
     variables: list[Variable] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[tuple[int, str], int] = field(default_factory=dict)
+    branch_targets: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass
 class Module:
     entries: dict[str, Entry] = field(default_factory=dict)
+    functions: dict[str, Entry] = field(default_factory=dict)
     variables: list[Variable] = field(default_factory=list)
     files: dict[int, str] = field(default_factory=dict)
 
 
+UNMAPPED = 999_999
+"""The file of an instruction in PTX that has no line information. Its line is then that of the PTX itself."""
 _MAX_DEPTH = 256
 # Where two parts of a pattern take the same characters, the first is possessive, or a refusal takes quadratic time.
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/|(/\*).*', re.DOTALL)  # one that never ends is refused
@@ -93,8 +104,10 @@ _TOP = re.compile(
         \.(?:version\s+[\d.]+|target\s+\w+(?:\s*,\s*\w+)*|address_size\s+64|pragma\s+"[^"\n]*"\s*;)
       | \.file\s+(?P<file>\d{1,9})\s+"(?P<path>[^"\n]*)"(?:\s*,\s*\d+\s*,\s*\d+)?
       | \.section\s+[.\w]+\s*\{[^{}]*\}
-      | (?:\.(?:visible|weak)\s+)?\.entry\s+(?P<entry>[\w$]++)\s*+(?:\((?P<parameters>[^()]*)\))?[^{};]*\{
-      | (?:\.(?:visible|weak|extern)\s+)?\.func\b[^{};]*(?P<function>[{;])
+      | (?:\.(?:visible|weak)\s+)?\.entry\s+(?P<entry>[\w$]++)\s*+(?:\((?P<parameters>[^()]*)\))?
+        (?P<directives>[^{};]*)\{
+      | (?:\.(?:visible|weak|extern)\s+)?\.func\b\s*+(?:\((?P<results>[^()]*)\)\s*+)?(?P<function>[\w$]++)\s*+
+        (?:\((?P<arguments>[^()]*)\))?[^{};]*(?P<body>[{;])
       | (?P<variable>(?:\.(?:visible|weak|extern)\s+)?\.(?:shared|global|const)\s[^;]*);
     )""",
     re.VERBOSE,
@@ -104,7 +117,7 @@ _STATEMENT = re.compile(
         \.loc\s+(?P<file>\d{1,9})\s+(?P<line>\d{1,9})\s+\d+(?:\s*,\s*function_name\s+[\w$+]+\s*,\s*inlined_at(?:\s+\d+){3})?
       | (?P<brace>[{}])
       | \.pragma\s+"[^"\n]*"\s*;
-      | (?P<label>[\w$%]+)\s*:(?!:)
+      | (?P<label>[\w$%]+)\s*:(?!:)(?:\s*+\.branchtargets(?P<targets>[^;]*);)?
       | \.reg\s*\.(?P<type>\w+)\s++(?P<names>[^;]*);
       | (?P<variable>\.(?:shared|local|param)\s[^;]*);
       | (?:@(?P<guard>!?[\w$%]+)\s+)?(?P<opcode>[a-z][\w.:]*+)(?P<operands>[^;"]*);
@@ -130,22 +143,29 @@ def type_bits(name: str) -> int | None:
     return int(match[1]) * (2 if match[2] else 1) if match else 1 if name == "pred" else None
 
 
+def has_line_information(text: str) -> bool:
+    return bool(re.search(r"\.loc\s", text))
+
+
 def parse(text: str) -> Module:
-    text = _COMMENT.sub(lambda match: match[1] or match[2] or " ", text).rstrip()
-    module, at = Module(), 0
+    text = _COMMENT.sub(lambda match: match[1] or match[2] or " " + "\n" * match[0].count("\n"), text).rstrip()
+    module, at, declared = Module(), 0, list[dict[str, tuple[int, int]]]()
     while at < len(text):
         match = _expect(_TOP, text, at)
         at = match.end()
         if match["file"]:
             module.files[int(match["file"])] = _unescaped(match["path"])
         elif match["variable"]:
-            module.variables.append(_variable(match["variable"]))
+            module.variables += _declared(match["variable"])
         elif match["entry"]:
-            declared = [part for part in (match["parameters"] or "").split(",") if part.strip()]
-            entry = module.entries[match["entry"]] = Entry(match["entry"], [_variable(part) for part in declared])
-            at = _Body(entry).parse(text, at)
-        elif match["function"] == "{":
-            at = _Body(Entry("", [])).parse(text, at)  # only skipped: `call` is not supported
+            entry = module.entries[match["entry"]] = Entry(match["entry"], _variables(match["parameters"]))
+            for name, numbers in re.findall(r"\.(\w+)([\s\d,]*)", match["directives"]):
+                entry.directives[name] = tuple(map(int, re.findall(r"\d{1,9}", numbers)))
+            at = _Body(entry, declared).parse(text, at)
+        elif match["body"] == "{":
+            function = Entry(match["function"], _variables(match["arguments"]), _variables(match["results"]))
+            module.functions[function.name] = function
+            at = _Body(function, declared).parse(text, at)
     return module
 
 
@@ -158,6 +178,17 @@ def _expect(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
     if match := pattern.match(text, at):
         return match
     raise PtxError(f"cannot parse the PTX at {text[at:].strip()[:80]!r}")
+
+
+def _variables(text: str | None) -> list[Variable]:
+    return [_variable(part) for part in (text or "").split(",") if part.strip()]
+
+
+def _declared(text: str) -> list[Variable]:
+    """A declaration with no initial value may name several variables."""
+    first, *others = [text] if "=" in text else text.split(",")
+    match = _VARIABLE.fullmatch(first.strip())
+    return [_variable(each) for each in (first, *(f"{match[1] if match else ''} {name.strip()}" for name in others))]
 
 
 def _variable(text: str) -> Variable:
@@ -176,9 +207,8 @@ def _variable(text: str) -> Variable:
     if None in values or size > 1 << 24:
         raise PtxError(f"the variable {match[2]} is too large, or its initial value is not plain numbers")
     data = b"".join((value or 0).to_bytes(widths[0], "little") for value in values)
-    return Variable(
-        spaces[0], match[2], size or len(data), int(align[1]) if align else widths[0], "extern" in words, data
-    )
+    alignment, scalar = int(align[1]) if align else widths[0], "" if match[3] else next(filter(type_bits, words))
+    return Variable(spaces[0], match[2], size or len(data), alignment, "extern" in words, data, scalar)
 
 
 def literal_bits(text: str, bits: int) -> int | None:
@@ -190,18 +220,22 @@ def literal_bits(text: str, bits: int) -> int | None:
 class _Body:
     """One function's statements. Inline assembly opens scopes with registers and labels of their own."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, declared: list[dict[str, tuple[int, int]]]) -> None:
         self.entry = entry
-        self.scopes: tuple[int, ...] = (0,)
-        self.declared: list[dict[str, tuple[int, int]]] = [{}]  # by scope: name or prefix -> (bits, count)
+        self.scopes: tuple[int, ...] = (len(declared),)
+        self.declared = declared  # by the module's scopes: name or prefix -> (bits, count)
+        declared.append({})
         self.resolved: dict[str, Operand] = {}
 
     def parse(self, text: str, at: int) -> int:
-        file, line, lineless = 0, 0, False
+        mapped = has_line_information(text)
+        file, line, lineless, counted = 0 if mapped else UNMAPPED, int(not mapped), False, 0
         while self.scopes:
             match = _expect(_STATEMENT, text, at)
             at = match.end()
             if match["opcode"]:
+                if not mapped:
+                    line, counted = line + text.count("\n", counted, match.start("opcode")), match.start("opcode")
                 operands = [self.operand(item.strip()) for item in _OPERAND.findall(match["operands"])]
                 guard = self.operand(match["guard"]) if match["guard"] else None
                 instruction = Instruction(match["opcode"], operands, guard, file, line, self.scopes, lineless)
@@ -209,10 +243,12 @@ class _Body:
             elif match["file"]:
                 if not (lineless := not int(match["line"])):
                     file, line = int(match["file"]), int(match["line"])
+            elif match["targets"]:
+                self.entry.branch_targets[match["label"]] = re.findall(r"[\w$%]+", match["targets"])
             elif match["label"]:
                 self.entry.labels[self.scopes[-1], match["label"]] = len(self.entry.instructions)
             elif match["variable"]:
-                self.entry.variables.append(_variable(match["variable"]))
+                self.entry.variables += _declared(match["variable"])
             elif match["names"] is not None:
                 self.declare(match["type"], match["names"])
             elif match["brace"]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from warpsmith.emulator import _core
 from warpsmith.emulator._core import AtomicOp, Scope, Space
 from warpsmith.emulator.builder import Builder, Unsupported, canonical
-from warpsmith.emulator.ptx import Operand, Symbol
+from warpsmith.emulator.ptx import Operand, Symbol, integer
 
 Lowering = Callable[[Builder, str, list[str], list[Operand]], None]
 
@@ -21,7 +21,11 @@ class Rule(NamedTuple):
 
 RULES: dict[str, Rule] = {}
 ATOMICS = {canonical(name): (number, *rest) for number, (name, *rest) in enumerate(_core.atomic_forms())}
-SPACES = dict(Space.__members__) | {"shared::cta": Space.shared, "param::entry": Space.param}
+SPACES = dict(Space.__members__) | {
+    "shared::cta": Space.shared,
+    "param::entry": Space.param,
+    "param::func": Space.param,
+}
 SCOPES = ("cta", "cluster", "gpu", "sys")
 ORDERS = {
     "relaxed": 0,
@@ -72,9 +76,10 @@ def access(parts: list[str], operands: list[Operand], strong: bool) -> tuple[dic
 
 
 def small_literal(operand: Operand) -> int:
-    if not isinstance(operand, Symbol) or not re.fullmatch(r"[0-9]{1,4}", operand.text):
+    value = integer(operand.text) if isinstance(operand, Symbol) else None
+    if value is None or not 0 <= value < 1 << 16:
         raise Unsupported
-    return int(operand.text)
+    return value
 
 
 def atomic_form(parts: list[str]) -> tuple[int, int, int]:

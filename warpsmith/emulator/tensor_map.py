@@ -22,6 +22,8 @@ TYPES = {
     "16u4_align16b": (12, 4),
     "16u6_align16b": (13, 6),
 }
+DRIVER_TYPES = [*list(TYPES)[:10], "float32_ftz", "tfloat32", "tfloat32_ftz", *list(TYPES)[11:]]
+"""By the numbers of CUtensorMapDataType."""
 _SWIZZLES = (0, 32, 64, 128)
 
 

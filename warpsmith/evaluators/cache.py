@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import importlib.metadata
 import importlib.util
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,11 +11,6 @@ from functools import cache
 from pathlib import Path
 
 from warpsmith.files import digest, write_atomically
-
-
-def default_folder() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("WARPSMITH_CACHE") or base / "warpsmith")
 
 
 @cache

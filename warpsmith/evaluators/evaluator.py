@@ -23,13 +23,13 @@ from warpsmith.contracts import search
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import CandidateError, InputError, describe
 from warpsmith.evaluators import coverage
-from warpsmith.evaluators.cache import Cache, code_version, default_folder
+from warpsmith.evaluators.cache import Cache, code_version
 from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, undeclared, vet, with_counterexample
 from warpsmith.evaluators.measure import CANDIDATE
 from warpsmith.evaluators.requests import compile_request, with_current_names
 from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Verdict
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE, LocalWorkers, Workers
-from warpsmith.files import digest
+from warpsmith.files import cache_folder, digest
 from warpsmith.hardware import Gpu
 from warpsmith.targets import upstream
 from warpsmith.targets.candidate import SPACE, Candidate, ExportedKernel, dims_key
@@ -49,7 +49,7 @@ class Options:
     limits: Limits = field(default_factory=Limits)
     accept_unknown: bool = False
     """With `measure`: a kernel that the emulator cannot run may pass on the GPU's word alone."""
-    cache_folder: Path = field(default_factory=default_folder)
+    cache_folder: Path = field(default_factory=cache_folder)
     workers: int = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
     ray: str | None = None
     """The address of a cluster to do the work on."""

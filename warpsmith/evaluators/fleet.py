@@ -21,12 +21,12 @@ from warpsmith.device import jobs as local
 from warpsmith.device.jobs import Job, ranks_of
 from warpsmith.errors import InputError, ToolFault
 from warpsmith.evaluators import measure
-from warpsmith.evaluators.cache import code_version, default_folder
+from warpsmith.evaluators.cache import code_version
 from warpsmith.evaluators.memory import slots_for
 from warpsmith.evaluators.processes import RETRIES, Outcome, guarded, unwrapped
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE
-from warpsmith.files import write_atomically
+from warpsmith.files import cache_folder, write_atomically
 from warpsmith.hardware import Gpu
 from warpsmith.sources import Sources
 from warpsmith.targets.library import installation
@@ -202,7 +202,7 @@ def _on_cpu(
     captures: Mapping[str, tuple[str, Any]],
     *arguments: Any,
 ) -> Any:
-    files = {name: default_folder() / "captures" / content for name, (content, _) in captures.items()}
+    files = {name: cache_folder() / "captures" / content for name, (content, _) in captures.items()}
     for name, file in files.items():
         if not file.exists():
             write_atomically(file, ray.get(captures[name][1]))

@@ -12,7 +12,8 @@ from warpsmith.contracts.inference import infer
 from warpsmith.contracts.spec import Case
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.findings import verdict_of
-from warpsmith.emulator.machine import Machine, occupancy
+from warpsmith.emulator.launches import require_room
+from warpsmith.emulator.machine import Machine
 from warpsmith.errors import InputError
 from warpsmith.evaluators.census import census
 from warpsmith.evaluators.coverage import coverage_of
@@ -31,9 +32,7 @@ _DRAWN_TOGETHER = 3  # calls of several ranks: enough to reuse a mailbox, and ea
 def check_resources(gpu: Gpu, bundle: Bundle) -> None:
     """Raises BundleError for a launch that the driver would refuse."""
     for launch in bundle.launches:
-        room = occupancy(bundle, launch) * gpu.sms
-        if launch.cooperative and math.prod(launch.grid) > room:
-            raise BundleError(f"a cooperative launch of {math.prod(launch.grid)} blocks does not fit; {room} do")
+        require_room(gpu, launch, bundle.resources[launch.kernel])
 
 
 def instruction_budget(moved_bytes: int) -> int:

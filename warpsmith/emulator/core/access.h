@@ -9,7 +9,8 @@ namespace ws {
 struct Stamp {
   Agent agent = Agent::Thread;
   bool through_async_proxy = false;
-  u32 channel = 0, time = 0;  // of a Signalled one: its mbarrier, and the time of that phase
+  u32 channel = 0, time = 0;  // the mbarrier that completes it, if any, and the time of that phase
+  bool of_tensor_map = false;
 };
 
 // Those lanes of an execution that fall in one region.
@@ -20,6 +21,8 @@ struct Access : Execution {
   u32 bytes;
   Action role;  // Read or Write
   Stamp stamp;
+  bool ascending = false;  // each lane's offset is above that of the lane before
+  bool dense = false;      // and by just `bytes`
   // Its last record, which the next lane mostly shares.
   mutable u32 pushed = 0, pushed_onto = 0;
   mutable Mask pushed_lanes = 0;

@@ -30,6 +30,6 @@ inline u64 region_base(u64 address, bool shared) {
 }
 
 // The same place in the shared memory of another block of the cluster.
-inline u32 in_peer(u32 address, u32 rank) { return u32(address & kPeerMask) | (rank + 1) << kPeerShift; }
+inline u32 in_peer(u32 address, u32 rank) { return u32(address & kPeerMask) | rank << kPeerShift; }
 
 }  // namespace ws

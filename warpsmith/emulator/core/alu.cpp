@@ -12,6 +12,7 @@ void mark_words(std::string_view letters, u8& words, u8& f32_words) {
 
 void FormTable::push(const std::string& name, const Code& code, Spread spread, Round mode) {
   AluForm& form = forms.emplace_back(AluForm{name, code.results, code.sources, code.run, mode, spread});
+  form.moves = name.starts_with("mov.");
   mark_words(form.results, form.result_words, form.f32_results);
   mark_words(form.sources, form.source_words, form.f32_sources);
 }

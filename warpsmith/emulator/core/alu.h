@@ -36,19 +36,19 @@ struct Operand {
     else return T{u16(word(0))};
   }
 
-  static void put(Lanes* to, int lane, T value) {
+  static void put(Lanes* const* to, int lane, T value) {
     if constexpr (std::is_same_v<T, float>) {
-      to[0][lane] = value != value ? 0x7FFFFFFF : std::bit_cast<u32>(value);  // the GPU has one NaN
+      to[0]->v[lane] = value != value ? 0x7FFFFFFF : std::bit_cast<u32>(value);  // the GPU has one NaN
     } else if constexpr (std::is_same_v<T, F32x2>) {
       Operand<float>::put(to, lane, value.low);
       Operand<float>::put(to + 1, lane, value.high);
     } else if constexpr (words == 2) {
-      to[0][lane] = u32(std::bit_cast<u64>(value));
-      to[1][lane] = u32(std::bit_cast<u64>(value) >> 32);
+      to[0]->v[lane] = u32(std::bit_cast<u64>(value));
+      to[1]->v[lane] = u32(std::bit_cast<u64>(value) >> 32);
     } else if constexpr (std::is_integral_v<T>) {
-      to[0][lane] = u32(value);
+      to[0]->v[lane] = u32(value);
     } else {
-      to[0][lane] = value.bits;
+      to[0]->v[lane] = value.bits;
     }
   }
 };
@@ -56,8 +56,8 @@ struct Operand {
 // Several results, as an unpacking move has.
 template <size_t N>
 struct Operand<std::array<u32, N>> {
-  static void put(Lanes* to, int lane, std::array<u32, N> value) {
-    for (size_t i = 0; i < N; ++i) to[i][lane] = value[i];
+  static void put(Lanes* const* to, int lane, std::array<u32, N> value) {
+    for (size_t i = 0; i < N; ++i) to[i]->v[lane] = value[i];
   }
 };
 
@@ -113,7 +113,12 @@ class FormTable {
   }
 
   template <class F, class R, class... A>
-  [[gnu::flatten]] static void run(const Lanes* const* sources, Lanes* results, Context context) {
+  [[gnu::flatten]] static void run(const Slot* s, const Slot* d, RegisterFile file, Context context) {
+    constexpr int kSources = (Operand<A>::words + ...), kResults = (sizeof(R) + 3) / 4;
+    const Lanes* sources[kSources];
+    Lanes* results[kResults];
+    for (int i = 0; i < kSources; ++i) sources[i] = &file.read(s[i]);
+    for (int i = 0; i < kResults; ++i) results[i] = file.registers + d[i];
     [&]<size_t... I>(std::index_sequence<I...>) {
 #pragma GCC ivdep
       for (int lane = 0; lane < kLanes; ++lane)

@@ -7,17 +7,32 @@
 namespace ws {
 namespace {
 
+// The common ones are written without a branch or a library call, so that they vectorize.
+
 // In [-1, 1).
 double noise(Context context, float input) {
-  return double(i32(mix(std::bit_cast<u32>(input) | u64(context.seed) << 32))) * 0x1p-31;
+  u32 x = std::bit_cast<u32>(input) ^ context.seed * 0x9E3779B9u;
+  x = (x ^ x >> 16) * 0x85EBCA6Bu;
+  x = (x ^ x >> 13) * 0xC2B2AE35u + context.seed;
+  return double(i32(x ^ x >> 16)) * 0x1p-31;
+}
+
+// Within 2^-40 of the truth, for results in the range of a float.
+double power_of_two(float input) {
+  constexpr double kRounder = 0x1.8p52;  // adding it leaves the nearest integer in the low bits
+  const double x = std::min(std::max(input, -160.0f), 130.0f), shifted = x + kRounder;
+  const double rest = (x - (shifted - kRounder)) * std::numbers::ln2;
+  double sum = 1.0 / 3628800;
+  for (const double factorial : {362880, 40320, 5040, 720, 120, 24, 6, 2, 1, 1})
+    sum = std::fma(sum, rest, 1 / factorial);
+  return sum * std::bit_cast<double>((std::bit_cast<u64>(shifted) + 1023) << 52);
 }
 
 // `exact`, moved by up to `limit` and rounded by `round` without passing the limit.
 template <class F>
 auto within(double exact, double limit, double noise, F round) {
-  if (exact == 0 || !std::isfinite(exact)) return round(exact);
-  const auto moved = round(exact + limit * noise);
-  return std::fabs(moved - exact) <= limit ? moved : round(exact);
+  const auto moved = round(exact + limit * noise), nearest = round(exact);
+  return (nearest != 0) & (std::fabs(moved - exact) <= limit) ? moved : nearest;
 }
 
 float absolute(double exact, double limit, double noise) {
@@ -32,7 +47,7 @@ float ulps(double exact, double count, double noise) {
 }
 
 // The manual fixes the results at zero and at the infinities.
-bool pinned(float input) { return input == 0 || std::isinf(input); }
+bool pinned(float input) { return (input == 0) | (std::fabs(input) == INFINITY); }
 
 float periodic(Context context, float input, double exact) {
   if (pinned(input)) return float(exact);
@@ -56,9 +71,15 @@ void add_approximate_half(FormTable& t, const std::string& name, F) {
 }  // namespace
 
 void add_approximate_forms(FormTable& t) {
-  t.add("ex2.approx.f32",
-        [](Context x, float a) { return ulps(std::exp2(double(a)), pinned(a) ? 0 : 2, noise(x, a)); });
+  t.add("ex2.approx.f32", [](Context x, float a) { return ulps(power_of_two(a), pinned(a) ? 0 : 2, noise(x, a)); });
   t.add("rcp.approx.f32", [](Context x, float a) { return ulps(1.0 / a, 1, noise(x, a)); });
+  // Only their top 20 bits of mantissa mean anything.
+  static constexpr auto coarse = [](double exact) {
+    return std::bit_cast<double>(std::bit_cast<u64>(exact) >> 32 << 32);
+  };
+  t.add("rcp.approx.ftz.f64", [](double a) { return coarse(1 / coarse(a)); });
+  t.add("rsqrt.approx.ftz.f64", [](double a) { return coarse(with_fixed_nan(1 / std::sqrt(coarse(a)), a)); });
+  t.add("rsqrt.approx.f64", [](double a) { return with_fixed_nan(1 / std::sqrt(a), a); });
   t.add("sqrt.approx.f32", [](Context x, float a) { return relative(std::sqrt(double(a)), 0x1p-23, noise(x, a)); });
   t.add("rsqrt.approx.f32",
         [](Context x, float a) { return relative(1 / std::sqrt(double(a)), std::exp2(-22.9), noise(x, a)); });

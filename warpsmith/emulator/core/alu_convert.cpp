@@ -67,10 +67,7 @@ void add_halving(FormTable& t) {
     if (kRelu && half.bits >> 15) return H{0};
     return kFinite && (half.bits & 0x7FFF) == H::kMax + 1 ? H{u16(half.bits - 1)} : half;
   };
-  static constexpr auto nearest = [](float a) {
-    if constexpr (std::is_same_v<H, Bf16>) return limit(H::nearest(a));
-    else return limit(H::from(a));
-  };
+  static constexpr auto nearest = [](float a) { return limit(H::nearest(a)); };
   static constexpr auto directed = [](Context x, float a) { return limit(H::from(a, x.mode)); };
   const std::string type = std::string(kRelu ? ".relu" : "") + (kFinite ? ".satfinite" : "") + suffix<H>();
   t.add("cvt.rn" + type + ".f32", [](float a) { return nearest(a); });
@@ -97,6 +94,11 @@ void add_conversion_forms(FormTable& t) {
   add_halvings<F16>(t);
   add_halvings<Bf16>(t);
   t.rounded("cvt", ".tf32.f32", [](Context x, float a) { return encode<8, 10>(a, x.mode) << 13; });
+  t.add("cvt.rna.satfinite.tf32.f32", [](float a) {
+    return a != a ? 0x7FFFE000 : (std::bit_cast<u32>(std::clamp(a, -0x1.ffcp127f, 0x1.ffcp127f)) + 0x1000) & ~0x1FFFu;
+  });
+  t.rounded("cvt", ".satfinite.tf32.f32",
+            [](Context x, float a) { return encode<8, 10>(std::clamp(a, -0x1.ffcp127f, 0x1.ffcp127f), x.mode) << 13; });
   t.add("cvt.rna.tf32.f32", [](float a) { return a != a ? 0x7FFFE000 : (std::bit_cast<u32>(a) + 0x1000) & ~0x1FFFu; });
 }
 

@@ -67,12 +67,34 @@ void add_directed(FormTable& t) {
   directed("sqrt", [](Context x, float a) { return to_f32(std::sqrt(double(a)), x.mode); });
   directed("fma",
            [](Context x, float a, float b, float c) { return to_f32(sticky_sum(double(a) * b, c, x.mode), x.mode); });
+
+  static constexpr auto fused = [](Context x, F32x2 a, F32x2 b, F32x2 c) {
+    return F32x2{to_f32(sticky_sum(double(a.low) * b.low, c.low, x.mode), x.mode),
+                 to_f32(sticky_sum(double(a.high) * b.high, c.high, x.mode), x.mode)};
+  };
+  auto packed = [&](const char* name, auto function) { t.rounded(name, ".f32x2", function, Round::Zero); };
+  packed("add", [](Context x, F32x2 a, F32x2 b) { return fused(x, a, {1, 1}, b); });
+  packed("sub", [](Context x, F32x2 a, F32x2 b) { return fused(x, b, {-1, -1}, a); });
+  packed("fma", [](Context x, F32x2 a, F32x2 b, F32x2 c) { return fused(x, a, b, c); });
+  packed("mul", [](Context x, F32x2 a, F32x2 b) {
+    return F32x2{to_f32(double(a.low) * b.low, x.mode), to_f32(double(a.high) * b.high, x.mode)};
+  });
 }
 
-// The scalar and the packed form of a 16-bit operation, given as a function of doubles.
+// With .xorsign.abs: the extreme of the magnitudes, with the sign of the product.
+template <class T>
+T with_xor_sign(T extreme, T a, T b) {
+  return std::signbit(a) != std::signbit(b) ? -extreme : extreme;
+}
+
+// The scalar and the packed form of a 16-bit operation, given as a function of doubles or of floats.
 template <class H, class F>
 void add_half(FormTable& t, const std::string& name, F, Spread spread = Spread::Routed) {
-  static constexpr auto one = [](auto... words) { return H::from(F{}(low_half<H>(words).value()...)); };
+  static constexpr auto one = [](auto... words) {
+    const auto result = F{}(low_half<H>(words).value()...);
+    if constexpr (sizeof result == sizeof(float)) return H::nearest(result);
+    else return H::from(result);
+  };
   static constexpr auto two = [](auto... words) { return pair_of(one(words...), one((words >> 16)...)); };
   const std::string scalar = name + suffix<H>(), packed = scalar + "x2";
   if constexpr (std::is_invocable_v<F, double>) {
@@ -89,8 +111,9 @@ void add_half(FormTable& t, const std::string& name, F, Spread spread = Spread::
 
 template <class H>
 void add_halves(FormTable& t) {
-  add_half<H>(t, "add.rn", [](double a, double b) { return sticky_sum(a, b); });
-  add_half<H>(t, "sub.rn", [](double a, double b) { return sticky_sum(a, -b); });
+  // A float has more than twice their bits, so a sum may be rounded to one first.
+  add_half<H>(t, "add.rn", [](float a, float b) { return a + b; });
+  add_half<H>(t, "sub.rn", [](float a, float b) { return a - b; });
   add_half<H>(t, "mul.rn", [](double a, double b) { return a * b; });
   add_half<H>(t, "fma.rn", [](double a, double b, double c) { return sticky_sum(a * b, c); });
   add_half<H>(t, "neg", [](double a) { return -a; });
@@ -102,6 +125,16 @@ void add_halves(FormTable& t) {
       t, "min.NaN", [](double a, double b) { return std::isunordered(a, b) ? NAN : minimum(a, b); }, Spread::Whole);
   add_half<H>(
       t, "max.NaN", [](double a, double b) { return std::isunordered(a, b) ? NAN : maximum(a, b); }, Spread::Whole);
+  add_half<H>(
+      t, "min.xorsign.abs", [](double a, double b) { return with_xor_sign(minimum(std::fabs(a), std::fabs(b)), a, b); },
+      Spread::Whole);
+  add_half<H>(
+      t, "max.xorsign.abs", [](double a, double b) { return with_xor_sign(maximum(std::fabs(a), std::fabs(b)), a, b); },
+      Spread::Whole);
+  add_half<H>(t, "fma.rn.relu", [](double a, double b, double c) {
+    const double sum = sticky_sum(a * b, c);
+    return sum <= 0 ? 0 : sum;
+  });
   add_comparisons<H>(t);
   const std::string mixed = ".rn.f32" + suffix<H>();
   t.add("add" + mixed, [](H a, float c) { return a.value() + c; });
@@ -119,6 +152,10 @@ void add_float_forms(FormTable& t) {
   add_halves<Bf16>(t);
   t.add("min.NaN.f32", [](float a, float b) { return std::isunordered(a, b) ? NAN : minimum(a, b); });
   t.add("max.NaN.f32", [](float a, float b) { return std::isunordered(a, b) ? NAN : maximum(a, b); });
+  t.add("min.xorsign.abs.f32",
+        [](float a, float b) { return with_xor_sign(minimum(std::fabs(a), std::fabs(b)), a, b); });
+  t.add("max.xorsign.abs.f32",
+        [](float a, float b) { return with_xor_sign(maximum(std::fabs(a), std::fabs(b)), a, b); });
   t.routed("add.rn.f32x2", [](F32x2 a, F32x2 b) { return F32x2{a.low + b.low, a.high + b.high}; });
   t.routed("sub.rn.f32x2", [](F32x2 a, F32x2 b) { return F32x2{a.low - b.low, a.high - b.high}; });
   t.routed("mul.rn.f32x2", [](F32x2 a, F32x2 b) { return F32x2{a.low * b.low, a.high * b.high}; });

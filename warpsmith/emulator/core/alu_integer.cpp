@@ -127,6 +127,8 @@ void add_word_forms(FormTable& t) {
   t.add("mul24.lo.s32", [](u32 a, u32 b) { return u32(i32(a << 8) >> 8) * u32(i32(b << 8) >> 8); });
   t.add("dp4a.u32.u32", dot_product<u8, u8, 0>);
   t.add("dp4a.s32.s32", dot_product<i8, i8, 0>);
+  t.add("dp4a.u32.s32", dot_product<u8, i8, 0>);
+  t.add("dp4a.s32.u32", dot_product<i8, u8, 0>);
   t.routed("dp2a.lo.u32.u32", dot_product<u16, u8, 0>);
   t.routed("dp2a.hi.u32.u32", dot_product<u16, u8, 2>);
   t.routed("dp2a.lo.s32.s32", dot_product<i16, i8, 0>);
@@ -137,10 +139,43 @@ void add_word_forms(FormTable& t) {
   t.add("sub.sat.s32", [](i32 a, i32 b) { return i32(std::clamp<i64>(i64(a) - b, INT32_MIN, INT32_MAX)); });
 
   static constexpr auto peer = [](u32 address, u32 rank) {
-    return (address & ((1u << kPeerShift) - 1)) | (std::min(rank, 254u) + 1) << kPeerShift;
+    return (address & ((1u << kPeerShift) - 1)) | std::min(rank, 255u) << kPeerShift;
   };
   t.add("mapa.u32", [](u32 address, u32 rank) { return peer(address, rank); });
   t.add("mapa.u64", [](u64 address, u32 rank) { return both(peer(u32(address), rank), u32(address >> 32)); });
+  t.add("getctarank.u32", [](u32 address) { return address >> kPeerShift; });
+  t.add("getctarank.u64", [](u64 address) { return u32(address) >> kPeerShift; });
+
+  t.add("bmsk.clamp.b32", [](u32 at, u32 length) { return at < 32 ? low_bits<u32>(length) << at : 0; });
+  t.add("bmsk.wrap.b32", [](u32 at, u32 length) { return low_bits<u32>(length & 31) << (at & 31); });
+  static constexpr auto extend = [](u32 a, u32 bits) {
+    return bits - 1 < 31 ? u32(i32(a << (32 - bits)) >> (32 - bits)) : bits ? a : 0;
+  };
+  t.routed("szext.clamp.u32", [](u32 a, u32 bits) { return a & low_bits<u32>(bits); });
+  t.routed("szext.wrap.u32", [](u32 a, u32 bits) { return a & low_bits<u32>(bits & 31); });
+  t.routed("szext.clamp.s32", [](u32 a, u32 bits) { return extend(a, bits); });
+  t.routed("szext.wrap.s32", [](u32 a, u32 bits) { return extend(a, bits & 31); });
+  t.add("fns.b32", [](u32 mask, u32 base, i32 offset) {
+    if (!offset) return base < 32 && mask >> base & 1 ? base : ~0u;
+    for (i64 left = std::abs(i64(offset)); base < 32; base += offset > 0 ? 1 : -1)
+      if (mask >> base & 1 && !--left) return base;
+    return ~0u;
+  });
+  t.add("sad.u32", [](u32 a, u32 b, u32 c) { return c + (a < b ? b - a : a - b); });
+  t.add("sad.s32", [](i32 a, i32 b, u32 c) { return c + (a < b ? u32(b) - u32(a) : u32(a) - u32(b)); });
+}
+
+// cvt.pack: `a` and `b` saturate to kWidth bits each, and `c` fills the rest.
+template <int kWidth, bool kSigned>
+void add_saturating_pack(FormTable& t) {
+  static constexpr auto pair = [](i32 a, i32 b) {
+    constexpr i32 kLeast = kSigned ? -(1 << (kWidth - 1)) : 0, kOnes = (1 << kWidth) - 1;
+    return u32(std::clamp(a, kLeast, kLeast + kOnes) & kOnes) << kWidth |
+           (std::clamp(b, kLeast, kLeast + kOnes) & kOnes);
+  };
+  const std::string name = std::string("cvt.pack.sat.") + (kSigned ? "s" : "u") + std::to_string(kWidth) + ".s32";
+  if constexpr (kWidth == 16) t.add(name, [](i32 a, i32 b) { return pair(a, b); });
+  else t.add(name + ".b32", [](i32 a, i32 b, u32 c) { return pair(a, b) | c << 2 * kWidth; });
 }
 
 // The lowering passes the carry flag as a last source and a second result.
@@ -170,6 +205,23 @@ void add_packing(FormTable& t) {
   t.routed("mov.unpack4.b64", [](u64 a) { return Four{u16(a), u16(a >> 16), u16(a >> 32), u16(a >> 48)}; });
 }
 
+template <class T, class F>
+void add_pair(FormTable& t, const std::string& name, F) {
+  t.routed(name + suffix<T>() + "x2",
+           [](u32 a, u32 b) { return u16(F{}(T(a), T(b))) | u32(u16(F{}(T(a >> 16), T(b >> 16)))) << 16; });
+}
+
+template <class T>
+void add_pairs(FormTable& t) {
+  add_pair<T>(t, "add", [](int a, int b) { return a + b; });
+  add_pair<T>(t, "min", [](int a, int b) { return std::min(a, b); });
+  add_pair<T>(t, "max", [](int a, int b) { return std::max(a, b); });
+  if constexpr (std::is_signed_v<T>) {
+    add_pair<T>(t, "min.relu", [](int a, int b) { return std::max(std::min(a, b), 0); });
+    add_pair<T>(t, "max.relu", [](int a, int b) { return std::max({a, b, 0}); });
+  }
+}
+
 }  // namespace
 
 void add_integer_forms(FormTable& t) {
@@ -179,6 +231,8 @@ void add_integer_forms(FormTable& t) {
   add_arithmetic<i32, i64>(t);
   add_arithmetic<u64, unsigned __int128>(t);
   add_arithmetic<i64, __int128>(t);
+  add_pairs<u16>(t);
+  add_pairs<i16>(t);
   add_bitwise<u16>(t);
   add_bitwise<u32>(t);
   add_bitwise<u64>(t);
@@ -188,6 +242,9 @@ void add_integer_forms(FormTable& t) {
   add_carrying<u32>(t);
   add_carrying<i32>(t);
   add_packing(t);
+  [&]<int... kWidth>(std::integer_sequence<int, kWidth...>) {
+    ((add_saturating_pack<kWidth, false>(t), add_saturating_pack<kWidth, true>(t)), ...);
+  }(std::integer_sequence<int, 4, 8, 16>{});
   t.routed("and.pred", [](bool a, bool b) { return bool(a & b); });
   t.routed("or.pred", [](bool a, bool b) { return bool(a | b); });
   t.add("xor.pred", [](bool a, bool b) { return a != b; });

@@ -1,4 +1,4 @@
-// cvt to and from pairs of FP8, FP6, FP4 and E8M0.
+// cvt to and from pairs of FP8, FP6, FP4, E8M0 and S2F6.
 #include "alu.h"
 #include "numbers.h"
 
@@ -44,6 +44,38 @@ void add_scale(FormTable& t) {
            [](u32 a) { return one(low_half<Bf16>(a).value()) | one(high_half<Bf16>(a).value()) << 8; });
 }
 
+// A signed byte with six bits after the point. Each of a pair may have a scale of its own.
+template <bool kRelu>
+void add_fixed_point(FormTable& t) {
+  static constexpr auto down = [](double x, u32 scale) -> u32 {
+    const double units = std::nearbyint(x / e8m0_value(u8(scale)) * 64);
+    return units != units ? 127 : u8(i8(std::clamp(units, kRelu ? 0.0 : -128.0, 127.0)));
+  };
+  static constexpr auto up = [](u32 code, u32 scale, bool finite) {
+    const double x = std::max<int>(i8(code), kRelu ? 0 : -128) / 64.0 * e8m0_value(u8(scale));
+    return Bf16::from(finite ? std::clamp(x, -0x1.fep127, 0x1.fep127) : x);
+  };
+  static constexpr auto pack = [](float high, float low, u32 scales) {
+    return down(low, scales) | down(high, scales >> 8) << 8;
+  };
+  static constexpr auto pack_pair = [](u32 a, u32 scales) {
+    return pack(high_half<Bf16>(a).value(), low_half<Bf16>(a).value(), scales);
+  };
+  static constexpr auto unpack = [](u32 a, u32 scales, bool finite) {
+    return pair_of(up(a, scales, finite), up(a >> 8, scales >> 8, finite));
+  };
+  static constexpr u32 kOnes = 0x7F7F;
+  const std::string plain = kRelu ? "cvt.rn.relu" : "cvt.rn", scaled = plain + ".scaled::n2::ue8m0";
+  t.add(plain + ".satfinite.s2f6x2.f32", [](float high, float low) { return pack(high, low, kOnes); });
+  t.add(scaled + ".satfinite.s2f6x2.f32", [](float high, float low, u32 scales) { return pack(high, low, scales); });
+  t.add(plain + ".satfinite.s2f6x2.bf16x2", [](u32 a) { return pack_pair(a, kOnes); });
+  t.add(scaled + ".satfinite.s2f6x2.bf16x2", [](u32 a, u32 scales) { return pack_pair(a, scales); });
+  t.add(plain + ".bf16x2.s2f6x2", [](u32 a) { return unpack(a, kOnes, false); });
+  t.add(plain + ".satfinite.bf16x2.s2f6x2", [](u32 a) { return unpack(a, kOnes, true); });
+  t.add(scaled + ".bf16x2.s2f6x2", [](u32 a, u32 scales) { return unpack(a, scales, false); });
+  t.add(scaled + ".satfinite.bf16x2.s2f6x2", [](u32 a, u32 scales) { return unpack(a, scales, true); });
+}
+
 }  // namespace
 
 void add_narrow_forms(FormTable& t) {
@@ -52,6 +84,8 @@ void add_narrow_forms(FormTable& t) {
   add_formats<E2m3>(t, "e2m3x2");
   add_formats<E3m2>(t, "e3m2x2");
   add_formats<E2m1>(t, "e2m1x2");
+  add_fixed_point<false>(t);
+  add_fixed_point<true>(t);
   add_scale<false, false>(t);
   add_scale<false, true>(t);
   add_scale<true, false>(t);

@@ -11,32 +11,31 @@ class Arithmetic {
   // The seed picks the errors of the .approx instructions.
   explicit Arithmetic(u32 seed) : forms_(alu_forms().data()), seed_(seed) {}
 
-  // Most of a kernel's instructions come here, so the interpreter inlines it.
-  [[gnu::always_inline]] void compute(const Execution& exec) const {
-    const Instr& in = exec.in;
-    Warp& warp = exec.warp;
-    const Lanes* sources[kMaxSourceWords];
-    Mask tainted = 0;
-    for (int i = 0; i < in.ns; ++i) {
-      sources[i] = &exec.source(i);
-      if (in.s[i] >= 0) tainted |= warp.taints[in.s[i]].lanes();
-    }
-    Lanes results[kMaxResultWords];
-    run(in, sources, results);
-    if (tainted & exec.lanes) spread_taint(exec, sources);
-    else
-      for (int i = 0; i < in.nd; ++i) warp.set_taint(in.d[i], exec.lanes, {});
-    for (int i = 0; i < in.nd; ++i) warp.set_value(in.d[i], exec.lanes, results[i]);
+  void compute(const Execution& exec) const;
+
+  // Most of a kernel's instructions come here. Returns false, having done nothing, if an unwritten value is involved.
+  [[gnu::always_inline]] bool compute_plain(Warp& warp, const Instr& in) const {
+    if (warp.tainted_slots && has_taint(warp, in)) return false;
+    const AluForm& form = forms_[in.form];
+    form.run(in.s.data(), in.d.data(), {warp.registers.data(), warp.constants}, {seed_, form.mode});
+    return true;
   }
 
  private:
-  void run(const Instr& in, const Lanes* const* sources, Lanes* results) const {
-    const AluForm& form = forms_[in.form];
-    if (in.has(Flag::Flush) || in.has(Flag::Saturate)) run_modified(in, sources, results);
-    else form.run(sources, results, {seed_, form.mode});
+  static bool has_taint(const Warp& warp, const Instr& in) {
+    Mask lanes = 0;
+    for (int i = 0; i < in.ns; ++i) lanes |= in.s[i] < 0 ? 0 : warp.taints[in.s[i]].lanes();
+    for (int i = 0; i < in.nd; ++i) lanes |= warp.taints[in.d[i]].lanes();
+    return lanes;
   }
-  void run_modified(const Instr& in, const Lanes* const* sources, Lanes* results) const;
-  void spread_taint(const Execution& exec, const Lanes* const* sources) const;
+
+  // An instruction's sources, and then its results.
+  struct Scratch {
+    Lanes words[kMaxSourceWords + kMaxResultWords];
+    Lanes* results() { return words + kMaxSourceWords; }
+  };
+  void run(const Instr& in, Scratch& scratch) const;
+  void spread_taint(const Execution& exec) const;
 
   const AluForm* const forms_;
   const u32 seed_;

@@ -5,25 +5,36 @@
 #pragma once
 
 #include "budget.h"
+#include "load_store.h"
 #include "mbarriers.h"
+#include "tensor_maps.h"
 
 namespace ws {
 
 struct AtomicForm;
-struct TensorMap;
 
 class AsyncCopies {
  public:
-  AsyncCopies(Findings& findings, Budget& budget, Memory& memory, Mbarriers& mbarriers, Tracer& tracer)
-      : findings_(findings), budget_(budget), memory_(memory), mbarriers_(mbarriers), tracer_(tracer) {}
+  AsyncCopies(Findings& findings, Budget& budget, Memory& memory, LoadStore& load_store, Mbarriers& mbarriers,
+              TensorMaps& maps, Tracer& tracer)
+      : findings_(findings),
+        budget_(budget),
+        memory_(memory),
+        load_store_(load_store),
+        mbarriers_(mbarriers),
+        maps_(maps),
+        tracer_(tracer) {}
 
   void copy(const Execution& exec);
   void store(const Execution& exec);
+  void zero_fill(const Execution& exec);
   // bulk_copies.cpp
   void bulk_copy(const Execution& exec);
   void tensor_copy(const Execution& exec);
 
  private:
+  void reduce(const Execution& exec, const Signal& signal);
+  void copy_box(const Execution& exec);
   template <class F>
   void each_destination(const Execution& exec, int barrier_operand, F&& visit);
   void move_bytes(const Execution& exec, Sweep& from, u64 source, Sweep& to, u64 target, u64 bytes,
@@ -33,7 +44,9 @@ class AsyncCopies {
   Findings& findings_;
   Budget& budget_;
   Memory& memory_;
+  LoadStore& load_store_;
   Mbarriers& mbarriers_;
+  TensorMaps& maps_;
   Tracer& tracer_;
 };
 

@@ -94,7 +94,8 @@ void Barriers::try_release(Block& block, u32 id) {
     findings_.report(barriers.mismatched ? Problem::BarrierSkipped : Problem::BarrierExit, {barrier.first});
   const bool all_wait = everyone && barrier.waiting == barrier.arrived;
   const u32 time = block.now++;
-  if (all_wait) barrier.knowledge.known = clocks_.with(barrier.knowledge.known, actor::all_threads(block.id), time);
+  if (all_wait)
+    barrier.knowledge.known = clocks_.with(std::move(barrier.knowledge.known), actor::all_threads(block.id), time);
 
   each_lane(barrier.waiting, [&](int index) {
     Warp& warp = block.warps[index];
@@ -132,9 +133,9 @@ void Barriers::cluster_arrive(const Execution& exec) {
   } else {
     warp.knowledge.each(exec.lanes, [&](const Knowledge& knowledge) {
       clocks_.add(barrier.gathering.known, knowledge.released[level(Scope::Cluster)]);
-      clocks_.add(barrier.gathering.loose, clocks_.join(knowledge.loose, knowledge.known));
+      for (const Clock* past : {&knowledge.loose, &knowledge.known}) clocks_.add(barrier.gathering.loose, *past);
     });
-    barrier.gathering.loose = order_.with_lanes(barrier.gathering.loose, warp, exec.lanes);
+    barrier.gathering.loose = order_.with_lanes(std::move(barrier.gathering.loose), warp, exec.lanes);
   }
   mine[barrier.phase % 2] |= exec.lanes;
   barrier.arrived += std::popcount(exec.lanes);

@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -54,11 +55,14 @@ void bind_program(nb::module_& m) {
   bind_enum<BarrierMode>(m, "BarrierMode");
   bind_enum<Collective>(m, "Collective");
   bind_enum<FillShape>(m, "FillShape");
+  bind_enum<MapField>(m, "MapField");
+  bind_enum<MatrixForm>(m, "MatrixForm");
   bind_enum<MmaKind>(m, "MmaKind");
   bind_enum<Number>(m, "Number");
   bind_enum<Scope>(m, "Scope");
   bind_enum<Space>(m, "Space");
   bind_enum<Special>(m, "Special");
+  bind_enum<Sum>(m, "Sum");
   bind_enum<TensorShape>(m, "TensorShape");
 
   for (size_t i = 0; i < kMemberCount<Flag>; ++i) m.attr(std::string(spelling(Flag(i))).c_str()) = 1u << i;
@@ -73,6 +77,7 @@ void bind_program(nb::module_& m) {
                                                    {"PARAM_WINDOW", kParamWindow},
                                                    {"CONST_WINDOW", kConstWindow},
                                                    {"SHARED_BASE", kSharedBase},
+                                                   {"PEER_SHIFT", kPeerShift},
                                                    {"LAUNCH_SHIFT", TraceEntry::kLaunchShift}};
   for (const auto& [name, value] : constants) m.attr(name) = value;
 
@@ -91,28 +96,43 @@ void bind_program(nb::module_& m) {
   });
 
   nb::class_<Kernel>(m, "Kernel")
-      .def("__init__",
-           [](Kernel* self, const std::vector<u32>& constants, std::vector<Slot> undefined,
-              const nb::bytes& module_data, u32 slots, u32 static_shared, u32 local_bytes) {
-             new (self) Kernel{{},
-                               std::vector<Lanes>(constants.size()),
-                               std::move(undefined),
-                               to_vector(module_data),
-                               slots,
-                               static_shared,
-                               local_bytes};
-             for (size_t i = 0; i < constants.size(); ++i) std::ranges::fill(self->constants[i].v, constants[i]);
-           })
+      .def(
+          "__init__",
+          [](Kernel* self, const std::vector<u32>& constants, std::vector<u32> shared_constants,
+             std::vector<Slot> undefined, const nb::bytes& module_data, u32 slots, u32 static_shared, u32 local_bytes) {
+            new (self) Kernel{{},
+                              std::vector<Lanes>(constants.size()),
+                              std::move(shared_constants),
+                              std::move(undefined),
+                              to_vector(module_data),
+                              slots,
+                              static_shared,
+                              local_bytes};
+            for (size_t i = 0; i < constants.size(); ++i) std::ranges::fill(self->constants[i].v, constants[i]);
+          })
       .def("append", [](Kernel& self, Op op, const std::vector<Slot>& d, const std::vector<Slot>& s,
                         const std::vector<Slot>& guard, u16 form, u32 flags, Space space, Scope scope, u8 width,
                         u8 count, i64 offset, u32 target, u32 position) {
-        Instr in{op,           space,        scope, width, count,
-                 u8(d.size()), u8(s.size()), form,  flags, guard.empty() ? kNoGuard : guard[0],
-                 target,       position,     offset};
+        const bool plain = op == Op::Alu && guard.empty() && !(flags & ~(1u << int(Flag::Leader)));
+        Instr in{op,
+                 space,
+                 scope,
+                 width,
+                 count,
+                 u8(d.size()),
+                 u8(s.size()),
+                 plain,
+                 form,
+                 flags,
+                 guard.empty() ? kNoGuard : guard[0],
+                 target,
+                 position,
+                 offset};
         if (d.size() > in.d.size() || s.size() > in.s.size()) throw std::invalid_argument("too many operands");
         std::ranges::copy(d, in.d.begin());
         std::ranges::copy(s, in.s.begin());
         self.code.push_back(in);
+        self.ops.set(size_t(op));
       });
 }
 
@@ -150,6 +170,77 @@ void bind_results(nb::module_& m) {
       .def_ro("truncated", &LaunchTrace::truncated);
 }
 
+void bind_launch(nb::module_& m) {
+  nb::class_<Footprint>(m, "Footprint").def(nb::init<u32, u32, u32>());
+  nb::class_<LaunchConfig>(m, "LaunchConfig")
+      .def(nb::init<>())
+      .def("__init__",
+           [](LaunchConfig* self, std::shared_ptr<Kernel> kernel, Dims grid, Dims block, Dims cluster, Dims preferred,
+              u32 shared, Footprint footprint, const nb::bytes& parameters) {
+             new (self) LaunchConfig{0,      0,         std::move(kernel),     grid,  block, cluster, preferred,
+                                     shared, footprint, to_vector(parameters), false, {},    false,   {},
+                                     false};
+           })
+      .def_rw("rank", &LaunchConfig::rank)
+      .def_rw("stream", &LaunchConfig::stream)
+      .def_rw("traced", &LaunchConfig::traced)
+      .def_rw("after", &LaunchConfig::after)
+      .def_rw("pdl", &LaunchConfig::pdl)
+      .def_rw("previous", &LaunchConfig::previous, nb::arg().none())
+      .def_rw("alone", &LaunchConfig::alone);
+}
+
+void bind_machine(nb::module_& m) {
+  using Bytes = nb::ndarray<u8, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  nb::class_<Machine>(m, "Machine")
+      .def("__init__",
+           [](Machine* self, u32 ranks, std::vector<Layout> layouts, u64 schedule_seed, u32 value_seed, bool trace,
+              u64 memory_budget, u32 threads) {
+             new (self) Machine({ranks, std::move(layouts), schedule_seed, value_seed, trace, memory_budget, threads});
+           })
+      .def(
+          "add_buffer",
+          [](Machine& self, u64 address, Bytes data, u32 flags, i32 home) {
+            self.buffers().add(address, data.data(), data.size(), flags, home);
+          },
+          "address"_a, "data"_a.noconvert(), "flags"_a, "home"_a = -1, nb::keep_alive<1, 3>())
+      .def("set_runs", [](Machine& self, u64 address, std::vector<u64> runs,
+                          u64 bytes) { self.buffers().set_runs(address, std::move(runs), bytes); })
+      .def("add_multicast", [](Machine& self, u64 address, std::vector<u64> members,
+                               u64 size) { self.buffers().add_multicast(address, std::move(members), size); })
+      .def("add_launch", &Machine::add_launch)
+      .def("add_outside", &Machine::add_outside)
+      .def(
+          "run",
+          [](Machine& self, u64 budget, nb::handle on_progress) {
+            nb::gil_scoped_release released;
+            self.run(budget, [&] {
+              nb::gil_scoped_acquire acquired;
+              if (PyErr_CheckSignals()) throw nb::python_error();
+              if (const auto [launch, blocks] = self.progress(); !on_progress.is_none()) on_progress(launch, blocks);
+            });
+          },
+          "budget"_a, "on_progress"_a = nb::none())
+      .def("require_finished", &Machine::require_finished)
+      .def("finished", [](const Machine& self, u32 launch) { return self.launches().finished(launch); })
+      .def("take_output",
+           [](Machine& self) {
+             nb::list calls;
+             for (const auto& [format, arguments] : std::exchange(self.output().calls, {}))
+               calls.append(nb::make_tuple(nb::bytes(format.data(), format.size()),
+                                           nb::bytes(arguments.data(), arguments.size())));
+             return calls;
+           })
+      .def("trace", &Machine::trace_of, nb::rv_policy::reference_internal)
+      .def("reached", [](const Machine& self, u32 launch) { return to_bytes(self.launches().at(launch).reached); })
+      .def("waited_first", [](const Machine& self, u32 launch) { return self.launches().waited_first(launch); })
+      .def_prop_ro("findings", [](const Machine& self) { return self.findings(); })
+      .def_prop_ro("finding_count", [](const Machine& self) { return self.findings().size(); })
+      .def_prop_ro("halted", &Machine::halted)
+      .def_prop_ro("history_bytes", &Machine::history_bytes)
+      .def_prop_ro("instructions", &Machine::instructions);
+}
+
 }  // namespace
 
 NB_MODULE(_core, m) {
@@ -157,40 +248,6 @@ NB_MODULE(_core, m) {
   bind_operations(m);
   bind_program(m);
   bind_results(m);
-  using Bytes = nb::ndarray<u8, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-  nb::class_<Machine>(m, "Machine")
-      .def("__init__",
-           [](Machine* self, u32 ranks, u32 sms, u64 schedule_seed, u32 value_seed, u64 budget, bool trace,
-              u64 memory_budget) {
-             new (self) Machine({ranks, sms, schedule_seed, value_seed, budget, trace, memory_budget});
-           })
-      .def(
-          "add_buffer",
-          [](Machine& self, Bytes data, u32 flags, i32 home, u64 lead) {
-            return self.memory().add_buffer(data.data(), data.size(), flags, home, lead);
-          },
-          "data"_a.noconvert(), "flags"_a, "home"_a = -1, "lead"_a = 0, nb::keep_alive<1, 2>())
-      .def("set_runs", [](Machine& self, u64 address, std::vector<u64> runs,
-                          u64 bytes) { self.memory().set_runs(address, std::move(runs), bytes); })
-      .def("add_multicast", [](Machine& self, std::vector<u64> members,
-                               u64 size) { return self.memory().add_multicast(std::move(members), size); })
-      .def("add_launch",
-           [](Machine& self, u32 rank, std::shared_ptr<Kernel> kernel, Dims grid, Dims block, Dims cluster, u32 shared,
-              bool pdl, bool traced, u32 blocks_per_sm, const nb::bytes& parameters) {
-             self.add_launch({rank, std::move(kernel), grid, block, cluster, shared, pdl, traced, blocks_per_sm,
-                              to_vector(parameters)});
-           })
-      .def("run",
-           [](Machine& self) {
-             nb::gil_scoped_release released;
-             self.run([] {
-               nb::gil_scoped_acquire acquired;
-               if (PyErr_CheckSignals()) throw nb::python_error();
-             });
-           })
-      .def("trace", &Machine::trace_of, nb::rv_policy::reference_internal)
-      .def_prop_ro("findings", &Machine::findings)
-      .def("reached", [](const Machine& self, u32 launch) { return to_bytes(self.reached(launch)); })
-      .def("waited_first", &Machine::waited_first)
-      .def_prop_ro("instructions", &Machine::instructions);
+  bind_launch(m);
+  bind_machine(m);
 }

@@ -4,7 +4,7 @@ namespace ws {
 
 // What the block's threads knew as they exited.
 struct BlockExits {
-  Clock known, loose;
+  Clock known, loose, observed;
 };
 
 namespace {
@@ -15,13 +15,14 @@ Dims coordinates(u32 linear, const Dims& size) {
 
 void start_warp(Warp& warp, const Kernel& kernel, const Knowledge& knowledge) {
   warp.code = kernel.code.data();
-  warp.constants = kernel.constants.data();
+  const u32 rank = warp.block->cluster_rank;
+  warp.constants = (rank ? warp.block->launch->constants[rank - 1] : kernel.constants).data();
   warp.groups = {{0, warp.alive}};
   warp.registers.resize(kernel.slots);
   warp.taints.resize(kernel.slots);
   for (Slot slot : kernel.undefined) {
     std::ranges::fill(warp.registers[slot].v, ~0u);
-    warp.taints[slot] = {{kAllLanes, kAllLanes, kAllLanes, kAllLanes}, kNoOrigin};
+    warp.set_taint(slot, kAllLanes, {{kAllLanes, kAllLanes, kAllLanes, kAllLanes}, kNoOrigin});
   }
   warp.knowledge.assign(warp.alive, warp.alive, knowledge);
   warp.local_data.assign(size_t(kernel.local_bytes) * kLanes, 0xFF);
@@ -40,23 +41,22 @@ u64 Blocks::bytes_of(const LaunchConfig& launch) {
   return (volume(launch.block) + kLanes - 1) / kLanes * warp + kernel.static_shared + launch.dynamic_shared;
 }
 
-void Blocks::start(Launch& launch, Cluster& cluster) {
-  Dims clusters;
-  for (int i = 0; i < 3; ++i) clusters[i] = launch.grid[i] / launch.cluster[i];
-  const Dims origin = coordinates(cluster.index, clusters);
-  cluster.blocks = std::vector<Block>(volume(launch.cluster));
+void Blocks::start(Cluster& cluster) {
+  Launch& launch = *cluster.launch;
+  cluster.blocks = std::vector<Block>(volume(cluster.size));
   cluster.live_threads = u32(cluster.blocks.size() * volume(launch.block));
   for (u32 rank = 0; rank < cluster.blocks.size(); ++rank) {
     Block& block = cluster.blocks[rank];
-    const Dims within = coordinates(rank, launch.cluster);
-    for (int i = 0; i < 3; ++i) block.index[i] = origin[i] * launch.cluster[i] + within[i];
+    const Dims within = coordinates(rank, cluster.size);
+    for (int i = 0; i < 3; ++i) block.index[i] = cluster.origin[i] + within[i];
     block.launch = &launch;
     block.cluster = &cluster;
     block.cluster_rank = rank;
+    block.sm = cluster.sms[rank];
     block.linear = block.index[0] + launch.grid[0] * (block.index[1] + launch.grid[1] * block.index[2]);
-    parts_.order.add_block(block);
-    start(block);
   }
+  parts_.order.add_blocks(cluster);
+  for (Block& block : cluster.blocks) start(block);
 }
 
 void Blocks::start(Block& block) {
@@ -85,8 +85,9 @@ void Blocks::exit(const Execution& exec) {
   warp.knowledge.each(exec.lanes, [&](const Knowledge& knowledge) {
     parts_.clocks.add(exits.known, knowledge.known);
     parts_.clocks.add(exits.loose, knowledge.loose);
-    for (const Clock& seen : knowledge.observed) parts_.streams.add_to_end(exec.launch(), seen);
+    for (const Clock& seen : knowledge.observed) parts_.clocks.add(exits.observed, seen);
   });
+  exits.known = parts_.order.with_awaited(exits.known, warp, exec.lanes);
   warp.alive &= ~exec.lanes;
   block.cluster->live_threads -= std::popcount(exec.lanes);
   parts_.barriers.lanes_exited(exec);
@@ -106,8 +107,12 @@ void Blocks::finish(const Execution& exec) {
   Block& block = exec.block();
   const BlockExits& exits = block.exits.get();
   parts_.races.check_exit(exec, parts_.clocks.join(exits.known, exits.loose));
-  parts_.tensor_memory.check_all_freed(exec);
-  parts_.streams.block_exited(block, exits.known);
+  parts_.tensor_memory.block_exited(exec);
+  parts_.launches.trigger(parts_.clocks, block, exits.known);
+  // Its mbarriers and proxy fences mean nothing to later launches, which would otherwise carry them all.
+  for (const Clock* clock : {&exits.known, &exits.observed})
+    for (const auto family : {actor::kThreads, actor::kLaunches})
+      parts_.launches.add_to_end(parts_.clocks, exec.launch(), clock->only(family));
   parts_.tracer.keep(block);
 }
 

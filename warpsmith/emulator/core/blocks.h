@@ -4,7 +4,7 @@
 #include "barriers.h"
 #include "budget.h"
 #include "collectives.h"
-#include "streams.h"
+#include "launches.h"
 #include "tensor_memory.h"
 
 namespace ws {
@@ -18,7 +18,7 @@ class Blocks {
     HappensBefore& order;
     Races& races;
     Tracer& tracer;
-    Streams& streams;
+    Launches& launches;
     Barriers& barriers;
     Collectives& collectives;
     TensorMemory& tensor_memory;
@@ -29,7 +29,7 @@ class Blocks {
   // What one resident block takes of the process's memory.
   static u64 bytes_of(const LaunchConfig& launch);
   // Makes the cluster's blocks, with every warp at its first instruction.
-  void start(Launch& launch, Cluster& cluster);
+  void start(Cluster& cluster);
   void exit(const Execution& exec);
 
  private:

@@ -23,30 +23,33 @@ u64 resident_bytes() {
 
 }  // namespace
 
-Budget::Budget(Findings& findings, u64 instructions, u64 bytes)
-    : findings_(findings), instruction_limit_(instructions), byte_limit_(bytes), resident_at_start_(resident_bytes()) {}
+Limits::Limits(u64 bytes) : bytes(bytes), resident_at_start(resident_bytes()) {}
+
+void Budget::settle() { spent_elsewhere_ = (limits_.spent += spent_ - std::exchange(settled_, spent_)) - spent_; }
 
 void Budget::require_room(u64 bytes) const {
-  if (bytes <= byte_limit_ / 4) return;
+  if (bytes <= limits_.bytes / 4) return;
   throw std::invalid_argument(
       "the registers and local memory of a launch's resident threads take the emulator more than " +
-      std::to_string(byte_limit_ >> 22) + " MB; use smaller arrays in each thread");
+      std::to_string(limits_.bytes >> 22) + " MB; use smaller arrays in each thread");
 }
 
 void Budget::will_allocate(u64 bytes) {
-  if ((unchecked_bytes_ += bytes) > byte_limit_ / 64) check_memory();
+  if ((unchecked_bytes_ += bytes) > limits_.bytes / 64) check_memory();
 }
 
 void Budget::poll() {
   next_poll_ = spent_ + kPollInterval;
-  poll_();
+  settle();
+  if (limits_.halted) throw Halt{};
+  if (poll_) poll_();
   check_memory();
 }
 
 void Budget::check_memory() {
   unchecked_bytes_ = 0;
-  if (resident_bytes() > resident_at_start_ + byte_limit_)
-    findings_.halt(Problem::MemoryBudget, {}, {.offset = i64(byte_limit_ >> 20)});
+  if (resident_bytes() > limits_.resident_at_start + limits_.bytes)
+    findings_.halt(Problem::MemoryBudget, {}, {.offset = i64(limits_.bytes >> 20)});
 }
 
 }  // namespace ws

@@ -7,16 +7,30 @@
 
 namespace ws {
 
+// All threads of a run share it.
+struct Limits {
+  explicit Limits(u64 bytes);
+
+  u64 instructions = 0;                // the run stops when `spent` passes it
+  const u64 bytes, resident_at_start;  // how far the process may grow, and from what
+  std::atomic<u64> spent = 0;
+  std::atomic<bool> halted = false;  // one thread has ended the run
+};
+
+// One thread's account.
 class Budget {
  public:
-  // `bytes` is how far the process may grow.
-  Budget(Findings& findings, u64 instructions, u64 bytes);
+  Budget(Findings& findings, Limits& limits) : findings_(findings), limits_(limits) {}
 
+  // Of this thread.
   u64 instructions() const { return spent_; }
   void spend(u64 instructions) { spent_ += instructions; }
   void check_instructions(const Execution& exec, Action action) {
-    if (spent_ > instruction_limit_) findings_.halt(Problem::InstructionBudget, {exec.site(action)});
+    if (spent_ + spent_elsewhere_ > limits_.instructions)
+      findings_.halt(Problem::InstructionBudget, {exec.site(action)});
   }
+  // Adds what it has spent to the run's account.
+  void settle();
 
   // Throws std::invalid_argument if a launch's resident threads take too large a share of the memory.
   void require_room(u64 bytes) const;
@@ -35,8 +49,8 @@ class Budget {
   void check_memory();
 
   Findings& findings_;
-  const u64 instruction_limit_, byte_limit_, resident_at_start_;
-  u64 spent_ = 0, next_poll_ = 0, unchecked_bytes_ = 0;
+  Limits& limits_;
+  u64 spent_ = 0, settled_ = 0, spent_elsewhere_ = 0, next_poll_ = 0, unchecked_bytes_ = 0;
   std::function<void()> poll_;
 };
 

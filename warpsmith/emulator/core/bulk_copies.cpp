@@ -38,12 +38,16 @@ template <class F>
 void AsyncCopies::each_destination(const Execution& exec, int barrier_operand, F&& visit) {
   const u32 blocks = scalar(findings_, exec, barrier_operand + 1), barrier = scalar(findings_, exec, barrier_operand),
             address = scalar(findings_, exec, 0);
+  const bool paired = exec.in.has(Flag::Paired);
   if (exec.in.has(Flag::ManyBlocks))
     return each_lane(blocks & 0xFFFF, [&](int rank) {
-      visit(in_peer(address, rank), mbarriers_.find_to_signal(exec, in_peer(barrier, rank)));
+      // Of a pair, the block that is signalled is the one whose rank is as odd as that of the mbarrier's address.
+      const u32 signalled = paired ? (rank & ~1) | (barrier >> kPeerShift & 1) : rank;
+      visit(in_peer(address, rank), mbarriers_.find_to_signal(exec, in_peer(barrier, signalled)));
     });
   const Signal signal = mbarriers_.find_to_signal(exec, barrier);
-  if (memory_.locate(exec, Space::SharedCluster, address, 0, 1, Action::Write).owner != &signal.owner)
+  const Block& owner = *memory_.locate(exec, Space::SharedCluster, address, 0, 1, Action::Write).owner;
+  if (owner.cluster_rank >> paired != signal.owner.cluster_rank >> paired)
     findings_.halt(Problem::MbarrierElsewhere, {exec.site(Action::Write)});
   visit(address, signal);
 }
@@ -57,10 +61,14 @@ void AsyncCopies::move_bytes(const Execution& exec, Sweep& from, u64 source, Swe
   if ((spoiled && (reduction || !carries)) ||
       (reduction && !out.unwritten.empty() && any_set(&out.unwritten[target], u32(bytes))))
     findings_.report(Problem::Unwritten, {exec.site(Action::CopyOf)}, in.at(source));
-  if (reduction) reduction->reduce(out.data + target, in.data + source, bytes);
-  else std::memmove(out.data + target, in.data + source, bytes);
+  if (reduction) {
+    const std::lock_guard held(out.strong);
+    reduction->reduce(out.data + target, in.data + source, bytes);
+  } else {
+    copy_bytes(out.data + target, in.data + source, u32(bytes));
+  }
   if (spoiled && carries) std::memmove(&out.unwritten[target], &in.unwritten[source], bytes);
-  else if (!out.unwritten.empty()) std::memset(&out.unwritten[target], 0, bytes);
+  else if (!out.unwritten.empty()) clear_flags(&out.unwritten[target], u32(bytes));
 }
 
 void AsyncCopies::bulk_copy(const Execution& exec) {
@@ -89,22 +97,37 @@ void AsyncCopies::bulk_copy(const Execution& exec) {
   });
 }
 
+// A copy is one instruction of the warp's uniform datapath. So lanes that store the same box store it once, which is
+// also what they would leave in memory one by one. That does not hold for a load's byte count, or for a reduction.
 void AsyncCopies::tensor_copy(const Execution& exec) {
-  const Place where =
-      memory_.locate(exec, Space::Generic, wide_scalar(findings_, exec, 1), TensorMap::kBytes, 64, Action::Read);
-  Sweep(memory_, exec, where, Action::Read).touch(where.offset, TensorMap::kBytes);
+  if (exec.in.space == Space::Global && !exec.in.has(Flag::Reduces))
+    return each_alike(exec, [&](const Execution& some) { copy_box(some); });
+  each_lane(exec.lanes, [&](int lane) { copy_box(exec.only(bit(lane))); });
+}
+
+void AsyncCopies::copy_box(const Execution& exec) {
+  const Place where = maps_.locate(exec, 1, Action::Read);
   const TensorMap map(where.data());
+  const bool by_rows = exec.in.has(Flag::Rows);
   if (!map.understood || (exec.in.has(Flag::Reduces) && !reduction_for(exec.in.form, map.type)))
     findings_.halt(Problem::UnknownOperand, {exec.site(Action::TensorMap)});
-  if (map.rank != exec.in.ns - 5u) findings_.halt(Problem::BadDescriptor, {exec.site(Action::TensorMapRank)});
+  if (by_rows ? map.rank != 2 || map.box[1] != 1 || exec.in.ns != 10 : map.rank != exec.in.ns - 5u)
+    findings_.halt(Problem::BadDescriptor, {exec.site(Action::TensorMapRank)});
   memory_.note_change();
   if (exec.in.space == Space::Global) {
+    maps_.use(exec, where, {});
     const u64 bytes =
         move_box(exec, map, scalar(findings_, exec, 0), {Agent::BulkRead, true}, {Agent::BulkWrite, true});
     tracer_.record(exec.warp, {exec.pc, TraceEntry::Signal, 0, 0, TraceEntry::GlobalStore, 0, u32(bytes)});
     return;
   }
+  // Any destination's completion shows that the map has been read. The issuer is likeliest to learn of its own.
+  const u32 own = exec.block().cluster_rank, blocks = exec.source(4)[first_lane(exec.lanes)];
+  const bool to_itself = exec.in.has(Flag::ManyBlocks) && blocks >> own & 1;
+  bool used = false;
   each_destination(exec, 3, [&](u32 address, const Signal& signal) {
+    if ((!to_itself || address >> kPeerShift == own) && !std::exchange(used, true))
+      maps_.use(exec, where, signal.stamp(true));
     mbarriers_.complete_bytes(exec, signal, move_box(exec, map, address, signal.stamp(true), signal.stamp(true)),
                               TraceEntry::GlobalLoad);
   });
@@ -115,11 +138,10 @@ u64 AsyncCopies::move_box(const Execution& exec, const TensorMap& map, u32 share
   const bool loads = exec.in.space != Space::Global;
   const u32 bits = map.element_bits(), chunk_bytes = map.per_chunk() * bits / 8, row_bytes = map.row_bytes();
   i64 origin[TensorMap::kMaxRank] = {};
-  u64 rows = 1;
-  for (u32 i = 0; i < map.rank; ++i) {
-    origin[i] = i32(scalar(findings_, exec, 5 + i));
-    rows *= i ? map.box[i] : 1;
-  }
+  const bool by_rows = exec.in.has(Flag::Rows);
+  u64 rows = by_rows ? 4 : 1;
+  for (u32 i = 0; i + 5 < exec.in.ns; ++i) origin[i] = i32(scalar(findings_, exec, 5 + i));
+  for (u32 i = 1; i < map.rank; ++i) rows *= map.box[i];
   const Action tile_role = loads ? Action::Write : Action::Read, tensor_role = loads ? Action::Read : Action::Write;
   const Place tile = memory_.locate(exec, Space::SharedCluster, shared, rows * row_bytes, 128, tile_role);
   const Place tensor = memory_.locate(exec, Space::Global, map.address, 0, 16, tensor_role);
@@ -130,12 +152,13 @@ u64 AsyncCopies::move_box(const Execution& exec, const TensorMap& map, u32 share
   const AtomicForm* reduction = exec.in.has(Flag::Reduces) ? reduction_for(exec.in.form, map.type) : nullptr;
   const i64 first_byte = origin[0] * bits / 8, row_end = i64(map.dims[0] * bits / 8);
   budget_.spend(rows * row_bytes / 512);
+  near.touch(tile.offset, rows * row_bytes);  // a swizzle keeps each chunk in its row
 
   for (u64 row = 0; row < rows; ++row) {
     unsigned __int128 start = tensor.offset;
     bool inside = true;
     for (u64 i = 1, rest = row; i < map.rank; rest /= map.box[i++]) {
-      const i64 at = origin[i] + i64(rest % map.box[i]);
+      const i64 at = by_rows ? origin[1 + row] : origin[i] + i64(rest % map.box[i]);
       inside &= at >= 0 && u64(at) < map.dims[i];
       start += inside ? (unsigned __int128)(at)*map.strides[i] : 0;
     }
@@ -147,12 +170,11 @@ u64 AsyncCopies::move_box(const Execution& exec, const TensorMap& map, u32 share
       far.touch(u64(start) + begin, end - begin);
     }
     for (u32 chunk = 0; chunk < row_bytes / 16; ++chunk) {
-      const u64 at = swizzled(u32(tile.offset + row * row_bytes) + 16 * chunk, map.swizzle_bytes);
+      const u64 at = swizzled(u32(tile.offset + row * row_bytes) + 16 * chunk, map.swizzle_bytes, map.atom_bytes);
       if (at + 16 > tile.region->size)
         findings_.halt(Problem::OutOfBounds, {exec.site(Action::Copy)}, {RegionKind::Shared, i64(at)});
       const i64 from = first_byte + chunk * chunk_bytes,
                 valid = from < 0 ? 0 : std::clamp<i64>(end - from, 0, chunk_bytes);
-      near.touch(at, 16);
       if (valid && loads) move_bytes(exec, far, u64(start) + from, near, at, valid, nullptr);
       if (valid && !loads) move_bytes(exec, near, at, far, u64(start) + from, valid, reduction);
       if (!loads) continue;

@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "lanes.h"
+#include "sharing.h"
 
 namespace ws {
 
@@ -30,26 +30,33 @@ enum class Agent : u8 {
   Mma,
   TensorLoad,
   TensorStore,
+  GroupMma,   // wgmma
+  LoadUsed,   // makes no access; to know it is to be behind a use of what those TensorLoads loaded
+  Converged,  // makes no access; to know it is to be behind the issue of what its warp did
   MmaIssued,  // makes no access; to know it is to be behind those MMAs in the pipeline
   Signalled,  // completes on a phase of an mbarrier
 };
 
 namespace actor {
 // Blocks are numbered across all launches and ranks. Their actors share the block's time.
-constexpr u64 thread(u32 block, u32 index, Agent agent = Agent::Thread) {
-  return u64(block) << 15 | u64(agent) << 11 | index;
+constexpr int kRunBits = 10, kBlockShift = 19;
+// One agent of a warp's lanes `first` to `last`.
+constexpr u64 lanes(u32 block, u32 warp, Agent agent, u32 first = 0, u32 last = kLanes - 1) {
+  return u64(block) << kBlockShift | u64(agent) << 15 | warp << kRunBits | first << 5 | last;
 }
-constexpr u64 warp(u32 block, u32 index, Agent agent = Agent::Thread) { return thread(block, 1024 + index, agent); }
-constexpr u64 all_threads(u32 block) { return thread(block, 2047); }
+constexpr Mask lanes_of(u64 actor) { return kAllLanes << (actor >> 5 & 31) & kAllLanes >> (31 - (actor & 31)); }
+constexpr u64 all_threads(u32 block) { return lanes(block, 0, Agent(15)); }
 // Known once every block of the cluster has started.
-constexpr u64 cluster_started(u32 first_block) { return thread(first_block, 2046); }
+constexpr u64 cluster_started(u32 first_block) { return lanes(first_block, 1, Agent(15)); }
 
-constexpr u32 block_of(u64 actor) { return u32(actor >> 15); }
+constexpr u32 block_of(u64 actor) { return u32(actor >> kBlockShift); }
 
 constexpr int kFamilyShift = 48;
 enum Family : u64 { kThreads, kLaunches, kMbarriers, kProxyFences };
 // Known, at time 1, once the launch has completed.
 constexpr u64 launch(u32 index) { return kLaunches << kFamilyShift | index; }
+// Known, at time 1, after the launch's dependency wait.
+constexpr u64 waited(u32 index) { return launch(index) | u64{1} << 32; }
 // Whatever ran on the stream before the first launch.
 constexpr u64 earlier_work = launch(~0u);
 // At time 1 it is initialised, and at time n + 2 its phase n is complete.
@@ -70,9 +77,13 @@ class NodePool {
   }
 
   static void give_back(void* cell) {
-    NodePool* pool = *reinterpret_cast<NodePool**>(uintptr_t(cell) & -kSlabBytes);
+    NodePool* pool = Concurrency::on() ? of_this_thread : nullptr;
+    if (!pool) pool = *reinterpret_cast<NodePool**>(uintptr_t(cell) & -kSlabBytes);
     *static_cast<void**>(cell) = std::exchange(pool->free_, cell);
   }
+
+  // Set while threads share a run. Each then keeps the cells that it frees, whichever pool they came from.
+  static inline thread_local NodePool* of_this_thread = nullptr;
 
  private:
   struct Free {
@@ -99,14 +110,16 @@ class Clock {
  public:
   Clock() = default;
   Clock(const Clock& other) : node_(other.node_) {
-    if (node_) ++node_->users;
+    if (!node_) return;
+    if (Concurrency::on()) std::atomic_ref(node_->users).fetch_add(1, std::memory_order_relaxed);
+    else ++node_->users;
   }
   Clock(Clock&& other) noexcept : node_(std::exchange(other.node_, nullptr)) {}
   Clock& operator=(Clock other) noexcept {
     std::swap(node_, other.node_);
     return *this;
   }
-  ~Clock() {
+  [[gnu::always_inline]] ~Clock() {
     if (node_) release(node_);
   }
 
@@ -116,6 +129,8 @@ class Clock {
   u64 serial() const { return node_ ? node_->serial : 0; }
   // 0 when nothing is known of the actor.
   inline u32 time_of(u64 actor) const;
+  // The lanes of a warp whose agent is known up to `time`.
+  inline Mask lanes_at(u32 block, u32 warp, Agent agent, u32 time) const;
   // The entries of one family alone.
   inline Clock only(actor::Family family) const;
 
@@ -128,20 +143,30 @@ class Clock {
   };
   explicit Clock(Header* node) : node_(node) {}
   inline const Node& node() const;
-  static inline void release(Header* node);
+  [[gnu::always_inline]] static inline void release(Header* node);
+  [[gnu::noinline]] static inline void destroy(Header* node);
   Header* node_ = nullptr;
 };
 
 struct Clock::Node : Header {
   Clock zero, one;
   u64 tested_bit() const { return time ? 0 : key & -key; }
+  Mask lanes_at(u32 least) const {
+    if (time) return time >= least ? actor::lanes_of(key) : 0;
+    return zero.node().lanes_at(least) | one.node().lanes_at(least);
+  }
 };
 
 const Clock::Node& Clock::node() const { return *static_cast<const Node*>(node_); }
 
 void Clock::release(Header* node) {
+  const bool last =
+      Concurrency::on() ? std::atomic_ref(node->users).fetch_sub(1, std::memory_order_acq_rel) == 1 : !--node->users;
+  if (last) destroy(node);
+}
+
+void Clock::destroy(Header* node) {
   static_assert(sizeof(Node) == NodePool::kCellBytes);
-  if (--node->users) return;
   static_cast<Node*>(node)->~Node();
   NodePool::give_back(node);
 }
@@ -151,6 +176,14 @@ u32 Clock::time_of(u64 actor) const {
   const Node* at = &node();
   while (!at->time) at = &(actor & at->tested_bit() ? at->one : at->zero).node();
   return at->key == actor ? at->time : 0;
+}
+
+Mask Clock::lanes_at(u32 block, u32 warp, Agent agent, u32 time) const {
+  if (!node_) return 0;
+  const u64 key = actor::lanes(block, warp, agent);
+  const Node* at = &node();
+  while (at->tested_bit() >> actor::kRunBits) at = &(key & at->tested_bit() ? at->one : at->zero).node();
+  return (at->key ^ key) >> actor::kRunBits ? 0 : at->lanes_at(time);
 }
 
 Clock Clock::only(actor::Family family) const {
@@ -164,31 +197,54 @@ Clock Clock::only(actor::Family family) const {
 // Makes and joins clocks, and remembers recent joins: the lanes of a warp mostly repeat one.
 class Clocks {
  public:
-  Clock with(const Clock& clock, u64 actor, u32 time) { return join(clock, make(actor, time, {}, {})); }
+  static constexpr u32 kMaxThreads = 64;
+
+  // Each host thread of a run has one, with a number of its own. The pools must outlive all the run's clocks.
+  Clocks(NodePool& pool, u32 thread) : pool_(pool), serial_(thread) {}
+
+  // Move the clock in, and the nodes that it alone holds are changed in place.
+  Clock with(Clock clock, u64 actor, u32 time) {
+    if (clock.time_of(actor) >= time) return clock;
+    for (Clock* at = &clock;;) {
+      const bool under = *at && std::bit_floor(at->node().key ^ actor) <= at->node().tested_bit();
+      if (!under) return *at = join(*at, make(actor, time, {}, {})), clock;
+      const Clock::Node& old = at->node();
+      if (std::atomic_ref(at->node_->users).load(std::memory_order_acquire) > 1)
+        *at = make(old.key, old.time, old.zero, old.one);
+      else at->node_->serial = serial_ += kMaxThreads;
+      Clock::Node& own = *static_cast<Clock::Node*>(at->node_);
+      if (own.time) return own.time = time, clock;
+      at = actor & own.tested_bit() ? &own.one : &own.zero;
+    }
+  }
 
   void add(Clock& to, const Clock& more) {
-    if (more && !(to == more)) to = join(to, more);
+    if (!more || to == more) return;
+    to = more.node().time && to ? with(std::move(to), more.node().key, more.node().time) : join(to, more);
   }
 
   Clock join(const Clock& a, const Clock& b) {
     if (!b || a == b) return a;
     if (!a) return b;
-    if (a.node().time || b.node().time) return merge(a, b);
+    // To remember a small join would cost more than to repeat it, and would keep its nodes out of the cache.
+    const u64 width = std::min(a.node().tested_bit(), b.node().tested_bit());
+    if (width < u64{1} << actor::kBlockShift) return merge(a, b);
     const Pair pair{a.serial(), b.serial()};
-    Memo& memo = recent_[PairHash{}(pair) % recent_.size()];
+    Memo& memo = recent_[PairHash{}(pair) % kRecent];
     if (memo.pair == pair) return memo.result;
     Clock result = costly_join(pair, a, b);
     memo = {pair, result};
     return result;
   }
 
-  // The join of the clocks that the times of `clock` stand for in `table`, which may only grow.
-  Clock expand(const Clock& clock, const std::vector<Clock>& table) {
-    if (!clock || clock.node().time) return clock ? table[clock.node().time] : Clock();
-    const Pair pair{clock.serial(), ~u64(&table)};
-    if (const Memo& memo = recent_[PairHash{}(pair) % recent_.size()]; memo.pair == pair) return memo.result;
-    Clock result = join(expand(clock.node().zero, table), expand(clock.node().one, table));
-    recent_[PairHash{}(pair) % recent_.size()] = {pair, result};
+  // The join of the clocks that `look_up` gives for the times of `clock`. `table` tells one `look_up` from another.
+  template <class F>
+  Clock expand(const Clock& clock, u32 table, const F& look_up) {
+    if (!clock || clock.node().time) return clock ? look_up(clock.node().time) : Clock();
+    const Pair pair{clock.serial(), ~u64(table)};
+    if (const Memo& memo = recent_[PairHash{}(pair) % kRecent]; memo.pair == pair) return memo.result;
+    Clock result = join(expand(clock.node().zero, table, look_up), expand(clock.node().one, table, look_up));
+    recent_[PairHash{}(pair) % kRecent] = {pair, result};
     return result;
   }
 
@@ -204,7 +260,7 @@ class Clocks {
  private:
   using Pair = std::pair<u64, u64>;
   struct PairHash {
-    size_t operator()(const Pair& pair) const { return mix(pair.first << 32 ^ pair.second); }
+    size_t operator()(const Pair& pair) const { return mix(std::rotl(pair.first, 32) ^ pair.second); }
   };
   struct Memo {
     Pair pair;
@@ -214,8 +270,9 @@ class Clocks {
   // Every thread of a launch joins the same large clocks of earlier launches. Were those joins forgotten
   // among the many small ones, each would be built anew, and so would every join that follows from it.
   Clock costly_join(const Pair& pair, const Clock& a, const Clock& b) {
-    if (const auto found = costly_.find(pair); found != costly_.end()) return found->second;
-    const u64 before = steps_++;
+    if (const auto found = costly_.empty() ? costly_.end() : costly_.find(pair); found != costly_.end())
+      return found->second;
+    const u64 before = steps_;
     Clock result = merge(a, b);
     if (steps_ - before >= kCostlySteps) {
       if (costly_.size() >= kCostlyJoins) costly_.clear();
@@ -225,7 +282,8 @@ class Clocks {
   }
 
   Clock make(u64 key, u32 time, Clock zero, Clock one) {
-    return Clock(new (pool_.take()) Clock::Node{{key, ++serial_, 1, time}, std::move(zero), std::move(one)});
+    return Clock(new (pool_.take())
+                     Clock::Node{{key, serial_ += kMaxThreads, 1, time}, std::move(zero), std::move(one)});
   }
 
   Clock rebuilt(const Clock& branch, Clock zero, Clock one) {
@@ -244,6 +302,7 @@ class Clocks {
   // Returns `a` itself when `b` adds nothing to it.
   Clock merge(const Clock& a, const Clock& b) {
     const Clock::Node &x = a.node(), &y = b.node();
+    ++steps_;
     const u64 x_bit = x.tested_bit(), y_bit = y.tested_bit(), differing = std::bit_floor(x.key ^ y.key);
     if (differing > std::max(x_bit, y_bit)) {
       const u64 key = (x.key & -differing) | differing;
@@ -257,10 +316,10 @@ class Clocks {
     return rebuilt(is_a ? a : b, std::move(zero), std::move(one));
   }
 
-  static constexpr u64 kCostlySteps = 64, kCostlyJoins = 1 << 18;
-  NodePool pool_;  // first, so that it outlives every clock
-  u64 serial_ = 0, steps_ = 0;
-  std::vector<Memo> recent_{1 << 14};
+  static constexpr u64 kRecent = 1 << 12, kCostlySteps = 256, kCostlyJoins = 1 << 18;
+  NodePool& pool_;
+  u64 serial_, steps_ = 0;
+  std::vector<Memo> recent_{kRecent};
   std::unordered_map<Pair, Clock, PairHash> costly_;
 };
 

@@ -30,7 +30,11 @@ u32 combine(Collective mode, u32 a, u32 b) {
     case Collective::ReduxOr: return a | b;
     case Collective::ReduxXor: return a ^ b;
     case Collective::ReduxMinF32: return as_float(minimum<float>);
-    default: return as_float(maximum<float>);
+    case Collective::ReduxMaxF32: return as_float(maximum<float>);
+    default: {
+      const bool unordered = std::isunordered(std::bit_cast<float>(a), std::bit_cast<float>(b));
+      return unordered ? 0x7FFFFFFF : as_float(mode == Collective::ReduxMinNan ? minimum<float> : maximum<float>);
+    }
   }
 }
 
@@ -72,6 +76,7 @@ bool Collectives::shuffle_converged(const Execution& exec) {
   if (in.s[kA] >= 0 && warp.taints[in.s[kA]].lanes()) return false;
   const Lanes& a = warp.read(in.s[kA]);
   const u32 b = warp.read(in.s[kB])[0], c = warp.read(in.s[kC])[0];
+  exec.note_convergence();
   Lanes sources, value, predicate;
   for (int lane = 0; lane < kLanes; ++lane) {
     const int source = shuffle_source(mode, lane, b, c);
@@ -79,10 +84,8 @@ bool Collectives::shuffle_converged(const Execution& exec) {
     sources[lane] = source >= 0 ? source : lane;
   }
   for (int lane = 0; lane < kLanes; ++lane) value[lane] = a[sources[lane]];
-  for (const auto& [slot, result] : {std::pair(in.d[1], &predicate), {in.d[0], &value}}) {
-    warp.set_value(slot, kAllLanes, *result);
-    warp.taints[slot] = {};
-  }
+  for (const auto& [slot, result] : {std::pair(in.d[1], &predicate), {in.d[0], &value}})
+    warp.write(slot, kAllLanes, *result);
   return true;
 }
 
@@ -92,6 +95,7 @@ void Collectives::meet(const Execution& exec) {
   const Lanes& masks = warp.read(exec.in.s[kMembers]);
   if (const Mask strays = exec.lanes & ~lanes_where([&](int lane) { return masks[lane] >> lane & 1; }))
     findings_.halt(Problem::NotAMember, {exec.site(strays, Action::Executes)});
+  if (masks[first_lane(exec.lanes)] == kAllLanes) exec.note_convergence();
   const Group group{exec.pc, exec.lanes, Group::AtCollective};
   if (!(members_of(masks, exec.lanes) & warp.alive & ~exec.lanes)) return execute(warp, {&group, 1});
   warp.park(group);
@@ -161,10 +165,15 @@ void Collectives::execute(Warp& warp, std::span<const Group> groups) {
       taint.bytes[i] = absent | lanes_where([&](int lane) { return source_taint.bytes[i] >> sources[lane] & 1; });
     if (absent) taint.origin = groups[0].pc;
   } else {
-    each_lane(present, [&](int lane) {
-      const Mask members = operands[kMembers][lane] & present;
-      std::tie(value[lane], predicate[lane]) = agree(mode, lane, members, operands[kA]);
-      for (Mask& byte : taint.bytes) byte |= members & tainted ? bit(lane) : 0;
+    each_value(operands[kMembers], present, [&](Mask members, Mask lanes) {
+      members &= present;
+      auto result = agree(mode, first_lane(lanes), members, operands[kA]);
+      each_lane(lanes, [&](int lane) {
+        if (mode == Collective::MatchAny) result = agree(mode, lane, members, operands[kA]);
+        value[lane] = result.first;
+        predicate[lane] = mode == Collective::Elect ? lane == first_lane(members) : result.second;
+      });
+      for (Mask& byte : taint.bytes) byte |= members & tainted ? lanes : 0;
     });
   }
 

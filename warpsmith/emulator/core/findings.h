@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <span>
 #include <tuple>
 
@@ -11,8 +12,11 @@ namespace ws {
 
 WS_ENUM(Problem, u8,
         // Accesses that nothing orders.
-        RaceWarp, RaceBlock, RaceGrid, RaceRanks, RaceLaunches, RaceScope, RaceCopy, RaceTensor, RaceWeakBarrier,
-        LooseReuse, RelaxedMultimem, SameBytes, Proxy, MailboxOverwrite, BeforeWait, NonCoherent,
+        RaceWarp, RaceBlock, RaceGrid, RaceRanks, RaceLaunches, RaceStreams, RaceScope, RaceCopy, RaceTensor,
+        RaceWeakBarrier, LooseReuse, LooseHandoff, LooseInit, OneLaneSignals, LoadNotAwaited, RelaxedMultimem,
+        SameBytes, Proxy, MailboxOverwrite, BeforeWait, WriteBeforeWait, NeverWaits, NonCoherent,
+        // Tensor maps that change, and the registers of wgmma.
+        RaceTensorMap, TensorMapStale, TensorMapUnfenced, AccumulatorInFlight, RegistersUnfenced,
         // Bad addresses and operands.
         OutOfBounds, StrayWrite, WildAddress, Misaligned, ReadOnly, CopySize, MulticastMisuse, NotMulticast,
         BadDescriptor, UnknownOperand, Unwritten, UnwrittenRegister, UnwrittenLane,
@@ -21,9 +25,9 @@ WS_ENUM(Problem, u8,
         PartialWarp, WarpDivergence, NotAMember, BarrierSkipped, BarrierMismatch, BarrierExit, BarrierCounts,
         BarrierTwice, BarrierOperands,
         // Lifetimes.
-        PeerNotStarted, PeerExited, ExitBeforeCopy, TensorUnallocated, TensorRows, TensorAllocation, TensorLeak,
+        PeerNotStarted, PeerExited, ExitBeforeCopy, TensorUnallocated, TensorRows, TensorAllocation, TensorLeak, NoPeer,
         // The run as a whole.
-        Deadlock, DeadlockResidency, Trap, InstructionBudget, MemoryBudget, HistoryBudget);
+        Deadlock, DeadlockResidency, Trap, Assertion, InstructionBudget, MemoryBudget, HistoryBudget);
 
 // What a thread does at a Site.
 WS_ENUM(Action, u8, Read, Write, Access, Copy, Multimem, Shuffle, Init, Uses, Signals, Arrives, Executes, Allocates,
@@ -34,13 +38,14 @@ WS_ENUM(Action, u8, Read, Write, Access, Copy, Multimem, Shuffle, Init, Uses, Si
         // It gives a descriptor of which this part is bad or unknown.
         TensorMap, TensorMapRank, Box, MatrixDescriptor, NarrowInTensorMemory, ScaleFactorId, ShapeOrTypes, MmaMode,
         // It is stuck.
-        Spins, Waits, WaitsForWarp, WaitsAtBarrier, WaitsForCluster, WaitsForLaunch, WaitsForPhase);
+        Spins, Waits, WaitsForWarp, WaitsAtBarrier, WaitsForCluster, WaitsForLaunch, WaitsForPhase, WaitsForColumns,
+        WaitsForWarpgroup);
 
 WS_ENUM(RegionKind, u8, Nowhere, Buffer, Shared, Local, Param, Const, Tensor);
 
 struct Site {
   u32 launch, block, thread, pc;  // `block` is the linear index in its grid
-  const Instr* instr;
+  const Instr* instr;             // null for work outside the emulator
   Action action;
   std::array<i64, 3> counts{};  // of WaitsForPhase: the arrivals and the bytes that it lacks, and the phase
 };
@@ -73,7 +78,8 @@ class Findings {
 
  private:
   std::vector<Finding> all_;
-  std::map<std::tuple<Problem, const Instr*, const Instr*>, size_t> index_;
+  std::map<std::tuple<Problem, u64, u64>, size_t> index_;
+  std::mutex mutex_;
 };
 
 }  // namespace ws

@@ -38,6 +38,13 @@ struct F16 {
   u16 bits;
   static constexpr u16 kMax = 0x7BFF;
   static F16 from(double value, Round mode = Round::Nearest) { return {u16(encode<5, 10>(value, mode))}; }
+  // The same as from(value), in a form that vectorizes. Adding one half leaves a subnormal's bits at the bottom.
+  static F16 nearest(float value) {
+    const u32 raw = std::bit_cast<u32>(value), magnitude = raw & 0x7FFFFFFF;
+    const u32 normal = std::min((magnitude - (112 << 23) + 0xFFF + (raw >> 13 & 1)) >> 13, 0x7C00u);
+    const u32 subnormal = std::bit_cast<u32>(std::bit_cast<float>(magnitude) + 0.5f) - std::bit_cast<u32>(0.5f);
+    return {u16(value != value ? 0x7FFF : (raw >> 16 & 0x8000) | (magnitude < (113 << 23) ? subnormal : normal))};
+  }
   float value() const {
     const u32 magnitude = bits & 0x7FFF, sign = u32(bits & 0x8000) << 16;
     const u32 finite = std::bit_cast<u32>(std::bit_cast<float>(magnitude << 13) * 0x1p112f);
@@ -111,11 +118,11 @@ T with_fixed_nan(T result, Operands... operands) {
 // PTX's min and max: a NaN loses, and -0 is below +0.
 template <class T>
 T minimum(T a, T b) {
-  return a != a ? b : b != b ? a : a < b || (a == b && std::signbit(a)) ? a : b;
+  return (a == a) & ((b != b) | (a < b) | ((a == b) & (std::copysign(T(1), a) < 0))) ? a : b;
 }
 template <class T>
 T maximum(T a, T b) {
-  return a != a ? b : b != b ? a : a > b || (a == b && !std::signbit(a)) ? a : b;
+  return (a == a) & ((b != b) | (a > b) | ((a == b) & (std::copysign(T(1), a) > 0))) ? a : b;
 }
 
 }  // namespace ws

@@ -23,15 +23,22 @@ enum class Spread : u8 {
   Routed,  // only where they land: moves, masks, selects and packed pairs
 };
 
+struct RegisterFile {
+  Lanes* registers;
+  const Lanes* constants;
+  const Lanes& read(Slot slot) const { return *(slot < 0 ? constants + ~slot : registers + slot); }
+};
+
 struct AluForm {
   std::string name;
   // A letter an operand: p predicate, w up to 32 bits, l 64 bits, f f32, F f32x2, d f64.
   const char *results, *sources;
-  void (*run)(const Lanes* const* sources, Lanes* results, Context context);
+  void (*run)(const Slot* sources, const Slot* results, RegisterFile file, Context context);
   Round mode;
   Spread spread;
   u8 result_words = 0, source_words = 0;
   u8 f32_results = 0, f32_sources = 0;  // a bit a word, for .ftz and .sat
+  bool moves = false;                   // it only copies bits, so ptxas may need no instruction for it
 };
 
 constexpr int words_of(char letter) { return letter == 'l' || letter == 'F' || letter == 'd' ? 2 : 1; }

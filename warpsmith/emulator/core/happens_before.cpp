@@ -2,9 +2,12 @@
 
 namespace ws {
 
-void HappensBefore::add_block(Block& block) {
-  block.id = u32(blocks_.size());
-  blocks_.push_back({block.launch, block.linear, block.id - block.cluster_rank});
+void HappensBefore::add_blocks(Cluster& cluster) {
+  actors_.blocks.append(u32(cluster.blocks.size()), [&](u32 first, u32 rank) {
+    Block& block = cluster.blocks[rank];
+    block.id = first + rank;
+    return BlockInfo{block.launch, block.linear, first};
+  });
 }
 
 // Names the threads that share the scope of this level with `block`.
@@ -13,20 +16,37 @@ u64 HappensBefore::domain(int level, u32 block) const {
   return u64(level) << 32 | ids[level];
 }
 
-Clock HappensBefore::with_lanes(const Clock& clock, Warp& warp, Mask lanes, Agent agent, u32 time) {
-  Block& block = *warp.block;
-  if (!time) time = block.now++;
-  if (lanes == warp.launched) return clocks_.with(clock, actor::warp(block.id, warp.index, agent), time);
-  Clock own;
-  each_lane(lanes, [&](int lane) { own = clocks_.with(own, actor::thread(block.id, warp.thread(lane), agent), time); });
-  return clocks_.join(clock, own);
+// An entry for each run of adjacent lanes.
+Clock HappensBefore::with_runs(Clock clock, const Warp& warp, Mask lanes, Agent agent, u32 time) {
+  if (lanes == warp.launched) lanes = kAllLanes;
+  while (lanes) {
+    const u32 first = first_lane(lanes), count = std::countr_one(lanes >> first);
+    const u64 run = actor::lanes(warp.block->id, warp.index, agent, first, first + count - 1);
+    clock = clocks_.with(std::move(clock), run, time);
+    lanes &= ~actor::lanes_of(run);
+  }
+  return clock;
+}
+
+Clock HappensBefore::with_lanes(Clock clock, Warp& warp, Mask lanes, Agent agent, u32 time) {
+  if (!time) time = warp.block->now++;
+  if (agent == Agent::Thread && warp.awaited) clock = with_awaited(std::move(clock), warp, lanes);
+  return with_runs(std::move(clock), warp, lanes, agent, time);
+}
+
+Clock HappensBefore::with_awaited(Clock clock, const Warp& warp, Mask lanes) {
+  for (int i = 0; i < 3 && warp.awaited; ++i)
+    each_value((*warp.awaited)[i], lanes, [&](u32 time, Mask some) {
+      if (time) clock = with_runs(std::move(clock), warp, some, Agent(int(Agent::Copy) + i), time);
+    });
+  return clock;
 }
 
 // A barrier also passes on its threads' fences and relaxed reads. The manual asks for fence and
 // flag in one thread, but "all fence, barrier, one sets the flag" is sound on the hardware.
 void HappensBefore::gather(Knowledge& into, Warp& warp, Mask lanes) {
   warp.knowledge.each(lanes, [&](const Knowledge& knowledge) { into.join(clocks_, knowledge); });
-  into.known = with_lanes(into.known, warp, lanes);
+  into.known = with_lanes(std::move(into.known), warp, lanes);
 }
 
 void HappensBefore::learn(const Execution& exec, const Clock& clock) {
@@ -78,30 +98,34 @@ void HappensBefore::fence(const Execution& exec) {
   each_lane(exec.lanes, [&](int lane) {
     Knowledge& mine = warp.knowledge.own(lane);
     for (int i = 0; i <= level(exec.in.scope) && exec.in.has(Flag::Acquire); ++i)
-      mine.known = clocks_.join(mine.known, std::exchange(mine.observed[i], {}));
+      clocks_.add(mine.known, std::exchange(mine.observed[i], {}));
     if (exec.in.has(Flag::Release))
       std::fill_n(mine.released.begin(), level(exec.in.scope) + 1, with_lanes(mine.known, warp, bit(lane)));
   });
 }
 
-// A fence is an event that others learn of as they learn of anything. What it covers is kept in a table.
 void HappensBefore::fence_proxies(const Execution& exec) {
+  exec.note_convergence();
+  const bool global = exec.in.space == Space::Global, both = exec.in.space == Space::Generic;
+  cross(exec, !global << int(Crossing::AsyncShared) | (global || both) << int(Crossing::AsyncGlobal));
+}
+
+// A fence is an event that others learn of as they learn of anything. What it covers is kept in a table.
+void HappensBefore::cross(const Execution& exec, u32 crossings) {
   Warp& warp = exec.warp;
   Clock covered;
   warp.knowledge.each(exec.lanes,
                       [&](const Knowledge& mine) { clocks_.add(covered, clocks_.join(mine.known, mine.loose)); });
-  covered = with_lanes(covered, warp, exec.lanes);
-  for (const bool global : {false, true}) {
-    const bool applies = exec.in.space == Space::Generic || (exec.in.space == Space::Global) == global;
-    const Clock earlier = fenced_[global][warp.last_proxy_fence];
-    fenced_[global].push_back(applies ? clocks_.join(earlier, covered) : earlier);
-  }
-  warp.last_proxy_fence = u32(fenced_[0].size() - 1);
+  covered = with_lanes(std::move(covered), warp, exec.lanes);
+  Actors::Fence fence = actors_.proxy_fences[warp.last_proxy_fence];
+  each_lane(crossings, [&](int crossing) { clocks_.add(fence[crossing], covered); });
+  warp.last_proxy_fence = actors_.proxy_fences.append(std::move(fence));
   learn(exec, clocks_.with({}, actor::proxy_fences(exec.block().id, warp.index), warp.last_proxy_fence));
 }
 
-Clock HappensBefore::behind_proxy_fences(const Clock& clock, const Region& region) {
-  return clocks_.expand(clock.only(actor::kProxyFences), fenced_[region.is_buffer()]);
+Clock HappensBefore::behind_proxy_fences(const Clock& clock, Crossing crossing) {
+  return clocks_.expand(clock.only(actor::kProxyFences), u32(crossing),
+                        [&](u32 fence) { return actors_.proxy_fences[fence][int(crossing)]; });
 }
 
 // Releases the mbarriers that the thread knows of.

@@ -13,13 +13,30 @@ struct BlockInfo {
   u32 linear, cluster;  // `cluster` is the id of the cluster's first block
 };
 
+// The fences that stand between two proxies.
+enum class Crossing : u8 { AsyncShared, AsyncGlobal, TensorMap };
+
+// What the numbers in clocks and records stand for. All threads of a run share it.
+struct Actors {
+  using Fence = std::array<Clock, 3>;  // what it and its warp's earlier ones cover, by Crossing
+
+  Actors() {
+    blocks.append({});
+    proxy_fences.append({});
+  }
+  AppendOnly<BlockInfo> blocks;  // from 1
+  AppendOnly<Fence> proxy_fences;
+  std::atomic<u32> mbarriers = 0;
+};
+
 class HappensBefore {
  public:
-  explicit HappensBefore(Clocks& clocks) : clocks_(clocks) {}
+  HappensBefore(Clocks& clocks, Actors& actors) : clocks_(clocks), actors_(actors), blocks_(actors.blocks) {}
 
-  // Gives the block its id. The blocks of a cluster come in the order of their ranks.
-  void add_block(Block& block);
+  // Gives the blocks their ids.
+  void add_blocks(Cluster& cluster);
   const BlockInfo& block(u32 id) const { return blocks_[id]; }
+  u32 add_mbarrier() { return ++actors_.mbarriers; }
   // The narrowest scope that holds both blocks.
   Scope distance(u32 a, u32 b) const {
     if (a == b) return Scope::Cta;
@@ -28,7 +45,9 @@ class HappensBefore {
   }
 
   // `clock`, and all that this agent of these lanes has done so far, or up to `time`.
-  Clock with_lanes(const Clock& clock, Warp& warp, Mask lanes, Agent agent = Agent::Thread, u32 time = 0);
+  Clock with_lanes(Clock clock, Warp& warp, Mask lanes, Agent agent = Agent::Thread, u32 time = 0);
+  // `clock`, and the copies that these lanes have waited for.
+  Clock with_awaited(Clock clock, const Warp& warp, Mask lanes);
   // Adds all that these lanes know and have done, as their arrival at a barrier does.
   void gather(Knowledge& into, Warp& warp, Mask lanes);
   void learn(const Execution& exec, const Clock& clock);
@@ -38,21 +57,23 @@ class HappensBefore {
   void publish(const Access& access, int lane, StrongCell& cell, bool continues);
   // A strong read picks up those that are meant for its scope.
   void observe(const Access& access, Mask lanes, const Releases& releases);
-  // What the proxy fences that `clock` knows of cover, in this region's state space.
-  Clock behind_proxy_fences(const Clock& clock, const Region& region);
+  // What the proxy fences that `clock` knows of cover.
+  Clock behind_proxy_fences(const Clock& clock, Crossing crossing);
 
   void fence(const Execution& exec);
   void fence_proxies(const Execution& exec);
+  void release_tensor_maps(const Execution& exec) { cross(exec, 1 << int(Crossing::TensorMap)); }
   void fence_mbarrier_inits(const Execution& exec);
 
  private:
   u64 domain(int level, u32 block) const;
+  Clock with_runs(Clock clock, const Warp& warp, Mask lanes, Agent agent, u32 time);
+  void cross(const Execution& exec, u32 crossings);
 
   Clocks& clocks_;
-  std::vector<BlockInfo> blocks_{1};  // by id, from 1
+  Actors& actors_;
+  const AppendOnly<BlockInfo>& blocks_;
   std::shared_ptr<Releases> last_published_;
-  // What each proxy fence covers, in shared and in global memory.
-  std::array<std::vector<Clock>, 2> fenced_{std::vector<Clock>(1), std::vector<Clock>(1)};
 };
 
 }  // namespace ws

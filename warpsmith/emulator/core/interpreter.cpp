@@ -16,10 +16,17 @@ u64 hash_state(const Warp& warp, const Group& group) {
   return mix(sum[0] + mix(sum[1] + mix(sum[2] + mix(sum[3]))));
 }
 
+// It reads first, so that threads do not fight for the cache line.
+void mark(u8& reached) {
+  const std::atomic_ref flag(reached);
+  if (!flag.load(std::memory_order_relaxed)) flag.store(1, std::memory_order_relaxed);
+}
+
 }  // namespace
 
 bool Interpreter::run(Warp& warp, u64 slice) {
   const u64 before = budget_.instructions(), until = before + slice;
+  if (warp.groups.empty()) return false;
   const bool passed = wake(warp);
   while (budget_.instructions() < until) {
     const Group* next = nullptr;
@@ -44,11 +51,12 @@ bool Interpreter::wake(Warp& warp) {
   bool passed = false;
   for (Group& group : warp.groups) {
     if ((group.state == Group::AtCluster && units_.barriers.pass_cluster_wait(Execution::of(warp, group))) ||
-        (group.state == Group::AtGrid && units_.streams.pass_wait(Execution::of(warp, group)))) {
+        (group.state == Group::AtGrid && units_.launch_control.pass_wait(Execution::of(warp, group)))) {
       group = {group.pc + 1, group.lanes};
       passed = true;
     } else if (group.state == Group::Yielded ||
-               (group.state == Group::Spinning && group.version != memory_.version()) ||
+               ((group.state == Group::Spinning || group.state == Group::Retrying) &&
+                group.version != memory_.version()) ||
                (group.state == Group::AtPhase && group.version != warp.block->signals)) {
       group = {group.pc, group.lanes};
     }
@@ -64,14 +72,19 @@ template <Issue kIssue, class F>
     handler(exec);
   } else if constexpr (kIssue == Issue::EachLane) {
     for (Mask rest = exec.lanes; rest; rest &= rest - 1) handler(exec.only(bit(first_lane(rest))));
-  } else if constexpr (kIssue == Issue::Warp) {
+  } else if constexpr (kIssue == Issue::Warp || kIssue == Issue::Retries) {
     if (group.lanes != warp.alive) {
       warp.park({exec.pc, group.lanes, Group::Converging});
       warp.converge();
       return false;
     }
     if (exec.lanes != kAllLanes) findings_.halt(Problem::PartialWarp, {exec.site(Action::Executes)});
-    handler(exec);
+    if constexpr (kIssue == Issue::Warp) {
+      handler(exec);
+    } else if (const u64 version = memory_.version(); !handler(exec)) {
+      warp.park({exec.pc, group.lanes, Group::Retrying, version});
+      return false;
+    }
   } else if constexpr (kIssue == Issue::Stops) {
     if (exec.in.op == Op::Collective && exec.lanes == group.lanes && Collectives::shuffle_converged(exec)) return true;
     warp.park({group.pc, group.lanes & ~exec.lanes});
@@ -95,7 +108,16 @@ void Interpreter::run_group(Warp& warp, Group group, u64 until) {
   for (const Group& other : warp.groups)
     if (other.state == Group::Ready) overtakes = std::min(overtakes, code[other.pc].position);
 
+  const bool traced = block.launch->traced, has_all_lanes = warp.groups.empty();
+
   while (code[group.pc].position < overtakes) {
+    // No other lane needs its registers, so these write all 32.
+    if (has_all_lanes && code[group.pc].plain && !traced && !warp.group_mmas.find()) {
+      const u32 first = group.pc;
+      for (; code[group.pc].plain && units_.arithmetic.compute_plain(warp, code[group.pc]); ++group.pc)
+        mark(reached[group.pc]);
+      budget.spend(group.pc - first);
+    }
     const Instr& in = code[group.pc];
     Execution exec{warp, in, group.pc, group.lanes};
     budget.spend(1);
@@ -109,13 +131,15 @@ void Interpreter::run_group(Warp& warp, Group group, u64 until) {
     }
     ++group.pc;
     if (!exec.lanes) continue;
-    reached[exec.pc] = 1;
+    mark(reached[exec.pc]);
+    if (warp.group_mmas.find()) units_.group_mmas.watch(exec);
 
     switch (in.op) {
-#define OP(name, handler, how, traits, operands)                                                                 \
-  case Op::name:                                                                                                 \
-    if (!issue<Issue::how>(exec, group, until, [this](const Execution& some) { units_.handler(some); })) return; \
-    if constexpr (((traits) & kSyncs) != 0) tracer_.record_sync(exec);                                           \
+#define OP(name, handler, how, traits, operands)                                                                \
+  case Op::name:                                                                                                \
+    if (!issue<Issue::how>(exec, group, until, [this](const Execution& some) { return units_.handler(some); })) \
+      return;                                                                                                   \
+    if constexpr (((traits) & kSyncs) != 0) tracer_.record_sync(exec);                                          \
     break;
 #include "operations.inc"
 #undef OP

@@ -7,10 +7,14 @@
 #include "blocks.h"
 #include "control.h"
 #include "copy_groups.h"
+#include "group_mmas.h"
+#include "launch_control.h"
 #include "load_store.h"
 #include "operations.h"
+#include "printer.h"
 #include "special_registers.h"
 #include "tensor_cores.h"
+#include "tensor_maps.h"
 #include "warp_matrices.h"
 
 namespace ws {
@@ -23,7 +27,8 @@ class Interpreter {
     SpecialRegisters& special_registers;
     Control& control;
     Blocks& blocks;
-    Streams& streams;
+    Printer& printer;
+    LaunchControl& launch_control;
     LoadStore& load_store;
     HappensBefore& order;
     Collectives& collectives;
@@ -31,7 +36,9 @@ class Interpreter {
     Mbarriers& mbarriers;
     AsyncCopies& copies;
     CopyGroups& copy_groups;
+    TensorMaps& tensor_maps;
     WarpMatrices& matrices;
+    GroupMmas& group_mmas;
     TensorMemory& tensor_memory;
     TensorCores& tensor_cores;
   };

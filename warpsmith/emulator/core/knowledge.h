@@ -38,45 +38,64 @@ struct Knowledge {
   }
 };
 
-// The knowledge of a warp's lanes: one copy until they come to differ.
+// The knowledge of a warp's lanes: one copy for each set of lanes that have learnt the same.
 class WarpKnowledge {
  public:
-  bool uniform() const { return lanes_.empty(); }
-  const Knowledge& of(int lane) const { return uniform() ? common_ : lanes_[lane]; }
+  bool uniform() const { return sets_.empty(); }
+  const Knowledge& of(int lane) const { return uniform() ? common_ : sets_[set_of_[lane]].knowledge; }
 
-  Knowledge& own(int lane) {
-    if (uniform()) lanes_.assign(kLanes, std::exchange(common_, {}));
-    return lanes_[lane];
-  }
+  Knowledge& own(int lane) { return split(bit(lane)); }
 
   // Applies a change that does not depend on the lane.
   template <class F>
   void update(Mask lanes, Mask alive, F&& change) {
     if (uniform() && lanes == alive) return change(common_);
-    Knowledge before, after;  // neighbouring lanes mostly know the same
-    each_lane(lanes, [&](int lane) {
-      Knowledge& mine = own(lane);
-      if (lane != first_lane(lanes) && mine == before) return void(mine = after);
-      if (!std::has_single_bit(lanes)) before = mine;
-      change(mine);
-      if (!std::has_single_bit(lanes)) after = mine;
-    });
+    for (Mask rest = lanes; rest;) {
+      const Mask some = uniform() ? rest : rest & sets_[set_of_[first_lane(rest)]].lanes;
+      rest &= ~some;
+      change(split(some));
+    }
   }
 
   void assign(Mask lanes, Mask alive, const Knowledge& knowledge) {
-    if (lanes == alive) lanes_ = std::vector<Knowledge>();
+    if (lanes == alive) sets_.clear();
     update(lanes, alive, [&](Knowledge& mine) { mine = knowledge; });
   }
 
+  // Calls `visit` with what each set of these lanes knows, and perhaps with that set.
   template <class F>
   void each(Mask lanes, F&& visit) const {
-    if (uniform()) return visit(common_);
-    each_lane(lanes, [&](int lane) { visit(lanes_[lane]); });
+    auto call = [&](const Knowledge& knowledge, Mask some) {
+      if constexpr (std::is_invocable_v<F, const Knowledge&, Mask>) visit(knowledge, some);
+      else visit(knowledge);
+    };
+    if (uniform()) return call(common_, lanes);
+    for (const Set& set : sets_)
+      if (set.lanes & lanes) call(set.knowledge, set.lanes & lanes);
   }
 
  private:
+  struct Set {
+    Mask lanes;
+    Knowledge knowledge;
+  };
+
+  // Makes a set of these lanes, which are all in one.
+  Knowledge& split(Mask lanes) {
+    if (uniform()) {
+      sets_.push_back({kAllLanes, std::exchange(common_, {})});
+      set_of_.fill(0);
+    }
+    Set& old = sets_[set_of_[first_lane(lanes)]];
+    if (old.lanes == lanes) return old.knowledge;
+    old.lanes &= ~lanes;
+    each_lane(lanes, [&](int lane) { set_of_[lane] = u8(sets_.size()); });
+    return sets_.emplace_back(Set{lanes, old.knowledge}).knowledge;
+  }
+
   Knowledge common_;
-  std::vector<Knowledge> lanes_;
+  std::vector<Set> sets_;
+  std::array<u8, kLanes> set_of_{};
 };
 
 }  // namespace ws

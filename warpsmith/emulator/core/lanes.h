@@ -49,6 +49,17 @@ inline Mask lanes_where(F&& test) {
   return mask;
 }
 
+// Calls `visit` with each value that `lanes` hold, and those of them that hold it.
+template <class F>
+inline void each_value(const Lanes& values, Mask lanes, F&& visit) {
+  while (lanes) {
+    const u32 value = values[first_lane(lanes)];
+    const Mask some = lanes & lanes_where([&](int lane) { return values[lane] == value; });
+    lanes &= ~some;
+    visit(value, some);
+  }
+}
+
 constexpr u64 mix(u64 x) {
   x = (x ^ (x >> 31)) * 0x9E3779B97F4A7C15ull;
   x = (x ^ (x >> 29)) * 0xBF58476D1CE4E5B9ull;

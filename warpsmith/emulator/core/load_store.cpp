@@ -7,37 +7,142 @@
 namespace ws {
 namespace {
 
+using Quad = u32 __attribute__((vector_size(16)));
+
+// Turns four lanes' rows of four words into four words' rows of four lanes, or back.
+void transpose(Quad (&rows)[4]) {
+  const Quad a = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
+  const Quad b = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
+  const Quad c = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
+  const Quad d = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
+  rows[0] = __builtin_shufflevector(a, c, 0, 1, 4, 5);
+  rows[1] = __builtin_shufflevector(a, c, 2, 3, 6, 7);
+  rows[2] = __builtin_shufflevector(b, d, 0, 1, 4, 5);
+  rows[3] = __builtin_shufflevector(b, d, 2, 3, 6, 7);
+}
+
 template <class T>
-void scatter(const u8* data, const u64* offsets, Mask lanes, int piece, Lanes& to) {
-  auto move = [&](int lane) {
-    T value;
-    std::memcpy(&value, data + offsets[lane] + piece * sizeof(T), sizeof(T));
-    to[lane] = u32(value);
-  };
-  if (lanes != kAllLanes) return each_lane(lanes, move);
-  for (int lane = 0; lane < kLanes; ++lane) move(lane);
+T peek(const u8* at) {
+  T value;
+  std::memcpy(&value, at, sizeof(T));
+  return value;
+}
+
+template <class T>
+void load_piece(const u8* data, const u64* offsets, Mask lanes, Lanes& to) {
+  if (lanes != kAllLanes) return each_lane(lanes, [&](int lane) { to[lane] = u32(peek<T>(data + offsets[lane])); });
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = u32(peek<T>(data + offsets[lane]));
+}
+
+void load_pieces(const Access& access, Lanes* pieces) {
+  const Instr& in = access.in;
+  const u8* data = access.region.data;
+  if (in.width == 4 && in.count >= 4 && access.lanes == kAllLanes) {
+    for (int first = 0; first < in.count; first += 4)
+      for (int lane = 0; lane < kLanes; lane += 4) {
+        Quad rows[4];
+        for (int i = 0; i < 4; ++i) rows[i] = peek<Quad>(data + access.offsets[lane + i] + 4 * first);
+        transpose(rows);
+        for (int i = 0; i < 4; ++i) std::memcpy(&pieces[first + i][lane], &rows[i], 16);
+      }
+    return;
+  }
+  const auto load = in.width == 4   ? load_piece<u32>
+                    : in.width == 2 ? (in.has(Flag::Signed) ? load_piece<i16> : load_piece<u16>)
+                                    : (in.has(Flag::Signed) ? load_piece<i8> : load_piece<u8>);
+  for (int piece = 0; piece < in.count; ++piece)
+    load(data + piece * in.width, access.offsets, access.lanes, pieces[piece]);
+}
+
+// Returns the lanes that changed nothing.
+template <class T>
+Mask store_piece(u8* data, const u64* offsets, Mask lanes, const Lanes& values) {
+  Mask same = 0;
+  each_lane(lanes, [&](int lane) {
+    const T value = T(values[lane]);
+    same |= Mask(peek<T>(data + offsets[lane]) == value) << lane;
+    std::memcpy(data + offsets[lane], &value, sizeof(T));
+  });
+  return same;
+}
+
+Mask store_pieces(const Access& access, int operand) {
+  const Instr& in = access.in;
+  u8* data = access.region.data;
+  Mask same = access.lanes;
+  if (in.width == 4 && in.count >= 4 && access.lanes == kAllLanes) {
+    for (int first = 0; first < in.count; first += 4) {
+      const Lanes* pieces[4];
+      for (int i = 0; i < 4; ++i) pieces[i] = &access.source(operand + first + i);
+      for (int lane = 0; lane < kLanes; lane += 4) {
+        Quad rows[4];
+        for (int i = 0; i < 4; ++i) std::memcpy(&rows[i], &pieces[i]->v[lane], 16);
+        transpose(rows);
+        for (int i = 0; i < 4; ++i) {
+          u8* at = data + access.offsets[lane + i] + 4 * first;
+          same &= ~(Mask(peek<unsigned __int128>(at) != std::bit_cast<unsigned __int128>(rows[i])) << (lane + i));
+          std::memcpy(at, &rows[i], 16);
+        }
+      }
+    }
+    return same;
+  }
+  const auto store = in.width == 4 ? store_piece<u32> : in.width == 2 ? store_piece<u16> : store_piece<u8>;
+  for (int piece = 0; piece < in.count; ++piece)
+    same &= store(data + piece * in.width, access.offsets, access.lanes, access.source(operand + piece));
+  return same;
+}
+
+template <class T>
+Mask flagged_lanes(const Access& access) {
+  const u8* flags = access.region.unwritten.data();
+  Mask lanes = 0;
+  for (u32 at = 0; at < access.bytes; at += sizeof(T))
+    each_lane(access.lanes, [&](int lane) { lanes |= Mask(peek<T>(flags + access.offsets[lane] + at) != 0) << lane; });
+  return lanes;
+}
+
+// The lanes that touch a byte which nothing wrote.
+Mask unwritten_lanes(const Access& access) {
+  if (access.region.unwritten.empty()) return 0;
+  if (access.dense && access.lanes == kAllLanes &&
+      !any_set(&access.region.unwritten[access.offsets[0]], kLanes * access.bytes))
+    return 0;
+  return access.bytes >= 16  ? flagged_lanes<unsigned __int128>(access)
+         : access.bytes == 8 ? flagged_lanes<u64>(access)
+         : access.bytes == 4 ? flagged_lanes<u32>(access)
+                             : flagged_lanes<u8>(access);
 }
 
 }  // namespace
 
+// Kernels read each parameter at a fixed address, and nothing writes one.
+bool LoadStore::load_parameter(const Execution& exec) {
+  const Instr& in = exec.in;
+  if (in.space != Space::Param || in.s[0] >= 0 || in.width != 4) return false;
+  const Region& parameters = exec.launch().param_region;
+  const u64 offset = u32(exec.source(0)[0] + in.offset);
+  if (offset + in.bytes() > parameters.size || offset % in.bytes()) return false;
+  for (int piece = 0; piece < in.count; ++piece) {
+    Lanes value;
+    std::ranges::fill(value.v, peek<u32>(parameters.data + offset + 4 * piece));
+    exec.warp.write(in.d[piece], exec.lanes, value);
+  }
+  return true;
+}
+
 void LoadStore::load(const Execution& exec) {
+  if (load_parameter(exec)) return;
   const Instr& in = exec.in;
   Lanes pieces[8];
   std::optional<std::array<Taint, 8>> taints;
   if (in.strong()) exec.warp.poll = exec.pc;
   const Request request{Action::Read, in.space, in.bytes(), in.offset};
   memory_.resolve(exec, request, [&](const Access& access) {
-    const Region& region = access.region;
+    load_pieces(access, pieces);
     memory_.check_reads(access);
-    const auto move = in.width == 4   ? scatter<u32>
-                      : in.width == 2 ? (in.has(Flag::Signed) ? scatter<i16> : scatter<u16>)
-                                      : (in.has(Flag::Signed) ? scatter<i8> : scatter<u8>);
-    for (int piece = 0; piece < in.count; ++piece)
-      move(region.data, access.offsets, access.lanes, piece, pieces[piece]);
-    if (region.unwritten.empty()) return;
-    each_lane(access.lanes, [&](int lane) {
-      const u8* flags = &region.unwritten[access.offsets[lane]];
-      if (!any_set(flags, in.bytes())) return;
+    each_lane(unwritten_lanes(access), [&](int lane) {
+      const u8* flags = &access.region.unwritten[access.offsets[lane]];
       if (!taints) taints.emplace();
       for (u32 i = 0; i < in.bytes(); ++i) (*taints)[i / in.width].bytes[i % in.width] |= Mask(flags[i]) << lane;
     });
@@ -55,30 +160,21 @@ void LoadStore::store(const Execution& exec) {
 void LoadStore::store_at(const Execution& exec, i64 displacement) {
   const Instr& in = exec.in;
   const Request request{Action::Write, in.space, in.bytes(), displacement};
-  memory_.resolve(exec, request, [&](const Access& access) {
-    Region& region = access.region;
-    const Lanes* pieces[8];
-    for (int piece = 0; piece < in.count; ++piece) pieces[piece] = &exec.source(2 + piece);
-    bool changed = false;
-    const int count = in.count;
-    each_lane(access.lanes, [&](int lane) {
-      const u64 offset = access.offsets[lane];
-      bool same = region.unwritten.empty() || !any_set(&region.unwritten[offset], in.bytes());
-      auto put = [&]<class T>(T) {
-        u8* at = region.data + offset;
-        for (int piece = 0; piece < count; ++piece, at += sizeof(T)) {
-          const T value = T(pieces[piece]->v[lane]);
-          same &= !std::memcmp(at, &value, sizeof(T));
-          std::memcpy(at, &value, sizeof(T));
-        }
-      };
-      in.width == 4 ? put(u32{}) : in.width == 2 ? put(u16{}) : put(u8{});
-      changed |= !same;
-      memory_.check_write(access, lane, same);
-    });
-    memory_.note_change(changed);
-    store_taint(access);
+  memory_.resolve(exec, request, [&](const Access& access) { write(access); });
+}
+
+void LoadStore::write(const Access& access) {
+  const Mask fresh = unwritten_lanes(access);
+  Mask same = store_pieces(access, 2), first_writers = 0;
+  each_lane(fresh, [&](int lane) {
+    u8* flags = &access.region.unwritten[access.offsets[lane]];
+    first_writers |= Mask(access.ascending || any_set(flags, access.bytes)) << lane;
+    clear_flags(flags, access.bytes);
   });
+  same &= ~first_writers;
+  memory_.check_writes(access, same);
+  memory_.note_change(same != access.lanes);
+  if (access.warp.tainted_slots) store_taint(access);
 }
 
 // Copying an unwritten value is harmless until it reaches a result.
@@ -86,8 +182,6 @@ void LoadStore::store_taint(const Access& access) {
   const Instr& in = access.in;
   Region& region = access.region;
   const bool carries = region.has(kScratch) && !region.unwritten.empty();
-  if (!region.unwritten.empty())
-    each_lane(access.lanes, [&](int lane) { std::memset(&region.unwritten[access.offsets[lane]], 0, in.bytes()); });
   for (int piece = 0; piece < in.count; ++piece) {
     const Slot slot = in.s[2 + piece];
     if (!carries) require_written(findings_, access, slot, Action::StoreOf, in.width);
@@ -124,7 +218,7 @@ void LoadStore::atomic_at(const Execution& exec, i64 displacement) {
           findings_.report(Problem::Unwritten, {exec.site(bit(lane), Action::AtomicOn)}, region.at(offset));
         std::memset(&region.unwritten[offset], 0, in.bytes());
       }
-      memory_.check_write(access, lane, false, true);
+      memory_.check_atomic(access, lane);
       for (int i = 0; i < in.count; ++i) {
         u64 old = 0;
         std::memcpy(&old, region.data + offset + i * in.width, in.width);

@@ -14,9 +14,12 @@ class LoadStore {
   void store(const Execution& exec);
   void atomic(const Execution& exec);
   void load_reduce(const Execution& exec);
+  // Stores the sources from number 2 on, and checks that.
+  void write(const Access& access);
 
  private:
   using Write = void (LoadStore::*)(const Execution&, i64 displacement);
+  static bool load_parameter(const Execution& exec);
   void store_at(const Execution& exec, i64 displacement);
   void atomic_at(const Execution& exec, i64 displacement);
   void store_taint(const Access& access);

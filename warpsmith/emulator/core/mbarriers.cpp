@@ -12,6 +12,7 @@ struct Mbarrier {
   i64 expected, pending, bytes = 0;
   Site init;
   Arrivals gathering, gathered;
+  u32 fence = 0;  // the actor that stands for the first fence after its initialisation
 
   u32 time_before() const { return phase + 1; }  // as an actor: when the phase before this one completed
 };
@@ -41,14 +42,25 @@ void Mbarriers::init(const Execution& exec) {
   const i64 count = scalar(findings_, exec, 1);
   if (count < 1 || count > kMaxCount) findings_.halt(Problem::MbarrierCount, {exec.site(Action::Init)});
   Sweep(memory_, exec, place, Action::Write).touch(place.offset, 8);
-  const u32 id = ++last_id_;
+  const u32 id = order_.add_mbarrier();
   const u64 bytes = marker(id);
   std::memcpy(place.data(), &bytes, 8);
   std::memset(&place.region->unwritten[place.offset], 0, 8);
   exec.block().mbarriers.get().by_offset[u32(place.offset)] = {id, 0, count, count, 0, exec.site(Action::Init), {}, {}};
   ++exec.block().signals;
   Clock& known = exec.warp.knowledge.own(first_lane(exec.lanes)).known;
-  known = clocks_.with(known, actor::mbarrier(id), 1);
+  known = clocks_.with(std::move(known), actor::mbarrier(id), 1);
+}
+
+void Mbarriers::fence_inits(const Execution& exec) {
+  order_.fence_mbarrier_inits(exec);
+  u32 fence = 0;
+  for (auto& [_, barrier] : exec.block().mbarriers.get().by_offset) {
+    auto knows = [&](const Knowledge& mine) { return mine.known.time_of(actor::mbarrier(barrier.id)); };
+    if (barrier.fence || exec.lanes_lacking(knows) == exec.lanes) continue;
+    barrier.fence = fence = fence ? fence : order_.add_mbarrier();
+  }
+  if (fence) order_.learn(exec, clocks_.with({}, actor::mbarrier(fence), 1));
 }
 
 void Mbarriers::invalidate(const Execution& exec) {
@@ -74,9 +86,13 @@ Signal Mbarriers::find(const Execution& exec, u32 address, bool signals) {
   auto knows_phase = [&](const Knowledge& mine) {
     return std::max(mine.known.time_of(who), mine.loose.time_of(who)) >= barrier.time_before();
   };
+  auto knows_fence = [&](const Knowledge& mine) {
+    const u64 fence = actor::mbarrier(barrier.fence);
+    return mine.known.time_of(who) || (barrier.fence && (mine.known.time_of(fence) || mine.loose.time_of(fence)));
+  };
   if (const Mask early = exec.lanes_lacking([&](const Knowledge& mine) { return mine.known.time_of(who); }))
-    findings_.report(Problem::MbarrierInitRace, {barrier.init, exec.site(early, Action::Uses)},
-                     {RegionKind::Shared, i64(place.offset)});
+    findings_.report(exec.lanes_lacking(knows_fence) ? Problem::MbarrierInitRace : Problem::LooseInit,
+                     {barrier.init, exec.site(early, Action::Uses)}, {RegionKind::Shared, i64(place.offset)});
   else if (const Mask ahead = signals ? exec.lanes_lacking(knows_phase) : 0)
     findings_.report(Problem::MbarrierOverrun, {exec.site(ahead, Action::Signals)},
                      {RegionKind::Shared, i64(place.offset)});
@@ -90,7 +106,7 @@ void Mbarriers::settle(const Execution& exec, const Signal& signal) {
                    {RegionKind::Shared, signal.offset});
   if (barrier.pending || barrier.bytes) return;
   barrier.gathering.completions =
-      clocks_.with(barrier.gathering.completions, actor::mbarrier(barrier.id), barrier.phase + 2);
+      clocks_.with(std::move(barrier.gathering.completions), actor::mbarrier(barrier.id), barrier.phase + 2);
   barrier.gathered = barrier.gathering;
   barrier.pending = barrier.expected;
   ++barrier.phase;
@@ -104,6 +120,11 @@ void Mbarriers::release_to(const Execution& exec, const Signal& signal) {
   const bool remote = &signal.owner != &exec.block();
   const Scope needed = remote ? Scope::Cluster : Scope::Cta;
   const bool releases = exec.in.has(Flag::Release) && exec.in.scope >= needed;
+  // A warp's accesses to shared memory are served in order. So those that it made before it last converged, with any
+  // of its lanes, go ahead of one lane's arrival.
+  if (exec.lanes != warp.alive && warp.converged_time)
+    into.near.loose =
+        order_.with_lanes(std::move(into.near.loose), warp, warp.alive, Agent::Converged, warp.converged_time);
   if (releases && !remote) return order_.gather(into.near, warp, exec.lanes);
   Clock past;
   warp.knowledge.each(exec.lanes, [&](const Knowledge& mine) {
@@ -167,9 +188,9 @@ void Mbarriers::arrive_at(const Execution& exec, const Lanes& addresses, const L
 void Mbarriers::complete_bytes(const Execution& exec, const Signal& signal, u64 bytes, TraceEntry::After after) {
   if (&signal.owner != &exec.block()) {
     Clock& loose = signal.barrier.gathering.near.loose;
-    exec.warp.knowledge.each(exec.lanes,
-                             [&](const Knowledge& mine) { clocks_.add(loose, clocks_.join(mine.loose, mine.known)); });
-    loose = order_.with_lanes(loose, exec.warp, exec.lanes);
+    exec.warp.knowledge.each(
+        exec.lanes, [&](const Knowledge& mine) { clocks_.add(loose, mine.loose), clocks_.add(loose, mine.known); });
+    loose = order_.with_lanes(std::move(loose), exec.warp, exec.lanes);
   }
   signal.barrier.bytes -= i64(bytes);
   tracer_.record(exec.warp,

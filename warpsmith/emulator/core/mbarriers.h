@@ -25,6 +25,7 @@ class Mbarriers {
       : findings_(findings), clocks_(clocks), order_(order), races_(races), memory_(memory), tracer_(tracer) {}
 
   void init(const Execution& exec);
+  void fence_inits(const Execution& exec);
   void invalidate(const Execution& exec);
   void arrive(const Execution& exec);
   void wait(const Execution& exec);
@@ -49,7 +50,6 @@ class Mbarriers {
   Races& races_;
   Memory& memory_;
   Tracer& tracer_;
-  u32 last_id_ = 0;
 };
 
 }  // namespace ws

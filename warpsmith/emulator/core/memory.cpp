@@ -1,51 +1,24 @@
 #include "memory.h"
 
-#include <stdexcept>
-
 namespace ws {
 
-u64 Memory::add_buffer(u8* data, u64 size, u32 flags, i32 home, u64 lead) {
-  if (buffers_.size() + 1 >= kSharedWindow) throw std::invalid_argument("too many buffers");
-  if (lead % 16 || (lead | size | (lead + size)) >> (kWindowShift - 1))
-    throw std::invalid_argument("a buffer does not fit its window");
-  Region& buffer = *buffers_.emplace_back(std::make_unique<Region>(RegionKind::Buffer, data, size, flags));
-  buffer.buffer = u32(buffers_.size() - 1);
-  buffer.home = home;
-  buffer.lead = lead;
-  return (u64(buffers_.size()) << kWindowShift) + lead;
-}
-
-void Memory::set_runs(u64 address, std::vector<u64> runs, u64 bytes) {
-  Region& buffer = *buffers_.at((address >> kWindowShift) - 1);
-  std::ranges::sort(runs);
-  buffer.runs = std::move(runs);
-  buffer.run_bytes = bytes;
-}
-
-u64 Memory::add_multicast(std::vector<u64> members, u64 size) {
-  if (members.empty()) throw std::invalid_argument("a multicast address needs members");
-  const u64 address = add_buffer(nullptr, size, kReadOnly, -1);
-  buffers_.back()->members = std::move(members);
-  return address;
-}
-
 const Region* Memory::multicast_in(u64 window) const {
-  return window - 1 < buffers_.size() && !buffers_[window - 1]->members.empty() ? buffers_[window - 1].get() : nullptr;
+  const Region* buffer = buffers_.in(window);
+  return buffer && !buffer->members.empty() ? buffer : nullptr;
 }
 
 Region& Memory::find_region(const Execution& exec, Space space, u64 address, Block*& owner, Action action) {
   const u64 key = region_key(address), window = u32(key), peer = key >> 32;
-  if (window - 1 < buffers_.size()) {
-    Region& buffer = *buffers_[window - 1];
-    if (!buffer.members.empty()) findings_.halt(Problem::MulticastMisuse, {exec.site(action)}, buffer.at(0));
-    return buffer;
+  if (Region* buffer = buffers_.in(window)) {
+    if (!buffer->members.empty()) findings_.halt(Problem::MulticastMisuse, {exec.site(action)}, buffer->at(0));
+    return *buffer;
   }
   if (window == kConstWindow) return exec.launch().const_region;
   if (space != Space::Global) {
     if (window == kLocalWindow) return exec.warp.local;
     if (window == kParamWindow) return exec.launch().param_region;
-    if (auto& blocks = exec.block().cluster->blocks; window == kSharedWindow && peer <= blocks.size()) {
-      owner = peer ? &blocks[peer - 1] : &exec.block();
+    if (auto& blocks = exec.block().cluster->blocks; window == kSharedWindow && peer < blocks.size()) {
+      owner = peer || space != Space::Shared ? &blocks[peer] : &exec.block();  // a bare offset is the block's own
       if (owner == &exec.block() || space != Space::Shared) return owner->shared;
     }
   }
@@ -97,6 +70,8 @@ void Memory::check_region_rules(const Access& access) {
       findings_.report(Problem::NonCoherent, {access.site(action)}, region.at(offset(access.lanes)));
   }
 
+  if (access.launch().alone && region.is_buffer()) check_dependency_wait(access);
+
   // A block must outlive a peer's accesses to its memory, and the copies that are under way in it.
   if (Block* owner = access.owner;
       owner && (owner != &access.block() || access.stamp.channel || access.stamp.through_async_proxy)) {
@@ -109,20 +84,55 @@ void Memory::check_region_rules(const Access& access) {
   }
 }
 
+// With nothing known of the work before a PDL launch, a read may be of constants, and a strong access may belong to a
+// protocol of its own. But that work may still be using whatever is simply written.
+void Memory::check_dependency_wait(const Access& access) {
+  const Launch& launch = access.launch();
+  const Where where = access.region.at(access.offsets[first_lane(access.lanes)]);
+  if (!launch.kernel->has(Op::GridWait)) {
+    if (!std::atomic_flag_test_and_set(&access.launch().reported_no_wait))
+      findings_.report(Problem::NeverWaits, {access.site(access.role)}, where);
+    return;
+  }
+  if (!access.writes() || access.in.strong()) return;
+  const u64 waited = actor::waited(launch.id);
+  if (const Mask early = access.lanes_lacking([&](const Knowledge& mine) { return mine.follows(waited); }))
+    findings_.report(Problem::WriteBeforeWait, {access.site(early, Action::Write)}, where);
+}
+
+void Memory::check_outside(const Access& access, Mask lanes, u64 offset, u64 bytes) {
+  for (const OutsideAccess& other : access.launch().outside) {
+    if (other.region != &access.region || !(other.writes || access.writes()) || !other.overlaps(offset, bytes))
+      continue;
+    const Mask early = access.only(lanes).lanes_lacking(
+        [&](const Knowledge& mine) { return mine.follows(actor::launch(other.launch)); });
+    const bool under_pdl = other.stream == access.launch().stream;
+    const Problem problem = !early ? Problem::NonCoherent : under_pdl ? Problem::RaceLaunches : Problem::RaceStreams;
+    if (early || access.in.has(Flag::NonCoherent))
+      findings_.report(problem, {other.site(), access.site(early ? early : lanes, access.role)},
+                       access.region.at(offset));
+  }
+}
+
 void Memory::check_sparse_buffers() {
-  for (const auto& buffer : buffers_)
-    if (!buffer->runs.empty()) races_.check_gaps(*buffer);
+  buffers_.each([&](const Region& buffer) {
+    if (!buffer.runs.empty()) races_.check_gaps(buffer);
+  });
 }
 
 Memory::Sweep::Sweep(Memory& memory, const Execution& exec, const Place& place, Action role, Stamp stamp)
-    : memory_(memory), access_{exec, *place.region, place.owner, offsets_, 0, role, stamp} {
+    : memory_(memory),
+      access_{exec, *place.region, place.owner, offsets_, 0, role, stamp},
+      cursor_(place.region->cursor()) {
   std::ranges::fill(offsets_, place.offset);
   memory.check_region_rules(access_);
 }
 
 void Memory::Sweep::touch(u64 offset, u64 bytes) {
   memory_.tracer_.record_range(access_, offset, bytes);
-  if (!access_.region.pages.empty()) memory_.races_.check_range(access_, offset, bytes, outcomes_);
+  if (!access_.launch().outside.empty()) memory_.check_outside(access_, access_.lanes, offset, bytes);
+  if (!access_.region.pages.empty()) memory_.races_.check_range(access_, cursor_, offset, bytes, outcomes_);
+  if (access_.region.is_buffer()) cursor_.leave();  // no thread may hold two pages
 }
 
 }  // namespace ws

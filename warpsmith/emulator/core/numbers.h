@@ -39,18 +39,20 @@ inline float e8m0_value(u8 code) {
 }
 
 constexpr int bits_of(Number type) {
-  constexpr int bits[] = {16, 16, 32, 8, 8, 6, 6, 4};
+  constexpr int bits[] = {16, 16, 32, 8, 8, 6, 6, 4, 8, 8};
   return bits[int(type)];
 }
 
 // The value of each code of a type of 8 bits or fewer.
 inline const float* value_table(Number type) {
   static const auto tables = [] {
-    std::array<std::array<float, 256>, 5> all;
+    std::array<std::array<float, 256>, 7> all;
     for (u32 code = 0; code < 256; ++code) {
       int index = 0;
       for (auto value : {E4m3::value, E5m2::value, E2m3::value, E3m2::value, E2m1::value})
         all[index++][code] = value(code);
+      all[index][code] = i8(code);
+      all[index + 1][code] = u8(code);
     }
     return all;
   }();
@@ -80,11 +82,26 @@ inline void decode(Number type, const u8* bytes, int count, float* values) {
 
 // Tensor cores cut their sums off, and do not round them. The GPU has one NaN.
 inline u32 accumulate(float accumulator, float products) {
-  const double exact = double(accumulator) + products;
-  const float nearest = float(exact);
-  const u32 bits =
-      std::bit_cast<u32>(nearest) - (std::fabs(double(nearest)) > std::fabs(exact) && std::fabs(nearest) != INFINITY);
-  return nearest != nearest ? 0x7FFFFFFF : bits;
+  const float nearest = accumulator + products, part = nearest - accumulator;
+  const float error = (accumulator - (nearest - part)) + (products - part);  // exact, or a NaN after an overflow
+  const bool rounded_away = ((error < 0) & (nearest > 0)) | ((error > 0) & (nearest < 0));
+  return nearest != nearest ? 0x7FFFFFFF : std::bit_cast<u32>(nearest) - rounded_away;
+}
+
+// Adds to `count` accumulators, one a word, after scaling the floating-point ones by `kept`. With 0 it replaces them.
+// The products of one instruction's integers are exact in a float.
+inline void accumulate(Sum type, u32* words, const float* products, int count, float kept) {
+  if (!kept) std::fill_n(words, count, 0);
+  if (type == Sum::F32)
+    for (int i = 0; i < count; ++i) words[i] = accumulate(std::bit_cast<float>(words[i]) * kept, products[i]);
+  else if (type == Sum::F16)
+    for (int i = 0; i < count; ++i)
+      words[i] = F16::from(double(low_half<F16>(words[i]).value()) * kept + products[i]).bits;
+  else
+    for (int i = 0; i < count; ++i) {
+      const i64 sum = i64(i32(words[i])) + (std::fabs(products[i]) < 0x1p31f ? i32(products[i]) : 0);
+      words[i] = u32(type == Sum::S32 ? sum : std::clamp<i64>(sum, INT32_MIN, INT32_MAX));
+    }
 }
 
 }  // namespace ws

@@ -24,6 +24,12 @@ bool alu_fits(const Instr& in) {
          counts(in, alu_forms()[in.form].result_words, alu_forms()[in.form].source_words);
 }
 
+// A's Number plus 16 times B's, each of eight bits or more.
+bool are_wide_numbers(u32 form) {
+  auto wide = [](u32 number) { return number <= u32(Number::E5m2) || number - u32(Number::S8) < 2; };
+  return wide(form % 16) && wide(form / 16);
+}
+
 bool is_atomic_form(u32 index) { return index < atomic_forms().size(); }
 
 bool is_atomic_access(const Instr& in) {
@@ -75,6 +81,8 @@ void validate(const Kernel& kernel) {
     throw std::invalid_argument("the kernel needs more registers, shared or local memory than the emulator allows");
   for (Slot slot : kernel.undefined)
     if (!writable(slot)) throw std::invalid_argument("an undefined register is out of range");
+  for (const u32 index : kernel.shared_constants)
+    if (index >= kernel.constants.size()) throw std::invalid_argument("a shared address is out of range");
   for (size_t pc = 0; pc < code.size(); ++pc) {
     const Instr& in = code[pc];
     bool ok = operands_fit(in) && (in.guard == kNoGuard || readable(in.guard)) &&

@@ -11,6 +11,7 @@ enum class Issue : u8 {
   Lanes,     // the handler gets the active lanes at once, and they go on
   EachLane,  // it gets them one at a time
   Warp,      // it gets all 32, once the warp has converged
+  Retries,   // like Warp, but it may return false, and then gets them again once memory has changed
   Stops,     // it gets the active lanes, and must park them wherever they go on or wait
   Branch,    // the interpreter moves the lanes itself
 };

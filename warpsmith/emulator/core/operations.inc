@@ -18,11 +18,16 @@ OP(Special, special_registers.read, Lanes, 0, FITS(counts(in, 1, 0) && form_is<S
 // Control flow. A branch goes to `target`.
 OP(Branch, control.skip, Branch, kEndsRun, FITS(true))
 OP(Nop, control.skip, Lanes, 0, FITS(true))
+// With `form` 1, it is a failed assertion.
 OP(Trap, control.trap, Lanes, 0, FITS(true))
+// s: the address of a format, the address of its arguments.
+OP(Print, printer.print, EachLane, 0, FITS(counts(in, 0, 4)))
 OP(Unknown, control.give_up, Lanes, 0, FITS(true))
 OP(Exit, blocks.exit, Stops, kEndsRun, FITS(true))
-OP(GridTrigger, streams.trigger, Lanes, kEndsRun | kSyncs, ptx("griddepcontrol.launch_dependents"))
-OP(GridWait, streams.wait, Stops, kEndsRun, ptx("griddepcontrol.wait"))
+OP(GridTrigger, launch_control.trigger, Lanes, kEndsRun | kSyncs, ptx("griddepcontrol.launch_dependents"))
+OP(GridWait, launch_control.wait, Stops, kEndsRun, ptx("griddepcontrol.wait"))
+// s: shared address, mbarrier.
+OP(TryCancel, launch_control.try_cancel, EachLane, kEndsRun, FITS(counts(in, 0, 2)))
 
 // d: pieces; s: address.
 OP(Load, load_store.load, Lanes, kAccesses, FITS(access_fits(in, 4) && counts(in, in.count, 2)))
@@ -37,7 +42,7 @@ OP(LoadReduce, load_store.load_reduce, Lanes, kAccesses,
 OP(Fence, order.fence, Lanes, kEndsRun | kSyncs, FITS(in.strong()))
 // Between the generic and the async proxy, for `space`.
 OP(ProxyFence, order.fence_proxies, Lanes, 0, FITS(true))
-OP(InitFence, order.fence_mbarrier_inits, Lanes, 0, ptx("fence.mbarrier_init.release.cluster"))
+OP(InitFence, mbarriers.fence_inits, Lanes, 0, ptx("fence.mbarrier_init.release.cluster"))
 
 // d: value, predicate; s: member mask, a, b, c. `form` is a Collective.
 OP(Collective, collectives.meet, Stops, 0, FITS(counts(in, 2, 4) && form_is<Collective>(in)))
@@ -64,27 +69,50 @@ OP(BulkCopy, copies.bulk_copy, EachLane, kEndsRun | kStores,
    FITS(counts(in, 0, 7) && is_atomic_form(in.target) && in.form <= u16(Space::SharedCluster)))
 // s: shared address, tensor map address, mbarrier, block mask, coordinates. `space` is the destination's.
 // If it reduces, `form` is an AtomicOp.
-OP(TensorCopy, copies.tensor_copy, EachLane, kEndsRun | kStores, FITS(in.nd == 0 && in.ns > 5))
+OP(TensorCopy, copies.tensor_copy, Lanes, kEndsRun | kStores, FITS(in.nd == 0 && in.ns > 5))
+// st.bulk. s: shared address, bytes.
+OP(ZeroFill, copies.zero_fill, EachLane, kStores, FITS(counts(in, 0, 2)))
 // A wait lets `offset` groups stay pending. With `form` 1, it waits only for the reads of bulk copies.
 OP(CommitAsync, copy_groups.commit, Lanes, kEndsRun | kSyncs, FITS(true))
 OP(WaitAsync, copy_groups.wait, Lanes, kEndsRun | kSyncs, FITS(in.offset >= 0))
 OP(CommitBulk, copy_groups.commit_bulk, Lanes, 0, FITS(true))
 OP(WaitBulk, copy_groups.wait_bulk, Lanes, kEndsRun | kSyncs, FITS(in.offset >= 0))
 
-// d: fragments; s: row address.
-OP(LoadMatrix, matrices.load, Warp, kAccesses, FITS(in.bytes() == 16 && in.nd >= 1 && in.nd <= 4 && in.ns == 2))
+// s: address, value (two words). `form` is a MapField, and `target` the dimension.
+OP(MapReplace, tensor_maps.replace, Lanes, kStores, FITS(counts(in, 0, 4) && form_is<MapField>(in) && in.target < 5))
+// s: global address, shared address.
+OP(MapPublish, tensor_maps.copy_and_release, Warp, kStores, FITS(counts(in, 0, 3)))
+OP(MapRelease, order.release_tensor_maps, Lanes, 0, FITS(true))
+// s: address.
+OP(MapAcquire, tensor_maps.acquire, Lanes, 0, FITS(counts(in, 0, 2)))
+
+// d: fragments; s: row address. `form` is a MatrixForm.
+OP(LoadMatrix, matrices.load, Warp, kAccesses,
+   FITS(form_is<MatrixForm>(in) && in.bytes() == 16 && in.nd >= 1 && in.nd <= 4 && in.ns == 2))
 // s: row address, fragments.
 OP(StoreMatrix, matrices.store, Warp, kAccesses | kStores,
    FITS(in.bytes() == 16 && in.nd == 0 && in.ns >= 3 && in.ns <= 6))
 OP(MoveMatrix, matrices.transpose, Warp, 0, ptx("movmatrix.sync.aligned.m8n8.trans.b16", "w", "w"))
-// d: D; s: C, A, B. `form` is A's Number plus 8 times B's, and `count` B's registers.
+// d: D; s: C, A, B. `form` is A's Number plus 16 times B's, `count` B's registers, and `target` a Sum.
 OP(Mma, matrices.mma, Warp, 0,
-   FITS(in.count >= 1 && in.count <= 2 && counts(in, 4, 4 + 3 * in.count) && in.form % 8 <= 4 && in.form / 8 <= 4))
+   FITS(in.count >= 1 && in.count <= 2 && counts(in, 4, 4 + 3 * in.count) && are_wide_numbers(in.form) &&
+        in.target < kMemberCount<Sum>))
+
+// The products of a wgmma. s: B (two words), A (two words, or four registers). `form` is as for Mma, and N is 8 *
+// `count`.
+OP(GroupMma, group_mmas.multiply, Warp, kEndsRun,
+   FITS(in.nd == 0 && (in.ns == 4 || in.ns == 6) && in.count >= 1 && in.count <= 32 && are_wide_numbers(in.form)))
+// Adds them to its accumulators from number `target` on. d: those; s: accumulate, the same. `form` is a Sum.
+OP(GroupSum, group_mmas.accumulate, Warp, 0, FITS(in.ns == in.nd + 1 && form_is<Sum>(in) && in.target < 128))
+OP(GroupFence, group_mmas.fence, Warp, 0, ptx("wgmma.fence.sync.aligned"))
+OP(GroupCommit, group_mmas.commit, Warp, 0, ptx("wgmma.commit_group.sync.aligned"))
+// Lets `offset` groups stay pending.
+OP(GroupWait, group_mmas.wait, Retries, kEndsRun, FITS(in.offset >= 0))
 
 // s: shared address, columns.
-OP(TensorAlloc, tensor_memory.allocate, Warp, 0, FITS(counts(in, 0, 2)))
+OP(TensorAlloc, tensor_memory.allocate, Retries, 0, FITS(counts(in, 0, 2)))
 // s: tensor address, columns.
-OP(TensorFree, tensor_memory.deallocate, Warp, 0, FITS(counts(in, 0, 2)))
+OP(TensorFree, tensor_memory.deallocate, Retries, kEndsRun, FITS(counts(in, 0, 2)))
 OP(TensorRelinquish, tensor_memory.relinquish_permit, Warp, 0, FITS(true))
 // d: registers from number `target` on; s: tensor address. `form` is a TensorShape.
 OP(TensorLoad, tensor_memory.load, Warp, 0,
@@ -94,6 +122,8 @@ OP(TensorStore, tensor_memory.store, Warp, kStores,
    FITS(in.nd == 0 && in.ns >= 2 && form_is<TensorShape>(in) && in.target < 128))
 // For stores if `form` is 1, else for loads.
 OP(TensorWait, tensor_memory.wait, Warp, 0, FITS(true))
+// No instruction: emulator/pending_loads.py puts it where all but the last `offset` TensorLoads have been used.
+OP(TensorLoadsUsed, tensor_memory.note_loads_used, Lanes, 0, FITS(in.offset >= 0))
 
 // s: D, A (two words), B (two words), descriptor, accumulate, A's scales or a lane mask, B's scales.
 OP(TensorMma, tensor_cores.mma, EachLane, kEndsRun,

@@ -3,25 +3,42 @@
 namespace ws {
 namespace {
 
+// Whether the lane knows, however weakly, of another agent of the record's warp at the record's time.
+bool knows(const Access& access, int lane, const Record& record, Agent agent) {
+  const Knowledge& mine = access.warp.knowledge.of(lane);
+  return mine.known.lanes_at(record.block, record.warp, agent, record.time) ||
+         mine.loose.lanes_at(record.block, record.warp, agent, record.time);
+}
+
 // Tensor-core operations that run in the order of their issue, with no wait between them.
 bool pipelined(const Access& access, int lane, const Record& record) {
   const bool same_warp = record.block == access.block().id && record.warp == access.warp.index;
   // The manual names only cp then mma, and mma then mma on one accumulator. NVIDIA's GEMMs rely on the rest too.
   if (access.stamp.agent == Agent::Mma && record.agent == Agent::Mma)
-    return same_warp || access.warp.knowledge.of(lane).known.time_of(
-                            actor::warp(record.block, record.warp, Agent::MmaIssued)) >= record.time;
+    return same_warp || knows(access, lane, record, Agent::MmaIssued);
   return same_warp && access.stamp.agent == Agent::TensorStore &&
          (record.agent == Agent::TensorLoad || record.agent == Agent::TensorStore);
 }
 
+// Whether its lanes made one access between them, so that to come after any of them is to come after it.
+bool as_one(const Record& record) {
+  const bool bulk = record.agent == Agent::BulkRead || record.agent == Agent::BulkWrite;
+  return record.agent == Agent::Together || (bulk && !std::has_single_bit(record.lanes));
+}
+
+// Whether the record is of this lane's warp, and of a kind of copy that the lane has waited for since.
+bool awaited(const Access& access, int lane, const Record& record) {
+  const u32 kind = u32(record.agent) - u32(Agent::Copy);
+  return kind < 3 && access.warp.awaited && record.block == access.block().id && record.warp == access.warp.index &&
+         (*access.warp.awaited)[kind][lane] >= record.time;
+}
+
 template <class F>
-void each_cell(const Access& access, u64 offset, F&& visit) {
+void each_cell(const Access& access, Cursor& cursor, u64 offset, F&& visit) {
   offset += access.region.skew();
-  Page& page = access.region.pages.at(offset);
-  const int shift = std::min(page.cell_shift, std::countr_zero(access.bytes));
-  if (shift < page.cell_shift || page.cells.empty()) page.refine(shift);
+  Page& page = cursor.seek(offset, std::countr_zero(access.bytes));
   if (access.in.strong()) page.strong.resize(page.cells.size());
-  const size_t first = offset % (1 << Page::kShift) >> shift;
+  const size_t first = Cursor::cell_of(page, offset), shift = page.cell_shift;
   for (size_t i = first; i < first + (access.bytes >> shift); ++i)
     visit(page.cells[i], page.strong.empty() ? nullptr : &page.strong[i]);
 }
@@ -33,29 +50,20 @@ Site Races::site(const Record& record, Mask lanes, Action action) const {
   return {launch_of(record).id, order_.block(record.block).linear, thread, record.pc, &instr_of(record), action};
 }
 
-// The lanes of `record` that the clock is so far known to cover: all, if one entry covers its warp.
-Mask& Races::known_lanes(const Clock& clock, const Record& record) {
+// The lanes of the record's warp whose access at that time the clock covers.
+Mask Races::known_lanes(const Clock& clock, const Record& record) {
   KnownLanes& known = known_lanes_[mix(clock.serial() ^ u64(&record) << 16) % known_lanes_.size()];
   if (known.record == &record && known.clock == clock.serial()) return known.lanes;
-  auto covers = [&](u64 who) { return clock.time_of(who) >= record.time; };
-  const u64 warp = actor::warp(record.block, record.warp, record.synchronous() ? Agent::Thread : record.agent);
-  bool all = record.synchronous() ? covers(warp) || covers(actor::all_threads(record.block))
-                                  : covers(record.channel ? actor::mbarrier(record.channel) : warp);
-  all = all || clock.time_of(actor::launch(launch_of(record).id));
-  for (int lane = 0; lane < kLanes && !all && record.agent == Agent::Together; ++lane)
-    all = covers(actor::thread(record.block, record.warp * kLanes + lane));
-  known = {clock.serial(), &record, all ? kAllLanes : 0};
-  return known.lanes;
-}
-
-// Those of `lanes` whose access in `record` the clock does not cover.
-Mask Races::unknown_to(const Clock& clock, const Record& record, Mask lanes) {
-  Mask& known = known_lanes(clock, record);
-  each_lane(lanes & ~known, [&](int lane) {
-    if (clock.time_of(actor::thread(record.block, record.warp * kLanes + lane, record.agent)) >= record.time)
-      known |= bit(lane);
-  });
-  return lanes & ~known;
+  Mask lanes = 0;
+  if (record.channel && clock.time_of(actor::mbarrier(record.channel)) >= record.phase) lanes = kAllLanes;
+  else if (record.agent != Agent::Signalled)
+    lanes = clock.lanes_at(record.block, record.warp, record.synchronous() ? Agent::Thread : record.agent, record.time);
+  if (lanes != kAllLanes && ((lanes && as_one(record)) ||
+                             (record.synchronous() && clock.time_of(actor::all_threads(record.block)) >= record.time) ||
+                             clock.time_of(actor::launch(launch_of(record).id))))
+    lanes = kAllLanes;
+  known = {clock.serial(), &record, lanes};
+  return lanes;
 }
 
 // Those of `lanes` whose access in `record` does not happen before this lane's.
@@ -64,6 +72,7 @@ Mask Races::unordered(const Access& access, int lane, const Record& record, Mask
   if (access.in.has(Flag::NonCoherent)) return unknown_to(access.launch().start, record, lanes);
   if (!record.synchronous()) {
     if (pipelined(access, lane, record)) return 0;
+    if (awaited(access, lane, record) && (as_one(record) || !(lanes &= ~bit(lane)))) return 0;
   } else if (record.block == access.block().id) {
     if (record.time <= access.warp.known_block_time) return 0;
     if (record.warp == access.warp.index && (record.agent == Agent::Together || !(lanes &= ~bit(lane)))) return 0;
@@ -94,9 +103,37 @@ bool Races::any_ordered(const Access& access, int lane, History history, u32 unt
 // The remedy depends on how far apart the two threads are.
 Problem Races::race_between(const Record& record, const Execution& exec) const {
   const Launch &theirs = launch_of(record), &ours = exec.launch();
-  if (theirs.id != ours.id) return theirs.rank == ours.rank ? Problem::RaceLaunches : Problem::RaceRanks;
+  if (theirs.rank != ours.rank) return Problem::RaceRanks;
+  if (theirs.id != ours.id) return theirs.stream == ours.stream ? Problem::RaceLaunches : Problem::RaceStreams;
   if (record.block != exec.block().id) return Problem::RaceGrid;
   return record.warp == exec.warp.index ? Problem::RaceWarp : Problem::RaceBlock;
+}
+
+// What is wrong, if anything, when these lanes of the record do not happen before this lane's access.
+std::optional<Problem> Races::judge(const Access& access, int lane, const Record& record, Mask lanes, Action earlier) {
+  if (access.in.has(Flag::NonCoherent)) return Problem::NonCoherent;
+  if (executed_before(access, lane, record, lanes, false)) {
+    // An SM's own memories have no cache to make stale, and the compiler moves no asynchronous operation across a wait.
+    const bool in_sm = !access.region.is_buffer();
+    const bool by_engine = access.stamp.agent > Agent::Copy || access.region.kind == RegionKind::Tensor;
+    if (in_sm && by_engine && !record.synchronous()) return std::nullopt;
+    if (earlier == Action::Read) return Problem::LooseReuse;
+    const bool own_memory = access.owner && access.owner->id == record.block;
+    return own_memory && access.stamp.through_async_proxy ? Problem::LooseHandoff : Problem::RaceWeakBarrier;
+  }
+  if (access.owner && record.synchronous() && knows(access, lane, record, Agent::Converged) &&
+      (earlier == Action::Read || (access.owner->id == record.block && access.stamp.through_async_proxy)))
+    return Problem::OneLaneSignals;
+  if (access.in.op == Op::LoadReduce && executed_before(access, lane, record, lanes, true))
+    return Problem::RelaxedMultimem;
+  if (record.agent == Agent::TensorLoad && knows(access, lane, record, Agent::LoadUsed)) return Problem::LoadNotAwaited;
+  if (const Problem problem = race_between(record, access); problem == Problem::RaceStreams) return problem;
+  if (access.stamp.of_tensor_map ||
+      (record.agent == Agent::BulkRead && instr_of(record).op == Op::TensorCopy && access.region.is_buffer()))
+    return Problem::RaceTensorMap;
+  if (record.agent >= Agent::Mma && record.agent <= Agent::GroupMma) return Problem::RaceTensor;
+  if (!record.synchronous()) return Problem::RaceCopy;
+  return access.in.strong() && instr_of(record).strong() ? Problem::RaceScope : race_between(record, access);
 }
 
 [[gnu::noinline]] void Races::require_order(const Access& access, int lane, u64 offset, History history,
@@ -104,49 +141,51 @@ Problem Races::race_between(const Record& record, const Execution& exec) const {
   const Scope mine = access.in.scope;
   for (u32 at = history.head(); at; at = records_[at].next) {
     const Record& record = records_[at];
-    Scope theirs = Scope::Weak;
     if (mine != Scope::Weak) {
       const Scope apart = order_.distance(record.block, access.block().id);
-      if (std::min(mine, record.narrowest) >= std::max(apart, record.span)) return;
-      theirs = instr_of(record).scope;
-      if (std::min(mine, theirs) >= apart) continue;
+      if (std::min(mine, Scope(record.narrowest)) >= std::max(apart, Scope(record.span))) return;
+      if (std::min(mine, instr_of(record).scope) >= apart) continue;
     }
     const Mask lanes = unordered(access, lane, record, std::rotl(record.lanes, history.anchor()));
     // An atomic is among the reads only as an observer. It is judged as a write.
     if (!lanes || (earlier == Action::Read && instr_of(record).op == Op::Atomic)) continue;
     if (access.in.has(Flag::Reduces) && instr_of(record).has(Flag::Reduces)) continue;
-    const bool loosely = executed_before(access, lane, record, lanes, false);
-    Problem problem = race_between(record, access);
-    if (access.in.has(Flag::NonCoherent)) problem = Problem::NonCoherent;
-    else if (loosely) problem = earlier == Action::Read ? Problem::LooseReuse : Problem::RaceWeakBarrier;
-    else if (access.in.op == Op::LoadReduce && executed_before(access, lane, record, lanes, true))
-      problem = Problem::RelaxedMultimem;
-    else if (record.agent >= Agent::Mma && record.agent <= Agent::TensorStore) problem = Problem::RaceTensor;
-    else if (!record.synchronous()) problem = Problem::RaceCopy;
-    else if (theirs != Scope::Weak) problem = Problem::RaceScope;
-    findings_.report(problem, {site(record, lanes, earlier), access.site(bit(lane), access.role)},
+    const std::optional<Problem> problem = judge(access, lane, record, lanes, earlier);
+    if (!problem) continue;
+    findings_.report(*problem, {site(record, lanes, earlier), access.site(bit(lane), access.role)},
                      access.region.at(offset));
-    if (!loosely) return;
+    // An advisory must not hide an error further down the list.
+    const bool advisory = problem == Problem::LooseReuse || problem == Problem::LooseHandoff ||
+                          problem == Problem::OneLaneSignals || problem == Problem::LoadNotAwaited ||
+                          problem == Problem::RelaxedMultimem;
+    if (!advisory) return;
   }
 }
 
 [[gnu::noinline]] u32 Races::make_record(const Access& access, u32 next, Mask lanes) {
   const Block& block = access.block();
   const Stamp& stamp = access.stamp;
-  Record record{block.id,
-                stamp.channel ? stamp.time : block.now,
-                access.pc,
-                lanes,
-                next,
-                stamp.channel,
-                u8(access.warp.index),
-                stamp.agent,
-                access.in.scope};
-  if (next && access.in.strong()) {
-    record.narrowest = std::min(record.narrowest, records_[next].narrowest);
-    record.span = std::max(records_[next].span, order_.distance(records_[next].block, block.id));
+  Record record{block.id,    block.now,      access.pc, lanes, next, stamp.channel, stamp.time, u8(access.warp.index),
+                stamp.agent, access.in.scope};
+  record.local = record.synchronous();
+  if (next) {
+    const Record& before = records_[next];
+    record.local &= before.local && before.block == block.id;
+    if (access.in.strong()) {
+      record.narrowest = std::min(access.in.scope, Scope(before.narrowest));
+      record.span = std::max(Scope(before.span), order_.distance(before.block, block.id));
+    }
   }
   return records_.intern(record);
+}
+
+// Whatever comes after this read also comes after those that a block barrier has put before it, so they are dropped.
+[[gnu::noinline]] u32 Races::make_read_record(const Access& access, u32 next, Mask lanes) {
+  if (next && access.stamp.agent <= Agent::Together) {
+    const Record& last = records_[next];
+    if (last.local && last.block == access.block().id && last.time <= access.warp.known_block_time) next = 0;
+  }
+  return make_record(access, next, lanes);
 }
 
 // A strong write also precedes whatever follows a strong read that saw it.
@@ -154,8 +193,8 @@ Problem Races::race_between(const Record& record, const Execution& exec) const {
                                                   const StrongCell& strong) {
   if (!strong.writes) return;
   const Record& last = records_[strong.writes.head()];
-  const Scope apart = std::max(last.span, order_.distance(last.block, access.block().id));
-  if (std::min(access.in.scope, last.narrowest) >= apart) return;
+  const Scope apart = std::max(Scope(last.span), order_.distance(last.block, access.block().id));
+  if (std::min(access.in.scope, Scope(last.narrowest)) >= apart) return;
   if (last.narrowest >= apart && any_ordered(access, lane, strong.reads, strong.stale_reads)) return;
   require_order(access, lane, offset, strong.writes, Action::Write);
 }
@@ -165,7 +204,29 @@ bool Races::all_lanes_know(const Access& access, const Record& record) {
   if (access.in.has(Flag::NonCoherent)) return false;
   if (record.block == access.block().id && record.synchronous() && record.time <= access.warp.known_block_time)
     return true;
-  return access.warp.knowledge.uniform() && known_lanes(access.warp.knowledge.of(0).known, record) == kAllLanes;
+  return !access.lanes_lacking([&](const Knowledge& mine) { return known_lanes(mine.known, record) == kAllLanes; });
+}
+
+[[gnu::noinline]] bool Races::find_followed(const Access& access, int lane, History history, Followed& memo,
+                                            u32 relative) {
+  if (access.in.has(Flag::NonCoherent)) {
+    const Record& last = records_[history.head()];
+    if (last.next || known_lanes(access.launch().start, last) != kAllLanes) return false;
+    return memo.head = history.head(), true;
+  }
+  const u32 block = access.block().id;
+  bool every_lane = true;
+  for (u32 at = history.head(); at; at = records_[at].next) {
+    const Record& record = records_[at];
+    if (record.local && record.block == block && record.time <= access.warp.known_block_time) break;
+    const bool own_warp = record.synchronous() && record.block == block && record.warp == access.warp.index;
+    if (own_warp && record.agent == Agent::Together) continue;
+    if (own_warp && std::rotl(record.lanes, history.anchor()) == bit(lane)) every_lane = false;
+    else if (!all_lanes_know(access, record)) return false;
+  }
+  if (every_lane) memo.head = history.head();
+  else memo.relative = relative;
+  return true;
 }
 
 // Of several writes of identical bytes, a reader needs to come after only one. Of reductions, after all.
@@ -177,30 +238,80 @@ bool Races::all_lanes_know(const Access& access, const Record& record) {
   });
 }
 
-[[gnu::flatten]] void Races::check_reads(const Access& access) {
-  const bool weak = !access.in.strong();
-  u32 low[kLanes + 1], settled = 0;
-  low[kLanes] = 0;
-  for (int lane = 0; lane < kLanes; ++lane) low[lane] = u32(access.offsets[lane]);
-  const bool apart = access.region.size >> 32 ||
-                     !(access.lanes >> 1 & lanes_where([&](int lane) { return low[lane] >= low[lane + 1]; }));
-  for (Mask rest = access.lanes; rest;) {
-    // Lanes that read the same address share a record.
-    const u64 offset = access.offsets[first_lane(rest)];
-    const Mask lanes =
-        apart ? bit(first_lane(rest)) : rest & lanes_where([&](int lane) { return low[lane] == u32(offset); });
-    rest &= ~lanes;
-    each_cell(access, offset, [&](Cell& cell, StrongCell* strong) {
-      if (cell.write && cell.write.head() != settled) {
-        if (const Record& last = records_[cell.write.head()]; !last.next && all_lanes_know(access, last))
-          settled = cell.write.head();
-        else check_last_write(access, lanes, offset, cell.write);
+[[gnu::noinline]] void Races::check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes,
+                                         Followed& writes) {
+  each_cell(access, cursor, offset, [&](Cell& cell, StrongCell* strong) {
+    if (!follows(access, first_lane(lanes), cell.write, writes) ||
+        (lanes & (lanes - 1) && cell.write && cell.write.head() != writes.head))
+      check_last_write(access, lanes, offset, cell.write);
+    if (strong) each_lane(lanes, [&](int lane) { check_strong_writes(access, lane, offset, *strong); });
+    if (access.in.strong()) record_strong_read(access, lanes, *strong);
+    else cell.reads = push_read(access, cell.reads, access.stamp.agent == Agent::Together ? kAllLanes : lanes);
+  });
+}
+
+// Most cells have the history of the one before, but for its anchors. This loop takes those, and check_read the rest.
+void Races::check_reads(const Access& access) {
+  const bool strong = access.in.strong(), together = access.stamp.agent == Agent::Together;
+  const u64 skew = access.region.skew();
+  const int shift = std::countr_zero(access.bytes);
+  Cursor cursor = access.region.cursor();
+  Followed writes;
+  auto read = [&](u64 offset, Mask lanes) __attribute__((always_inline)) {
+    const std::span<Cell> cells = cursor.plain_cells(offset + skew, shift, access.bytes);
+    const int lane = first_lane(lanes);
+    for (Cell& cell : cells) {
+      if (cell.write && cell.write.head() != writes.head &&
+          (lanes & (lanes - 1) || cell.write.seen_from(lane) != writes.relative)) {
+        if (!find_followed(access, lane, cell.write, writes, cell.write.seen_from(lane)) ||
+            (lanes & (lanes - 1) && cell.write.head() != writes.head))
+          check_last_write(access, lanes, offset, cell.write);
       }
-      if (strong) each_lane(lanes, [&](int lane) { check_strong_writes(access, lane, offset, *strong); });
-      if (!weak) return record_strong_read(access, lanes, *strong);
-      cell.reads = push(access, cell.reads, access.stamp.agent == Agent::Together ? kAllLanes : lanes);
-    });
+      cell.reads = push_read(access, cell.reads, together ? kAllLanes : lanes);
+    }
+    if (cells.empty()) check_read(access, cursor, offset, lanes, writes);
+  };
+  Lanes low;
+  for (int lane = 0; lane < kLanes; ++lane) low[lane] = u32(access.offsets[lane]);
+  if (access.ascending || together || access.region.size >> 32) {
+    if (strong)
+      return each_lane(access.lanes,
+                       [&](int lane) { check_read(access, cursor, access.offsets[lane], bit(lane), writes); });
+    if (!together && check_dense(access, cursor, writes, writes)) return;
+    return each_lane(access.lanes, [&](int lane) { read(access.offsets[lane], bit(lane)); });
   }
+  // Lanes that read the same address share a record.
+  if (strong)
+    each_value(low, access.lanes, [&](u32 offset, Mask lanes) { check_read(access, cursor, offset, lanes, writes); });
+  else each_value(low, access.lanes, read);
+}
+
+// The commonest access has a whole warp on 32 adjacent cells whose histories differ only as their lanes do. One lane
+// then speaks for all. Returns false, having changed nothing, if this is not such an access.
+bool Races::check_dense(const Access& access, Cursor& cursor, Followed& writes, Followed& reads) {
+  if (!access.dense || access.lanes != kAllLanes) return false;
+  const std::span<Cell> cells = cursor.plain_cells(access.offsets[0] + access.region.skew(),
+                                                   std::countr_zero(access.bytes), kLanes * access.bytes);
+  if (cells.size() != kLanes) return false;
+  const Cell first = cells[0];
+  if (!follows(access, 0, first.write, writes) || (access.writes() && !follows(access, 0, first.reads, reads)))
+    return false;
+  // A list that every lane comes after may have any anchor. Of any other, the anchor must go up with the lane.
+  const u32 any_write = !first.write || first.write.head() == writes.head ? 31 : 0;
+  const u32 any_reads = !first.reads || (access.writes() && first.reads.head() == reads.head) ? 31 : 0;
+  u32 differs = 0;
+  for (int lane = 0; lane < kLanes; ++lane)
+    differs |= ((cells[lane].write.seen_from(lane) ^ first.write.seen_from(0)) & ~any_write) |
+               ((cells[lane].reads.seen_from(lane) ^ first.reads.seen_from(0)) & ~any_reads);
+  if (differs) return false;
+  if (access.writes()) {
+    const u32 record = make_record(access, 0, 1);
+    for (int lane = 0; lane < kLanes; ++lane) cells[lane] = {History(record, lane), {}};
+  } else {
+    const History pushed = push_read(access, first.reads, 1);
+    for (int lane = 0; lane < kLanes; ++lane) cells[lane].reads = History(pushed.head(), (pushed.anchor() + lane) & 31);
+  }
+  return true;
 }
 
 [[gnu::noinline]] void Races::record_strong_read(const Access& access, Mask lanes, StrongCell& strong) {
@@ -230,24 +341,53 @@ bool Races::all_lanes_know(const Access& access, const Record& record) {
                    access.region.at(offset));
 }
 
-void Races::check_write(const Access& access, int lane, bool same_bytes, bool modifies) {
+void Races::check_writes(const Access& access, Mask same_bytes) {
+  Cursor cursor = access.region.cursor();
+  if (access.in.strong())
+    return each_lane(access.lanes, [&](int lane) { check_write(access, cursor, lane, same_bytes >> lane & 1, false); });
+  Followed writes, reads;
+  if (check_dense(access, cursor, writes, reads)) return;
+  const u32 record = make_record(access, 0, 1), bytes = access.bytes;
+  const u64 skew = access.region.skew();
+  const int shift = std::countr_zero(bytes);
+  for (Mask rest = access.lanes; rest; rest &= rest - 1) {
+    const int lane = first_lane(rest);
+    const std::span<Cell> cells = cursor.plain_cells(access.offsets[lane] + skew, shift, bytes);
+    bool ordered = !cells.empty();
+    for (size_t i = 0; ordered && i < cells.size(); ++i)
+      ordered = follows(access, lane, cells[i].write, writes) && follows(access, lane, cells[i].reads, reads);
+    if (!ordered) check_write(access, cursor, lane, same_bytes >> lane & 1, false);
+    else if (cells.size() == 1) cells[0] = {History(record, lane), {}};
+    else std::ranges::fill(cells, Cell{History(record, lane), {}});
+  }
+}
+
+void Races::check_atomic(const Access& access, int lane) {
+  Cursor cursor = access.region.cursor();
+  check_write(access, cursor, lane, false, true);
+}
+
+[[gnu::noinline]] void Races::check_write(const Access& access, Cursor& cursor, int lane, bool same_bytes,
+                                          bool modifies) {
   const u64 offset = access.offsets[lane];
   const bool weak = !access.in.strong(), returns = modifies && access.in.nd;
-  each_cell(access, offset, [&](Cell& cell, StrongCell* strong) {
+  each_cell(access, cursor, offset, [&](Cell& cell, StrongCell* strong) {
     // An acquiring atomic is ordered by the very release that it reads.
     if (returns && strong->releases) order_.observe(access, bit(lane), *strong->releases);
     bool redundant = false;  // it stores the same bytes as a write that nothing orders it with
-    if (cell.write) {
-      const Record& last = records_[cell.write.head()];
-      redundant = same_bytes && weak && last.synchronous() &&
-                  unordered(access, lane, last, std::rotl(last.lanes, cell.write.anchor()));
-      if (redundant)
-        findings_.report(Problem::SameBytes,
-                         {site(last, std::rotl(last.lanes, cell.write.anchor()), Action::Write),
-                          access.site(bit(lane), Action::Write)},
+    for (u32 at = same_bytes && weak && !access.stamp.channel ? cell.write.head() : 0; at && !redundant;) {
+      const Record& other = records_[at];
+      const Mask lanes = std::rotl(other.lanes, cell.write.anchor());
+      // Of copies, only the lanes of one instruction may share their bytes.
+      const bool same_copy = other.agent == Agent::Copy && other.pc == access.pc && other.time == access.block().now &&
+                             other.block == access.block().id && other.warp == access.warp.index;
+      if (!other.synchronous() && !same_copy) break;
+      if ((redundant = unordered(access, lane, other, lanes)))
+        findings_.report(Problem::SameBytes, {site(other, lanes, Action::Write), access.site(bit(lane), Action::Write)},
                          access.region.at(offset));
-      else require_order(access, lane, offset, cell.write, Action::Write);
+      at = other.next;
     }
+    if (cell.write && !redundant) require_order(access, lane, offset, cell.write, Action::Write);
     if (cell.reads && !redundant) require_order(access, lane, offset, cell.reads, Action::Read);
     if (strong) {
       check_strong_writes(access, lane, offset, *strong);
@@ -272,7 +412,7 @@ void Races::check_write(const Access& access, int lane, bool same_bytes, bool mo
 
 Races::Writer Races::remote_writer(const Access& access, int lane) const {
   const u64 offset = access.offsets[lane] + access.region.skew();
-  const Page& page = access.region.pages.at(offset);
+  const Page& page = access.region.pages.at(offset >> Page::kShift);
   if (page.cells.empty()) return {};
   const size_t cell = offset % (1 << Page::kShift) >> page.cell_shift;
   const History write =

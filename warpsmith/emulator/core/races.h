@@ -16,13 +16,21 @@ class Races {
     u64 before[64], after[64];
   };
 
-  Races(Findings& findings, HappensBefore& order) : findings_(findings), order_(order) {}
+  Races(Findings& findings, HappensBefore& order, RecordStore& store)
+      : findings_(findings), order_(order), records_(store) {}
 
   // Each of these checks an access against the history of its bytes, and adds it to that history.
   void check_reads(const Access& access);
-  // `same_bytes` if the write changes nothing, and `modifies` if it is an atomic.
-  void check_write(const Access& access, int lane, bool same_bytes, bool modifies);
-  void check_range(const Access& access, u64 offset, u64 bytes, Outcomes& outcomes);
+  // In the lanes of `same_bytes` the write changes nothing.
+  void check_writes(const Access& access, Mask same_bytes);
+  void check_atomic(const Access& access, int lane);
+  void check_range(const Access& access, Cursor& cursor, u64 offset, u64 bytes, Outcomes& outcomes);
+  // Against all accesses of launches that `start` does not cover.
+  void check_outside(const OutsideAccess& access, const Clock& start);
+
+  // A tensor map in global memory must be released after its last write, and then acquired in the block that uses it.
+  void acquire_tensor_map(const Access& access, u64 offset);
+  void check_tensor_map(const Access& access, u64 offset);
 
   // The owner of the shared memory must not exit before this access, or else before its `landing`, if it has one.
   void note_visit(const Access& access, i64 offset, const Access* landing = nullptr);
@@ -47,14 +55,33 @@ class Races {
   Site site(const Record& record, Mask lanes, Action action) const;
 
   // Whether an earlier access happens before this one.
-  Mask& known_lanes(const Clock& clock, const Record& record);
-  Mask unknown_to(const Clock& clock, const Record& record, Mask lanes);
+  Mask known_lanes(const Clock& clock, const Record& record);
+  Mask unknown_to(const Clock& clock, const Record& record, Mask lanes) { return lanes & ~known_lanes(clock, record); }
   Mask unordered(const Access& access, int lane, const Record& record, Mask lanes);
   bool executed_before(const Access& access, int lane, const Record& record, Mask lanes, bool by_polling);
   bool any_ordered(const Access& access, int lane, History history, u32 until);
   bool all_lanes_know(const Access& access, const Record& record);
 
+  // Histories that one instruction has found its lanes to come after, so that the next lane need not look again.
+  struct Followed {
+    u32 head = 0;      // every lane comes after this list
+    u32 relative = 0;  // each lane comes after a list with this head and this distance from the anchor
+  };
+  // A shortcut: true only if the lane comes after all of `history`.
+  bool follows(const Access& access, int lane, History history, Followed& memo) {
+    if (history.head() == memo.head || !history) return true;
+    const u32 relative = history.seen_from(lane);
+    return relative == memo.relative || find_followed(access, lane, history, memo, relative);
+  }
+  bool find_followed(const Access& access, int lane, History history, Followed& memo, u32 relative);
+
   // The rules.
+  std::optional<Problem> judge(const Access& access, int lane, const Record& record, Mask lanes, Action earlier);
+  void check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes, Followed& writes);
+  bool check_dense(const Access& access, Cursor& cursor, Followed& writes, Followed& reads);
+  void check_write(const Access& access, Cursor& cursor, int lane, bool same_bytes, bool modifies);
+  template <class F>
+  void each_tensor_map_write(const Access& access, u64 offset, F&& visit);
   Problem race_between(const Record& record, const Execution& exec) const;
   void require_order(const Access& access, int lane, u64 offset, History history, Action earlier);
   void require_proxy_fence(const Access& access, u64 offset, History history, Action earlier);
@@ -66,12 +93,20 @@ class Races {
 
   // The histories.
   u32 make_record(const Access& access, u32 next, Mask lanes);
+  u32 make_read_record(const Access& access, u32 next, Mask lanes);
   void record_strong_read(const Access& access, Mask lanes, StrongCell& strong);
   History push(const Access& access, History history, Mask lanes) {
     const int anchor = history ? history.anchor() : first_lane(lanes);
     const Mask relative = std::rotr(lanes, anchor);
     if (relative != access.pushed_lanes || history.head() != access.pushed_onto)
       access.pushed = make_record(access, access.pushed_onto = history.head(), access.pushed_lanes = relative);
+    return {access.pushed, anchor};
+  }
+  History push_read(const Access& access, History history, Mask lanes) {
+    const int anchor = history ? history.anchor() : first_lane(lanes);
+    const Mask relative = std::rotr(lanes, anchor);
+    if (relative != access.pushed_lanes || history.head() != access.pushed_onto)
+      access.pushed = make_read_record(access, access.pushed_onto = history.head(), access.pushed_lanes = relative);
     return {access.pushed, anchor};
   }
 

@@ -30,16 +30,14 @@ inline Cell Races::check_cell_once(const Access& access, const Cell& cell, u64 o
   return std::bit_cast<Cell>(outcomes.after[entry]);
 }
 
-void Races::check_range(const Access& access, u64 offset, u64 bytes, Outcomes& outcomes) {
-  Region& region = access.region;
-  const u64 skew = region.skew();
+void Races::check_range(const Access& access, Cursor& cursor, u64 offset, u64 bytes, Outcomes& outcomes) {
+  const u64 skew = access.region.skew();
   for (const u64 end = offset + bytes; offset < end;) {
-    Page& page = region.pages.at(offset + skew);
     const u64 stop = std::min(end, ((offset + skew) | ((1 << Page::kShift) - 1)) + 1 - skew);
-    const int shift = std::min(page.cell_shift, std::countr_zero((offset + skew) | (stop + skew)));
-    if (shift < page.cell_shift || page.cells.empty()) page.refine(shift);
-    for (size_t i = (offset + skew) % (1 << Page::kShift) >> shift; offset < stop; ++i, offset += u64{1} << shift) {
-      if (!page.strong.empty()) {
+    Page& page = cursor.seek(offset + skew, std::countr_zero((offset + skew) | (stop + skew)));
+    const u64 step = u64{1} << page.cell_shift;
+    for (size_t i = Cursor::cell_of(page, offset + skew); offset < stop; ++i, offset += step) {
+      if (!page.strong.empty()) [[unlikely]] {
         StrongCell& strong = page.strong[i];
         check_strong_writes(access, first_lane(access.lanes), offset, strong);
         if (access.writes())
@@ -50,20 +48,43 @@ void Races::check_range(const Access& access, u64 offset, u64 bytes, Outcomes& o
   }
 }
 
+void Races::check_outside(const OutsideAccess& access, const Clock& start) {
+  auto check = [&](History history, Action earlier, u64 offset) {
+    for (u32 at = history.head(); at; at = records_[at].next)
+      if (const Record& record = records_[at]; !start.time_of(actor::launch(launch_of(record).id)))
+        return findings_.report(Problem::RaceStreams,
+                                {site(record, std::rotl(record.lanes, history.anchor()), earlier), access.site()},
+                                access.region->at(offset));
+  };
+  access.region->pages.each([&](u64 first, const Page& page) {
+    for (size_t i = 0; i < page.cells.size(); ++i) {
+      const u64 offset = first + (i << page.cell_shift) - access.region->skew();
+      if (!access.overlaps(offset, u64{1} << page.cell_shift)) continue;
+      const StrongCell* strong = page.strong.empty() ? nullptr : &page.strong[i];
+      for (const History writes : {page.cells[i].write, strong ? strong->writes : History()})
+        check(writes, Action::Write, offset);
+      for (const History reads : {page.cells[i].reads, strong ? strong->reads : History()})
+        if (access.writes) check(reads, Action::Read, offset);
+    }
+  });
+}
+
 // An ordinary access comes before one through the async proxy only with a proxy fence between them.
 void Races::require_proxy_fence(const Access& access, u64 offset, History history, Action earlier) {
   if (!access.stamp.through_async_proxy) return;
   const int lane = first_lane(access.lanes);
   const Knowledge& mine = access.warp.knowledge.of(lane);
+  const Crossing crossing = access.region.is_buffer() ? Crossing::AsyncGlobal : Crossing::AsyncShared;
   for (u32 at = history.head(); at; at = records_[at].next) {
     const Record& record = records_[at];
     const bool generic = record.synchronous() || record.agent == Agent::Copy || instr_of(record).op == Op::StoreAsync;
     if (!generic || mine.known.time_of(actor::launch(launch_of(record).id))) continue;
     Mask lanes = std::rotl(record.lanes, history.anchor());
     for (const Clock* clock : {&mine.known, &mine.loose})
-      if (lanes) lanes = unknown_to(order_.behind_proxy_fences(*clock, access.region), record, lanes);
+      if (lanes) lanes = unknown_to(order_.behind_proxy_fences(*clock, crossing), record, lanes);
     // One that nothing orders has been reported as a race.
-    if (lanes && (!unordered(access, lane, record, lanes) || executed_before(access, lane, record, lanes, false)))
+    if (lanes && (!unordered(access, lane, record, lanes) || executed_before(access, lane, record, lanes, false) ||
+                  mine.loose.lanes_at(record.block, record.warp, Agent::Converged, record.time)))
       return findings_.report(Problem::Proxy, {site(record, lanes, earlier), access.site(bit(lane), access.role)},
                               access.region.at(offset));
   }

@@ -25,6 +25,7 @@ struct Region {
 
   bool has(RegionFlag flag) const { return flags & flag; }
   bool is_buffer() const { return kind == RegionKind::Buffer; }
+  Cursor cursor() { return {pages, is_buffer()}; }
   Where at(u64 offset) const { return {kind, i64(offset), buffer}; }
   // Added to an offset, it gives the place in `pages`. So an aligned access never lies on two of them.
   u64 skew() const { return lead % 32; }
@@ -38,16 +39,49 @@ struct Region {
   std::vector<u64> runs;  // of a sparse buffer, in order: where each stretch that holds data starts
   u64 run_bytes = 0;
   Pages pages;
+  SpinLock strong;            // held during a strong access, so that its bytes and its history change together
   std::vector<u8> unwritten;  // a flag a byte; empty if all are defined
   i32 home = -1;              // the rank whose memory it is, if that is known
   std::vector<u64> members;   // of a multicast address: where each rank's copy starts
 };
 
 inline bool any_set(const u8* flags, u32 count) {
+  if (u64 words[2]; count == sizeof words) return std::memcpy(words, flags, sizeof words), words[0] | words[1];
   u32 any = 0;
   if (count % 4) return std::any_of(flags, flags + count, [](u8 flag) { return flag; });
   for (u32 word; count; count -= 4, flags += 4) any |= (std::memcpy(&word, flags, 4), word);
   return any;
 }
+
+// These two use a constant size where they can, since a library call takes longer than the rest of an access.
+inline void copy_bytes(u8* to, const u8* from, u32 count) {
+  if (count == 16) std::memmove(to, from, 16);
+  else std::memmove(to, from, count);
+}
+
+inline void clear_flags(u8* flags, u32 count) {
+  if (count == 16) std::memset(flags, 0, 16);
+  else if (count == 8) std::memset(flags, 0, 8);
+  else if (count == 4) std::memset(flags, 0, 4);
+  else std::memset(flags, 0, count);
+}
+
+// Rows of equal length at a fixed pitch in one buffer, which work outside the emulator reads or writes.
+struct OutsideAccess {
+  u32 launch;  // stands for that work in the order of launches
+  u64 stream;
+  const Region* region;
+  bool writes;
+  u64 start, bytes, pitch, rows;
+
+  u64 end() const { return start + (rows - 1) * pitch + bytes; }
+  bool overlaps(u64 offset, u64 size) const {
+    if (offset >= end() || offset + size <= start) return false;
+    if (offset <= start || rows == 1) return true;
+    const u64 within = (offset - start) % pitch;
+    return within < bytes || within + size > pitch;
+  }
+  Site site() const { return {launch, 0, 0, 0, nullptr, writes ? Action::Write : Action::Read}; }
+};
 
 }  // namespace ws

@@ -1,6 +1,8 @@
 // Shadow memory: the history of accesses that races are judged against.
 #pragma once
 
+#include <span>
+
 #include "clock.h"
 #include "program.h"
 
@@ -12,16 +14,17 @@ struct Record {
   u32 block = 0, time = 0, pc = 0;
   Mask lanes = 0;  // rotated right by the anchor of the History that points here
   u32 next = 0;
-  u32 channel = 0;  // the mbarrier of a Signalled access, whose time this then is
+  u32 channel = 0, phase = 0;  // the mbarrier that completes it, if any, and that mbarrier's time then
   u8 warp = 0;
   Agent agent = Agent::Thread;
-  Scope narrowest = Scope::Weak;  // the narrowest scope of any access from here on
-  Scope span = Scope::Cta;        // the smallest scope that holds all their threads
+  Scope narrowest : 4 = Scope::Weak;  // the narrowest scope of any access from here on
+  Scope span : 4 = Scope::Cta;        // the smallest scope that holds all their threads
+  bool local = false;                 // they are all synchronous, and of this block
 
   bool synchronous() const { return agent <= Agent::Together; }
   bool same_as(const Record& o) const {
     return block == o.block && time == o.time && pc == o.pc && lanes == o.lanes && next == o.next && warp == o.warp &&
-           channel == o.channel && agent == o.agent;
+           channel == o.channel && phase == o.phase && agent == o.agent;
   }
 };
 
@@ -33,36 +36,65 @@ struct History {
   History(u32 head, int anchor) : packed(head << 5 | anchor) {}
   u32 head() const { return packed >> 5; }
   int anchor() const { return packed & 31; }
+  // Equal for two lanes if the accesses of the two lists lie as far from each.
+  u32 seen_from(int lane) const { return (packed & ~31u) | ((lane - packed) & 31); }
   explicit operator bool() const { return packed; }
   bool operator==(const History&) const = default;
 };
 
-class Records {
+// All the records of a run, in chunks that its threads take one at a time.
+class RecordStore {
  public:
-  static constexpr u32 kLimit = 1 << 26;
+  static constexpr u32 kLimit = 1 << 26, kChunk = 1 << 14;
 
-  Records() { append({}); }
-  const Record& operator[](u32 index) const { return chunks_[index >> 16][index & 0xFFFF]; }
-  bool full() const { return size_ >= kLimit; }
+  Record& operator[](u32 index) const { return chunks_[index / kChunk][index % kChunk]; }
+  u32 size() const { return taken_.load(std::memory_order_relaxed) * kChunk; }
+  bool full() const { return size() >= kLimit; }
 
-  u32 intern(const Record& record) {
-    if (record.same_as((*this)[last_]) && last_) return last_;
-    const u64 who = u64(record.block) << 37 ^ u64(record.warp) << 32 ^ record.time;
-    u32& seen = recent_[mix(who ^ mix(u64(record.pc) << 32 ^ record.next) ^ record.lanes) % recent_.size()];
-    if (!seen || !record.same_as((*this)[seen])) seen = append(record);
-    return last_ = seen;
+  // The index of its first record.
+  u32 take_chunk() {
+    const u32 chunk = taken_++;
+    if (chunk >= chunks_.size()) throw std::bad_alloc();
+    chunks_[chunk] = std::make_unique<Record[]>(kChunk);
+    return chunk * kChunk;
   }
 
  private:
-  u32 append(const Record& record) {
-    if (size_ % 0x10000 == 0) chunks_.push_back(std::make_unique<Record[]>(0x10000));
-    chunks_.back()[size_ & 0xFFFF] = record;
-    return size_++;
+  // The limit is looked at now and then, so there is room beyond it.
+  std::array<std::unique_ptr<Record[]>, 2 * kLimit / kChunk> chunks_;
+  std::atomic<u32> taken_ = 0;
+};
+
+// One thread's view of them. Record 0 stands for none.
+class Records {
+ public:
+  explicit Records(RecordStore& store) : store_(store), next_(store.take_chunk() + 1) {}
+  const Record& operator[](u32 index) const { return store_[index]; }
+  bool full() const { return store_.full(); }
+
+  u32 intern(const Record& record) {
+    const u64 who = u64(record.block) << 37 ^ u64(record.warp) << 32 ^ record.time;
+    const u64 hash = mix(who ^ (u64(record.pc) << 32 ^ record.next) * 0xBF58476D1CE4E5B9ull ^ u64(record.lanes) << 13);
+    Recent& seen = recent_[hash % recent_.size()];
+    if (seen.tag != u32(hash >> 32) || !seen.index || !record.same_as(store_[seen.index]))
+      seen = {append(record), u32(hash >> 32)};
+    return seen.index;
   }
 
-  std::vector<std::unique_ptr<Record[]>> chunks_;
-  std::vector<u32> recent_ = std::vector<u32>(1 << 12);
-  u32 size_ = 0, last_ = 0;
+ private:
+  struct Recent {
+    u32 index = 0, tag = 0;
+  };
+
+  u32 append(const Record& record) {
+    if (next_ % RecordStore::kChunk == 0) next_ = store_.take_chunk();
+    store_[next_] = record;
+    return next_++;
+  }
+
+  RecordStore& store_;
+  u32 next_;
+  std::array<Recent, 1 << 10> recent_;
 };
 
 // What a location's value carries to whoever acquires it: a clock for each group of threads that
@@ -91,12 +123,13 @@ struct StrongCell {
 struct Page {
   static constexpr int kShift = 10;
   int cell_shift = 4;
+  SpinLock lock;
   std::vector<Cell> cells;
   std::vector<StrongCell> strong;
 
   [[gnu::noinline]] void refine(int shift) {
-    split(cells, cell_shift - shift);
-    split(strong, cell_shift - shift);
+    if (!cells.empty()) split(cells, cell_shift - shift);
+    if (!strong.empty()) split(strong, cell_shift - shift);
     cell_shift = shift;
     cells.resize(1 << (kShift - shift));
   }
@@ -119,11 +152,10 @@ class Pages {
   }
   bool empty() const { return chunks_.empty(); }
 
-  Page& at(u64 offset) {
-    const u64 index = offset >> Page::kShift;
-    auto& chunk = chunks_[index / kChunkPages];
+  Page& at(u64 index) {
+    Page* chunk = std::atomic_ref(chunks_[index / kChunkPages]).load(std::memory_order_acquire);
     if (!chunk) [[unlikely]]
-      chunk = std::make_unique<Page[]>(chunk_pages_);
+      chunk = make_chunk(index / kChunkPages);
     return chunk[index % kChunkPages];
   }
 
@@ -138,7 +170,61 @@ class Pages {
  private:
   static constexpr u64 kChunkPages = 256;
   u64 chunk_pages_ = 0;
-  std::vector<std::unique_ptr<Page[]>> chunks_;
+  std::vector<Page*> chunks_;
+  std::vector<std::unique_ptr<Page[]>> owned_;
+  SpinLock lock_;
+
+  [[gnu::noinline]] Page* make_chunk(u64 index) {
+    const std::lock_guard held(lock_);
+    if (!chunks_[index])
+      std::atomic_ref(chunks_[index])
+          .store(owned_.emplace_back(std::make_unique<Page[]>(chunk_pages_)).get(), std::memory_order_release);
+    return chunks_[index];
+  }
+};
+
+// The way to the cells of some Pages. It holds the lock of the page that it is on.
+class Cursor {
+ public:
+  // With `shared`, other threads may be in these pages too.
+  Cursor(Pages& pages, bool shared) : pages_(pages), locks_(shared && Concurrency::on()) {}
+  Cursor(const Cursor&) = delete;
+  ~Cursor() { leave(); }
+
+  // The page that holds `place`, with cells of 1 << `shift` bytes or fewer.
+  Page& seek(u64 place, int shift) {
+    if (place >> Page::kShift != index_ || shift < page_->cell_shift) [[unlikely]]
+      turn(place >> Page::kShift, shift);
+    return *page_;
+  }
+  // The cells of `bytes` from `place` on. None if they are on two pages, or if their page has had strong accesses.
+  std::span<Cell> plain_cells(u64 place, int shift, u32 bytes) {
+    Page& page = seek(place, shift);
+    if (!page.strong.empty() || place % (1 << Page::kShift) + bytes > 1 << Page::kShift) return {};
+    return {&page.cells[cell_of(page, place)], bytes >> page.cell_shift};
+  }
+  static size_t cell_of(const Page& page, u64 place) { return place % (1 << Page::kShift) >> page.cell_shift; }
+
+  void leave() {
+    if (locks_ && index_ != kNone) page_->lock.unlock();
+    index_ = kNone;
+  }
+
+ private:
+  static constexpr u64 kNone = ~u64{0};
+
+  [[gnu::noinline]] void turn(u64 index, int shift) {
+    leave();
+    page_ = &pages_.at(index);
+    if (locks_) page_->lock.lock();
+    index_ = index;
+    if (shift < page_->cell_shift || page_->cells.empty()) page_->refine(std::min(shift, page_->cell_shift));
+  }
+
+  Pages& pages_;
+  const bool locks_;
+  u64 index_ = kNone;
+  Page* page_ = nullptr;
 };
 
 }  // namespace ws

@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <memory>
+#include <optional>
 
 #include "findings.h"
 #include "knowledge.h"
@@ -48,12 +49,13 @@ struct Group {
     AtCluster,
     AtGrid,
     AtPhase,
-    Converging
+    Converging,
+    Retrying  // a warp-wide instruction that could not complete
   };
   u32 pc;
   Mask lanes;
   State state = Ready;
-  u64 version = 0;  // Spinning, AtPhase: the version of memory, or of the block's mbarriers, that it last saw
+  u64 version = 0;  // Spinning, Retrying, AtPhase: the version of memory, or of the block's mbarriers, that it last saw
   u32 poll = 0;     // Spinning: the load that it repeats
 };
 
@@ -69,6 +71,7 @@ struct Warp {
   std::vector<Group> groups;  // all but the one being executed
   std::vector<Lanes> registers;
   std::vector<Taint> taints;
+  u32 tainted_slots = 0;
   std::vector<u8> local_data;
   Region local;
 
@@ -76,12 +79,17 @@ struct Warp {
   WarpKnowledge knowledge;
   u32 known_block_time = 0;  // the last barrier that the whole block took part in
   u32 last_proxy_fence = 0;
+  u32 converged_time = 0;  // of the last shuffle, vote, election or proxy fence that all its lanes made together
+  // For Copy, BulkRead and BulkWrite, the time up to which each lane has waited for its own. Null until one has.
+  std::unique_ptr<std::array<Lanes, 3>> awaited;
 
   // How the interpreter tells a loop that waits from one that works.
   u32 poll = kNoOrigin, back_edges = 0;
   u64 loop_state = 0, arrivals = 0;
 
   Private<struct WarpCopyGroups> copy_groups;
+  Private<struct WarpTensorLoads> tensor_loads;
+  Private<struct WarpGroupMmas> group_mmas;
   Private<struct WarpTrace> trace;
 
   u32 thread(int lane) const { return index * kLanes + lane; }
@@ -105,9 +113,12 @@ struct Warp {
   }
 
   void set_taint(Slot slot, Mask lanes, const Taint& taint) {
+    if (!tainted_slots && !(taint.lanes() & lanes)) return;
     Taint& to = taints[slot];
+    tainted_slots -= bool(to.lanes());
     for (int i = 0; i < 4; ++i) to.bytes[i] = (to.bytes[i] & ~lanes) | (taint.bytes[i] & lanes);
     if (taint.lanes() & lanes) to.origin = taint.origin;
+    tainted_slots += bool(to.lanes());
   }
 
   // Sets lanes aside until the interpreter picks them again.
@@ -130,23 +141,37 @@ struct Warp {
 using Dims = std::array<u32, 3>;
 constexpr u64 volume(const Dims& v) { return u64(v[0]) * v[1] * v[2]; }
 
+// What one block takes of an SM.
+struct Footprint {
+  u32 registers, shared_bytes;
+  u32 carveout;  // the shared memory that an idle SM sets aside when it gets such a block
+};
+
 struct LaunchConfig {
-  u32 rank;
-  std::shared_ptr<const Kernel> kernel;
-  Dims grid, block, cluster;
-  u32 dynamic_shared;
-  bool pdl, traced;
-  u32 blocks_per_sm;
+  u32 rank = 0;
+  u64 stream = 0;                        // only tells a race between streams from one under PDL
+  std::shared_ptr<const Kernel> kernel;  // null for work outside the emulator, which only has a place in the order
+  Dims grid{1, 1, 1}, block{1, 1, 1}, cluster{1, 1, 1};
+  Dims preferred_cluster{1, 1, 1};  // a multiple of `cluster`; the GPU may form clusters of either size
+  u32 dynamic_shared = 0;
+  Footprint footprint{};
   std::vector<u8> parameters;
+  bool traced = false;
+
+  std::vector<u32> after;  // the launches that must be complete before it starts
+  bool pdl = false;
+  std::optional<u32> previous;  // with `pdl`, the launch that must have triggered, and that it can wait for
+  bool alone = false;           // with `pdl`: nobody has said what the work before it reads and writes
 };
 
 struct Launch : LaunchConfig {
   u32 id, place;  // `place` counts on its own rank
   Region param_region, const_region;
-  Clock start;              // known to every thread from its first instruction
-  std::vector<u8> reached;  // for each instruction, whether any lane executed it
-
-  u32 clusters() const { return u32(volume(grid) / volume(cluster)); }
+  std::vector<std::vector<Lanes>> constants;  // by cluster rank, from rank 1 on
+  Clock start;                                // known to every thread from its first instruction
+  std::vector<OutsideAccess> outside;         // those that `start` does not cover
+  std::vector<u8> reached;                    // for each instruction, whether any lane executed it
+  std::atomic_flag reported_no_wait;
 };
 
 struct Block {
@@ -154,6 +179,7 @@ struct Block {
   Cluster* cluster;
   u32 id, linear, cluster_rank;  // `id` counts across all launches and ranks, and `linear` in its grid
   Dims index;
+  u32 sm;
   u32 now = 1;  // advances whenever one of its actors publishes its past
   Mask live_warps;
   std::vector<Warp> warps;
@@ -166,12 +192,19 @@ struct Block {
   Private<struct BlockMbarriers> mbarriers;
   Private<struct BlockTensorMemory> tensor_memory;
   Private<struct BlockVisits> visits;
+  Private<struct BlockTensorMaps> tensor_maps;
   Private<struct BlockExits> exits;
 };
 
+struct ClusterShape {
+  Dims origin, size;  // in blocks
+};
+
 // The unit of scheduling. A launch without clusters has one block in each.
-struct Cluster {
-  u32 index;
+struct Cluster : ClusterShape {
+  Launch* launch;
+  std::vector<u16> sms;  // each block's, in each of the GPU's plausible layouts in turn
+  bool finished = false;
   std::vector<Block> blocks;  // made when it first runs
   u32 live_threads = 0;
   Private<struct ClusterBarrier> barrier;
@@ -190,6 +223,10 @@ struct Execution {
   Launch& launch() const { return *warp.block->launch; }
   const Lanes& source(int operand) const { return warp.read(in.s[operand]); }
 
+  void note_convergence() const {
+    if (lanes == warp.alive) warp.converged_time = block().now++;
+  }
+
   Site site(Action action) const { return site(lanes, action); }
   Site site(Mask some, Action action) const {
     return {launch().id, block().linear, warp.thread(first_lane(some)), pc, &in, action};
@@ -198,9 +235,8 @@ struct Execution {
   // The active lanes whose knowledge fails a test.
   template <class F>
   Mask lanes_lacking(F&& has) const {
-    if (warp.knowledge.uniform()) return has(warp.knowledge.of(0)) ? 0 : lanes;
     Mask lacking = 0;
-    each_lane(lanes, [&](int lane) { lacking |= has(warp.knowledge.of(lane)) ? 0 : bit(lane); });
+    warp.knowledge.each(lanes, [&](const Knowledge& knowledge, Mask some) { lacking |= has(knowledge) ? 0 : some; });
     return lacking;
   }
 };

@@ -1,7 +1,8 @@
-// tcgen05.mma and tcgen05.cp, with one block to an MMA: their descriptors, layouts and block scales.
+// tcgen05.mma and tcgen05.cp, for one block or a pair: their descriptors, layouts and block scales.
 #pragma once
 
 #include "budget.h"
+#include "matrix.h"
 #include "tensor_memory.h"
 
 namespace ws {
@@ -23,11 +24,12 @@ class TensorCores {
   void fence_before_sync(const Execution& exec);
 
  private:
-  struct Matrix;
-  void fetch_shared(const Execution& exec, u64 descriptor, bool transposed, Matrix& matrix);
-  void fetch_tensor(const Execution& exec, u32 address, Matrix& matrix);
-  void apply_scales(const Execution& exec, u32 address, u32 first_byte, u32 block, bool e8m0, bool of_a,
-                    Matrix& matrix);
+  struct Shape;
+  Shape read_descriptor(const Execution& exec);
+  void multiply(const Execution& exec, const Shape& shape, Block& block, const Matrix& b);
+  void fetch_tensor(const Execution& exec, Block& block, u32 address, const Shape& shape, u32 part, Matrix& a);
+  void apply_scales(const Execution& exec, Block& block, const Shape& shape, u32 part, bool of_a, Matrix& matrix);
+  void copy_to(const Execution& exec, Block& block);
 
   Findings& findings_;
   Budget& budget_;

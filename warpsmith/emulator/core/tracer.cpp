@@ -107,6 +107,7 @@ void Tracer::append_access(const Access& access) {
   const Region& region = access.region;
   if (region.kind == RegionKind::Param || region.kind == RegionKind::Const) return;
   if (access.in.has(Flag::Multimem) || access.in.op == Op::LoadReduce) return;  // traced once, not for each copy
+  if (access.in.op == Op::StoreAsync) return;                                   // traced as its signal
   if (region.home >= 0 && u32(region.home) != access.launch().rank) return record_remote(access, access.offsets, 1);
   if (access.in.strong() && !access.writes()) forget_failed_poll(access);
   TraceEntry entry{access.pc, TraceEntry::Global};

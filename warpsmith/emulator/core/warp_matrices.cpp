@@ -18,11 +18,10 @@ struct Tile {
   }
 
   void transpose() {
+    const Tile old = *this;
     for (int r = 0; r < 8; ++r)
-      for (int c = 0; c < r; ++c) {
-        std::swap(values[r][c], values[c][r]);
-        std::swap(flags[r][c], flags[c][r]);
-      }
+      for (int c = 0; c < 8; ++c) values[r][c] = old.values[c][r];
+    for (int i = 0; i < 64 && spoiled; ++i) flags[i / 8][i % 8] = old.flags[i % 8][i / 8];
   }
 
   Lanes fragment() const { return std::bit_cast<Lanes>(values); }
@@ -35,6 +34,30 @@ struct Tile {
   }
 };
 
+// Calls `visit` with each byte of a tile of 8-bit elements: its place in the registers, and its row and column in
+// memory. ldmatrix has two registers for 16 rows of 16, and stmatrix one for 8 rows.
+template <class F>
+void each_transposed_byte(bool loads, int reg, F&& visit) {
+  for (int lane = 0; lane < kLanes; ++lane)
+    for (int byte = 0; byte < 4; ++byte)
+      if (loads) visit(4 * lane + byte, lane % 4 * 4 + byte, lane / 4 + reg % 2 * 8);
+      else visit(4 * lane + byte, lane % 4 * 2 + byte % 2, lane / 4 + byte / 2 * 8);
+}
+
+u8* bytes_of(u16 (&rows)[8][8]) { return reinterpret_cast<u8*>(rows); }
+
+// Each row's 16 narrow elements get a byte each. What follows them is padding.
+void widen(Tile& tile, int bits) {
+  for (int row = 0; row < 8; ++row) {
+    u8 *values = bytes_of(tile.values) + 16 * row, *flags = bytes_of(tile.flags) + 16 * row;
+    for (int i = 15; i >= 0; --i) {
+      const int at = bits * i / 8, last = (bits * i + bits - 1) / 8;
+      values[i] = (values[at] | values[last] << 8) >> bits * i % 8 & ((1 << bits) - 1);
+      flags[i] = flags[at] | flags[last];
+    }
+  }
+}
+
 Mask row_lanes(int matrices) { return kAllLanes >> (kLanes - 8 * matrices); }
 
 }  // namespace
@@ -42,7 +65,7 @@ Mask row_lanes(int matrices) { return kAllLanes >> (kLanes - 8 * matrices); }
 void WarpMatrices::load(const Execution& exec) {
   const Instr& in = exec.in;
   Tile tiles[4];
-  const Request request{Action::Read, in.space, 16, in.offset, 0, Agent::Together};
+  const Request request{Action::Read, in.space, 16, in.offset, 0, {Agent::Together}};
   memory_.resolve(exec.only(row_lanes(in.nd)), request, [&](const Access& access) {
     if (access.owner != &exec.block()) findings_.halt(Problem::WildAddress, {access.site(Action::Read)});
     memory_.check_reads(access);
@@ -54,10 +77,18 @@ void WarpMatrices::load(const Execution& exec) {
       tile.spoiled |= any_set(flags, 16);
     });
   });
+  const MatrixForm form = MatrixForm(in.form);
+  for (int i = 0; i < in.nd && form >= MatrixForm::B6; ++i) widen(tiles[i], form == MatrixForm::B6 ? 6 : 4);
   for (int i = 0; i < in.nd; ++i) {
-    if (in.has(Flag::Transposed)) tiles[i].transpose();
-    exec.warp.registers[in.d[i]] = tiles[i].fragment();
-    exec.warp.taints[in.d[i]] = tiles[i].taint(exec.pc);
+    Tile tile = tiles[i];
+    if (in.has(Flag::Transposed) && form == MatrixForm::B16) tile.transpose();
+    else if (in.has(Flag::Transposed))
+      each_transposed_byte(true, i, [&](int at, int row, int column) {
+        Tile& from = tiles[std::min(i / 2 * 2 + row / 8, in.nd - 1)];
+        bytes_of(tile.values)[at] = bytes_of(from.values)[row % 8 * 16 + column];
+        tile.spoiled |= bytes_of(tile.flags)[at] = bytes_of(from.flags)[row % 8 * 16 + column];
+      });
+    exec.warp.write(in.d[i], kAllLanes, tile.fragment(), tile.taint(exec.pc));
   }
 }
 
@@ -66,13 +97,18 @@ void WarpMatrices::store(const Execution& exec) {
   Tile tiles[4];
   for (int i = 0; i < in.ns - 2; ++i) {
     tiles[i] = Tile(exec.source(2 + i), exec.warp.taint(in.s[2 + i]));
-    if (in.has(Flag::Transposed)) tiles[i].transpose();
+    if (MatrixForm(in.form) != MatrixForm::B16)
+      each_transposed_byte(false, i, [&, from = tiles[i]](int at, int row, int column) mutable {
+        bytes_of(tiles[i].values)[row * 16 + column] = bytes_of(from.values)[at];
+        bytes_of(tiles[i].flags)[row * 16 + column] = bytes_of(from.flags)[at];
+      });
+    else if (in.has(Flag::Transposed)) tiles[i].transpose();
   }
   const Request request{Action::Write, in.space, 16, in.offset};
   memory_.resolve(exec.only(row_lanes(in.ns - 2)), request, [&](const Access& access) {
     if (access.owner != &exec.block()) findings_.halt(Problem::WildAddress, {access.site(Action::Write)});
+    memory_.check_writes(access);
     each_lane(access.lanes, [&](int lane) {
-      memory_.check_write(access, lane);
       std::memcpy(access.region.data + access.offsets[lane], tiles[lane / 8].values[lane % 8], 16);
       std::memcpy(&access.region.unwritten[access.offsets[lane]], tiles[lane / 8].flags[lane % 8], 16);
     });
@@ -84,17 +120,17 @@ void WarpMatrices::transpose(const Execution& exec) {
   const Taint taint = exec.warp.taint(exec.in.s[0]);
   Tile tile(exec.source(0), taint);
   tile.transpose();
-  exec.warp.registers[exec.in.d[0]] = tile.fragment();
-  exec.warp.taints[exec.in.d[0]] = tile.taint(taint.origin);
+  exec.warp.write(exec.in.d[0], kAllLanes, tile.fragment(), tile.taint(taint.origin));
 }
 
 // m16n8. A register of A or B holds 16 bytes of K for each of 8 rows; A's odd registers hold rows 8 to 15.
 void WarpMatrices::mma(const Execution& exec) {
   const Instr& in = exec.in;
   Warp& warp = exec.warp;
-  const Number a_type = Number(in.form % 8), b_type = Number(in.form / 8);
+  const Number a_type = Number(in.form % 16), b_type = Number(in.form / 16);
   const int depth = 128 / std::max(bits_of(a_type), bits_of(b_type));
-  float products[16][8] = {};
+  using Row = float __attribute__((vector_size(32)));
+  Row products[16] = {};
   u32 spoiled_rows = 0, spoiled_columns = 0, origin = 0;
   auto unpack = [&](Slot slot, Number type, float* values, u32& spoiled, int first) {
     decode(type, reinterpret_cast<const u8*>(warp.read(slot).v), 8 * depth, values);
@@ -102,25 +138,26 @@ void WarpMatrices::mma(const Execution& exec) {
     each_lane(taint.lanes(), [&](int lane) { spoiled |= 1u << (first + lane / 4), origin = taint.origin; });
   };
   for (int part = 0; part < in.count; ++part) {
-    float a[16 * 16], b[8 * 16], by_depth[16][8];
+    float a[16 * 16], b[8 * 16];
     for (int half = 0; half < 2; ++half)
       unpack(in.s[4 + 2 * part + half], a_type, a + half * 8 * depth, spoiled_rows, 8 * half);
     unpack(in.s[4 + 2 * in.count + part], b_type, b, spoiled_columns, 0);
-    for (int n = 0; n < 8; ++n)
-      for (int k = 0; k < depth; ++k) by_depth[k][n] = b[n * depth + k];
-    for (int k = 0; k < depth; ++k)
-      for (int m = 0; m < 16; ++m)
-#pragma GCC unroll 1
-        for (int n = 0; n < 8; ++n) products[m][n] += a[m * depth + k] * by_depth[k][n];
+    for (int k = 0; k < depth; ++k) {
+      Row column;
+      for (int n = 0; n < 8; ++n) column[n] = b[n * depth + k];
+      for (int m = 0; m < 16; ++m) products[m] += a[m * depth + k] * column;
+    }
   }
   Lanes results[4];
   Taint taints[4];
   for (int i = 0; i < 4; ++i) {
     auto row = [&](int lane) { return lane / 4 + i / 2 * 8; };
     auto column = [&](int lane) { return lane % 4 * 2 + i % 2; };
-    const Lanes& c = exec.source(i);
-    for (int lane = 0; lane < kLanes; ++lane)
-      results[i][lane] = accumulate(std::bit_cast<float>(c[lane]), products[row(lane)][column(lane)]);
+    float own[kLanes];
+    const float* all = reinterpret_cast<const float*>(products + i / 2 * 8);
+    for (int lane = 0; lane < kLanes; ++lane) own[lane] = all[2 * lane + i % 2];
+    results[i] = exec.source(i);
+    accumulate(Sum(in.target), results[i].v, own, kLanes, 1);
     taints[i] = warp.taint(in.s[i]);
     Mask spoiled = taints[i].lanes();
     if (spoiled_rows | spoiled_columns) {
@@ -130,7 +167,7 @@ void WarpMatrices::mma(const Execution& exec) {
     }
     taints[i].bytes.fill(spoiled);
   }
-  for (int i = 0; i < 4; ++i) warp.registers[in.d[i]] = results[i], warp.taints[in.d[i]] = taints[i];
+  for (int i = 0; i < 4; ++i) warp.write(in.d[i], kAllLanes, results[i], taints[i]);
 }
 
 }  // namespace ws

@@ -52,6 +52,8 @@ def cost_of(operation: Operation) -> Cost:
         return Cost(1, 16 * operation.count, Unit.TENSOR, 2 * operation.count)
     if operation.op in (Op.MoveMatrix, Op.TensorLoad, Op.PhaseWait):
         return Cost(1, 24, Unit.LOAD_STORE, 1)
+    if operation.op in (Op.TensorLoadsUsed, Op.GroupSum):  # neither is an instruction of its own
+        return FREE
     if operation.op == Op.Special:
         return Cost(1, 20)
     if operation.op == Op.Branch:

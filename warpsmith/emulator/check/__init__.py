@@ -1,0 +1,1 @@
+"""Runs a user's CUDA program with no GPU, for `warpsmith check` and `pytest --warpsmith`. See docs/check.md."""

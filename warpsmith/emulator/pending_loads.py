@@ -1,0 +1,115 @@
+"""Finds where a warp's tcgen05.ld instructions must be complete, though no tcgen05.wait::ld has said so.
+
+A load writes its registers late, and the first instruction that needs one waits for it. But ptxas moves arithmetic
+freely, also past the barrier that frees the tensor memory. It does not move a store there. So a load can do no harm
+once a value from it has been stored, or once it has been read and nothing that comes from it will be used again.
+"""
+
+from dataclasses import dataclass, replace
+
+from warpsmith.emulator import flow
+from warpsmith.emulator._core import Op, Space
+from warpsmith.emulator.program import Operation, find_runs
+
+_STORES = {Op.Store, Op.StoreMatrix, Op.StoreAsync, Op.Atomic, Op.TensorStore}
+_HANDING_ON = {Op.Arrive, Op.Barrier, Op.ClusterArrive, Op.Fence, Op.TensorFree, Op.TensorMma, Op.TensorFill, Op.Branch}
+_OLDEST = 64  # the core remembers this many loads
+
+
+@dataclass(frozen=True)
+class _Load:
+    may: int
+    """The words that come from it on some path, as the bits of an integer."""
+    must: int
+    """Those that do on every path."""
+    age: int
+    """The most load operations that there can have been since it began."""
+    read: bool = False
+    """Whether any instruction has taken a value from it."""
+
+
+_Pending = dict[int, _Load] | None
+"""By the load's first operation. None if every load has been waited for."""
+
+
+def mark_used_loads(operations: list[Operation]) -> list[Operation]:
+    """The same code, with a TensorLoadsUsed wherever that may tell the race check something."""
+    if not any(operation.op == Op.TensorLoad for operation in operations):
+        return operations
+    runs = find_runs(operations)
+    graph = flow.successors(operations, runs)
+    _, live_out = flow.liveness(operations, runs, graph)
+    before: dict[int, _Pending] = dict.fromkeys(runs)
+    after: dict[int, _Pending] = {}
+    stale = set(runs)
+    while stale:
+        stale.remove(start := min(stale))
+        after[start] = _through(operations, runs[start], before[start], live_out[start])
+        for following in graph[start]:
+            if (merged := _merged(before[following], after[start])) != before[following]:
+                before[following] = merged
+                stale.add(following)
+
+    marked, moved = list[Operation](), {}
+    for start, run in runs.items():
+        moved[start], last, pending = len(marked), operations[run[-1]], after[start]
+        marked += operations[start : run[-1]]
+        if pending is not None and last.op in _HANDING_ON:
+            age = max((load.age for load in pending.values()), default=0)
+            marked.append(Operation(Op.TensorLoadsUsed, offset=age, file=last.file, line=last.line, lineless=True))
+        marked.append(last)
+    for operation in marked:
+        if operation.op == Op.Branch:
+            operation.target = moved[operation.target]
+    return marked
+
+
+def _merged(a: _Pending, b: _Pending) -> _Pending:
+    if a is None or b is None:
+        return b if a is None else a
+    return a | b | {pc: _either(a[pc], b[pc]) for pc in a.keys() & b}
+
+
+def _either(a: _Load, b: _Load) -> _Load:
+    return _Load(a.may | b.may, a.must & b.must, max(a.age, b.age), a.read and b.read)
+
+
+def _through(operations: list[Operation], run: range, pending: _Pending, live: int) -> _Pending:
+    for pc in run:
+        operation = operations[pc]
+        if operation.op == Op.TensorWait and not operation.form and not operation.guard:
+            pending = None
+        if pending:
+            pending = _after(operation, pending)
+        if operation.op == Op.TensorLoad:
+            pending = {key: replace(load, age=min(load.age + 1, _OLDEST)) for key, load in (pending or {}).items()}
+            first = pc - operation.target // len(operations[pc - bool(operation.target)].results)
+            results = _bits(operation.results)
+            old = pending.get(first, _Load(0, 0, 1))
+            pending[first] = _Load(old.may | results, old.must * (first != pc) | results, old.age)
+    if pending is None:
+        return None
+    # The newest load stays pending if nothing reads it, since then nothing waits for it.
+    newest = min((load.age for load in pending.values()), default=0)
+    return {
+        key: replace(load, may=load.may & live, must=load.must & live)
+        for key, load in pending.items()
+        if load.may & live or (not load.read and load.age == newest)
+    }
+
+
+def _after(operation: Operation, pending: dict[int, _Load]) -> dict[int, _Load]:
+    sources, results = _bits(operation.sources), _bits(operation.results)
+    kept, changed = ~results if not operation.guard else -1, {}
+    for key, load in pending.items():
+        if operation.op == Op.Store and operation.space == Space.local and load.may & sources:
+            changed[key] = replace(load, may=-1, read=True)  # ptxas may keep that array in registers
+        elif operation.op not in _STORES or operation.guard or not load.must & sources:
+            may = load.may & kept | (results if load.may & (sources | _bits(operation.guard)) else 0)
+            must = load.must & ~results | (results if load.must & sources and not operation.guard else 0)
+            changed[key] = _Load(may, must, load.age, load.read or bool(load.may & sources))
+    return changed
+
+
+def _bits(words: list[int]) -> int:
+    return sum(1 << word for word in set(words) if word >= 0)
