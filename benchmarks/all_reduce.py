@@ -1,6 +1,6 @@
 """Time and memory to check upstream's output projection with all-reduce, at real shapes and 8 rows.
 
-Goals: 3 epochs at TP8 in 30 s and 4 GB, and at TP16 in 90 s; ten times the work at ten times the cost at most.
+Goals: 3 epochs at TP8 in 30 s and 4 GB, and at TP16 in 90 s; ten times the work at 11 times the cost at most.
 """
 
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Warp instructions a second on one core, with every check on. Goal: 10 million."""
+"""Warp instructions a second on one core, with every check on. Goal: 20 million."""
 
 import time
 

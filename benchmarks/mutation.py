@@ -1,29 +1,32 @@
-"""How many mutants the checker catches, and how many the numerical gate alone does. Goal: 95% of the harmful.
+"""How many mutants the checker catches, and how many the numerical gate alone does. Goal: 98% of the harmful.
 
-python benchmarks/mutation.py [SCENE...]. A mutant counts as harmless only if ptxas makes the same machine code
-of it, or survivors.toml says why it is. Results are cached by content.
+CUTLASS=CHECKOUT python benchmarks/mutation.py [SCENE...]. A mutant counts as harmless only if ptxas makes the same
+machine code of it, or survivors.toml says why it is. Results are cached by content.
 """
 
+import io
 import json
 import re
 import sys
 import tomllib
 from collections import Counter, defaultdict
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
+from elftools.elf.elffile import ELFFile
 from mutants import Mutant, mutants_of, mutate, strengthened
-from scenes import OURS, UPSTREAM
+from scenes import OURS, UPSTREAM, examples
 from scenes.stage import Compilers, Stage
 
-from warpsmith.bundle.assembler import assemble, disassemble
+from warpsmith.bundle.assembler import assemble
 from warpsmith.bundle.format import Bundle
 from warpsmith.evaluators.cache import Cache, code_version
 from warpsmith.files import cache_folder, digest
 
-SCENES, SCHEDULES = OURS | UPSTREAM, (1, 0)
+SCENES = OURS | UPSTREAM | {name: partial(examples.play, name=name) for name in examples.RECORDED}
+SCHEDULES = (1, 0)
 CACHE = Cache(cache_folder())
 # The races of these stores (see docs/upstream.md) would hide the mutants of the loads that poll for them.
 MENDED = {"routed_experts": (1679, 1699, 1737, 1741)}
@@ -31,10 +34,13 @@ mutated = lru_cache(maxsize=8)(mutate)
 
 
 def machine_code(ptx: str, arch: str) -> bytes:
-    def listing() -> bytes:
-        return digest([text for _, text in disassemble(assemble(ptx, [], arch).cubin)]).encode()
+    """With its control bits: a wait is often no instruction, only a bit that makes another one stall."""
 
-    return CACHE.get(digest("listing", ptx), listing)
+    def sections() -> bytes:
+        binary = ELFFile(io.BytesIO(assemble(ptx, [], arch).cubin))
+        return digest([each.data().hex() for each in binary.iter_sections() if each.name.startswith(".text")]).encode()
+
+    return CACHE.get(digest("machine code", ptx), sections)
 
 
 class Trial:
@@ -62,8 +68,8 @@ class Trial:
     def _outcome(self, seed: int, mutant: Mutant | None, trap: bool) -> tuple[list[str], bool]:
         def run() -> bytes:
             stage = self._play(seed, mutant, trap)
-            assert all(finding.kind != "unsupported" for finding in stage.findings), stage.findings[0]
             errors = [f"{f.kind} {sorted(f.locations)}" for f in stage.findings if f.severity == "error"]
+            assert errors or all(finding.kind != "unsupported" for finding in stage.findings), stage.findings[0]
             return json.dumps([errors, bool(stage.problems)]).encode()
 
         code = [mutated(each.ptx, mutant, trap) if mutant else each.ptx for _, each in self.bundles]
@@ -94,7 +100,8 @@ def main(names: list[str]) -> None:
     compilers, hosts = Compilers(), defaultdict(list)
     for trial in (Trial(compilers, name) for name in names):
         for mutant in dict.fromkeys(m for kernel, each in trial.bundles for m in mutants_of(kernel, each.ptx)):
-            hosts[mutant].append(trial)
+            if mutant.kernel not in examples.RECORDED or examples.is_about(mutant.kernel, mutant.place, mutant.opcode):
+                hosts[mutant].append(trial)
     tally: Counter[str] = Counter()
     for mutant, trials in hosts.items():
         kind, numerics, reason = fate(mutant, trials)

@@ -22,7 +22,7 @@ from warpsmith.evaluators.timing.estimate import traced_launches
 from warpsmith.evaluators.timing.launch import TracedLaunch
 from warpsmith.evaluators.workers import COMPILER_CODE
 from warpsmith.files import cache_folder, digest, read_text
-from warpsmith.hardware import GPUS
+from warpsmith.hardware import GPUS, Gpu
 from warpsmith.models.kimi_k3.model import MODEL
 from warpsmith.models.kimi_k3.shapes import EPS
 from warpsmith.targets import upstream as vllm
@@ -96,9 +96,9 @@ class Stage:
         self.scalars: dict[str, int] = {}
         self.open()
 
-    def open(self, ranks: int = 1) -> None:
+    def open(self, ranks: int = 1, gpu: Gpu = GPU) -> None:
         self.ranks = ranks
-        self.machine = Machine(GPU, ranks, schedule_seed=self._schedule_seed, budget=self._budget, trace=self.traces)
+        self.machine = Machine(gpu, ranks, schedule_seed=self._schedule_seed, budget=self._budget, trace=self.traces)
 
     def place(self, name: str, tensor: torch.Tensor, access: Access = CONSTANT, home: int = -1) -> Pointer:
         """The kernel works on this very tensor."""
@@ -129,7 +129,10 @@ class Stage:
         self.machine.enqueue(bundle, symbols, on)
 
     def compile(self, name: str, request: Request, upstream: bool) -> Bundle:
-        bundle = self._compilers.bundle(request, upstream)
+        return self.admit(name, self._compilers.bundle(request, upstream))
+
+    def admit(self, name: str, bundle: Bundle) -> Bundle:
+        """Returns what is to run in its place."""
         self.bundles[bundle.ptx] = name, bundle
         return self._change(name, bundle)
 

@@ -236,3 +236,16 @@ ld.shared.u32 %r2, [%smine]; mad.wide.u32 %d0, %cta, 128, %mine; st.global.u32 [
         assert bench.findings == [] and list(bench.a[:64]) == [1] * 32 + [0] * 32
     else:
         assert error in bench.errors or {kind for kind, *_ in bench.errors} == {error}
+
+
+@pytest.mark.parametrize(("poll", "errors"), [("ld.relaxed.sys", set()), ("mov", {("race", 1, 2)})])
+def test_a_flag_that_was_seen_may_be_rearmed_at_a_narrower_scope(poll, errors):
+    bench = Bench(2)
+    for epoch in range(5):
+        for rank in range(2):
+            mine, theirs = 4 * rank + 8 * (epoch % 2), 4 - 4 * rank + 8 * (epoch % 2)
+            look = f"{poll}.u32 %r0, {'1' if poll == 'mov' else f'[%a+{mine}]'};"
+            body = f"""fence.acq_rel.sys; st.relaxed.sys.u32 [%a+{theirs}], 1;
+L: {look} setp.eq.u32 %p0, %r0, 0; @%p0 bra L; fence.acq_rel.sys; st.relaxed.gpu.u32 [%a+{mine}], 0;"""
+            bench.launch(body, rank, threads=1)
+    assert bench.run().errors == errors

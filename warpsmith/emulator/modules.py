@@ -39,7 +39,7 @@ class Module:
             linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
             text += f'\n.file {ptx.UNMAPPED} "{name}"\n'
         parsed = parse(text)
-        self._text, self.registers = text, registers
+        self.text, self.registers = text, registers
         self.parameters = {name: entry.parameters for name, entry in parsed.entries.items()}
         self._directives = {name: entry.directives for name, entry in parsed.entries.items()}
         self.variables = {
@@ -61,7 +61,7 @@ class Module:
         return name or next(iter(self.parameters))
 
     def resources(self, kernel: str) -> Resources:
-        return Resources(self.registers[kernel], 0, load_program(self._text, kernel, self._placed).static_shared_bytes)
+        return Resources(self.registers[kernel], 0, load_program(self.text, kernel, self._placed).static_shared_bytes)
 
     def prepare(self, gpu: Gpu, kernel: str, config: LaunchConfig, rank: int = 0) -> QueuedLaunch:
         """Raises BundleError for a launch that the driver would refuse."""
@@ -85,7 +85,7 @@ class Module:
                 f"the preferred cluster {large} must divide the grid, and be a multiple of {launch.cluster}"
             )
         require_room(gpu, launch, resources := self.resources(kernel))
-        program = load_program(self._text, kernel, self._placed)
+        program = load_program(self.text, kernel, self._placed)
         return QueuedLaunch(launch, program, resources, rank, False, large, config.carveout_percent)
 
     @property

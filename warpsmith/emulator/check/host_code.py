@@ -43,6 +43,18 @@ def install(cuda: Runtime, on_fault: Callable[[BaseException], None]) -> None:
     ctypes.c_void_p.in_dll(symbols, "warpsmith_cuda_handler").value = ctypes.cast(_handlers[-1], ctypes.c_void_p).value
     _keep_ptx()
     _link_to_core()
+    _join_broken_lines()
+
+
+def _join_broken_lines() -> None:
+    """The compiler puts line information between the lines of inline PTX, even inside an instruction."""
+    from cutlass._mlir.dialects import llvm
+
+    def joined(value: Any) -> Any:
+        return re.sub(r"(?m)^((?:(?!//).)*,)[ \t]*\n", r"\1 ", value) if isinstance(value, str) else value
+
+    inline = llvm.inline_asm
+    llvm.inline_asm = lambda *given, **named: inline(*map(joined, given), **{k: joined(v) for k, v in named.items()})
 
 
 def _link_to_core() -> None:

@@ -26,6 +26,7 @@ struct Access : Execution {
   // Its last record, which the next lane mostly shares.
   mutable u32 pushed = 0, pushed_onto = 0;
   mutable Mask pushed_lanes = 0;
+  mutable bool covers = false;  // for its next record
 
   bool writes() const { return role == Action::Write; }
 };

@@ -1,7 +1,5 @@
 #include "load_store.h"
 
-#include <optional>
-
 #include "forms.h"
 
 namespace ws {
@@ -135,7 +133,7 @@ void LoadStore::load(const Execution& exec) {
   if (load_parameter(exec)) return;
   const Instr& in = exec.in;
   Lanes pieces[8];
-  std::optional<std::array<Taint, 8>> taints;
+  std::unique_ptr<Taint[]> taints;
   if (in.strong()) exec.warp.poll = exec.pc;
   const Request request{Action::Read, in.space, in.bytes(), in.offset};
   memory_.resolve(exec, request, [&](const Access& access) {
@@ -143,12 +141,12 @@ void LoadStore::load(const Execution& exec) {
     memory_.check_reads(access);
     each_lane(unwritten_lanes(access), [&](int lane) {
       const u8* flags = &access.region.unwritten[access.offsets[lane]];
-      if (!taints) taints.emplace();
-      for (u32 i = 0; i < in.bytes(); ++i) (*taints)[i / in.width].bytes[i % in.width] |= Mask(flags[i]) << lane;
+      if (!taints) taints = std::make_unique<Taint[]>(8);
+      for (u32 i = 0; i < in.bytes(); ++i) taints[i / in.width].bytes[i % in.width] |= Mask(flags[i]) << lane;
     });
   });
   for (int piece = 0; piece < in.count; ++piece) {
-    exec.warp.write(in.d[piece], exec.lanes, pieces[piece], taints ? Taint{(*taints)[piece].bytes, exec.pc} : Taint{});
+    exec.warp.write(in.d[piece], exec.lanes, pieces[piece], taints ? Taint{taints[piece].bytes, exec.pc} : Taint{});
   }
 }
 

@@ -142,11 +142,13 @@ std::optional<Problem> Races::judge(const Access& access, int lane, const Record
   for (u32 at = history.head(); at; at = records_[at].next) {
     const Record& record = records_[at];
     if (mine != Scope::Weak) {
+      if (record.covers && !unordered(access, lane, record, std::rotl(record.lanes, history.anchor()))) return;
       const Scope apart = order_.distance(record.block, access.block().id);
       if (std::min(mine, Scope(record.narrowest)) >= std::max(apart, Scope(record.span))) return;
       if (std::min(mine, instr_of(record).scope) >= apart) continue;
     }
     const Mask lanes = unordered(access, lane, record, std::rotl(record.lanes, history.anchor()));
+    if (!lanes && record.covers) return;
     // An atomic is among the reads only as an observer. It is judged as a write.
     if (!lanes || (earlier == Action::Read && instr_of(record).op == Op::Atomic)) continue;
     if (access.in.has(Flag::Reduces) && instr_of(record).has(Flag::Reduces)) continue;
@@ -168,6 +170,7 @@ std::optional<Problem> Races::judge(const Access& access, int lane, const Record
   Record record{block.id,    block.now,      access.pc, lanes, next, stamp.channel, stamp.time, u8(access.warp.index),
                 stamp.agent, access.in.scope};
   record.local = record.synchronous();
+  record.covers = access.covers;
   if (next) {
     const Record& before = records_[next];
     record.local &= before.local && before.block == block.id;
@@ -188,15 +191,17 @@ std::optional<Problem> Races::judge(const Access& access, int lane, const Record
   return make_record(access, next, lanes);
 }
 
-// A strong write also precedes whatever follows a strong read that saw it.
-[[gnu::noinline]] void Races::check_strong_writes(const Access& access, int lane, u64 offset,
+// A strong write also precedes whatever follows a strong read that saw it. Returns whether that is what orders it.
+[[gnu::noinline]] bool Races::check_strong_writes(const Access& access, int lane, u64 offset,
                                                   const StrongCell& strong) {
-  if (!strong.writes) return;
+  if (!strong.writes) return false;
   const Record& last = records_[strong.writes.head()];
-  const Scope apart = std::max(Scope(last.span), order_.distance(last.block, access.block().id));
-  if (std::min(access.in.scope, Scope(last.narrowest)) >= apart) return;
-  if (last.narrowest >= apart && any_ordered(access, lane, strong.reads, strong.stale_reads)) return;
-  require_order(access, lane, offset, strong.writes, Action::Write);
+  const Scope near = order_.distance(last.block, access.block().id), apart = std::max(Scope(last.span), near);
+  if (std::min(access.in.scope, Scope(last.narrowest)) >= apart) return false;
+  const bool seen = instr_of(last).scope >= near && any_ordered(access, lane, strong.reads, strong.stale_reads);
+  if (seen && last.narrowest >= apart) return true;
+  require_order(access, lane, offset, seen ? History(last.next, strong.writes.anchor()) : strong.writes, Action::Write);
+  return seen;
 }
 
 // A shortcut: true only if every lane of the access comes after every lane of the record.
@@ -389,10 +394,8 @@ void Races::check_atomic(const Access& access, int lane) {
     }
     if (cell.write && !redundant) require_order(access, lane, offset, cell.write, Action::Write);
     if (cell.reads && !redundant) require_order(access, lane, offset, cell.reads, Action::Read);
-    if (strong) {
-      check_strong_writes(access, lane, offset, *strong);
-      require_order(access, lane, offset, strong->reads, Action::Read);
-    }
+    const bool covers = strong && check_strong_writes(access, lane, offset, *strong);
+    if (strong) require_order(access, lane, offset, strong->reads, Action::Read);
     if (weak) {
       cell = {push(access, redundant ? cell.write : History(), bit(lane)), redundant ? cell.reads : History()};
       if (strong) *strong = {};
@@ -404,7 +407,9 @@ void Races::check_atomic(const Access& access, int lane) {
     const bool own = last.block == access.block().id && last.warp == access.warp.index &&
                      std::rotl(last.lanes, strong->writes.anchor()) == bit(lane);
     order_.publish(access, lane, *strong, modifies || own);
+    if ((access.covers = covers)) access.pushed_lanes = 0;
     strong->writes = push(access, strong->writes, bit(lane));
+    if (std::exchange(access.covers, false)) access.pushed_lanes = 0;
     strong->stale_reads = strong->reads.head();
     if (returns) strong->reads = push(access, strong->reads, bit(lane));
   });

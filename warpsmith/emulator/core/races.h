@@ -86,7 +86,7 @@ class Races {
   void require_order(const Access& access, int lane, u64 offset, History history, Action earlier);
   void require_proxy_fence(const Access& access, u64 offset, History history, Action earlier);
   void check_last_write(const Access& access, Mask lanes, u64 offset, History write);
-  void check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong);
+  bool check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong);
   void check_overwrite(const Access& access, int lane, u64 offset, const StrongCell& strong);
   Cell check_cell(const Access& access, const Cell& cell, u64 offset);
   Cell check_cell_once(const Access& access, const Cell& cell, u64 offset, Outcomes& outcomes);

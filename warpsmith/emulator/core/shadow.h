@@ -19,12 +19,13 @@ struct Record {
   Agent agent = Agent::Thread;
   Scope narrowest : 4 = Scope::Weak;  // the narrowest scope of any access from here on
   Scope span : 4 = Scope::Cta;        // the smallest scope that holds all their threads
-  bool local = false;                 // they are all synchronous, and of this block
+  bool covers : 1 = false;            // a strong write that comes after all the others, having seen the last
+  bool local : 1 = false;                 // they are all synchronous, and of this block
 
   bool synchronous() const { return agent <= Agent::Together; }
   bool same_as(const Record& o) const {
     return block == o.block && time == o.time && pc == o.pc && lanes == o.lanes && next == o.next && warp == o.warp &&
-           channel == o.channel && phase == o.phase && agent == o.agent;
+           channel == o.channel && phase == o.phase && agent == o.agent && covers == o.covers;
   }
 };
 
