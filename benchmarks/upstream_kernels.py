@@ -43,14 +43,15 @@ class Function(NamedTuple):
 
 
 def kernel_functions(python: Path) -> Iterator[Function]:
-    """Read from the text, since only vLLM's environment can import them."""
+    """Read from the text, since only vLLM's environment can import them. Triton's inlined helpers are left out."""
     [root] = python.parents[1].glob(f"lib/*/site-packages/{K3}")
     for file in sorted(file for folder in FOLDERS for file in (root / folder).rglob("*.py")):
-        for outer in ast.parse(file.read_text()).body:
-            for node in ast.walk(outer):
-                if isinstance(node, ast.FunctionDef) and any(
-                    _DECORATOR.match(ast.unparse(each)) for each in node.decorator_list
-                ):
+        text = file.read_text()
+        for outer in ast.parse(text).body:
+            for node in (each for each in ast.walk(outer) if isinstance(each, ast.FunctionDef)):
+                decorators = " ".join(map(ast.unparse, node.decorator_list))
+                is_helper = re.search(rf"(?<!def )\b{node.name}\(", text) if "triton.jit" in decorators else None
+                if _DECORATOR.search(decorators) and not is_helper:
                     name = node.name if node is outer else f"{getattr(outer, 'name', '')}.{node.name}"
                     lines = range(node.decorator_list[0].lineno, (node.end_lineno or node.lineno) + 1)
                     yield Function(str(file.relative_to(root)), name, lines)

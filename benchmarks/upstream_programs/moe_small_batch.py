@@ -1,22 +1,14 @@
 """The whole MoE layer at one or two rows: a front that polls its input, experts in clusters, and a polling tail."""
 
-from typing import Any
 from unittest import mock
 
 import torch
-from cutlass._mlir.dialects import llvm
 from support import BETA, DEVICE, HIDDEN, LINEAR_BETA, Ranks, case, empty, main, near, normal, upstream, zeros
 from support.moe import Experts, Layer
 
 
-def on_one_line(*given: Any, original: Any = llvm.inline_asm, **options: Any) -> Any:
-    """The experts' inline PTX breaks lines inside an instruction, where line information would put a directive."""
-    return original(*(each.replace(",\n", ", ") if isinstance(each, str) else each for each in given), **options)
-
-
 @case("moe_small_batch_tp16", 16, 2)
 @case("moe_small_batch_tp8", 8, 1)
-@mock.patch.object(llvm, "inline_asm", on_one_line)
 def chain(tp: int, rows: int) -> None:
     module, designated = upstream("cutedsl.moe.small_batch.chain"), None
     if tp == 16:  # the ranks' GPUs are alike, so one is probed for all

@@ -1,4 +1,4 @@
-"""The output projection's other engines, the dense MLP, the embedding and the weight prefetch."""
+"""The projections, the last AttnRes, the dense MLP, the embedding and the weight prefetch."""
 
 from types import SimpleNamespace
 from unittest import mock
@@ -29,8 +29,15 @@ from support import (
     upstream,
     weight,
 )
+from torch import Tensor
 
 EPSILON = 1e-5
+
+
+def attn_res(blocks: Tensor, prefix: Tensor, gains: Tensor, query: Tensor) -> Tensor:
+    sources = torch.cat([blocks, prefix[:, None]], 1)
+    mixed = (linear(rms_norm(sources, gains[0], EPSILON), query).softmax(1) * sources).sum(1)
+    return rms_norm(mixed, gains[1], EPSILON)
 
 
 @case("oproj_tensor_cores", 16, 9)
@@ -56,12 +63,27 @@ def output_projection(tp: int, rows: int, saved: int = 2) -> None:
     for rank in ranks:
         prepared[rank].run(x_gpu[rank], prefixes[rank], blocks_gpu, out[rank])
     prefix = prefix + linear(x, matrix).to(BF16).float().sum(0).to(BF16)
-    sources = torch.cat([blocks[:, :saved], prefix[:, None]], 1)
-    mixed = (linear(rms_norm(sources, gains[0], EPSILON), query).softmax(1) * sources).sum(1)
     close("the prefix", prefixes, prefix.expand(tp, -1, -1))
-    close("the output", out, rms_norm(mixed, gains[1], EPSILON).expand(tp, -1, -1), 0.02)
+    close("the output", out, attn_res(blocks[:, :saved], prefix, gains, query).expand(tp, -1, -1), 0.02)
     for box in boxes:
         is_armed("the mailbox", box.buffer)
+
+
+@case("attn_res_final")
+def final_attn_res(rows: int = 2, saved: int = 8) -> None:
+    (prefix, delta), blocks = normal(2, rows, HIDDEN), normal(rows, saved, HIDDEN)
+    gains, query, out = normal(2, HIDDEN), weight(1, HIDDEN), empty(rows, HIDDEN)
+    weights = [each.cuda() for each in (gains[0], query, gains[1])]
+    prepared = upstream("cutedsl.attn_res.prepared").PreparedAttnRes(weights, (saved, True, -1, True), (EPSILON,) * 2)
+    prepared.run(delta.cuda(), prefix.cuda(), blocks.cuda(), out)
+    close("the output", out, attn_res(blocks, prefix + delta, gains, query), 0.02)
+
+
+@case("input_projection")
+def input_projection(rows: int = 12, width: int = 64) -> None:
+    x, matrix, out = normal(rows, HIDDEN), weight(width, HIDDEN), empty(rows, width)
+    upstream("cutedsl.gemm.decode").DecodeProjection(matrix.cuda(), (rows,), {}).run(x.cuda(), out)
+    close("the output", out, linear(x, matrix))
 
 
 @case("dense_mlp")
