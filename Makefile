@@ -83,6 +83,7 @@ lint: setup
 	$(BIN)/lint-imports --no-cache --no-logo
 
 benchmarks: setup .venv-vllm/installed
+	$(BIN)/python benchmarks/cutlass_examples.py "$${CUTLASS:?must name a checkout of NVIDIA/cutlass}"
 	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation wrong_kernels false_failures \
-		timing_model kernels verdict_time throughput large_run kills demo; do \
+		upstream_kernels timing_model kernels verdict_time throughput large_run kills demo; do \
 		$(BIN)/python benchmarks/$$script.py || exit; done

@@ -15,7 +15,11 @@ OPERATORS: list[tuple[str, str, Replacement]] = [
     ("delete", rf"({_GUARDS}|mbarrier\.arrive|cp\.async\.mbarrier).*", "mov.u32 %mutated, 0"),
     ("delete", r"mbarrier\.try_wait\S*\s+([%\w]+).*", r"setp.eq.u32 \1, 0, 0"),
     ("one warp only", r"bar(rier)?\.sync.*", "bar.warp.sync -1"),
-    ("one group more", r"((?:cp\.async|cp\.async\.bulk|wgmma)\.wait_group\S*\s+)(\d+)", lambda m: f"{m[1]}{int(m[2]) + 1}"),
+    (
+        "one group more",
+        r"((?:cp\.async|cp\.async\.bulk|wgmma)\.wait_group\S*\s+)(\d+)",
+        lambda m: f"{m[1]}{int(m[2]) + 1}",
+    ),
     ("relax", r"barrier\.cluster\.arrive(\.release)?(?!.*relaxed)", "barrier.cluster.arrive.relaxed"),
     ("relax", _ARRIVAL, lambda m: f"{m[1]}.relaxed{m[2] or '.cta'}."),
     ("relax", _PHASE_WAIT, lambda m: f"{m[1]}.relaxed{m[2] or '.cta'}."),

@@ -247,3 +247,24 @@ def test_a_nan_in_f64_has_the_same_bits_on_every_host(operands, bits):
         threads=1,
     )
     assert bench.a.view(np.uint64)[:2].tolist() == [bits, bits]
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (
+            "{ .reg .v2 .u32 v; mov.u32 v.x, 1; mov.u32 v.y, 2; st.global.v2.u32 [%b], v; } ld.global.u32 %r0, [%b+4];",
+            2,
+        ),
+        ("max.u16x2 %r0, %r1, %r2;", 0x0002FFFF),
+        ("min.relu.s16x2 %r0, %r1, %r2;", 0x00010000),
+        ("add.u16x2 %r0, %r1, %r2;", 0x00030002),
+    ],
+)
+def test_vector_registers_and_pairs_of_integers(body, expected):
+    done = (
+        Bench()
+        .launch(f"mov.u32 %r1, 0x0001FFFF; mov.u32 %r2, 0x00020003; {body} st.global.u32 [%a], %r0;", threads=1)
+        .run()
+    )
+    assert (done.findings, done.a[0]) == ([], expected)

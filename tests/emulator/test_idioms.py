@@ -56,6 +56,12 @@ P: {await_phase("%s+8", 0)} {EXPECT.format(256)} {REFILL} {await_phase("%s", 0)}
         {("mbarrier", 1, 2)},
         ("mbarrier", 1, 2),
     ),
+    "a warp primes its own barrier": (
+        "bar.arrive 1, 64; <<bar.sync||bar.arrive>> 1, 64;",
+        {},
+        {("barrier_divergence", 1, 1)},
+        ("barrier_divergence", 1, 1),
+    ),
     "lanes copy one word to one place": (
         "cp.async.ca.shared.global [%s], [<<%a||%mine>>], 4; cp.async.wait_all;",
         {},

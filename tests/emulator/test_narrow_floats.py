@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support.ptx import Bench
+from support.ptx import Bench, run
 
 # By name: exponent bits, fraction bits, and the largest finite value.
 FORMATS = {"e4m3": (4, 3, 448), "e5m2": (5, 2, 57344), "e2m3": (2, 3, 7.5), "e3m2": (3, 2, 28), "e2m1": (2, 1, 6)}
@@ -108,3 +108,10 @@ def test_the_ends_of_e8m0():
     assert narrowed("cvt.rp.ue8m0x2", ends) == [0, 0, 255, 255, 255]
     widened = convert("cvt.u16.u32 %h0, %r1; cvt.rn.bf16x2.ue8m0x2 %r0, %h0;", range(255)) << 16
     assert widened.view(np.float32).tolist() == [2.0 ** (code - 127) for code in range(255)]
+
+
+def test_fixed_point_bytes_with_a_scale_each():
+    """The scales are 4 and 1. So 3 and -5 become 48/64 and the least value, -2."""
+    body = """mov.b16 %h0, 0x817F; cvt.rn.satfinite.scaled::n2::ue8m0.s2f6x2.f32 %h1, 0f40400000, 0fC0A00000, %h0;
+cvt.rn.scaled::n2::ue8m0.bf16x2.s2f6x2 %r0, %h1, %h0; st.global.b16 [%a], %h1; st.global.u32 [%a+4], %r0;"""
+    assert run(body, threads=1).a[:2].tolist() == [0x3080, 0x4040C000]

@@ -12,7 +12,7 @@ from warpsmith.hardware import GPUS
 
 # %a and %b point to the two buffers, and %mine to this thread's word in %a. %t is the thread, %cta the block.
 # %s is shared memory; %first holds in thread 0, and %early in warp 0.
-_TEMPLATE = """.version 9.0
+_TEMPLATE = """.version 9.1
 .target {arch}
 .address_size 64
 .extern .shared .align 1024 .b8 smem[];

@@ -8,11 +8,10 @@ from scenes.stage import Stage
 
 EXPERTS = {("race", 895, 1737), ("race", 902, 1741)}
 SPLIT_ROWS = (1679, 1693), (1679, 1699)
-ONE_ROW = (1337, 1416), (1098, 1377), (1110, 1377)
-FOUR_ROWS = (1337, 1538), (1281, 1582), (1281, 1583)
+ONE_ROW, FOUR_ROWS = ((1337, 1416),), ((1337, 1538),)
 # Each of these is written up in docs/upstream.md.
 ERRORS = {
-    "mla_query_16_rows": ("query.py", {("race", 662, 707), ("proxy", 662, 707), ("proxy", 673, 707)}),
+    "mla_query_16_rows": ("query.py", {("proxy", 662, 707), ("proxy", 673, 707)}),
     "experts_1_row": ("experts.py", EXPERTS | {("race", *lines) for lines in ONE_ROW + SPLIT_ROWS}),
     "experts_1_row_few_blocks": ("experts.py", EXPERTS | {("race", *lines) for lines in ONE_ROW}),
     "experts_4_rows": ("experts.py", EXPERTS | {("race", *lines) for lines in FOUR_ROWS}),

@@ -350,6 +350,12 @@ MEANINGS = {
     Problem.BarrierTwice: _Meaning(
         Kind.BARRIER_DIVERGENCE, "a warp arrives at a barrier twice before it completes", ""
     ),
+    Problem.BarrierPrimed: _Meaning(
+        Kind.BARRIER_DIVERGENCE,
+        "a warp waits at a barrier that it has already arrived at",
+        "the barrier counts both arrivals, so they may stand in for another warp's",
+        Severity.ADVISORY,
+    ),
     Problem.BarrierOperands: _Meaning(
         Kind.BARRIER_DIVERGENCE, "bad barrier operands", "the id is below 16, and the count a multiple of 32"
     ),

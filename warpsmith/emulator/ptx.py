@@ -118,7 +118,7 @@ _STATEMENT = re.compile(
       | (?P<brace>[{}])
       | \.pragma\s+"[^"\n]*"\s*;
       | (?P<label>[\w$%]+)\s*:(?!:)(?:\s*+\.branchtargets(?P<targets>[^;]*);)?
-      | \.reg\s*\.(?P<type>\w+)\s++(?P<names>[^;]*);
+      | \.reg\s*(?:\.v(?P<vector>[24])\s*)?\.(?P<type>\w+)\s++(?P<names>[^;]*);
       | (?P<variable>\.(?:shared|local|param)\s[^;]*);
       | (?:@(?P<guard>!?[\w$%]+)\s+)?(?P<opcode>[a-z][\w.:]*+)(?P<operands>[^;"]*);
     )""",
@@ -250,7 +250,7 @@ class _Body:
             elif match["variable"]:
                 self.entry.variables += _declared(match["variable"])
             elif match["names"] is not None:
-                self.declare(match["type"], match["names"])
+                self.declare(match["type"], match["names"], int(match["vector"] or 0))
             elif match["brace"]:
                 self.scopes = (*self.scopes, len(self.declared)) if match["brace"] == "{" else self.scopes[:-1]
                 if len(self.scopes) > _MAX_DEPTH:
@@ -259,13 +259,14 @@ class _Body:
                 self.resolved.clear()
         return at
 
-    def declare(self, type_name: str, names: str) -> None:
+    def declare(self, type_name: str, names: str, elements: int) -> None:
         self.resolved.clear()
         for name in names.split(","):
             match, bits = re.fullmatch(r"([\w$%]+)(?:<(\d{1,9})>)?", name.strip()), type_bits(type_name)
-            if not match or not bits:
+            if not match or not bits or (elements and match[2]):
                 raise PtxError(f"cannot parse the register declaration .{type_name} {name.strip()[:80]}")
-            self.declared[self.scopes[-1]][match[1]] = (bits, int(match[2] or 0))
+            for each in [f"{match[1]}.{axis}" for axis in "xyzw"[:elements]] or [match[1]]:
+                self.declared[self.scopes[-1]][each] = (bits, int(match[2] or 0))
 
     def operand(self, text: str) -> Operand:
         if text not in self.resolved:
@@ -290,6 +291,8 @@ class _Body:
             declared = self.declared[scope]
             if text in declared and not declared[text][1]:
                 return Register(text, scope, declared[text][0])
+            if f"{text}.x" in declared:
+                return Group(tuple(self.name(each) for axis in "xyzw" if (each := f"{text}.{axis}") in declared))
             if prefix != text and prefix in declared and int(text[len(prefix) :][:12]) < declared[prefix][1]:
                 return Register(text, scope, declared[prefix][0])
         return Symbol(text)

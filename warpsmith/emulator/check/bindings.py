@@ -184,6 +184,7 @@ def _driver(cuda: Runtime) -> Table:
             int(kernel), int(key), value
         ),
         "OccupancyMaxActiveClusters": lambda kernel, config: cuda.resident_clusters(int(kernel), _config(config)),
+        "OccupancyMaxPotentialClusterSize": lambda kernel, config: cuda.largest_cluster(int(kernel), _config(config)),
         "LaunchKernel": launch_plainly,
         "LaunchKernelEx": lambda config, kernel, given, _extra: launch(kernel, _config(config), given),
         "TensorMapEncodeTiled": lambda *arguments: _encode_tiled(cuda, *arguments),

@@ -22,7 +22,9 @@ _handlers: list[Any] = []  # the core has only its address
 
 def install(cuda: Runtime, on_fault: Callable[[BaseException], None]) -> None:
     """Before the DSL is imported. `on_fault` gets an exception of ours, which cannot pass through its host code."""
-    os.environ |= {"CUTE_DSL_ARCH": cuda.gpu.model.arch, "CUTE_DSL_LINEINFO": "1", "CUTE_DSL_DISABLE_FILE_CACHING": "1"}
+    settings = {"ARCH": cuda.gpu.model.arch, "LINEINFO": "1", "DISABLE_FILE_CACHING": "1"}
+    for dialect in ("CUTE_DSL", "CUTE_EXPERIMENTAL_DSL"):
+        os.environ |= {f"{dialect}_{name}": value for name, value in settings.items()}
     table = _calls(cuda)
 
     def handle(name: bytes, arguments: Any) -> int:

@@ -24,7 +24,6 @@ from warpsmith.errors import CandidateError
 
 T = TypeVar("T")
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
-_PORTABLE_CLUSTER = 8
 
 
 class Refused(Exception):
@@ -40,6 +39,10 @@ class Kernel:
     module: Module
     name: str
     attributes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def cluster_limit(self) -> int:
+        return 16 if self.attributes.get("NON_PORTABLE_CLUSTER_SIZE_ALLOWED") else 8
 
 
 @dataclass
@@ -148,6 +151,10 @@ class Runtime:
         blocks = self.blocks_per_sm(handle, math.prod(config.block), config.shared_bytes)
         return hardware.resident_clusters(self.gpu.model, math.prod(config.cluster or (1,)), blocks)
 
+    def largest_cluster(self, handle: int, config: LaunchConfig) -> int:
+        sizes = range(1, self.find(handle, Kernel).cluster_limit + 1)
+        return max((n for n in sizes if self.resident_clusters(handle, replace(config, cluster=(n, 1, 1)))), default=0)
+
     def read_parameters(self, handle: int, pointers: int) -> list[bytes]:
         """`pointers` is the address of an array with the address of each."""
         kernel = self.find(handle, Kernel)
@@ -166,14 +173,10 @@ class Runtime:
             most := self.kernel_attribute(handle, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
         ):
             raise Refused(f"the launch asks for {config.shared_bytes} bytes of shared memory; its kernel allows {most}")
-        if math.prod(config.cluster or (1,)) > _PORTABLE_CLUSTER and not kernel.attributes.get(
-            "NON_PORTABLE_CLUSTER_SIZE_ALLOWED"
-        ):
-            raise Refused(f"the kernel does not allow clusters of more than {_PORTABLE_CLUSTER} blocks", 912)
-        if (
-            config.carveout_percent is None
-            and (percent := kernel.attributes.get("PREFERRED_SHARED_MEMORY_CARVEOUT", -1)) >= 0
-        ):
+        if math.prod(config.cluster or (1,)) > kernel.cluster_limit:
+            raise Refused(f"the kernel does not allow clusters of more than {kernel.cluster_limit} blocks", 912)
+        percent = kernel.attributes.get("PREFERRED_SHARED_MEMORY_CARVEOUT", -1)
+        if config.carveout_percent is None and percent >= 0:
             config = replace(config, carveout_percent=percent)
         try:
             queued = kernel.module.prepare(self.gpu.model, kernel.name, config, self.gpu.rank)

@@ -7,6 +7,7 @@ namespace ws {
 struct Barrier {
   u32 expected = 0;  // threads; 0 for the whole block
   Mask arrived = 0, waiting = 0;
+  u32 arrivals = 0;
   u32 votes = 0, voters = 0;
   bool partial = false;  // some arriving warp had lost lanes
   Site first;
@@ -49,6 +50,7 @@ void Barriers::settle(Warp& warp) {
   if (id >= BlockBarriers::kCount || expected % kLanes) findings_.halt(Problem::BarrierOperands, {here});
   BlockBarriers& barriers = block.barriers.get();
   Barrier& barrier = barriers.all[id];
+  const bool waits = BarrierMode(exec.in.form) != BarrierMode::Arrive;
 
   for (const Group& group : warp.groups) {
     const Execution other = Execution::of(warp, group);
@@ -62,19 +64,20 @@ void Barriers::settle(Warp& warp) {
   } else if (barrier.expected != expected && std::max(barrier.expected, expected) != block.warps.size() * kLanes) {
     findings_.halt(Problem::BarrierCounts, {barrier.first, here});
   } else if (barrier.arrived & bit(warp.index)) {
-    findings_.halt(Problem::BarrierTwice, {barrier.first, here});
+    if (!waits || !expected) findings_.halt(Problem::BarrierTwice, {barrier.first, here});
+    findings_.report(Problem::BarrierPrimed, {barrier.first, here});
   } else if (!expected && exec.in.has(Flag::Aligned) && barrier.first.pc != exec.pc) {
     barriers.mismatched = true;
     findings_.report(Problem::BarrierMismatch, {barrier.first, here});
   }
 
   barrier.arrived |= bit(warp.index);
+  ++barrier.arrivals;
   barrier.voters += std::popcount(warp.alive);
   barrier.partial |= warp.alive != warp.launched;
   ++warp.arrivals;
   order_.gather(barrier.knowledge, warp, warp.alive);
   tracer_.record(warp, {exec.pc, TraceEntry::Sync, u8(id), u8(expected / kLanes)});
-  const bool waits = BarrierMode(exec.in.form) != BarrierMode::Arrive;
   if (waits) barrier.waiting |= bit(warp.index);
   for (Group& group : warp.groups)
     group = waits ? Group{group.pc, group.lanes, Group::InBarrier} : Group{group.pc + 1, group.lanes};
@@ -85,7 +88,8 @@ void Barriers::try_release(Block& block, u32 id) {
   BlockBarriers& barriers = block.barriers.get();
   Barrier& barrier = barriers.all[id];
   const u32 arrived = std::popcount(barrier.arrived);
-  if (!arrived || (barrier.expected ? arrived * kLanes < barrier.expected : block.live_warps & ~barrier.arrived))
+  if (!arrived ||
+      (barrier.expected ? barrier.arrivals * kLanes < barrier.expected : block.live_warps & ~barrier.arrived))
     return;
   const bool everyone = arrived == block.warps.size() && !barrier.partial;
   // The hardware stops waiting for threads that exit. They are ordered with nobody, so data that

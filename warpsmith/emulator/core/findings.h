@@ -23,7 +23,7 @@ WS_ENUM(Problem, u8,
         // Barriers.
         MbarrierMissing, MbarrierInitRace, MbarrierCount, MbarrierOverrun, MbarrierStale, MbarrierElsewhere,
         PartialWarp, WarpDivergence, NotAMember, BarrierSkipped, BarrierMismatch, BarrierExit, BarrierCounts,
-        BarrierTwice, BarrierOperands,
+        BarrierTwice, BarrierPrimed, BarrierOperands,
         // Lifetimes.
         PeerNotStarted, PeerExited, ExitBeforeCopy, TensorUnallocated, TensorRows, TensorAllocation, TensorLeak, NoPeer,
         // The run as a whole.

@@ -20,7 +20,7 @@ struct Record {
   Scope narrowest : 4 = Scope::Weak;  // the narrowest scope of any access from here on
   Scope span : 4 = Scope::Cta;        // the smallest scope that holds all their threads
   bool covers : 1 = false;            // a strong write that comes after all the others, having seen the last
-  bool local : 1 = false;                 // they are all synchronous, and of this block
+  bool local : 1 = false;             // they are all synchronous, and of this block
 
   bool synchronous() const { return agent <= Agent::Together; }
   bool same_as(const Record& o) const {
