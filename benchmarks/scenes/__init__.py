@@ -18,6 +18,7 @@ UPSTREAM: dict[str, Scene] = {
     "attn_res_mailbox": one_rank.attn_res_mailbox,
     "kda_1_row": partial(targets.play, name="kda_decode", case="tp8-1x1", upstream=True),
     "kda_verify": partial(targets.play, name="kda_decode", case="tp16-1x8", upstream=True),
+    "kda_padding": partial(targets.play, name="kda_decode", case="tp16-4x8-mixed", upstream=True),
     "projection_warp": partial(one_rank.projection, rows=2, n=256, cluster=False),
     "projection_cluster": partial(one_rank.projection, rows=32, n=256, cluster=True),
     "mla_query_1_row": partial(one_rank.mla_query, rows=1),
@@ -49,4 +50,7 @@ OURS: dict[str, Scene] = {
     "our_moe_tail": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3)),
     "our_tail_two_shot": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3), one_shot_kb=0),
     "our_mla": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 320), min_pages=4),
+    "our_mla_padding": partial(
+        targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 320, "mixed"), min_pages=4
+    ),
 }

@@ -63,7 +63,8 @@ def _recording(name: str) -> tuple[Bundle, Memory, Memory]:
         command = [recorder, file.name, Path(os.environ["CUTLASS"], EXAMPLES, script), *arguments]
         check = [sys.executable, "-m", "warpsmith", "check", "--gpu", example.gpu, *map(str, command)]
         done = subprocess.run(check, capture_output=True, text=True)
-        assert (data := file.read()), done.stdout + done.stderr
+        data = file.read()
+    assert data, done.stdout + done.stderr
     ptx, launch, before, after = pickle.loads(data)
     return assemble(ptx, [launch], gpu_named(example.gpu).arch), before, after
 

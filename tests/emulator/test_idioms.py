@@ -10,7 +10,7 @@ LOAD = (
 )
 AGAIN = f"bar.sync 0; {MMA} {COMMIT} {await_phase('%s', 1)}"
 SUM, STORE = "add.f32 %r6, %r2, %r3;", "st.global.u32 [%mine], %r6;"
-ROW = "mov.u64 %d1, %b; cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%d1, {0, 0}], [%s+1024];"
+ROW = "mov.u64 %d1, %b; fence.proxy.tensormap::generic.acquire.gpu [%d1], 128; cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%d1, {0, 0}], [%s+1024];"
 AWAIT_STORES = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
 MULTICAST = "mov.b16 %h0, 3; mad.lo.u32 %r4, %cta, 128, %s; @%first cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%r4+1024], [%a], 128, [%s], %h0;"
 RELEASE = COMMIT.replace(".b64 [%s]", ".multicast::cluster.b64 [%s+8], %h0")
@@ -55,6 +55,13 @@ P: {await_phase("%s+8", 0)} {EXPECT.format(256)} {REFILL} {await_phase("%s", 0)}
         {"blocks": 2, "cluster": 2},
         {("mbarrier", 1, 2)},
         ("mbarrier", 1, 2),
+    ),
+    "a refill after a wait of any scope, but not a relaxed one": (
+        f"""{INIT.format(1)} bar.sync 0; {EXPECT.format(256)} {REFILL} {await_phase("%s", 0, "<<||.relaxed.cta>>")}
+{EXPECT.format(256)} {REFILL} {await_phase("%s", 1)}""",
+        {},
+        set(),
+        ("race", 1, 2),
     ),
     "a warp primes its own barrier": (
         "bar.arrive 1, 64; <<bar.sync||bar.arrive>> 1, 64;",

@@ -53,9 +53,14 @@ L: ld.acquire.gpu.u32 %r1, [%b+4]; setp.eq.u32 %p1, %r1, 0; @%p1 bra L; <<{ACQUI
     check(lambda faulty: bench().launch(build(body, faulty), blocks=2).run(), ("tensor_map", 1, 2))
 
 
-def test_a_map_from_an_earlier_launch_is_only_advisory():
-    done = bench().launch(f"{START} {REPLACE}").launch(f"{START} {LOAD} {DONE} {KEEP}").run()
-    assert (done.errors, done.advisories, done.b[0]) == (set(), {("tensor_map", 1)}, 1024 + 32 + 1)
+@pytest.mark.parametrize(("earlier", "value"), [(REPLACE, 1024 + 33), ("", 33)], ids=["by a launch", "by the host"])
+def test_a_map_that_was_written_before_the_launch(earlier, value):
+    def play(faulty):
+        body = build(f"{START} <<{ACQUIRE}||>> {LOAD} {DONE} {KEEP}", faulty)
+        return bench().launch(f"{START} {earlier}").launch(body).run()
+
+    check(play, ("tensor_map", 1))
+    assert play(False).b[0] == value
 
 
 def test_a_changed_shape():
@@ -64,7 +69,7 @@ def test_a_changed_shape():
 
 
 def test_four_rows_are_gathered_and_scattered():
-    body = f"""{START} mbarrier.arrive.expect_tx.shared.b64 _, [%s], 512;
+    body = f"""{START} {ACQUIRE} mbarrier.arrive.expect_tx.shared.b64 _, [%s], 512;
 cp.async.bulk.tensor.2d.shared::cta.global.tile::gather4.mbarrier::complete_tx::bytes [%s+1024], [%d1, {{0, 3, 0, 9, 1}}], [%s]; {DONE}
 cp.async.bulk.tensor.2d.global.shared::cta.tile::scatter4.bulk_group [%d1, {{0, 4, 5, 6, 7}}], [%s+1024]; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"""
     done = bench().launch(body).run()

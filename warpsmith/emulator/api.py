@@ -13,7 +13,7 @@ from warpsmith.bundle.launch_config import LaunchConfig
 from warpsmith.bundle.recorder import Recorder, StaticTensor, UnknownCall
 from warpsmith.emulator import host_pointers, tensor_map
 from warpsmith.emulator.findings import Finding, verdict_of
-from warpsmith.emulator.machine import DEFAULT_BUDGET, Machine, buffer_address, usable_cores
+from warpsmith.emulator.machine import DEFAULT_BUDGET, Access, Machine, buffer_address, usable_cores
 from warpsmith.emulator.modules import Module, count_registers, packed, padded
 from warpsmith.emulator.progress import ProgressLine
 from warpsmith.emulator.ptx import PtxError
@@ -197,7 +197,7 @@ class Emulator:
             if key in self._members:
                 machine.add_multicast(name, self._members[key], storage.nbytes())
             else:
-                machine.add_buffer(name, torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+                machine.add_buffer(name, torch.empty(0, dtype=torch.uint8).set_(storage).numpy(), Access.NEW)
         queue, self._queue = self._queue, []
         for step in queue:
             step(machine)

@@ -38,6 +38,8 @@ class Access(enum.IntFlag):
     SCRATCH = _core.SCRATCH
     SETTLED = _core.SETTLED
     """With PRODUCED: that kernel does not write it, so only a write must wait."""
+    NEW = _core.NEW
+    """Its addresses have held nothing else, so a tensor map that the host put there needs no fence."""
 
 
 class Rows(NamedTuple):

@@ -114,8 +114,7 @@ MEANINGS = {
     Problem.TensorMapUnfenced: _Meaning(
         Kind.TENSOR_MAP,
         "a tensor map in {where} is used with no acquiring fence",
-        "an earlier launch wrote it; fence.proxy.tensormap::generic.acquire would make that formal",
-        Severity.ADVISORY,
+        "an SM may remember an older map there; call fence.proxy.tensormap::generic.acquire in each block that uses it",
     ),
     Problem.AccumulatorInFlight: _Meaning(
         Kind.WGMMA,

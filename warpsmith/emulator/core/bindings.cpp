@@ -66,19 +66,14 @@ void bind_program(nb::module_& m) {
   bind_enum<TensorShape>(m, "TensorShape");
 
   for (size_t i = 0; i < kMemberCount<Flag>; ++i) m.attr(std::string(spelling(Flag(i))).c_str()) = 1u << i;
-  const std::pair<const char*, u64> constants[] = {{"READ_ONLY", kReadOnly},
-                                                   {"UNWRITTEN", kUnwritten},
-                                                   {"PRODUCED", kProduced},
-                                                   {"SCRATCH", kScratch},
-                                                   {"SETTLED", kSettled},
-                                                   {"WINDOW_SHIFT", kWindowShift},
-                                                   {"SHARED_WINDOW", kSharedWindow},
-                                                   {"LOCAL_WINDOW", kLocalWindow},
-                                                   {"PARAM_WINDOW", kParamWindow},
-                                                   {"CONST_WINDOW", kConstWindow},
-                                                   {"SHARED_BASE", kSharedBase},
-                                                   {"PEER_SHIFT", kPeerShift},
-                                                   {"LAUNCH_SHIFT", TraceEntry::kLaunchShift}};
+  const std::pair<const char*, u64> constants[] = {
+      {"READ_ONLY", kReadOnly},       {"UNWRITTEN", kUnwritten},
+      {"PRODUCED", kProduced},        {"SCRATCH", kScratch},
+      {"SETTLED", kSettled},          {"NEW", kNew},
+      {"WINDOW_SHIFT", kWindowShift}, {"SHARED_WINDOW", kSharedWindow},
+      {"LOCAL_WINDOW", kLocalWindow}, {"PARAM_WINDOW", kParamWindow},
+      {"CONST_WINDOW", kConstWindow}, {"SHARED_BASE", kSharedBase},
+      {"PEER_SHIFT", kPeerShift},     {"LAUNCH_SHIFT", TraceEntry::kLaunchShift}};
   for (const auto& [name, value] : constants) m.attr(name) = value;
 
   m.def("alu_forms", [] {

@@ -52,7 +52,7 @@ void Races::check_tensor_map(const Access& access, u64 offset) {
     contents = mix(contents + write.packed) | 1;
     if (!access.launch().start.time_of(actor::launch(launch_of(records_[write.head()]).id))) recent = write;
   });
-  if (!contents) return;  // the host made it, and no SM can have an older one
+  if (!contents && access.region.has(kNew)) return;
   const auto& acquired = access.block().tensor_maps.get().by_place[{&access.region, offset}];
   auto comes_before = [&](u32 fence) {
     return unordered(access, lane, records_[fence], records_[fence].lanes) != records_[fence].lanes;

@@ -14,6 +14,7 @@ enum RegionFlag : u32 {
   kProduced = 4,   // the work before the first launch may still be using it
   kScratch = 8,    // may hold copies of unwritten values
   kSettled = 16,   // with kProduced: that work only reads it
+  kNew = 32,       // its addresses have held nothing else, so no SM can remember a tensor map at one
 };
 
 struct Region {
