@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from elftools.elf.elffile import ELFFile
 from mutants import Mutant, mutants_of, mutate, strengthened
-from scenes import OURS, UPSTREAM, examples
+from scenes import OURS, UPSTREAM, examples, experts
 from scenes.stage import Compilers, Stage
 
 from warpsmith.bundle.assembler import assemble
@@ -26,6 +26,7 @@ from warpsmith.evaluators.cache import Cache, code_version
 from warpsmith.files import cache_folder, digest
 
 SCENES = OURS | UPSTREAM | {name: partial(examples.play, name=name) for name in examples.RECORDED}
+SCENES["experts_several_a_block"] = partial(experts.routed, rows=1, blocks=5)
 SCHEDULES = (1, 0)
 CACHE = Cache(cache_folder())
 # The races of these stores (see docs/upstream.md) would hide the mutants of the loads that poll for them.

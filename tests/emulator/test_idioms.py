@@ -36,6 +36,12 @@ IDIOMS = {
         {("race", 1, 2)},
         ("race", 1, 2),
     ),
+    "a tcgen05.ld whose value only some rows store": (
+        f"{PRODUCT} {LOAD} @!%early bra S; {SUM} {STORE} S:\n{AGAIN} <<||{STORE.replace('%r6', '%r4')}>> {FREE}",
+        {"threads": 128},
+        {("race", 1, 2)},
+        ("race", 1, 2),
+    ),
     "tensor memory freed after its values are stored": (
         f"{PRODUCT} {LOAD} <<{SUM} {STORE}||>>\n{FREE} <<||{SUM} {STORE}>>",
         {"threads": 128},

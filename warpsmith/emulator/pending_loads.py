@@ -2,7 +2,7 @@
 
 A load writes its registers late, and the first instruction that needs one waits for it. But ptxas moves arithmetic
 freely, also past the barrier that frees the tensor memory. It does not move a store there. So a load can do no harm
-once a value from it has been stored, or once it has been read and nothing that comes from it will be used again.
+once a value from it has been stored, or once nothing more will use the values that the kernel wanted from it.
 """
 
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class _Load:
     age: int
     """The most load operations that there can have been since it began."""
     read: bool = False
-    """Whether any instruction has taken a value from it."""
+    """Whether an instruction takes a value from it, on any path."""
 
 
 _Pending = dict[int, _Load] | None
@@ -92,7 +92,7 @@ def _through(operations: list[Operation], run: range, pending: _Pending, live: i
     # The newest load stays pending if nothing reads it, since then nothing waits for it.
     newest = min((load.age for load in pending.values()), default=0)
     return {
-        key: replace(load, may=load.may & live, must=load.must & live)
+        key: replace(load, may=load.may & live, must=load.must & live, read=load.read or bool(load.may & live))
         for key, load in pending.items()
         if load.may & live or (not load.read and load.age == newest)
     }

@@ -116,13 +116,13 @@ std::optional<Problem> Races::judge(const Access& access, int lane, const Record
     // An SM's own memories have no cache to make stale, and the compiler moves no asynchronous operation across a wait.
     const bool in_sm = !access.region.is_buffer();
     const bool by_engine = access.stamp.agent > Agent::Copy || access.region.kind == RegionKind::Tensor;
-    if (in_sm && by_engine && !record.synchronous()) {
-      const Clock& by_relaxed_waits = access.warp.knowledge.of(lane).observed[level(Scope::Cta)];
-      return unknown_to(by_relaxed_waits, record, lanes) ? std::nullopt : std::optional(Problem::RaceWeakBarrier);
-    }
+    const bool acquired = unknown_to(access.warp.knowledge.of(lane).observed[level(Scope::Cta)], record, lanes);
+    if (in_sm && by_engine && !record.synchronous())
+      return acquired ? std::nullopt : std::optional(Problem::RaceWeakBarrier);
     if (earlier == Action::Read) return Problem::LooseReuse;
     const bool own_memory = access.owner && access.owner->id == record.block;
-    return own_memory && access.stamp.through_async_proxy ? Problem::LooseHandoff : Problem::RaceWeakBarrier;
+    return acquired && own_memory && access.stamp.through_async_proxy ? Problem::LooseHandoff
+                                                                      : Problem::RaceWeakBarrier;
   }
   if (access.owner && record.synchronous() && knows(access, lane, record, Agent::Converged) &&
       (earlier == Action::Read || (access.owner->id == record.block && access.stamp.through_async_proxy)))
