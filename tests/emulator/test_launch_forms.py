@@ -1,5 +1,7 @@
 """What Emulator.launch and Emulator.launch_ptx take, several streams, and several threads."""
 
+import re
+
 import cutlass
 import cutlass.cute as cute
 import pytest
@@ -171,3 +173,11 @@ def test_several_threads_find_what_one_does(shift):
         assert shift or torch.equal(x, torch.full_like(x, 3.0))
     assert [report.verdict for report in reports] == ["unsafe" if shift else "clean"] * 2
     assert reports[0].instructions == reports[1].instructions > 1 << 20
+
+
+def test_a_long_launch_shows_its_progress(monkeypatch, capsys):
+    monkeypatch.setattr("warpsmith.emulator.progress._QUIET_S", 0)
+    gpu, x = warpsmith.Emulator(), torch.ones(1 << 22)
+    gpu.launch_ptx(AXPY, x, x, 2.0, len(x), grid=len(x) // 256, block=256)
+    assert gpu.run(threads=1).verdict == "clean"
+    assert re.fullmatch(r"warpsmith: axpy: \d+% of 16384 blocks after \d+ s\n", capsys.readouterr().err)
