@@ -27,7 +27,7 @@ from warpsmith.files import cache_folder, digest
 
 SCENES = OURS | UPSTREAM | {name: partial(examples.play, name=name) for name in examples.RECORDED}
 SCENES["experts_several_a_block"] = partial(experts.routed, rows=1, blocks=5)
-SCHEDULES = (1, 0)
+SCHEDULES = (1, 0, 2)
 CACHE = Cache(cache_folder())
 # The races of these stores (see docs/upstream.md) would hide the mutants of the loads that poll for them.
 MENDED = {"routed_experts": (1679, 1699, 1737, 1741)}

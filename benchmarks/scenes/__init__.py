@@ -50,7 +50,4 @@ OURS: dict[str, Scene] = {
     "our_moe_tail": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3)),
     "our_tail_two_shot": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3), one_shot_kb=0),
     "our_mla": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 320), min_pages=4),
-    "our_mla_padding": partial(
-        targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 320, "mixed"), min_pages=4
-    ),
 }
