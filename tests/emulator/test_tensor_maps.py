@@ -53,14 +53,14 @@ L: ld.acquire.gpu.u32 %r1, [%b+4]; setp.eq.u32 %p1, %r1, 0; @%p1 bra L; <<{ACQUI
     check(lambda faulty: bench().launch(build(body, faulty), blocks=2).run(), ("tensor_map", 1, 2))
 
 
-@pytest.mark.parametrize(("earlier", "value"), [(REPLACE, 1024 + 33), ("", 33)], ids=["by a launch", "by the host"])
-def test_a_map_that_was_written_before_the_launch(earlier, value):
-    def play(faulty):
-        body = build(f"{START} <<{ACQUIRE}||>> {LOAD} {DONE} {KEEP}", faulty)
-        return bench().launch(f"{START} {earlier}").launch(body).run()
+def test_a_map_from_the_host():
+    body = f"{START} <<{ACQUIRE}||>> {LOAD} {DONE}"
+    check(lambda faulty: bench().launch(build(body, faulty)).run(), ("tensor_map", 1))
 
-    check(play, ("tensor_map", 1))
-    assert play(False).b[0] == value
+
+def test_a_map_from_an_earlier_launch_is_only_advisory():
+    done = bench().launch(f"{START} {REPLACE}").launch(f"{START} {LOAD} {DONE} {KEEP}").run()
+    assert (done.errors, done.advisories, done.b[0]) == (set(), {("tensor_map", 1)}, 1024 + 32 + 1)
 
 
 def test_a_changed_shape():

@@ -116,6 +116,12 @@ MEANINGS = {
         "a tensor map in {where} is used with no acquiring fence",
         "an SM may remember an older map there; call fence.proxy.tensormap::generic.acquire in each block that uses it",
     ),
+    Problem.TensorMapFromLaunch: _Meaning(
+        Kind.TENSOR_MAP,
+        "a tensor map that an earlier launch wrote in {where} is used with no acquiring fence",
+        "NVIDIA's own kernels do this; fence.proxy.tensormap::generic.acquire would make it formal",
+        Severity.ADVISORY,
+    ),
     Problem.AccumulatorInFlight: _Meaning(
         Kind.WGMMA,
         "an accumulator is used while its wgmma may be under way",

@@ -16,7 +16,7 @@ WS_ENUM(Problem, u8,
         RaceWeakBarrier, LooseReuse, LooseHandoff, LooseInit, OneLaneSignals, LoadNotAwaited, RelaxedMultimem,
         SameBytes, Proxy, MailboxOverwrite, BeforeWait, WriteBeforeWait, NeverWaits, NonCoherent,
         // Tensor maps that change, and the registers of wgmma.
-        RaceTensorMap, TensorMapStale, TensorMapUnfenced, AccumulatorInFlight, RegistersUnfenced,
+        RaceTensorMap, TensorMapStale, TensorMapUnfenced, TensorMapFromLaunch, AccumulatorInFlight, RegistersUnfenced,
         // Bad addresses and operands.
         OutOfBounds, StrayWrite, WildAddress, Misaligned, ReadOnly, CopySize, MulticastMisuse, NotMulticast,
         BadDescriptor, UnknownOperand, Unwritten, UnwrittenRegister, UnwrittenLane,

@@ -59,7 +59,9 @@ void Races::check_tensor_map(const Access& access, u64 offset) {
   };
   if (acquired.contents == contents && std::ranges::any_of(acquired.fences, comes_before)) return;
   const Site use = access.site(Action::Uses);
-  if (!recent) return findings_.report(Problem::TensorMapUnfenced, {use}, access.region.at(offset));
+  if (!recent)
+    return findings_.report(contents ? Problem::TensorMapFromLaunch : Problem::TensorMapUnfenced, {use},
+                            access.region.at(offset));
   const Record& write = records_[recent.head()];
   findings_.report(Problem::TensorMapStale, {site(write, std::rotl(write.lanes, recent.anchor()), Action::Write), use},
                    access.region.at(offset));
