@@ -24,7 +24,8 @@ TYPES = {
 }
 DRIVER_TYPES = [*list(TYPES)[:10], "float32_ftz", "tfloat32", "tfloat32_ftz", *list(TYPES)[11:]]
 """By the numbers of CUtensorMapDataType."""
-_SWIZZLES = (0, 32, 64, 128)
+SWIZZLES = (0, 32, 64, 128)
+"""In bytes, by the numbers of CUtensorMapSwizzle."""
 
 
 def encode(
@@ -49,7 +50,7 @@ def encode(
         and all(0 < n <= 1 << 32 for n in dims),
         "each box size must be from 1 to 256": all(0 < n <= 256 for n in box),
         "the box's innermost size must be a multiple of 16 bytes": row_bits % 128 == 0,
-        f"swizzle must be one of {_SWIZZLES}": swizzle in _SWIZZLES,
+        f"swizzle must be one of {SWIZZLES}": swizzle in SWIZZLES,
         "the box's innermost size must not exceed the swizzle": not swizzle or row_bits <= 8 * swizzle,
         "only a floating-point type can be filled with NaN": not fill_nan or "float" in dtype,
     }
@@ -59,7 +60,7 @@ def encode(
         2
         | len(dims) - 1 << 4
         | code << 7
-        | _SWIZZLES.index(swizzle) << 13
+        | SWIZZLES.index(swizzle) << 13
         | fill_nan << 15
         | (dtype == "tfloat32") << 16
     )

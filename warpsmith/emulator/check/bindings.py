@@ -258,7 +258,7 @@ def _encode_tiled(cuda: Runtime, *arguments: Any) -> Any:
     if int(interleave) or int(swizzle) > 3 or any(int(step) != 1 for step in steps) or name not in tensor_map.TYPES:
         raise cuda.gpu.give_up("the emulator does not know this mode of cuTensorMapEncodeTiled")
     dims, strides, box = ([*map(int, each[: int(rank) - (each is strides)])] for each in (dims, strides, box))
-    span = (0, 32, 64, 128)[int(swizzle)]
+    span = tensor_map.SWIZZLES[int(swizzle)]
     try:
         encoded = tensor_map.encode(_address(address), name, dims, strides, box, span, bool(int(fill)))
     except ValueError as error:

@@ -47,8 +47,8 @@ class _Utilities:
         """Triton gives sizes outermost first, and strides in elements."""
         box, shape, strides, fill_nan = rest
         pitches = [size * stride for stride in strides[-2::-1]]
-        name = tensor_map.DRIVER_TYPES[code]
-        return tensor_map.encode(address, name, shape[::-1], pitches, box[::-1], (0, 32, 64, 128)[swizzle], fill_nan)
+        name, span = tensor_map.DRIVER_TYPES[code], tensor_map.SWIZZLES[swizzle]
+        return tensor_map.encode(address, name, shape[::-1], pitches, box[::-1], span, fill_nan)
 
 
 class _Launcher:
