@@ -5,15 +5,17 @@ Goals: 3 epochs at TP8 in 30 s and 4 GB, and at TP16 in 90 s; ten times the work
 
 import multiprocessing
 import resource
+import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 from scenes import ranks
 from scenes.stage import Compilers, Stage
 
-SIZES = ((8, 3), (16, 3), (8, 30))  # ranks, epochs
+SHORT, TIMES = 3, 10  # epochs; and how many times as many the long run has
 
 
-def measure(tp: int, epochs: int) -> None:
+def measure(tp: int, epochs: int) -> float:
     compilers = Compilers()
     stage, start = Stage(compilers), time.perf_counter()
     ranks.oproj(stage, tp, 8, epochs)
@@ -24,10 +26,14 @@ def measure(tp: int, epochs: int) -> None:
         f"TP{tp}, {epochs} epochs, {stage.machine.instructions / 1e6:.0f} million warp instructions: clean in "
         f"{stage.seconds:.1f} s, {whole:.1f} s with inputs and reference; peak memory {peak:.2f} GB"
     )
+    return stage.seconds
 
 
 if __name__ == "__main__":
-    for size in SIZES:  # each in a process of its own, for its peak memory
-        process = multiprocessing.get_context("spawn").Process(target=measure, args=size)
-        process.start()
-        process.join()
+    # Each run has a process of its own, for its peak memory. Ten short runs go beside the long one, on another core,
+    # so that whatever else slows the machine slows both.
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        long = pool.submit(measure, 8, TIMES * SHORT)
+        short = statistics.median(pool.submit(measure, 8, SHORT).result() for _ in range(TIMES))
+        print(f"The short runs' median is {short:.1f} s, and the long run takes {long.result() / short:.1f} times that")
+        pool.submit(measure, 16, SHORT).result()

@@ -34,14 +34,14 @@ MENDED = {"routed_experts": (1679, 1699, 1737, 1741)}
 mutated = lru_cache(maxsize=8)(mutate)
 
 
-def machine_code(ptx: str, arch: str) -> bytes:
+def cubin_of(ptx: str, arch: str) -> bytes:
+    return CACHE.get(digest("cubin", ptx), lambda: assemble(ptx, [], arch).cubin)
+
+
+def machine_code(ptx: str, arch: str) -> list[bytes]:
     """With its control bits: a wait is often no instruction, only a bit that makes another one stall."""
-
-    def sections() -> bytes:
-        binary = ELFFile(io.BytesIO(assemble(ptx, [], arch).cubin))
-        return digest([each.data().hex() for each in binary.iter_sections() if each.name.startswith(".text")]).encode()
-
-    return CACHE.get(digest("machine code", ptx), sections)
+    binary = ELFFile(io.BytesIO(cubin_of(ptx, arch)))
+    return [each.data() for each in binary.iter_sections() if each.name.startswith(".text")]
 
 
 class Trial:
@@ -61,7 +61,8 @@ class Trial:
     def _play(self, seed: int, mutant: Mutant | None, trap: bool) -> Stage:
         def change(kernel: str, bundle: Bundle) -> Bundle:
             ptx = mutated(bundle.ptx, mutant, trap) if mutant and mutant.kernel == kernel else bundle.ptx
-            return replace(bundle, ptx=strengthened(ptx, MENDED[kernel]) if kernel in MENDED else ptx)
+            cubin = bundle.cubin if ptx == bundle.ptx else cubin_of(ptx, bundle.arch)
+            return replace(bundle, cubin=cubin, ptx=strengthened(ptx, MENDED[kernel]) if kernel in MENDED else ptx)
 
         SCENES[self._name](stage := Stage(self._compilers, schedule_seed=seed, budget=self._budget, change=change))
         return stage

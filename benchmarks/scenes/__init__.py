@@ -1,11 +1,15 @@
 """Kernels with made-up inputs and a float64 reference, ready to emulate. Tests and benchmarks share them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+
+import torch
 
 from scenes import experts, one_rank, ranks, targets
 from scenes.stage import Stage
 from warpsmith.contracts import Case
+from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3.shapes import HIDDEN
 from warpsmith.models.kimi_k3.targets.mla_decode import contract as mla
 from warpsmith.models.kimi_k3.targets.moe_front import contract as front
@@ -13,10 +17,12 @@ from warpsmith.models.kimi_k3.targets.moe_tail import contract as tail
 from warpsmith.models.kimi_k3.targets.oproj_allreduce import contract as oproj
 
 Scene = Callable[[Stage], None]
+ALL_PADDING = replace(mla.make_case(16, 1, 2, 320), drawn={"lengths": torch.zeros(1)})
 UPSTREAM: dict[str, Scene] = {
     "attn_res": partial(targets.play, name="attn_res", case="1x4-add", upstream=True),
     "attn_res_mailbox": one_rank.attn_res_mailbox,
     "kda_1_row": partial(targets.play, name="kda_decode", case="tp8-1x1", upstream=True),
+    "kda_unsettled": partial(targets.play, name="kda_decode", case="tp8-1x1", upstream=True, settled=False),
     "kda_verify": partial(targets.play, name="kda_decode", case="tp16-1x8", upstream=True),
     "kda_padding": partial(targets.play, name="kda_decode", case="tp16-4x8-mixed", upstream=True),
     "projection_warp": partial(one_rank.projection, rows=2, n=256, cluster=False),
@@ -29,6 +35,7 @@ UPSTREAM: dict[str, Scene] = {
     "experts_4_rows": partial(experts.routed, rows=4, blocks=12),
     "oproj_tp8": partial(ranks.oproj, tp=8, rows=1, epochs=3),
     "moe_tail_tp8": partial(ranks.moe_tail, rows=1, epochs=4),
+    "moe_tail_2_rows": partial(ranks.moe_tail, rows=2, epochs=2),
     "quack_rmsnorm": partial(one_rank.quack, softmax=False, width=HIDDEN),
     "quack_rmsnorm_cluster": partial(one_rank.quack, softmax=False, width=1 << 16),
     "quack_softmax": partial(one_rank.quack, softmax=True, width=HIDDEN),
@@ -47,7 +54,9 @@ OURS: dict[str, Scene] = {
     "our_moe_front": partial(targets.play, name="moe_front", case=front.make_case(2, 1, "ties", epochs=3)),
     "our_front_rows": partial(targets.play, name="moe_front", case=front.make_case(2, 16), split=1),
     "our_moe_experts": partial(targets.play, name="moe_experts", case="tp16-1"),
+    "our_hopper_experts": partial(targets.play, name="moe_experts", case="tp16-1", gpu=GPUS["h100"]),
     "our_moe_tail": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3)),
     "our_tail_two_shot": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3), one_shot_kb=0),
     "our_mla": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 320), min_pages=4),
+    "our_mla_padding": partial(targets.play, name="mla_decode", case=ALL_PADDING),
 }

@@ -35,7 +35,7 @@ def test_a_race_is_reported_at_its_lines():
     result = json.loads(done.stdout)
     assert (done.returncode, result["verdict"], result["launches"], result["status"]) == (1, "unsafe", 1, 0)
     [race] = [each for each in result["findings"] if each["kind"] == "race"]
-    assert sorted(race["locations"]) == [[str(SUITE / "kernels.py"), line] for line in (12, 15)]
+    assert sorted(race["locations"]) == [[str(SUITE / "kernels.py"), line] for line in (13, 16)]
 
 
 @pytest.mark.processes

@@ -85,6 +85,9 @@ def signed(x):
             "dp4a.s32.s32 %r0, %r1, 0xFF000002, %r3;",
             lambda a, b, c: c + 2 * (signed(a << 24 & 0xFFFFFFFF) >> 24) - (signed(a) >> 24),
         ),
+        ("mad24.hi.u32 %r0, %r1, %r2, %r3;", lambda a, b, c: (a % 2**24 * (b % 2**24) >> 16) + c),
+        ("mul24.lo.s32 %r0, %r1, -3;", lambda a, b, c: -3 * (a % 2**24 - (a & 2**23) * 2)),
+        ("slct.u32.s32 %r0, %r1, %r2, %r3;", lambda a, b, c: a if signed(c) >= 0 else b),
         ("clz.b32 %r0, %r1;", lambda a, b, c: 32 - a.bit_length()),
         ("brev.b32 %r0, %r1;", lambda a, b, c: int(f"{a:032b}"[::-1], 2)),
         ("cvt.sat.s8.s32 %r0, %r1;", lambda a, b, c: max(-128, min(127, signed(a)))),
@@ -259,9 +262,14 @@ def test_a_nan_in_f64_has_the_same_bits_on_every_host(operands, bits):
         ("max.u16x2 %r0, %r1, %r2;", 0x0002FFFF),
         ("min.relu.s16x2 %r0, %r1, %r2;", 0x00010000),
         ("add.u16x2 %r0, %r1, %r2;", 0x00030002),
+        ("mov.b32 %r3, 0xBFFFC000; cvt.rs.bf16x2.f32 %r0, 0f3F804000, 0fBF804000, %r3;", 0x3F80BF81),
+        ("mov.b32 %r3, 0x180017FF; cvt.rs.f16x2.f32 %r0, 0f3F800800, 0f3F800800, %r3;", 0x3C013C00),
+        ("mov.b32 %r3, 0x00001000; cvt.rs.satfinite.f16x2.f32 %r0, 0f7F000000, 0f33000000, %r3;", 0x7BFF0001),
+        ("slct.ftz.b32.f32 %r0, 5, 6, 0f80000001;", 5),
+        ("testp.subnormal.f32 %p0, %r1; selp.u32 %r0, 1, 0, %p0;", 1),
     ],
 )
-def test_vector_registers_and_pairs_of_integers(body, expected):
+def test_single_values(body, expected):
     done = (
         Bench()
         .launch(f"mov.u32 %r1, 0x0001FFFF; mov.u32 %r2, 0x00020003; {body} st.global.u32 [%a], %r0;", threads=1)

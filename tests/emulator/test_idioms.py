@@ -4,7 +4,9 @@ import pytest
 from support.ptx import Bench, await_phase
 from test_known_faults import ALLOCATE, CLUSTER_SYNC, COMMIT, EXPECT, FREE, INIT, MMA, PEER, REFILL, TILE, build
 
-PRODUCT = f"{INIT.format(1)} {ALLOCATE} {TILE} fence.proxy.async; bar.sync 0; {MMA} {COMMIT} {await_phase('%s', 0)}"
+ISSUED = f"{INIT.format(1)} {ALLOCATE} {TILE} fence.proxy.async; bar.sync 0; {MMA} {COMMIT}"
+PRODUCT = f"{ISSUED} {await_phase('%s', 0)}"
+BEFORE, AFTER = "tcgen05.fence::before_thread_sync;", "tcgen05.fence::after_thread_sync;"
 LOAD = (
     "shl.b32 %r1, %warp, 21; add.u32 %r1, %r1, %r9; tcgen05.ld.sync.aligned.16x256b.x1.b32 {%r2, %r3, %r4, %r5}, [%r1];"
 )
@@ -18,7 +20,7 @@ RELEASE = COMMIT.replace(".b64 [%s]", ".multicast::cluster.b64 [%s+8], %h0")
 # The body, its launch, the advisories of the idiom, and an error of the fault.
 IDIOMS = {
     "a whole warp stores one tile": (
-        f"{TILE} fence.proxy.async; bar.sync 0; <<@!%early ret;||>>\n{ROW} {AWAIT_STORES}",
+        f"{TILE} fence.proxy.async; bar.sync 0; <<@!%early ret;||mad.lo.u32 %s, %warp, 128, %s;>>\n{ROW} {AWAIT_STORES}",
         {"threads": 64},
         set(),
         ("race", 2, 2),
@@ -68,6 +70,54 @@ P: {await_phase("%s+8", 0)} {EXPECT.format(256)} {REFILL} {await_phase("%s", 0)}
         {},
         set(),
         ("race", 1, 2),
+    ),
+    "a relaxed wait for an MMA, as in the manual": (
+        f"""{ISSUED}
+{await_phase("%s", 0, ".relaxed.cluster")} <<tcgen05.fence::after_thread_sync;||>> {LOAD} tcgen05.wait::ld.sync.aligned; {FREE}""",
+        {"threads": 128},
+        set(),
+        ("race", 1, 2),
+    ),
+    "an MMA's completion passed on by relaxed arrivals, as in the manual": (
+        f"""@%first mbarrier.init.shared.b64 [%s+8], 1; {ISSUED} @!%early bra W; <<{await_phase("%s", 0, ".relaxed.cluster")}||>> {AFTER} {BEFORE} @%first mbarrier.arrive.relaxed.cluster.shared.b64 _, [%s+8];
+W: {await_phase("%s+8", 0, ".relaxed.cluster")} {AFTER} {LOAD} tcgen05.wait::ld.sync.aligned; {await_phase("%s", 0)} {FREE}""",
+        {"threads": 128},
+        set(),
+        ("race", 1, 2),
+    ),
+    "an accumulator released by relaxed arrivals, as in the manual": (
+        f"""@%first mbarrier.init.shared.b64 [%s+8], 128; {PRODUCT} {LOAD} <<tcgen05.wait::ld.sync.aligned;||>> {BEFORE} mbarrier.arrive.relaxed.cluster.shared.b64 _, [%s+8];
+{await_phase("%s+8", 0, ".relaxed.cluster")} {AFTER} {MMA} {COMMIT} {await_phase("%s", 1)} tcgen05.wait::ld.sync.aligned; {FREE}""",
+        {"threads": 128},
+        set(),
+        ("race", 1, 2),
+    ),
+    "a tcgen05.ld that ptxas waits for, since a branch needs its value": (
+        f"""{PRODUCT} {LOAD} <<setp.eq.u32 %p0, %r2, 77; @%p0 trap;||{SUM}>>
+{AGAIN} <<{SUM}||>> {STORE} {FREE}""",
+        {"threads": 128},
+        {("race", 1, 2)},
+        ("race", 1, 2),
+    ),
+    "every warp names the first quarter of tensor memory": (
+        f"{PRODUCT}\n{LOAD.replace('%warp', '<<0||1>>')} tcgen05.wait::ld.sync.aligned; {FREE}",
+        {"threads": 128},
+        {("out_of_bounds", 2)},
+        ("out_of_bounds", 2),
+    ),
+    "each warp elects a lane to store the same tile": (
+        f"""{TILE} fence.proxy.async; bar.sync 0; elect.sync _|%p0, -1; @!%p0 ret; <<||mad.lo.u32 %s, %warp, 128, %s;>>
+{ROW} {AWAIT_STORES}""",
+        {"threads": 64},
+        {("race", 2, 2)},
+        ("race", 2, 2),
+    ),
+    "each warp elects a lane to initialise the same mbarrier": (
+        f"""elect.sync _|%p0, -1; @%p0 mbarrier.init.shared.b64 [%s], 1; <<bar.sync 0;||@%early ret; bar.warp.sync -1;>>
+setp.eq.u32 %p1, %t, 32; @%p1 mbarrier.arrive.shared.b64 _, [%s]; {await_phase("%s", 0)}""",
+        {"threads": 64},
+        {("race", 1, 1)},
+        ("mbarrier", 1, 2),
     ),
     "a warp primes its own barrier": (
         "bar.arrive 1, 64; <<bar.sync||bar.arrive>> 1, 64;",

@@ -7,6 +7,8 @@ import pytest
 import torch
 from cutlass import Constexpr, Float32
 from cutlass.cute.nvgpu import cpasync, tcgen05, warp
+from support.ptx import await_phase, run
+from test_known_faults import ALLOCATE, COMMIT, FREE, INIT
 
 import warpsmith
 
@@ -133,3 +135,19 @@ def test_ldmatrix_mma_and_stmatrix(dtype, transposed):
     gpu.launch(warp_product, a, b, c, transposed)
     assert str(gpu.run()) == "clean"
     assert torch.equal(c, (1 + a.float() @ b.float().T).to(dtype))
+
+
+def test_fp4_that_a_copy_widens_gives_the_product_that_it_gives_from_shared_memory():
+    """128 rows of 32 values, each 16 followed by padding. B is the first 8 rows' bytes, as E4M3."""
+    mma = "@%first tcgen05.mma.cta_group::1.kind::f8f6f4 [%r9+{}], {}, %d7, 0x8020290, 0;"
+    body = f"""{INIT.format(1)} {ALLOCATE} mad.lo.u32 %r0, %t, 32, %s; mul.lo.u32 %r1, %t, 0x9E3779B1; and.b32 %r1, %r1, 0xB7B7B7B7;
+st.shared.v4.u32 [%r0+1024], {{%r1, 0x32, 0, 0}}; st.shared.v4.u32 [%r0+1040], {{0x3121, %r1, 0, 0}}; fence.proxy.async; bar.sync 0;
+add.u32 %r8, %s, 1024; shr.u32 %r8, %r8, 4; or.b32 %r8, %r8, 0x80000; mov.b64 %d7, {{%r8, 0x4010}};
+@%first tcgen05.cp.cta_group::1.128x256b.b8x16.b4x16_p64 [%r9+16], %d7; {mma.format(0, "%d7")} {mma.format(8, "[%r9+16]")} {COMMIT} {await_phase("%s", 0)}
+shl.b32 %r1, %warp, 21; add.u32 %r1, %r1, %r9; mad.wide.u32 %d0, %t, 16, %a;
+{"".join(f"tcgen05.ld.sync.aligned.32x32b.x1.b32 {{%r{2 + i}}}, [%r1+{8 * i}];" for i in range(3))} tcgen05.wait::ld.sync.aligned;
+st.global.v4.u32 [%d0], {{%r2, %r3, %r4, 0}}; {FREE}"""
+    bench = run(body, threads=128, shared=8192)
+    direct, copied, widened, _ = bench.a[:512].reshape(128, 4).T
+    assert bench.findings == [] and len(set(direct)) > 8 and list(direct) == list(copied)
+    assert widened[1] == 0x0C040804  # row 1 begins with the codes 1, 2, 1 and 3

@@ -48,24 +48,24 @@ class Bench:
     def __init__(self, ranks=1, words=4096, access=Access.READ_WRITE, gpu=GPUS["gb300"], **options):
         self.a, self.b = np.zeros(words, np.uint32), np.zeros(words, np.uint32)
         self.machine = Machine(gpu, ranks, sources={}, **{"budget": 5_000_000, **options})
-        self._symbols = {
+        self.symbols = {
             "a": self.machine.add_buffer("a", self.a.view(np.uint8), access),
             "b": self.machine.add_buffer("b", self.b.view(np.uint8)),
         }
 
     def multicast(self, words):
         """Makes %b the multicast address of the first two runs of `words` words in %a."""
-        members = [self._symbols["a"], self._symbols["a"] + 4 * words]
-        self._symbols["b"] = self.machine.add_multicast("b", members, 4 * words)
+        members = [self.symbols["a"], self.symbols["a"] + 4 * words]
+        self.symbols["b"] = self.machine.add_multicast("b", members, 4 * words)
         return self
 
     def tensor_map(self, at, *layout):
         """Puts a tensor map of %a at byte `at` of %b."""
-        self.b.view(np.uint8)[at : at + 128] = list(tensor_map.encode(self._symbols["a"], *layout))
+        self.b.view(np.uint8)[at : at + 128] = list(tensor_map.encode(self.symbols["a"], *layout))
         return self
 
     def launch(self, body, rank=0, **shape):
-        self.machine.enqueue(bundle(body, **shape), self._symbols, rank)
+        self.machine.enqueue(bundle(body, **shape), self.symbols, rank)
         return self
 
     def run(self):

@@ -14,6 +14,10 @@ from warpsmith.errors import CandidateError, ToolFault
 TIME_LIMIT_S = 120
 
 
+class OldAssembler(ToolFault):
+    """ptxas does not know the PTX's version."""
+
+
 @cache
 def _tool(package: str, name: str) -> str:
     try:
@@ -41,8 +45,10 @@ def assemble(ptx: str, launches: Sequence[Launch], arch: str, warnings: Sequence
         except subprocess.TimeoutExpired:
             raise CandidateError(f"ptxas did not finish in {TIME_LIMIT_S} s; unroll less") from None
         log = done.stderr.decode(errors="replace")
-        if done.returncode < 0 or "Unsupported .version" in log or "could not be opened" in log:
-            raise ToolFault(f"ptxas failed (status {done.returncode}); it must be 13.4 or later. {log[-500:]}")
+        if "Unsupported .version" in log:
+            raise OldAssembler(f"ptxas must be 13.4 or later. {log[-500:]}")
+        if done.returncode < 0 or "could not be opened" in log:
+            raise ToolFault(f"ptxas failed (status {done.returncode}). {log[-500:]}")
         if done.returncode:
             raise CandidateError(f"ptxas refused the kernel:\n{log[-2000:]}")
         cubin = Path(folder, "code.cubin").read_bytes()
@@ -61,16 +67,20 @@ def _resources(log: str) -> Resources:
     return Resources(number(r"Used (\d+) registers"), number(r"(\d+) bytes spill stores"), number(r"(\d+) bytes smem"))
 
 
-def disassemble(cubin: bytes) -> list[tuple[int, str]]:
-    """The SASS, as (source line, instruction or label)."""
+def nvdisasm(cubin: bytes, option: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "code.cubin").write_bytes(cubin)
-        command = [_tool("nvidia-cuda-nvdisasm", "nvdisasm"), "--print-code", "--print-line-info", "code.cubin"]
+        command = [_tool("nvidia-cuda-nvdisasm", "nvdisasm"), "--print-code", option, "code.cubin"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=TIME_LIMIT_S)
     if done.returncode:
         raise ToolFault(f"nvdisasm failed: {done.stderr[-500:]}")
+    return done.stdout
+
+
+def disassemble(cubin: bytes) -> list[tuple[int, str]]:
+    """The SASS, as (source line, instruction or label)."""
     listing, line = [], 0
-    for text in done.stdout.splitlines():
+    for text in nvdisasm(cubin, "--print-line-info").splitlines():
         if match := re.search(r'//## File ".*?", line (\d+)', text):
             line = int(match[1])
         elif match := re.match(r"\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP|\s)(.*?)\s*;|(\.L_x_\d+:|kernel\d+:)", text):

@@ -8,6 +8,7 @@ from warpsmith.bundle.format import Dims, Launch
 
 # cudaLaunchAttributeID
 _COOPERATIVE, _CLUSTER, _PDL, _PREFERRED_CLUSTER, _CARVEOUT = 2, 4, 6, 11, 14
+_PROGRAMMATIC_EVENT, _LAUNCH_COMPLETION_EVENT = 7, 12
 _HINTS = {0, 1, 3, 5, 8, 9, 10, 16}  # caching, scheduling and priority
 _ATTRIBUTE_BYTES = 72  # an id, padding, and a value of which only the bytes in use are initialised
 
@@ -35,6 +36,8 @@ class LaunchConfig:
     preferred_cluster: Dims | None = None
     carveout_percent: int | None = None
     unknown_attributes: list[int] = field(default_factory=list)
+    events: list[tuple[int, bool]] = field(default_factory=list)
+    """Those that the launch records, each with whether it is programmatic."""
 
     def launch(self, kernel: str, parameters: tuple[bytes, ...]) -> Launch:
         cluster = self.cluster or (1, 1, 1)
@@ -57,6 +60,12 @@ def with_attributes(grid: Dims, block: Dims, shared_bytes: int, stream: int, add
     cluster, preferred, carveout = (values.pop(key, None) for key in (_CLUSTER, _PREFERRED_CLUSTER, _CARVEOUT))
     percent = carveout[0] if carveout and carveout[0] >= 0 else None
     preferred = preferred if preferred and all(preferred) else None
+    events = [
+        (struct.unpack("Q", struct.pack("2i", *values.pop(key)[:2]))[0], key == _PROGRAMMATIC_EVENT)
+        for key in (_PROGRAMMATIC_EVENT, _LAUNCH_COMPLETION_EVENT)
+        if key in values
+    ]
+    unknown = sorted(set(values) - _HINTS)
     return LaunchConfig(
-        grid, block, shared_bytes, stream, cluster, pdl, cooperative, preferred, percent, sorted(set(values) - _HINTS)
+        grid, block, shared_bytes, stream, cluster, pdl, cooperative, preferred, percent, unknown, events
     )

@@ -136,7 +136,7 @@ class Recorder:
         launches = self.record_configs(arguments)
         if any(config.stream for _, config in launches):
             raise CandidateError("every launch must use the stream that the launcher is given")
-        if any(config.unknown_attributes or config.preferred_cluster for _, config in launches):
+        if any(config.unknown_attributes or config.events or config.preferred_cluster for _, config in launches):
             raise CandidateError("a bundle cannot hold a launch with events, or with two sizes of cluster")
         return [launch for launch, _ in launches]
 

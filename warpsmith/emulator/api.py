@@ -14,7 +14,7 @@ from warpsmith.bundle.recorder import Recorder, StaticTensor, UnknownCall
 from warpsmith.emulator import host_pointers, tensor_map
 from warpsmith.emulator.findings import Finding, verdict_of
 from warpsmith.emulator.machine import DEFAULT_BUDGET, Access, Machine, buffer_address, usable_cores
-from warpsmith.emulator.modules import Module, count_registers, packed, padded
+from warpsmith.emulator.modules import Binary, Module, binary_of, packed, padded
 from warpsmith.emulator.progress import ProgressLine
 from warpsmith.emulator.ptx import PtxError
 from warpsmith.errors import CandidateError
@@ -50,7 +50,7 @@ class Emulator:
         self._members: dict[int, list[int]] = {}  # of each multicast view's storage
         self._queue: list[Callable[[Machine], object]] = []
         self._modules: dict[tuple[str, int], Module] = {}  # by text and rank
-        self._registers: dict[str, dict[str, int]] = {}
+        self._binaries: dict[str, Binary] = {}
 
     def address(self, tensor: torch.Tensor) -> int:
         """The device address of a tensor's first element, valid on every rank; or the multicast address of a view."""
@@ -220,10 +220,10 @@ class Emulator:
             return self._address(torch.from_numpy(data), name)
 
         try:
-            if text not in self._registers:
-                self._registers[text] = count_registers(text, self._gpu.arch)
+            if text not in self._binaries:
+                self._binaries[text] = binary_of(text, self._gpu.arch)
             if (text, rank) not in self._modules:
-                self._modules[text, rank] = Module(text, self._registers[text], place)
+                self._modules[text, rank] = Module(text, self._binaries[text], place)
         except CandidateError as error:
             raise ValueError(str(error)) from None
         except PtxError as error:
@@ -235,6 +235,8 @@ class Emulator:
             queued = module.prepare(self._gpu, kernel, config, rank)
         except BundleError as error:
             raise ValueError(str(error)) from None
+        if config.events:
+            self._give_up("a launch can record an event only under `warpsmith check`")
         if config.unknown_attributes:
             self._give_up(f"the emulator does not know the launch attribute {config.unknown_attributes[0]}")
         self._queue.append(lambda machine: machine.launch(queued, parameters, (rank, config.stream)))

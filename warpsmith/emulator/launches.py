@@ -8,18 +8,23 @@ from functools import lru_cache
 from warpsmith import hardware
 from warpsmith.bundle.format import BundleError, Dims, Launch, Resources
 from warpsmith.emulator import _core, lowering, ptx
+from warpsmith.emulator.machine_code import MachineCode
 from warpsmith.emulator.program import Program
 
 parse = lru_cache(maxsize=1)(ptx.parse)  # the kernels of one module are loaded one after another
 
 
+class CooperativeLaunchTooLarge(BundleError):
+    """The driver has an error code of its own for this."""
+
+
 @lru_cache(maxsize=16)
-def load_program(text: str, kernel: str, placed: tuple[tuple[str, int], ...] = ()) -> Program:
-    """`placed` has the addresses of the module's variables in global memory."""
+def load_program(text: str, kernel: str, cubin: bytes = b"", placed: tuple[tuple[str, int], ...] = ()) -> Program:
+    """`cubin` is what ptxas made of the text. `placed` has the addresses of the module's variables in global memory."""
     module = parse(text)
     if kernel not in module.entries:
         raise ptx.PtxError(f"the PTX has no kernel {kernel}")
-    return lowering.lower(module, module.entries[kernel], dict(placed))
+    return lowering.lower(module, module.entries[kernel], dict(placed), MachineCode(cubin, kernel))
 
 
 def occupancy(launch: Launch, resources: Resources) -> int:
@@ -40,7 +45,7 @@ def require_room(gpu: hardware.Gpu, launch: Launch, resources: Resources) -> Non
     if not room:
         raise BundleError(f"a cluster of {size} blocks does not fit in a GPC of {gpu.name}")
     if launch.cooperative and blocks > room:
-        raise BundleError(f"a cooperative launch of {blocks} blocks does not fit; {room} do")
+        raise CooperativeLaunchTooLarge(f"a cooperative launch of {blocks} blocks does not fit; {room} do")
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class QueuedLaunch:
         shape = launch.grid, launch.block, launch.cluster, self.preferred_cluster or launch.cluster
         config = _core.LaunchConfig(program.kernel, *shape, launch.shared_bytes, self._footprint(), bytes(packed))
         config.rank, config.traced, config.pdl = self.rank, self.traced, launch.pdl
+        config.thread_registers = self.resources.registers
         return config
 
     def _footprint(self) -> "_core.Footprint":

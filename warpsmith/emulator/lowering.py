@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from warpsmith.emulator import _core, flow
 from warpsmith.emulator.builder import Builder
 from warpsmith.emulator.control import Inliner
+from warpsmith.emulator.machine_code import MachineCode
 from warpsmith.emulator.pending_loads import mark_used_loads
 from warpsmith.emulator.program import Operation, Program, find_runs
 from warpsmith.emulator.ptx import Entry, Module, Variable
 
 
-def lower(module: Module, entry: Entry, placed: Mapping[str, int]) -> Program:
+def lower(module: Module, entry: Entry, placed: Mapping[str, int], machine_code: MachineCode) -> Program:
     """`placed` has the addresses of the variables in .global that have buffers. Any other is read-only."""
     own = [variable for function in (entry, *module.functions.values()) for variable in function.variables]
     variables = [variable for variable in (*module.variables, *own) if variable.name not in placed]
@@ -33,7 +34,10 @@ def lower(module: Module, entry: Entry, placed: Mapping[str, int]) -> Program:
     code = Builder(parameters | constant | shared | dict(placed), shared)
     inliner = Inliner(code, module)
     inliner.lower_kernel(entry)
-    operations = mark_used_loads(code.operations)
+    operations = mark_used_loads(code.operations, machine_code)
+    for operation in operations:
+        if operation.op == _core.Op.SetRegisters and not machine_code.reallocates_registers():
+            operation.op = _core.Op.Nop
     runs = find_runs(operations)
     flow.mark_blocking_waits(operations)
     graph = flow.successors(operations, runs)

@@ -127,7 +127,7 @@ class Machine:
         for launch in bundle.launches:
             require_room(self._gpu, launch, resources := bundle.resources[launch.kernel])
             try:
-                program = load_program(bundle.ptx, launch.kernel)
+                program = load_program(bundle.ptx, launch.kernel, bundle.cubin)
             except ValueError as error:
                 self.give_up(str(error))
             else:

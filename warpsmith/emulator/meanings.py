@@ -59,6 +59,7 @@ ACTIONS = {
     Action.WaitsForCluster: "waits for its cluster",
     Action.WaitsForLaunch: "waits for the launch before",
     Action.WaitsForPhase: "lacks {} arrivals and {} bytes in phase {}",
+    Action.WaitsForRegisters: "waits for registers that no warp gives up",
     Action.WaitsForColumns: "waits for its peer, or for free columns",
     Action.WaitsForWarpgroup: "waits for its warpgroup",
 }
@@ -239,6 +240,12 @@ MEANINGS = {
         Kind.OUT_OF_BOUNDS,
         "access to row {at} of {where}, which this warp or shape cannot reach",
         "warp w reaches the 32 rows from 32 * (w % 4)",
+    ),
+    Problem.TensorRowsImplied: _Meaning(
+        Kind.OUT_OF_BOUNDS,
+        "a warp names row {at} of {where}, and gets that row of its own quarter",
+        "add 32 * (w % 4) << 16 to the address of warp w",
+        Severity.ADVISORY,
     ),
     Problem.TensorAllocation: _Meaning(
         Kind.TENSOR_MEMORY,

@@ -6,15 +6,17 @@ import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from warpsmith.bundle.assembler import assemble
+from warpsmith.bundle.assembler import OldAssembler, assemble
 from warpsmith.bundle.format import BundleError, Dims, Resources, launch_to_json, launches_from_json
 from warpsmith.bundle.launch_config import LaunchConfig
 from warpsmith.emulator import ptx
 from warpsmith.emulator.launches import QueuedLaunch, load_program, parse, require_room
-from warpsmith.errors import ToolFault, unknown
+from warpsmith.emulator.program import Program
+from warpsmith.errors import unknown
 from warpsmith.files import digest
 from warpsmith.hardware import Gpu
 
@@ -22,24 +24,30 @@ Place = Callable[[str, np.ndarray], int]
 """Gives named bytes an address in global memory."""
 
 
-def count_registers(text: str, arch: str) -> dict[str, int]:
-    """By kernel. For no more than that, the older ptxas that CUDA torch brings will do."""
+class Binary(NamedTuple):
+    cubin: bytes
+    registers: Mapping[str, int]
+    """By kernel."""
+
+
+def binary_of(text: str, arch: str) -> Binary:
+    """It is only read, so the older ptxas that CUDA torch brings will do."""
     try:
         bundle = assemble(text, [], arch)
-    except ToolFault:
+    except OldAssembler:
         bundle = assemble(re.sub(r"(?m)^\.version \S+", ".version 9.0", text), [], arch)
-    return {name: resources.registers for name, resources in bundle.resources.items()}
+    return Binary(bundle.cubin, {name: resources.registers for name, resources in bundle.resources.items()})
 
 
 class Module:
-    def __init__(self, text: str, registers: Mapping[str, int], place: Place) -> None:
+    def __init__(self, text: str, binary: Binary, place: Place) -> None:
         """Raises ptx.PtxError for text that the emulator cannot parse."""
         if not ptx.has_line_information(text):  # its findings then name its own lines
             name = f"{digest(text)[:8]}.ptx"
             linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
             text += f'\n.file {ptx.UNMAPPED} "{name}"\n'
         parsed = parse(text)
-        self.text, self.registers = text, registers
+        self.text, (self._cubin, self.registers) = text, binary
         self.parameters = {name: entry.parameters for name, entry in parsed.entries.items()}
         self._directives = {name: entry.directives for name, entry in parsed.entries.items()}
         self.variables = {
@@ -61,7 +69,7 @@ class Module:
         return name or next(iter(self.parameters))
 
     def resources(self, kernel: str) -> Resources:
-        return Resources(self.registers[kernel], 0, load_program(self.text, kernel, self._placed).static_shared_bytes)
+        return Resources(self.registers[kernel], 0, self._program(kernel).static_shared_bytes)
 
     def prepare(self, gpu: Gpu, kernel: str, config: LaunchConfig, rank: int = 0) -> QueuedLaunch:
         """Raises BundleError for a launch that the driver would refuse."""
@@ -85,12 +93,11 @@ class Module:
                 f"the preferred cluster {large} must divide the grid, and be a multiple of {launch.cluster}"
             )
         require_room(gpu, launch, resources := self.resources(kernel))
-        program = load_program(self.text, kernel, self._placed)
-        return QueuedLaunch(launch, program, resources, rank, False, large, config.carveout_percent)
+        return QueuedLaunch(launch, self._program(kernel), resources, rank, False, large, config.carveout_percent)
 
-    @property
-    def _placed(self) -> tuple[tuple[str, int], ...]:
-        return tuple((name, address) for name, (address, _) in self.variables.items())
+    def _program(self, kernel: str) -> Program:
+        placed = tuple((name, address) for name, (address, _) in self.variables.items())
+        return load_program(self.text, kernel, self._cubin, placed)
 
 
 def padded(sizes: int | Sequence[int]) -> Dims:

@@ -4,7 +4,18 @@ from warpsmith.emulator import _core, opcodes_async, opcodes_matrix  # noqa: F40
 from warpsmith.emulator._core import BarrierMode, Collective, Op, Scope, Space, Special
 from warpsmith.emulator.builder import Builder, canonical, find_form, flattened
 from warpsmith.emulator.ptx import Address, Group, Operand, Register, Symbol, type_bits
-from warpsmith.emulator.rules import ORDERS, RULES, SINK, SPACES, access, atomic_form, require, rule, take
+from warpsmith.emulator.rules import (
+    ORDERS,
+    RULES,
+    SINK,
+    SPACES,
+    access,
+    atomic_form,
+    require,
+    rule,
+    small_literal,
+    take,
+)
 from warpsmith.emulator.syntaxes import SYNTAXES
 
 _WINDOWS = {"shared": _core.SHARED_WINDOW, "local": _core.LOCAL_WINDOW, "param": _core.PARAM_WINDOW}
@@ -126,6 +137,14 @@ def _set(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -
         _compare(code, "setp", [*how, source.removesuffix("x2")], [holds, *compared, *operands[3:]])
         results += code.compute("selp.b32", code.fresh(), code.constant(truth) + code.constant(0) + code.words(holds))
     code.compute("mov.pack2.b32" if results[1:] else "mov.b32", code.result(operands[0]), results)
+
+
+@rule("slct", forms="All")
+def _select_by_sign(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
+    require(len(parts) >= 2 and len(operands) == 4)
+    holds = Register("sign", -1, 1)
+    _lane_wise(code, "setp", ["ge", *parts[:-2], parts[-1]], [holds, operands[3], Symbol("0")])
+    _lane_wise(code, "selp", [parts[-2]], [*operands[:3], holds])
 
 
 @rule("prmt")
@@ -266,6 +285,12 @@ def _active_mask(code: Builder, _name: str, _parts: list[str], operands: list[Op
     code.emit(Op.Special, code.result(operands[0]), [], form=Special.activemask.value)
 
 
+@rule("setmaxnreg", forms="inc and dec")
+def _set_registers(code: Builder, _name: str, _parts: list[str], operands: list[Operand]) -> None:
+    require(len(operands) == 1 and small_literal(operands[0]))
+    code.emit(Op.SetRegisters, [], [], offset=small_literal(operands[0]))
+
+
 @rule("ret", "exit", "trap", forms="All")
 def _end(code: Builder, name: str, _parts: list[str], _operands: list[Operand]) -> None:
     code.emit(Op.Trap if name == "trap" else Op.Exit, [], [])
@@ -277,10 +302,8 @@ def _end(code: Builder, name: str, _parts: list[str], _operands: list[Operand]) 
     "prefetchu",
     "cp.async.bulk.prefetch",
     "applypriority",
-    "setmaxnreg",
     "createpolicy",
     "fence.proxy.alias",
-    "tcgen05.fence::after_thread_sync",
     forms="Accepted, with no effect",
 )
 def _hint(code: Builder, name: str, _parts: list[str], operands: list[Operand]) -> None:

@@ -192,11 +192,12 @@ def _commit(code: Builder, _name: str, parts: list[str], operands: list[Operand]
     emit_arrival(code, Arrival.AfterMma, operands[0], count, operands[1] if many else Symbol("0"), **fields)
 
 
-@rule("tcgen05.cp", forms="Either cta_group; every shape but 4x256b, without decompression")
+@rule("tcgen05.cp", forms="Either cta_group; every shape but 4x256b; plain, or widening FP4")
 def _fill(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
+    flags = _paired(parts) | _core.PACKED * bool(take(parts, ("b4x16_p64",)) and take(parts, ("b8x16",)))
     require((shape := ".".join(_without(parts))) in FillShape.__members__ and len(operands) == 2)
     sources = code.shared_address(operands[0]) + code.source(operands[1], "l")
-    code.emit(Op.TensorFill, [], sources, form=FillShape[shape].value, flags=_paired(parts))
+    code.emit(Op.TensorFill, [], sources, form=FillShape[shape].value, flags=flags)
 
 
 @rule(

@@ -8,7 +8,7 @@ import pytest
 import torch
 from cuda.bindings import driver, runtime
 from cutlass.cute.runtime import from_dlpack, make_fake_compact_tensor, make_fake_stream
-from kernels import reverse
+from kernels import reverse, reverse_and_record, reverse_tile, reverse_with
 
 assert torch.cuda.is_available()
 
@@ -145,6 +145,46 @@ def test_ptx_through_the_driver(tensors):
     assert driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, arguments, 0) == (driver.CUresult.CUDA_SUCCESS,)
     assert driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 1 << 16, 0, arguments, 0) != (driver.CUresult.CUDA_SUCCESS,)
     assert tensors[1][2:5].tolist() == [0, 2.5, 0]
+
+
+def test_a_product_of_halves_is_summed_as_tensor_cores_do():
+    a, b = (
+        torch.zeros(3, 40, device="cuda", dtype=torch.bfloat16),
+        torch.ones(40, 5, device="cuda", dtype=torch.bfloat16),
+    )
+    a[0, 0], a[0, 16], a[0, 32] = 2**24, 3, -(2**24)  # the sum of the first two is cut off, where a CPU would round up
+    a[1] = torch.arange(40)
+    assert (a @ b)[:, 4].tolist() == [2, 780, 0]
+    assert torch.equal(torch.nn.functional.linear(a, b.T, b[0]), torch.bmm(a[None], b[None])[0] + 1)
+
+
+def test_a_tensor_map_that_host_code_encodes(tensors):
+    x, y, _ = tensors
+    cute.compile(reverse_tile, from_dlpack(x, 16), from_dlpack(y))(from_dlpack(x, 16), from_dlpack(y))
+    assert torch.equal(y, x.flip(0))
+
+
+def test_a_cooperative_launch_that_cannot_be_resident_has_its_own_error(tensors):
+    x, y, _ = map(from_dlpack, tensors)
+    with pytest.raises(Exception, match="CooperativeLaunchTooLarge"):
+        reverse_with(x, y, current(), 10_000)
+
+
+def test_a_launch_completion_event_orders_what_came_before_the_launch(tensors):
+    (x, y, z), started, other = tensors, torch.cuda.Event(), torch.cuda.Stream()
+    z.fill_(1)
+    reverse_and_record(from_dlpack(x), from_dlpack(y), current(), driver.CUevent(started.cuda_event))
+    with torch.cuda.stream(other):
+        other.wait_event(started)
+        assert z.sum() == 64
+
+
+def test_bad_streams_after_a_launch_completion_event(tensors):
+    (x, y, _), started, other = tensors, torch.cuda.Event(), torch.cuda.Stream()
+    reverse_and_record(from_dlpack(x), from_dlpack(y), current(), driver.CUevent(started.cuda_event))
+    with torch.cuda.stream(other):
+        other.wait_event(started)
+        y.add_(1)
 
 
 def test_a_profiler_runs(flip, tensors):

@@ -11,7 +11,6 @@ import numpy as np
 from cuda.bindings import driver, runtime
 
 from warpsmith.bundle.launch_config import LaunchConfig, with_attributes
-from warpsmith.emulator import tensor_map
 from warpsmith.emulator.check import attributes, binaries
 from warpsmith.emulator.check.runtime import Kernel, Refused, Runtime, TimedEvent
 from warpsmith.emulator.check.work import Graph
@@ -188,6 +187,9 @@ def _driver(cuda: Runtime) -> Table:
         "LaunchKernel": launch_plainly,
         "LaunchKernelEx": lambda config, kernel, given, _extra: launch(kernel, _config(config), given),
         "TensorMapEncodeTiled": lambda *arguments: _encode_tiled(cuda, *arguments),
+        "TensorMapReplaceAddress": lambda tensor_map, address: setattr(
+            ctypes.c_uint64.from_address(tensor_map.getPtr()), "value", _address(address)
+        ),
     }
 
 
@@ -254,15 +256,12 @@ def _parameters(cuda: Runtime, handle: int, given: Any) -> list[bytes]:
 
 def _encode_tiled(cuda: Runtime, *arguments: Any) -> Any:
     dtype, rank, address, dims, strides, box, steps, interleave, swizzle, _promotion, fill = arguments
-    name = tensor_map.DRIVER_TYPES[int(dtype)]
-    if int(interleave) or int(swizzle) > 3 or any(int(step) != 1 for step in steps) or name not in tensor_map.TYPES:
-        raise cuda.gpu.give_up("the emulator does not know this mode of cuTensorMapEncodeTiled")
-    dims, strides, box = ([*map(int, each[: int(rank) - (each is strides)])] for each in (dims, strides, box))
-    span = tensor_map.SWIZZLES[int(swizzle)]
-    try:
-        encoded = tensor_map.encode(_address(address), name, dims, strides, box, span, bool(int(fill)))
-    except ValueError as error:
-        raise Refused(str(error)) from None
+    dims, strides, box, steps = (
+        [*map(int, each[: int(rank) - (each is strides)])] for each in (dims, strides, box, steps)
+    )
+    encoded = cuda.encode_tiled(
+        int(dtype), _address(address), dims, strides, box, steps, *map(int, (interleave, swizzle, fill))
+    )
     result = driver.CUtensorMap()
     ctypes.memmove(result.getPtr(), encoded, len(encoded))
     return result

@@ -43,6 +43,8 @@ class Event:
     launches: streams.Event = frozenset()
     era: int = -1
     graph: Graph | None = None
+    programmatic: bool = False
+    """A kernel triggers it, and one that waits for it may overlap that kernel."""
 
 
 class VirtualGpu:
@@ -96,14 +98,19 @@ class VirtualGpu:
                 return graph.add(work, stream)
             self._submit(work, stream, self._order(stream, isinstance(work, KernelWork) and work.queued.launch.pdl))
 
-    def record(self, stream: int) -> Event:
+    def record(self, stream: int, pdl: bool = False) -> Event:
+        """With `pdl`, of only what is complete when such a launch starts."""
         with self._lock:
             if graph := self._captures.get(stream):
-                return Event(graph.streams.record(stream), graph=graph)
-            return Event(self._order(stream, False).after, self._era)
+                return Event(
+                    graph.streams.order(stream, True).after if pdl else graph.streams.record(stream), graph=graph
+                )
+            return Event(self._order(stream, pdl).after, self._era)
 
     def wait(self, stream: int, event: Event) -> None:
         with self._lock:
+            if event.programmatic:
+                raise self.give_up("the emulator cannot make a stream wait for a programmatic event")
             if event.graph in self._captures.values() and event.graph:
                 self._captures.setdefault(stream, event.graph).streams.wait(stream, event.launches)
             elif event.era == self._era:

@@ -16,7 +16,7 @@ from warpsmith.emulator.check.gpu import CudaError
 from warpsmith.emulator.check.runtime import Refused, Runtime, TimedEvent
 
 _NOT_SUPPORTED, _UNKNOWN_ERROR = 801, 999  # cudaError_t
-_Handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64 * 10))
+_Handler = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64 * 15))
 _handlers: list[Any] = []  # the core has only its address
 
 
@@ -29,7 +29,7 @@ def install(cuda: Runtime, on_fault: Callable[[BaseException], None]) -> None:
 
     def handle(name: bytes, arguments: Any) -> int:
         try:
-            if not (function := table.get(re.sub("^cu(da)?", "", name.decode()))):
+            if not (function := table.get(re.sub("^cu(da)?|_v2$", "", name.decode()))):
                 raise cuda.gpu.give_up(f"the emulator does not know the CUDA call {name.decode()}")
             function(*arguments[0])
         except (Refused, CudaError) as error:
@@ -102,7 +102,7 @@ def _put(address: int, value: float, kind: Any = ctypes.c_uint64) -> None:
 
 
 def _calls(cuda: Runtime) -> dict[str, Callable[..., object]]:
-    """By their names without cu or cuda. Each gets ten words, whatever it takes."""
+    """By their names without cu or cuda. Each gets fifteen words, whatever it takes."""
     gpu, c_int = cuda.gpu, ctypes.c_int
 
     def text(address: int) -> str:
@@ -124,7 +124,19 @@ def _calls(cuda: Runtime) -> dict[str, Callable[..., object]]:
             if address:
                 _put(address, value)
 
+    def encode_tiled(out: int, dtype: int, rank: int, address: int, *words: int) -> None:
+        dims, strides = (
+            (ctypes.c_uint64 * count).from_address(at)[:] if count else []
+            for at, count in zip(words, (_int(rank), _int(rank) - 1), strict=False)
+        )
+        box, steps = ((ctypes.c_uint32 * _int(rank)).from_address(at)[:] for at in words[2:4])
+        interleave, swizzle, _promotion, fill = map(_int, words[4:8])
+        encoded = cuda.encode_tiled(_int(dtype), address, dims, strides, box, steps, interleave, swizzle, fill)
+        ctypes.memmove(out, encoded, len(encoded))
+
     return {
+        "TensorMapEncodeTiled": encode_tiled,
+        "TensorMapReplaceAddress": lambda tensor_map, address, *_: _put(tensor_map, address),
         **dict.fromkeys(("LibraryUnload", "StreamDestroy", "ProfilerStart", "ProfilerStop"), lambda *_: None),
         **dict.fromkeys(("Malloc", "MallocAsync"), lambda out, size, *_: _put(out, cuda.allocate(size))),
         **dict.fromkeys(
@@ -156,7 +168,10 @@ def _calls(cuda: Runtime) -> dict[str, Callable[..., object]]:
         "StreamCreate": lambda out, *_: _put(out, gpu.create_stream(blocking=True)),
         "StreamSynchronize": lambda stream, *_: cuda.synchronize_stream(stream),
         "StreamWaitEvent": lambda stream, handle, *_: gpu.wait(cuda.stream(stream), event(handle).point),
-        "EventCreate": lambda out, *_: _put(out, cuda.new_handle(TimedEvent())),
+        **dict.fromkeys(
+            ("EventCreate", "EventCreateWithFlags"), lambda out, *_: _put(out, cuda.new_handle(TimedEvent()))
+        ),
+        **dict.fromkeys(("EventSynchronize", "EventQuery"), lambda handle, *_: gpu.synchronize(event(handle).point)),
         "EventRecord": lambda handle, stream, *_: cuda.record(event(handle), stream),
         "EventElapsedTime": lambda out, start, end, *_: _put(
             out, cuda.elapsed_ms(event(start), event(end)), ctypes.c_float

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from warpsmith.emulator.check.block_scaled import stand_in
+from warpsmith.emulator.check import block_scaled, products
 from warpsmith.emulator.check.gpu import DEFAULT_STREAM, VirtualGpu
 from warpsmith.emulator.check.memory import allocation_of, bytes_of, move_to_gpu, rows_of
 from warpsmith.emulator.check.work import HostWork, Touch, caller
@@ -88,6 +88,8 @@ class OnStreams(TorchDispatchMode):
         kwargs = kwargs or {}
         inputs = tensors_in((args, kwargs))
         resident = [tensor for tensor in inputs if allocation_of(tensor)]
+        if func.namespace == "prim":  # a question that a subclass of tensor answers
+            return func(*args, **kwargs)
         if func.namespace not in ("aten", "prims", "profiler"):
             return self._call_custom(func, args, kwargs, bool(resident or current.to_gpu))
         traits, to_gpu = _traits(func), bool(resident) if current.to_gpu is None else current.to_gpu
@@ -140,7 +142,8 @@ class OnStreams(TorchDispatchMode):
 
     def _compute(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            return instead() if (instead := stand_in(func, args, kwargs)) else func(*args, **kwargs)
+            instead = block_scaled.stand_in(func, args, kwargs) or products.stand_in(func, args, kwargs)
+            return instead() if instead else func(*args, **kwargs)
         except NotImplementedError as error:
             raise self._gpu.give_up(
                 f"torch cannot run {func.name()} on a CPU: {str(error).splitlines()[0][:120]}"

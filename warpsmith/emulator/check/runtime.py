@@ -12,13 +12,15 @@ from cuda.bindings.driver import CUdevice_attribute, CUfunction_attribute
 from warpsmith import hardware
 from warpsmith.bundle.format import MAX_BLOCKS, BundleError
 from warpsmith.bundle.launch_config import LaunchConfig
+from warpsmith.emulator import tensor_map
 from warpsmith.emulator.check import binaries
 from warpsmith.emulator.check.attributes import attributes_of
 from warpsmith.emulator.check.gpu import DEFAULT_STREAM, CudaError, Event, VirtualGpu
 from warpsmith.emulator.check.memory import bytes_of
 from warpsmith.emulator.check.work import Graph, HostWork, KernelWork, Touch, caller
+from warpsmith.emulator.launches import CooperativeLaunchTooLarge
 from warpsmith.emulator.machine import Rows
-from warpsmith.emulator.modules import Module, count_registers
+from warpsmith.emulator.modules import Binary, Module, binary_of
 from warpsmith.emulator.ptx import PtxError
 from warpsmith.errors import CandidateError
 
@@ -95,10 +97,9 @@ class Runtime:
                 "the emulator runs PTX, and has none for this binary; if it is from a cache, clear that"
             )
         try:
-            registers = (
-                binaries.registers_of(image) if binaries.is_cubin(image) else count_registers(text, self.gpu.model.arch)
-            )
-            return self.new_handle(Module(text, registers, lambda name, data: self.gpu.memory.allocate(name, 0, data)))
+            is_cubin = binaries.is_cubin(image)
+            binary = Binary(image, binaries.registers_of(image)) if is_cubin else binary_of(text, self.gpu.model.arch)
+            return self.new_handle(Module(text, binary, lambda name, data: self.gpu.memory.allocate(name, 0, data)))
         except CandidateError as error:
             raise Refused(str(error), 218) from None
         except PtxError as error:
@@ -181,8 +182,34 @@ class Runtime:
         try:
             queued = kernel.module.prepare(self.gpu.model, kernel.name, config, self.gpu.rank)
         except BundleError as error:
+            raise Refused(str(error), 720 if isinstance(error, CooperativeLaunchTooLarge) else 1) from None
+        # These events say that the kernel has begun or triggered, and so order only what came before it.
+        stream = self.stream(config.stream)
+        for handle, programmatic in config.events:
+            before = self.gpu.record(stream, config.pdl)
+            self.find(handle, TimedEvent).point = replace(before, programmatic=programmatic)
+        self.gpu.submit(KernelWork(queued, parameters), stream)
+
+    def encode_tiled(
+        self,
+        dtype: int,
+        address: int,
+        dims: list[int],
+        strides: list[int],
+        box: list[int],
+        steps: list[int],
+        interleave: int,
+        swizzle: int,
+        fill: int,
+    ) -> bytes:
+        """With the numbers of cuTensorMapEncodeTiled's enumerations."""
+        name = dict(enumerate(tensor_map.DRIVER_TYPES)).get(dtype, "")
+        if interleave or swizzle not in range(4) or set(steps) - {1} or name not in tensor_map.TYPES:
+            raise self.gpu.give_up("the emulator does not know this mode of cuTensorMapEncodeTiled")
+        try:
+            return tensor_map.encode(address, name, dims, strides, box, tensor_map.SWIZZLES[swizzle], bool(fill))
+        except ValueError as error:
             raise Refused(str(error)) from None
-        self.gpu.submit(KernelWork(queued, parameters), self.stream(config.stream))
 
     # Memory.
 

@@ -1,6 +1,7 @@
 // An access to memory, as the race check and the tracer see it.
 #pragma once
 
+#include "pattern.h"
 #include "state.h"
 
 namespace ws {
@@ -11,6 +12,7 @@ struct Stamp {
   bool through_async_proxy = false;
   u32 channel = 0, time = 0;  // the mbarrier that completes it, if any, and the time of that phase
   bool of_tensor_map = false;
+  bool repeats = false;  // it writes just what its block last wrote with this instruction
 };
 
 // Those lanes of an execution that fall in one region.
@@ -21,8 +23,7 @@ struct Access : Execution {
   u32 bytes;
   Action role;  // Read or Write
   Stamp stamp;
-  bool ascending = false;  // each lane's offset is above that of the lane before
-  bool dense = false;      // and by just `bytes`
+  const Pattern* pattern = nullptr;  // null in an access to whole ranges
   // Its last record, which the next lane mostly shares.
   mutable u32 pushed = 0, pushed_onto = 0;
   mutable Mask pushed_lanes = 0;

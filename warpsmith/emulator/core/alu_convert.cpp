@@ -73,6 +73,18 @@ void add_halving(FormTable& t) {
   t.add("cvt.rn" + type + ".f32", [](float a) { return nearest(a); });
   t.rounded("cvt", type + ".f32", [](Context x, float a) { return directed(x, a); }, Round::Zero);
   t.routed("cvt.rn" + type + "x2.f32", [](float high, float low) { return pair_of(nearest(low), nearest(high)); });
+  // The random bits are added to those that are cut off, and a carry rounds away from zero.
+  static constexpr auto stochastic = [](float a, u32 random) {
+    constexpr u32 kRange = std::is_same_v<H, F16> ? 1 << 13 : 1 << 16;
+    const H down = H::from(a, Round::Zero);
+    const u16 step_from = std::min<u16>(down.bits & 0x7FFF, H::kMax - 1);
+    const double step = H{u16(step_from + 1)}.value() - H{step_from}.value();
+    const bool carries = std::fabs(double(a) - down.value()) / step * kRange + random % kRange >= kRange;
+    return limit(H{u16(down.bits + carries)});
+  };
+  t.add("cvt.rs" + type + "x2.f32", [](float high, float low, u32 random) {
+    return pair_of(stochastic(low, random), stochastic(high, random >> 16));
+  });
   t.add(
       "cvt.rz" + type + "x2.f32",
       [](Context x, float high, float low) { return pair_of(directed(x, low), directed(x, high)); }, Spread::Routed,

@@ -51,6 +51,8 @@ void add_native(FormTable& t) {
   t.add("copysign" + type, [](T sign, T magnitude) { return std::copysign(magnitude, sign); });
   t.add("testp.finite" + type, [](T a) { return std::isfinite(a); });
   t.add("testp.infinite" + type, [](T a) { return std::isinf(a); });
+  t.add("testp.normal" + type, [](T a) { return std::isnormal(a) || a == 0; });
+  t.add("testp.subnormal" + type, [](T a) { return std::fpclassify(a) == FP_SUBNORMAL; });
   t.add("testp.number" + type, [](T a) { return !std::isnan(a); });
   t.add("testp.notanumber" + type, [](T a) { return std::isnan(a); });
   add_comparisons<T>(t);

@@ -103,6 +103,15 @@ void add_bit_fields(FormTable& t) {
   });
 }
 
+template <class T>
+void add_24_bits(FormTable& t) {
+  static constexpr auto product = [](T a, T b) { return i64(T(u32(a) << 8) >> 8) * (T(u32(b) << 8) >> 8); };
+  t.add("mul24.lo" + suffix<T>(), [](T a, T b) { return u32(product(a, b)); });
+  t.add("mul24.hi" + suffix<T>(), [](T a, T b) { return u32(product(a, b) >> 16); });
+  t.add("mad24.lo" + suffix<T>(), [](T a, T b, u32 c) { return u32(product(a, b)) + c; });
+  t.add("mad24.hi" + suffix<T>(), [](T a, T b, u32 c) { return u32(product(a, b) >> 16) + c; });
+}
+
 void add_word_forms(FormTable& t) {
   t.routed("prmt.b32", [](u32 a, u32 b, u32 selectors) {
     u32 result = 0;
@@ -123,8 +132,8 @@ void add_word_forms(FormTable& t) {
   t.routed("shf.r.wrap.b32", [](u32 a, u32 b, u32 n) { return u32(both(a, b) >> (n & 31)); });
   t.routed("shf.l.clamp.b32", [](u32 a, u32 b, u32 n) { return u32(both(a, b) << std::min(n, 32u) >> 32); });
   t.routed("shf.r.clamp.b32", [](u32 a, u32 b, u32 n) { return u32(both(a, b) >> std::min(n, 32u)); });
-  t.add("mul24.lo.u32", [](u32 a, u32 b) { return (a & 0xFFFFFF) * (b & 0xFFFFFF); });
-  t.add("mul24.lo.s32", [](u32 a, u32 b) { return u32(i32(a << 8) >> 8) * u32(i32(b << 8) >> 8); });
+  add_24_bits<u32>(t);
+  add_24_bits<i32>(t);
   t.add("dp4a.u32.u32", dot_product<u8, u8, 0>);
   t.add("dp4a.s32.s32", dot_product<i8, i8, 0>);
   t.add("dp4a.u32.s32", dot_product<u8, i8, 0>);

@@ -10,7 +10,7 @@ void Arithmetic::compute(const Execution& exec) const {
   Scratch scratch;
   Mask tainted = 0;
   for (int i = 0; i < in.ns; ++i) {
-    scratch.words[i] = exec.source(i);
+    copy(exec.source(i), scratch.words[i]);
     if (warp.tainted_slots) tainted |= warp.taint(in.s[i]).lanes();
   }
   run(in, scratch);

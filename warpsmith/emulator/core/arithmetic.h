@@ -13,12 +13,14 @@ class Arithmetic {
 
   void compute(const Execution& exec) const;
 
-  // Most of a kernel's instructions come here. Returns false, having done nothing, if an unwritten value is involved.
-  [[gnu::always_inline]] bool compute_plain(Warp& warp, const Instr& in) const {
-    if (warp.tainted_slots && has_taint(warp, in)) return false;
-    const AluForm& form = forms_[in.form];
-    form.run(in.s.data(), in.d.data(), {warp.registers.data(), warp.constants}, {seed_, form.mode});
-    return true;
+  // Most of a kernel's instructions come here. Returns the first that is not plain, or that involves an unwritten
+  // value.
+  [[gnu::always_inline]] const Instr* compute_plain(Warp& warp, const Instr* in) const {
+    const RegisterFile file{warp.registers.data(), warp.constants};
+    const AluForm* const forms = forms_;
+    for (const bool any_taint = warp.tainted_slots; in->plain && !(any_taint && has_taint(warp, *in)); ++in)
+      forms[in->form].run(in->s.data(), in->d.data(), file, {seed_, forms[in->form].mode});
+    return in;
   }
 
  private:

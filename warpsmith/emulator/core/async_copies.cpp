@@ -30,8 +30,7 @@ void AsyncCopies::copy(const Execution& exec) {
     Mask same = 0;
     each_lane(access.lanes, [&](int lane) {
       u8* to = access.region.data + access.offsets[lane];
-      if (!access.ascending && lane != first_lane(access.lanes))
-        same |= Mask(!std::memcmp(to, staged[lane], in.bytes())) << lane;
+      if (!(access.pattern->leaders >> lane & 1)) same |= Mask(!std::memcmp(to, staged[lane], in.bytes())) << lane;
       copy_bytes(to, staged[lane], in.bytes());
       copy_bytes(&access.region.unwritten[access.offsets[lane]], unwritten[lane], in.bytes());
     });

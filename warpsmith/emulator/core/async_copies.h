@@ -34,6 +34,7 @@ class AsyncCopies {
 
  private:
   void reduce(const Execution& exec, const Signal& signal);
+  bool repeats_store(const Execution& exec, const TensorMap& map, const Place& where);
   void copy_box(const Execution& exec);
   template <class F>
   void each_destination(const Execution& exec, int barrier_operand, F&& visit);

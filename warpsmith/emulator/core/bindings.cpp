@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "machine.h"
+#include "matrix.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -76,6 +77,15 @@ void bind_program(nb::module_& m) {
       {"PEER_SHIFT", kPeerShift},     {"LAUNCH_SHIFT", TraceEntry::kLaunchShift}};
   for (const auto& [name, value] : constants) m.attr(name) = value;
 
+  using Floats = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  m.def("multiply", [](Floats a, Floats b, Floats sums) {
+    const size_t rows = a.shape(0), columns = b.shape(0), depth = a.shape(1);
+    if (rows % RowGroup::kRows || columns % RowGroup::kColumns || depth % kHalfDepth || b.shape(1) != depth ||
+        sums.shape(0) != rows || sums.shape(1) != columns)
+      throw std::invalid_argument("the matrices do not fit each other, or are not whole tiles");
+    const nb::gil_scoped_release released;
+    multiply_whole(a.data(), b.data(), sums.data(), rows, columns, depth);
+  });
   m.def("alu_forms", [] {
     nb::list forms;
     for (const AluForm& form : alu_forms()) forms.append(nb::make_tuple(form.name, form.results, form.sources));
@@ -176,6 +186,7 @@ void bind_launch(nb::module_& m) {
                                      shared, footprint, to_vector(parameters), false, {},    false,   {},
                                      false};
            })
+      .def_rw("thread_registers", &LaunchConfig::thread_registers)
       .def_rw("rank", &LaunchConfig::rank)
       .def_rw("stream", &LaunchConfig::stream)
       .def_rw("traced", &LaunchConfig::traced)

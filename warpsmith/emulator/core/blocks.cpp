@@ -98,6 +98,7 @@ void Blocks::exit(const Execution& exec) {
   }
   block.live_warps &= ~bit(warp.index);
   warp.knowledge = {};
+  if (block.registers.find()) parts_.memory.note_change();  // a warp may be waiting for its registers
   parts_.barriers.warp_exited(block);
   if (!block.live_warps) finish(exec);
 }

@@ -17,6 +17,7 @@ class Blocks {
     Clocks& clocks;
     HappensBefore& order;
     Races& races;
+    Memory& memory;
     Tracer& tracer;
     Launches& launches;
     Barriers& barriers;

@@ -1,11 +1,17 @@
 // Bulk and tensor copies.
 #include <optional>
+#include <string_view>
 
 #include "async_copies.h"
 #include "floats.h"
 #include "tensor_map.h"
 
 namespace ws {
+
+struct BlockStores {
+  std::unordered_map<u32, u64> by_pc;  // a hash of each tensor store's last execution
+};
+
 namespace {
 
 std::optional<AtomicType> atomic_type(u32 map_type) {
@@ -105,6 +111,20 @@ void AsyncCopies::tensor_copy(const Execution& exec) {
   each_lane(exec.lanes, [&](int lane) { copy_box(exec.only(bit(lane))); });
 }
 
+// Whether the block's last such store had the same map, operands and bytes, as when each warp elects a lane for it.
+bool AsyncCopies::repeats_store(const Execution& exec, const TensorMap& map, const Place& where) {
+  if (exec.in.has(Flag::Reduces)) return false;
+  u64 bytes = map.row_bytes() * (exec.in.has(Flag::Rows) ? 4 : 1);
+  for (u32 i = 1; i < map.rank; ++i) bytes *= map.box[i];
+  const Place tile = memory_.locate(exec, Space::SharedCluster, scalar(findings_, exec, 0), bytes, 128, Action::Read);
+  auto hash = [](const u8* data, u64 size) {
+    return std::hash<std::string_view>{}({reinterpret_cast<const char*>(data), size});
+  };
+  u64 all = mix(hash(where.data(), TensorMap::kBytes)) + hash(tile.data(), bytes);
+  for (int i = 0; i < exec.in.ns; ++i) all = mix(all) + exec.source(i)[first_lane(exec.lanes)];
+  return std::exchange(exec.block().stores.get().by_pc[exec.pc], all) == all;
+}
+
 void AsyncCopies::copy_box(const Execution& exec) {
   const Place where = maps_.locate(exec, 1, Action::Read);
   const TensorMap map(where.data());
@@ -116,8 +136,9 @@ void AsyncCopies::copy_box(const Execution& exec) {
   memory_.note_change();
   if (exec.in.space == Space::Global) {
     maps_.use(exec, where, {});
-    const u64 bytes =
-        move_box(exec, map, scalar(findings_, exec, 0), {Agent::BulkRead, true}, {Agent::BulkWrite, true});
+    const Stamp writer{
+        .agent = Agent::BulkWrite, .through_async_proxy = true, .repeats = repeats_store(exec, map, where)};
+    const u64 bytes = move_box(exec, map, scalar(findings_, exec, 0), {Agent::BulkRead, true}, writer);
     tracer_.record(exec.warp, {exec.pc, TraceEntry::Signal, 0, 0, TraceEntry::GlobalStore, 0, u32(bytes)});
     return;
   }

@@ -18,6 +18,16 @@ inline int shuffle_source(Collective mode, int lane, u32 b, u32 c) {
   return (source - last) * (up ? -1 : 1) <= 0 ? source : -1;
 }
 
+void butterfly(const Lanes& from, int flipped, Lanes& to) {
+  for (int lane = 0; lane < kLanes; lane += 8) {
+    Words words = from.eight(lane ^ (flipped & 24));
+    if (flipped & 1) words = __builtin_shufflevector(words, words, 1, 0, 3, 2, 5, 4, 7, 6);
+    if (flipped & 2) words = __builtin_shufflevector(words, words, 2, 3, 0, 1, 6, 7, 4, 5);
+    if (flipped & 4) words = __builtin_shufflevector(words, words, 4, 5, 6, 7, 0, 1, 2, 3);
+    to.set(lane, words);
+  }
+}
+
 u32 combine(Collective mode, u32 a, u32 b) {
   auto as_float = [&](auto pick) { return std::bit_cast<u32>(pick(std::bit_cast<float>(a), std::bit_cast<float>(b))); };
   switch (mode) {
@@ -78,12 +88,18 @@ bool Collectives::shuffle_converged(const Execution& exec) {
   const u32 b = warp.read(in.s[kB])[0], c = warp.read(in.s[kC])[0];
   exec.note_convergence();
   Lanes sources, value, predicate;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const int source = shuffle_source(mode, lane, b, c);
-    predicate[lane] = source >= 0;
-    sources[lane] = source >= 0 ? source : lane;
+  if (c == 31 && mode >= Collective::ShflBfly) {
+    if (mode == Collective::ShflIdx) std::ranges::fill(value.v, a[b & 31]);
+    else butterfly(a, b & 31, value);
+    std::ranges::fill(predicate.v, 1);
+  } else {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int source = shuffle_source(mode, lane, b, c);
+      predicate[lane] = source >= 0;
+      sources[lane] = source >= 0 ? source : lane;
+    }
+    for (int lane = 0; lane < kLanes; ++lane) value[lane] = a[sources[lane]];
   }
-  for (int lane = 0; lane < kLanes; ++lane) value[lane] = a[sources[lane]];
   for (const auto& [slot, result] : {std::pair(in.d[1], &predicate), {in.d[0], &value}})
     warp.write(slot, kAllLanes, *result);
   return true;

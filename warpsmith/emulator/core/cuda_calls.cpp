@@ -8,11 +8,11 @@ extern "C" {
 
 __attribute__((visibility("default"))) int (*warpsmith_cuda_handler)(const char* name, const Word* arguments);
 
-// Each argument is an integer or a pointer, and no call has more than ten. The handler ignores the rest.
+// Each argument is an integer or a pointer, and no call has more than fifteen. The handler ignores the rest.
 #define CALL(name)                                                                                                   \
   __attribute__((visibility("default"))) int _##name(Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, \
-                                                     Word i, Word j) {                                               \
-    const Word arguments[] = {a, b, c, d, e, f, g, h, i, j};                                                         \
+                                                     Word i, Word j, Word k, Word l, Word m, Word n, Word o) {       \
+    const Word arguments[] = {a, b, c, d, e, f, g, h, i, j, k, l, m, n, o};                                          \
     return warpsmith_cuda_handler(#name, arguments);                                                                 \
   }
 
@@ -32,6 +32,11 @@ CALL(cudaMemcpyAsync) CALL(cudaMemset) CALL(cudaMemsetAsync) CALL(cudaOccupancyM
 CALL(cudaProfilerStart) CALL(cudaProfilerStop) CALL(cudaSetDevice) CALL(cudaStreamAddCallback)
 CALL(cudaStreamBeginCapture) CALL(cudaStreamCreate) CALL(cudaStreamDestroy) CALL(cudaStreamEndCapture)
 CALL(cudaStreamSynchronize) CALL(cudaStreamWaitEvent)
+CALL(cuEventCreate) CALL(cuEventDestroy_v2) CALL(cuEventElapsedTime_v2) CALL(cuEventQuery) CALL(cuEventRecord)
+CALL(cuEventRecordWithFlags) CALL(cuEventSynchronize) CALL(cuTensorMapEncodeIm2col) CALL(cuTensorMapEncodeIm2colWide)
+CALL(cuTensorMapReplaceAddress) CALL(cudaEventCreateWithFlags) CALL(cudaEventQuery) CALL(cudaEventRecordWithFlags)
+CALL(cudaEventSynchronize) CALL(cudaGraphAddKernelNode) CALL(cudaGraphCreate) CALL(cudaGraphKernelNodeGetAttribute)
+CALL(cudaGraphKernelNodeSetAttribute) CALL(cudaMemcpy3D) CALL(cudaMemcpy3DAsync)
 // clang-format on
 
 #undef CALL

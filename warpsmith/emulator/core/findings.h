@@ -25,7 +25,8 @@ WS_ENUM(Problem, u8,
         PartialWarp, WarpDivergence, NotAMember, BarrierSkipped, BarrierMismatch, BarrierExit, BarrierCounts,
         BarrierTwice, BarrierPrimed, BarrierOperands,
         // Lifetimes.
-        PeerNotStarted, PeerExited, ExitBeforeCopy, TensorUnallocated, TensorRows, TensorAllocation, TensorLeak, NoPeer,
+        PeerNotStarted, PeerExited, ExitBeforeCopy, TensorUnallocated, TensorRows, TensorRowsImplied, TensorAllocation,
+        TensorLeak, NoPeer,
         // The run as a whole.
         Deadlock, DeadlockResidency, Trap, Assertion, InstructionBudget, MemoryBudget, HistoryBudget);
 
@@ -39,7 +40,7 @@ WS_ENUM(Action, u8, Read, Write, Access, Copy, Multimem, Shuffle, Init, Uses, Si
         TensorMap, TensorMapRank, Box, MatrixDescriptor, NarrowInTensorMemory, ScaleFactorId, ShapeOrTypes, MmaMode,
         // It is stuck.
         Spins, Waits, WaitsForWarp, WaitsAtBarrier, WaitsForCluster, WaitsForLaunch, WaitsForPhase, WaitsForColumns,
-        WaitsForWarpgroup);
+        WaitsForRegisters, WaitsForWarpgroup);
 
 WS_ENUM(RegionKind, u8, Nowhere, Buffer, Shared, Local, Param, Const, Tensor);
 

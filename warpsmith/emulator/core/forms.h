@@ -7,7 +7,7 @@
 
 namespace ws {
 
-enum class Round : u8 { Nearest, Zero, Down, Up };
+enum class Round : u32 { Nearest, Zero, Down, Up };
 
 // A form's lambda that takes this first sees the run's seed and the form's rounding mode.
 struct Context {

@@ -61,7 +61,9 @@ void HappensBefore::publish(const Access& access, int lane, StrongCell& cell, bo
   const Knowledge& mine = access.warp.knowledge.of(lane);
   const Clock past = access.in.has(Flag::Release) ? with_lanes(mine.known, access.warp, bit(lane)) : Clock();
   if (!continues) cell.releases.reset();
-  const bool fresh = !cell.releases;
+  const bool fresh = !cell.releases,
+             like_last = fresh && !past && access.block().id == last_block_ && mine.released == last_released_;
+  if (like_last) return void(cell.releases = last_published_);
   for (int i = 0; i < kScopes; ++i) {
     const Clock& clock = past && i <= level(access.in.scope) ? past : mine.released[i];
     if (!clock) continue;
@@ -73,9 +75,11 @@ void HappensBefore::publish(const Access& access, int lane, StrongCell& cell, bo
     else at->clock = clocks_.join(at->clock, clock);
   }
   // The words of a mailbox all carry the same releases: keep one copy.
-  if (!fresh || !cell.releases) return;
-  if (last_published_ && *last_published_ == *cell.releases) cell.releases = last_published_;
-  else last_published_ = cell.releases;
+  if (!fresh) return;
+  if (last_published_ && cell.releases && *last_published_ == *cell.releases) cell.releases = last_published_;
+  last_published_ = cell.releases;
+  last_block_ = past ? 0 : access.block().id;
+  last_released_ = mine.released;
 }
 
 void HappensBefore::observe(const Access& access, Mask lanes, const Releases& releases) {

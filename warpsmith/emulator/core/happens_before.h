@@ -74,6 +74,8 @@ class HappensBefore {
   Actors& actors_;
   const AppendOnly<BlockInfo>& blocks_;
   std::shared_ptr<Releases> last_published_;
+  u32 last_block_ = 0;  // whose relaxed write published it, with `last_released_`
+  std::array<Clock, kScopes> last_released_;
 };
 
 }  // namespace ws

@@ -16,10 +16,10 @@ u64 hash_state(const Warp& warp, const Group& group) {
   return mix(sum[0] + mix(sum[1] + mix(sum[2] + mix(sum[3]))));
 }
 
-// It reads first, so that threads do not fight for the cache line.
-void mark(u8& reached) {
+// Returns whether it is newly marked. It reads first, so that threads do not fight for the cache line.
+bool mark(u8& reached) {
   const std::atomic_ref flag(reached);
-  if (!flag.load(std::memory_order_relaxed)) flag.store(1, std::memory_order_relaxed);
+  return !flag.load(std::memory_order_relaxed) && (flag.store(1, std::memory_order_relaxed), true);
 }
 
 }  // namespace
@@ -114,8 +114,8 @@ void Interpreter::run_group(Warp& warp, Group group, u64 until) {
     // No other lane needs its registers, so these write all 32.
     if (has_all_lanes && code[group.pc].plain && !traced && !warp.group_mmas.find()) {
       const u32 first = group.pc;
-      for (; code[group.pc].plain && units_.arithmetic.compute_plain(warp, code[group.pc]); ++group.pc)
-        mark(reached[group.pc]);
+      group.pc = u32(units_.arithmetic.compute_plain(warp, code + first) - code);
+      for (u32 pc = first; pc < group.pc && mark(reached[pc]);) ++pc;  // what follows a marked one is marked too
       budget.spend(group.pc - first);
     }
     const Instr& in = code[group.pc];

@@ -12,6 +12,7 @@
 #include "load_store.h"
 #include "operations.h"
 #include "printer.h"
+#include "register_pool.h"
 #include "special_registers.h"
 #include "tensor_cores.h"
 #include "tensor_maps.h"
@@ -27,6 +28,7 @@ class Interpreter {
     SpecialRegisters& special_registers;
     Control& control;
     Blocks& blocks;
+    RegisterPool& register_pool;
     Printer& printer;
     LaunchControl& launch_control;
     LoadStore& load_store;

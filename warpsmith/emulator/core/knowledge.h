@@ -25,8 +25,9 @@ struct Knowledge {
 
   bool operator==(const Knowledge&) const = default;
 
+  bool has_seen(u64 actor, u32 time) const { return known.time_of(actor) >= time || loose.time_of(actor) >= time; }
   // A dependency wait makes the launch before visible to the whole grid, so any barrier after it will do.
-  bool follows(u64 launch) const { return known.time_of(launch) || loose.time_of(launch); }
+  bool follows(u64 launch) const { return has_seen(launch, 1); }
 
   void join(Clocks& clocks, const Knowledge& other) {
     clocks.add(known, other.known);

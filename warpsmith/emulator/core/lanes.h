@@ -19,12 +19,39 @@ using Mask = u32;  // one bit a lane
 constexpr int kLanes = 32;
 constexpr Mask kAllLanes = ~Mask{0};
 
+// Eight words, which is what the host works on at once.
+using Words = u32 __attribute__((vector_size(32), may_alias));
+
+using UnalignedWords = u32 __attribute__((vector_size(32), may_alias, aligned(1)));
+
+inline Words words_at(const void* from) { return *static_cast<const UnalignedWords*>(from); }
+inline void put_words(void* to, Words words) { *static_cast<UnalignedWords*>(to) = words; }
+
+inline bool any(Words words) {
+  using Halves = long long __attribute__((vector_size(32)));
+  const Halves wide = Halves(words);
+#ifdef __AVX__
+  return !__builtin_ia32_ptestz256(wide, wide);
+#else
+  return wide[0] | wide[1] | wide[2] | wide[3];
+#endif
+}
+
 // One 32-bit word in each lane. A 64-bit register is two of these; a predicate holds 0 or 1.
 struct alignas(32) Lanes {
   u32 v[kLanes];
   u32& operator[](int lane) { return v[lane]; }
   u32 operator[](int lane) const { return v[lane]; }
+  // From a lane that is a multiple of 8.
+  Words eight(int first) const { return *reinterpret_cast<const Words*>(v + first); }
+  void set(int first, Words words) { *reinterpret_cast<Words*>(v + first) = words; }
 };
+
+// An assignment would move half as much at a time, and the next instruction's loads would wait for each half.
+inline void copy(const Lanes& from, Lanes& to) {
+#pragma GCC unroll 4
+  for (int lane = 0; lane < kLanes; lane += 8) to.set(lane, from.eight(lane));
+}
 
 constexpr Mask bit(int lane) { return Mask{1} << lane; }
 constexpr int first_lane(Mask mask) { return std::countr_zero(mask); }

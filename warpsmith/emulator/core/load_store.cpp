@@ -7,16 +7,16 @@ namespace {
 
 using Quad = u32 __attribute__((vector_size(16)));
 
-// Turns four lanes' rows of four words into four words' rows of four lanes, or back.
-void transpose(Quad (&rows)[4]) {
-  const Quad a = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
-  const Quad b = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
-  const Quad c = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
-  const Quad d = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
-  rows[0] = __builtin_shufflevector(a, c, 0, 1, 4, 5);
-  rows[1] = __builtin_shufflevector(a, c, 2, 3, 6, 7);
-  rows[2] = __builtin_shufflevector(b, d, 0, 1, 4, 5);
-  rows[3] = __builtin_shufflevector(b, d, 2, 3, 6, 7);
+// In each half, turns four lanes' rows of four words into four words' rows of four lanes, or back.
+void transpose(Words (&rows)[4]) {
+  const Words a = __builtin_shufflevector(rows[0], rows[1], 0, 8, 1, 9, 4, 12, 5, 13);
+  const Words b = __builtin_shufflevector(rows[0], rows[1], 2, 10, 3, 11, 6, 14, 7, 15);
+  const Words c = __builtin_shufflevector(rows[2], rows[3], 0, 8, 1, 9, 4, 12, 5, 13);
+  const Words d = __builtin_shufflevector(rows[2], rows[3], 2, 10, 3, 11, 6, 14, 7, 15);
+  rows[0] = __builtin_shufflevector(a, c, 0, 1, 8, 9, 4, 5, 12, 13);
+  rows[1] = __builtin_shufflevector(a, c, 2, 3, 10, 11, 6, 7, 14, 15);
+  rows[2] = __builtin_shufflevector(b, d, 0, 1, 8, 9, 4, 5, 12, 13);
+  rows[3] = __builtin_shufflevector(b, d, 2, 3, 10, 11, 6, 7, 14, 15);
 }
 
 template <class T>
@@ -27,29 +27,37 @@ T peek(const u8* at) {
 }
 
 template <class T>
-void load_piece(const u8* data, const u64* offsets, Mask lanes, Lanes& to) {
-  if (lanes != kAllLanes) return each_lane(lanes, [&](int lane) { to[lane] = u32(peek<T>(data + offsets[lane])); });
-  for (int lane = 0; lane < kLanes; ++lane) to[lane] = u32(peek<T>(data + offsets[lane]));
+void load_piece(const u8* data, const u64* offsets, Lanes& to) {
+  auto at = [&](int lane) { return u32(peek<T>(data + offsets[lane])); };
+  for (int i = 0; i < kLanes; i += 8)
+    to.set(i, Words{at(i), at(i + 1), at(i + 2), at(i + 3), at(i + 4), at(i + 5), at(i + 6), at(i + 7)});
 }
 
-void load_pieces(const Access& access, Lanes* pieces) {
+// Idle lanes get the first lane's values.
+void load_pieces(const Access& access, Lanes* const* pieces) {
   const Instr& in = access.in;
   const u8* data = access.region.data;
-  if (in.width == 4 && in.count >= 4 && access.lanes == kAllLanes) {
-    for (int first = 0; first < in.count; first += 4)
-      for (int lane = 0; lane < kLanes; lane += 4) {
-        Quad rows[4];
-        for (int i = 0; i < 4; ++i) rows[i] = peek<Quad>(data + access.offsets[lane + i] + 4 * first);
+  const u64* offsets = access.offsets;
+  if (in.width == 4 && in.count >= 4) {
+    for (int first = 0; first < in.count; first += 4, data += 16) {
+      Lanes* const to[4] = {pieces[first], pieces[first + 1], pieces[first + 2], pieces[first + 3]};
+      for (int lane = 0; lane < kLanes; lane += 8) {
+        Words rows[4];
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i)
+          rows[i] = __builtin_shufflevector(peek<Quad>(data + offsets[lane + i]),
+                                            peek<Quad>(data + offsets[lane + i + 4]), 0, 1, 2, 3, 4, 5, 6, 7);
         transpose(rows);
-        for (int i = 0; i < 4; ++i) std::memcpy(&pieces[first + i][lane], &rows[i], 16);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) to[i]->set(lane, rows[i]);
       }
+    }
     return;
   }
   const auto load = in.width == 4   ? load_piece<u32>
                     : in.width == 2 ? (in.has(Flag::Signed) ? load_piece<i16> : load_piece<u16>)
                                     : (in.has(Flag::Signed) ? load_piece<i8> : load_piece<u8>);
-  for (int piece = 0; piece < in.count; ++piece)
-    load(data + piece * in.width, access.offsets, access.lanes, pieces[piece]);
+  for (int piece = 0; piece < in.count; ++piece) load(data + piece * in.width, offsets, *pieces[piece]);
 }
 
 // Returns the lanes that changed nothing.
@@ -68,22 +76,32 @@ Mask store_pieces(const Access& access, int operand) {
   const Instr& in = access.in;
   u8* data = access.region.data;
   Mask same = access.lanes;
-  if (in.width == 4 && in.count >= 4 && access.lanes == kAllLanes) {
-    for (int first = 0; first < in.count; first += 4) {
+  if (in.width == 4 && in.count >= 4 && access.lanes == kAllLanes && access.pattern->distinct()) {
+    Lanes old[8], differs{};
+    load_pieces(access, std::array{old, old + 1, old + 2, old + 3, old + 4, old + 5, old + 6, old + 7}.data());
+    for (int first = 0; first < in.count; first += 4, data += 16) {
       const Lanes* pieces[4];
       for (int i = 0; i < 4; ++i) pieces[i] = &access.source(operand + first + i);
-      for (int lane = 0; lane < kLanes; lane += 4) {
-        Quad rows[4];
-        for (int i = 0; i < 4; ++i) std::memcpy(&rows[i], &pieces[i]->v[lane], 16);
+      for (int i = 0; i < 4; ++i)
+        for (int lane = 0; lane < kLanes; ++lane) differs[lane] |= old[first + i][lane] ^ pieces[i]->v[lane];
+      for (int lane = 0; lane < kLanes; lane += 8) {
+        Words rows[4];
+        u8* at[8];
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; ++i) at[i] = data + access.offsets[lane + i];
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) rows[i] = pieces[i]->eight(lane);
         transpose(rows);
+#pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) {
-          u8* at = data + access.offsets[lane + i] + 4 * first;
-          same &= ~(Mask(peek<unsigned __int128>(at) != std::bit_cast<unsigned __int128>(rows[i])) << (lane + i));
-          std::memcpy(at, &rows[i], 16);
+          const Quad low = __builtin_shufflevector(rows[i], rows[i], 0, 1, 2, 3);
+          const Quad high = __builtin_shufflevector(rows[i], rows[i], 4, 5, 6, 7);
+          std::memcpy(at[i], &low, 16);
+          std::memcpy(at[i + 4], &high, 16);
         }
       }
     }
-    return same;
+    return lanes_where([&](int lane) { return !differs[lane]; });
   }
   const auto store = in.width == 4 ? store_piece<u32> : in.width == 2 ? store_piece<u16> : store_piece<u8>;
   for (int piece = 0; piece < in.count; ++piece)
@@ -103,9 +121,10 @@ Mask flagged_lanes(const Access& access) {
 // The lanes that touch a byte which nothing wrote.
 Mask unwritten_lanes(const Access& access) {
   if (access.region.unwritten.empty()) return 0;
-  if (access.dense && access.lanes == kAllLanes &&
-      !any_set(&access.region.unwritten[access.offsets[0]], kLanes * access.bytes))
-    return 0;
+  auto flagged = [&](const Run& run) {
+    return any_set(&access.region.unwritten[access.offsets[run.lane()]], run.count * access.bytes);
+  };
+  if (std::ranges::none_of(access.pattern->runs(), flagged)) return 0;
   return access.bytes >= 16  ? flagged_lanes<unsigned __int128>(access)
          : access.bytes == 8 ? flagged_lanes<u64>(access)
          : access.bytes == 4 ? flagged_lanes<u32>(access)
@@ -132,22 +151,26 @@ bool LoadStore::load_parameter(const Execution& exec) {
 void LoadStore::load(const Execution& exec) {
   if (load_parameter(exec)) return;
   const Instr& in = exec.in;
-  Lanes pieces[8];
-  std::unique_ptr<Taint[]> taints;
   if (in.strong()) exec.warp.poll = exec.pc;
   const Request request{Action::Read, in.space, in.bytes(), in.offset};
   memory_.resolve(exec, request, [&](const Access& access) {
+    Warp& warp = exec.warp;
+    const bool in_place = access.lanes == kAllLanes;
+    Lanes staged[8], *pieces[8];
+    for (int i = 0; i < in.count; ++i) pieces[i] = in_place ? &warp.registers[in.d[i]] : &staged[i];
     load_pieces(access, pieces);
     memory_.check_reads(access);
-    each_lane(unwritten_lanes(access), [&](int lane) {
-      const u8* flags = &access.region.unwritten[access.offsets[lane]];
-      if (!taints) taints = std::make_unique<Taint[]>(8);
-      for (u32 i = 0; i < in.bytes(); ++i) taints[i / in.width].bytes[i % in.width] |= Mask(flags[i]) << lane;
-    });
+    for (int i = 0; i < in.count && !in_place; ++i) warp.set_value(in.d[i], access.lanes, staged[i]);
+    const Mask unwritten = unwritten_lanes(access);
+    for (int i = 0; i < in.count && (unwritten || warp.tainted_slots); ++i) {
+      Taint taint{{}, exec.pc};
+      each_lane(unwritten, [&](int lane) {
+        const u8* flags = &access.region.unwritten[access.offsets[lane] + i * in.width];
+        for (int byte = 0; byte < in.width; ++byte) taint.bytes[byte] |= Mask(flags[byte]) << lane;
+      });
+      warp.set_taint(in.d[i], access.lanes, taint);
+    }
   });
-  for (int piece = 0; piece < in.count; ++piece) {
-    exec.warp.write(in.d[piece], exec.lanes, pieces[piece], taints ? Taint{taints[piece].bytes, exec.pc} : Taint{});
-  }
 }
 
 void LoadStore::store(const Execution& exec) {
@@ -162,14 +185,11 @@ void LoadStore::store_at(const Execution& exec, i64 displacement) {
 }
 
 void LoadStore::write(const Access& access) {
-  const Mask fresh = unwritten_lanes(access);
-  Mask same = store_pieces(access, 2), first_writers = 0;
-  each_lane(fresh, [&](int lane) {
-    u8* flags = &access.region.unwritten[access.offsets[lane]];
-    first_writers |= Mask(access.ascending || any_set(flags, access.bytes)) << lane;
-    clear_flags(flags, access.bytes);
-  });
-  same &= ~first_writers;
+  Mask same = store_pieces(access, 2);
+  if (same) same &= ~(unwritten_lanes(access) & access.pattern->leaders);
+  if (u8* flags = access.region.unwritten.data())
+    for (const Run& run : access.pattern->runs())
+      clear_flags(flags + access.offsets[run.lane()], run.count * access.bytes);
   memory_.check_writes(access, same);
   memory_.note_change(same != access.lanes);
   if (access.warp.tainted_slots) store_taint(access);

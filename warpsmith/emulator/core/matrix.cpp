@@ -82,4 +82,31 @@ void RowGroup::multiply(const Matrix& b, u32 first, float (&products)[kColumns][
   std::memcpy(products, sums, sizeof sums);
 }
 
+void multiply_whole(const float* a, const float* b, float* sums, size_t rows, size_t columns, size_t depth) {
+  constexpr u32 kTile = Matrix::kMaxRows, kRows = RowGroup::kRows, kColumns = RowGroup::kColumns;
+  const auto left = std::make_unique<Matrix>(Number::F16, kTile, kHalfDepth), right = std::make_unique<Matrix>(*left);
+  for (size_t top = 0; top < rows; top += kTile)
+    for (size_t side = 0; side < columns; side += kTile) {
+      const u32 height = u32(std::min<size_t>(kTile, rows - top)), width = u32(std::min<size_t>(kTile, columns - side));
+      std::vector<u32> tile(height * width);  // by group of rows, column and row
+      for (size_t k = 0; k < depth; k += kHalfDepth) {
+        for (u32 i = 0; i < height; ++i) std::copy_n(a + (top + i) * depth + k, kHalfDepth, left->row(i));
+        for (u32 i = 0; i < width; ++i) std::copy_n(b + (side + i) * depth + k, kHalfDepth, right->row(i));
+        for (u32 row = 0; row < height; row += kRows) {
+          const RowGroup group(*left, row, false);
+          for (u32 column = 0; column < width; column += kColumns) {
+            float products[kColumns][kRows];
+            group.multiply(*right, column, products);
+            for (u32 i = 0; i < kColumns; ++i)
+              accumulate(Sum::F32, &tile[row * width + (column + i) * kRows], products[i], kRows, 1);
+          }
+        }
+      }
+      for (u32 row = 0; row < height; ++row)
+        for (u32 column = 0; column < width; ++column)
+          sums[(top + row) * columns + side + column] =
+              std::bit_cast<float>(tile[row / kRows * kRows * width + column * kRows + row % kRows]);
+    }
+}
+
 }  // namespace ws

@@ -58,4 +58,9 @@ class RowGroup {
   alignas(32) float by_depth_[Matrix::kMaxDepth][kRows];
 };
 
+constexpr u32 kHalfDepth = 16;  // of one instruction on 16-bit elements
+
+// A times B transposed, as a chain of such instructions sums it. The sizes are whole tiles.
+void multiply_whole(const float* a, const float* b, float* sums, size_t rows, size_t columns, size_t depth);
+
 }  // namespace ws

@@ -4,16 +4,21 @@ namespace ws {
 
 struct Mbarrier {
   struct Arrivals {
-    Knowledge near;     // released by threads of its own block
-    Clock far;          // released by peers, which only a wait at cluster scope acquires
-    Clock completions;  // of asynchronous operations, and of the phase itself
+    Knowledge
+        near;   // released by threads of its own block, and the asynchronous operations and phases that it completes
+    Clock far;  // released by peers, which only a wait at cluster scope acquires
   };
   u32 id, phase = 0;
   i64 expected, pending, bytes = 0;
   Site init;
   Arrivals gathering, gathered;
-  u32 fence = 0;  // the actor that stands for the first fence after its initialisation
+  Clock senders;                   // what the peers that completed bytes knew; it joins `gathering` as the phase ends
+  u32 fence = 0;                   // the actor that stands for the first fence after its initialisation
+  std::vector<u32> earlier_inits;  // the ids that the same instruction gave it before; on a GPU any could be the last
 
+  bool is_new(u32 pc, i64 count) const {
+    return init.pc == pc && !phase && !bytes && expected == count && pending == count && earlier_inits.size() < 1024;
+  }
   u32 time_before() const { return phase + 1; }  // as an actor: when the phase before this one completed
 };
 
@@ -41,12 +46,18 @@ void Mbarriers::init(const Execution& exec) {
   const Place place = memory_.locate(exec, Space::Shared, scalar(findings_, exec, 0), 8, 8, Action::Init);
   const i64 count = scalar(findings_, exec, 1);
   if (count < 1 || count > kMaxCount) findings_.halt(Problem::MbarrierCount, {exec.site(Action::Init)});
-  Sweep(memory_, exec, place, Action::Write).touch(place.offset, 8);
+  auto& all = exec.block().mbarriers.get().by_offset;
+  std::vector<u32> earlier;
+  if (const auto old = all.find(u32(place.offset)); old != all.end() && old->second.is_new(exec.pc, count)) {
+    earlier = std::move(old->second.earlier_inits);
+    earlier.push_back(old->second.id);
+  }
+  Sweep(memory_, exec, place, Action::Write, {.repeats = !earlier.empty()}).touch(place.offset, 8);
   const u32 id = order_.add_mbarrier();
   const u64 bytes = marker(id);
   std::memcpy(place.data(), &bytes, 8);
   std::memset(&place.region->unwritten[place.offset], 0, 8);
-  exec.block().mbarriers.get().by_offset[u32(place.offset)] = {id, 0, count, count, 0, exec.site(Action::Init), {}, {}};
+  all[u32(place.offset)] = {id, 0, count, count, 0, exec.site(Action::Init), {}, {}, {}, 0, std::move(earlier)};
   ++exec.block().signals;
   Clock& known = exec.warp.knowledge.own(first_lane(exec.lanes)).known;
   known = clocks_.with(std::move(known), actor::mbarrier(id), 1);
@@ -83,17 +94,21 @@ Signal Mbarriers::find(const Execution& exec, u32 address, bool signals) {
     findings_.halt(Problem::PeerExited, {exec.site(Action::Signals)}, {RegionKind::Shared, i64(place.offset)});
   Mbarrier& barrier = found->second;
   const u64 who = actor::mbarrier(barrier.id);
-  auto knows_phase = [&](const Knowledge& mine) {
-    return std::max(mine.known.time_of(who), mine.loose.time_of(who)) >= barrier.time_before();
-  };
+  auto knows_phase = [&](const Knowledge& mine) { return mine.has_seen(who, barrier.time_before()); };
   auto knows_fence = [&](const Knowledge& mine) {
     const u64 fence = actor::mbarrier(barrier.fence);
-    return mine.known.time_of(who) || (barrier.fence && (mine.known.time_of(fence) || mine.loose.time_of(fence)));
+    return mine.known.time_of(who) || (barrier.fence && mine.has_seen(fence, 1));
   };
-  if (const Mask early = exec.lanes_lacking([&](const Knowledge& mine) { return mine.known.time_of(who); }))
+  auto knows_earlier = [&](const Knowledge& mine) {
+    return std::ranges::all_of(barrier.earlier_inits, [&](u32 id) { return mine.has_seen(actor::mbarrier(id), 1); });
+  };
+  if (const Mask early = exec.lanes_lacking(knows_earlier))
+    findings_.report(Problem::MbarrierInitRace, {barrier.init, exec.site(early, Action::Uses)},
+                     {RegionKind::Shared, i64(place.offset)});
+  else if (const Mask early = exec.lanes_lacking([&](const Knowledge& mine) { return mine.known.time_of(who); }))
     findings_.report(exec.lanes_lacking(knows_fence) ? Problem::MbarrierInitRace : Problem::LooseInit,
                      {barrier.init, exec.site(early, Action::Uses)}, {RegionKind::Shared, i64(place.offset)});
-  else if (const Mask ahead = signals ? exec.lanes_lacking(knows_phase) : 0)
+  else if (const Mask ahead = signals && barrier.phase ? exec.lanes_lacking(knows_phase) : 0)
     findings_.report(Problem::MbarrierOverrun, {exec.site(ahead, Action::Signals)},
                      {RegionKind::Shared, i64(place.offset)});
   return {barrier, owner, u32(place.offset)};
@@ -105,8 +120,9 @@ void Mbarriers::settle(const Execution& exec, const Signal& signal) {
     findings_.halt(Problem::MbarrierCount, {barrier.init, exec.site(Action::Signals)},
                    {RegionKind::Shared, signal.offset});
   if (barrier.pending || barrier.bytes) return;
-  barrier.gathering.completions =
-      clocks_.with(std::move(barrier.gathering.completions), actor::mbarrier(barrier.id), barrier.phase + 2);
+  Knowledge& near = barrier.gathering.near;
+  near.known = clocks_.with(std::move(near.known), actor::mbarrier(barrier.id), barrier.phase + 2);
+  clocks_.add(near.loose, std::exchange(barrier.senders, {}));
   barrier.gathered = barrier.gathering;
   barrier.pending = barrier.expected;
   ++barrier.phase;
@@ -167,7 +183,7 @@ void Mbarriers::arrive_at(const Execution& exec, const Lanes& addresses, const L
     auto after = remote ? TraceEntry::PeerTrip : TraceEntry::Nothing;
     if (kind >= Arrival::AfterCopies) {
       after = kind == Arrival::AfterMma ? TraceEntry::Mmas : TraceEntry::Copies;
-      clocks_.add(barrier.gathering.completions,
+      clocks_.add(barrier.gathering.near.known,
                   order_.with_lanes({}, warp, some.lanes, kind == Arrival::AfterMma ? Agent::Mma : Agent::Copy));
     }
     release_to(some, signal);
@@ -187,9 +203,9 @@ void Mbarriers::arrive_at(const Execution& exec, const Lanes& addresses, const L
 // Unlike an arrival, this releases nothing that the issuing thread did.
 void Mbarriers::complete_bytes(const Execution& exec, const Signal& signal, u64 bytes, TraceEntry::After after) {
   if (&signal.owner != &exec.block()) {
-    Clock& loose = signal.barrier.gathering.near.loose;
+    Clock &senders = signal.barrier.senders, &loose = signal.barrier.gathering.near.loose;
     exec.warp.knowledge.each(
-        exec.lanes, [&](const Knowledge& mine) { clocks_.add(loose, mine.loose), clocks_.add(loose, mine.known); });
+        exec.lanes, [&](const Knowledge& mine) { clocks_.add(senders, clocks_.join(mine.loose, mine.known)); });
     loose = order_.with_lanes(std::move(loose), exec.warp, exec.lanes);
   }
   signal.barrier.bytes -= i64(bytes);
@@ -218,14 +234,11 @@ Mask Mbarriers::try_phase(const Execution& exec) {
 
     // Unless it knows that the phase before is over, the wait could have taken an older one of this parity.
     const u64 who = actor::mbarrier(barrier.id);
-    auto in_step = [&](const Knowledge& mine) {
-      return std::max(mine.known.time_of(who), mine.loose.time_of(who)) >= barrier.phase;
-    };
+    auto in_step = [&](const Knowledge& mine) { return mine.has_seen(who, barrier.phase); };
     if (const Mask stale = in.form && barrier.phase > 1 ? some.lanes_lacking(in_step) : 0)
       findings_.report(Problem::MbarrierStale, {exec.site(stale, Action::Waits)}, {RegionKind::Shared, signal.offset});
 
     Knowledge learnt = barrier.gathered.near;
-    clocks_.add(learnt.known, barrier.gathered.completions);
     if (!in.has(Flag::Acquire)) {
       clocks_.add(learnt.observed[level(Scope::Cta)], learnt.known);
       clocks_.add(learnt.loose, std::exchange(learnt.known, {}));

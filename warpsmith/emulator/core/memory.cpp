@@ -38,20 +38,62 @@ Place Memory::locate(const Execution& exec, Space space, u64 address, u64 bytes,
   return {&region, owner, offset};
 }
 
-// Returns the lanes that are in the first lane's region, each of which must be in bounds and aligned.
-Mask Memory::check_each_lane(const Execution& exec, const Request& request, const Region& region, const u64* addresses,
-                             const u64* offsets) {
-  const u64 key = region_key(addresses[first_lane(exec.lanes)]), low_bits = exec.in.bytes() - 1;
-  Mask lanes = exec.lanes;
+// The lanes that are in the first lane's region. An idle lane gets the first lane's offset.
+Access Memory::first_region(const Execution& exec, const Request& request, u64* offsets) {
+  const Lanes &low = exec.source(request.operand), &high = exec.source(request.operand + 1);
+  const int first = first_lane(exec.lanes);
+  const u32 high_bits = generic_address(request.space, 0) ? 0 : ~0u;
+  auto operand = [&](int lane) { return low[lane] | u64(high[lane] & high_bits) << 32; };
+  const u64 own = operand(first), address = generic_address(request.space, own + request.displacement);
+  Distances distances;
+  for (int lane = 0; lane < kLanes; ++lane) distances.v[lane] = operand(lane) - own;
+  for (int lane = 0; lane < kLanes && exec.lanes != kAllLanes; ++lane)
+    distances.v[lane] &= -i64((exec.lanes & u64(kLaneBits[lane])) != 0);
+  const Pattern* pattern = &patterns_.find(distances, exec.lanes, request.bytes);
+
+  Block* owner = nullptr;
+  Region& region = find_region(exec, request.space, address, owner, request.role);
+  const u64 base = region_base(address, owner) + region.lead, last = region.size - request.bytes;
+  u64 offset = address - base;
+  const bool inside = region.size >= request.bytes && offset <= last && -u64(pattern->lowest) <= offset &&
+                      u64(pattern->highest) <= last - offset;
+  if (!inside || ((offset + region.lead) | pattern->all_bits) & (exec.in.bytes() - 1) ||
+      region.kind == RegionKind::Local)
+    pattern = &check_each_lane(exec, request, region, base);
+  if (region.kind == RegionKind::Local) offset += first * region.size;
+  for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = offset + pattern->distances.v[lane];
+
+  const Access access{
+      exec.only(pattern->lanes), region, owner, offsets, request.bytes, request.role, request.stamp, pattern};
+  check_region_rules(access);
+  if (!exec.launch().outside.empty())
+    each_lane(access.lanes, [&](int lane) { check_outside(access, bit(lane), offsets[lane], request.bytes); });
+  tracer_.record_access(access);
+  return access;
+}
+
+// Each lane in the first lane's region must be in bounds and aligned. Returns their pattern.
+[[gnu::noinline]] const Pattern& Memory::check_each_lane(const Execution& exec, const Request& request,
+                                                         const Region& region, u64 base) {
+  const Lanes &low = exec.source(request.operand), &high = exec.source(request.operand + 1);
+  auto address = [&](int lane) {
+    return generic_address(request.space, (low[lane] | u64(high[lane]) << 32) + request.displacement);
+  };
+  const int first = first_lane(exec.lanes);
+  const u64 lane_bytes = region.kind == RegionKind::Local ? region.size : 0;
+  Distances distances{};
+  Mask lanes = 0;
   each_lane(exec.lanes, [&](int lane) {
-    const u64 offset = offsets[lane];
-    if (region_key(addresses[lane]) != key) lanes &= ~bit(lane);
-    else if (offset > region.size || region.size - offset < request.bytes)
+    if (region_key(address(lane)) != region_key(address(first))) return;
+    const u64 offset = address(lane) - base;
+    if (offset > region.size || region.size - offset < request.bytes)
       findings_.halt(Problem::OutOfBounds, {exec.site(bit(lane), request.role)}, region.at(offset));
-    else if ((offset + region.lead) & low_bits)
+    if ((offset + region.lead) & (exec.in.bytes() - 1))
       findings_.halt(Problem::Misaligned, {exec.site(bit(lane), request.role)}, region.at(offset));
+    lanes |= bit(lane);
+    distances.v[lane] = address(lane) - address(first) + (lane - first) * lane_bytes;
   });
-  return lanes;
+  return patterns_.find(distances, lanes, request.bytes);
 }
 
 void Memory::check_region_rules(const Access& access) {

@@ -79,8 +79,8 @@ class Memory {
 
  private:
   Region& find_region(const Execution& exec, Space space, u64 address, Block*& owner, Action action);
-  Mask check_each_lane(const Execution& exec, const Request& request, const Region& region, const u64* addresses,
-                       const u64* offsets);
+  Access first_region(const Execution& exec, const Request& request, u64* offsets);
+  const Pattern& check_each_lane(const Execution& exec, const Request& request, const Region& region, u64 base);
   void check_region_rules(const Access& access);
   void check_dependency_wait(const Access& access);
   void check_outside(const Access& access, Mask lanes, u64 offset, u64 bytes);
@@ -89,6 +89,7 @@ class Memory {
   Buffers& buffers_;
   Races& races_;
   Tracer& tracer_;
+  Patterns patterns_;
   u32 changes_ = 0;
 };
 
@@ -98,52 +99,13 @@ template <class F>
 void Memory::resolve(const Execution& exec, const Request& request, F&& visit) {
   for (int word = 0; word < 2; ++word)
     require_written(findings_, exec, exec.in.s[request.operand + word], Action::Address);
-  const Lanes &low = exec.source(request.operand), &high = exec.source(request.operand + 1);
-  const Space space = request.space;
-  const i64 displacement = request.displacement;
-  // As generic_address, in a form that vectorizes.
-  const u64 window = generic_address(space, 0), kept = window ? ~u32{0} : ~u64{0};
-  alignas(32) u64 addresses[kLanes], offsets[kLanes + 1];
-  for (int lane = 0; lane < kLanes; ++lane)
-    addresses[lane] = window | (((low[lane] | u64(high[lane]) << 32) + displacement) & kept);
-  offsets[kLanes] = u64{1} << 62;
-
   for (Mask rest = exec.lanes; rest;) {
-    const u64 first = addresses[first_lane(rest)];
-    Block* owner = nullptr;
-    Region& region = find_region(exec.only(rest), space, first, owner, request.role);
-    const u64 lead = region.lead, base = region_base(first, owner) + lead, size = region.size,
-              last = size - request.bytes;
-    u64 suspect = last;  // the top bit marks an offset below 0 or beyond `last`
-    u64 all_bits = 0;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      offsets[lane] = addresses[lane] - base;
-      suspect |= (last - offsets[lane]) | offsets[lane];
-      all_bits |= offsets[lane] + lead;
-    }
-    Mask lanes = rest;
-    if (suspect >> 63 || all_bits & (exec.in.bytes() - 1))  // but perhaps only in lanes that are idle, or elsewhere
-      lanes = check_each_lane(exec.only(rest), request, region, addresses, offsets);
-    if (region.kind == RegionKind::Local)
-      for (int lane = 0; lane < kLanes; ++lane) offsets[lane] += lane * size;
-
-    u64 rises = ~u64{0};  // the top bit stays if each offset is below the next
-    for (int lane = 0; lane < kLanes; ++lane) rises &= offsets[lane] - offsets[lane + 1];
-    // Offsets that are aligned and rise cannot be closer together.
-    const bool ascending = rises >> 63, dense = ascending &&
-                                                offsets[kLanes - 1] - offsets[0] == (kLanes - 1) * exec.in.bytes() &&
-                                                request.bytes == exec.in.bytes();
-
-    const Access access{exec.only(lanes), region,        owner,     offsets, request.bytes,
-                        request.role,     request.stamp, ascending, dense};
-    check_region_rules(access);
-    if (!exec.launch().outside.empty())
-      each_lane(lanes, [&](int lane) { check_outside(access, bit(lane), offsets[lane], request.bytes); });
-    tracer_.record_access(access);
-    std::unique_lock held(region.strong, std::defer_lock);
+    alignas(32) u64 offsets[kLanes];
+    const Access access = first_region(exec.only(rest), request, offsets);
+    std::unique_lock held(access.region.strong, std::defer_lock);
     if (exec.in.strong()) held.lock();
     visit(access);
-    rest &= ~lanes;
+    rest &= ~access.lanes;
   }
 }
 

@@ -26,6 +26,8 @@ OP(Unknown, control.give_up, Lanes, 0, FITS(true))
 OP(Exit, blocks.exit, Stops, kEndsRun, FITS(true))
 OP(GridTrigger, launch_control.trigger, Lanes, kEndsRun | kSyncs, ptx("griddepcontrol.launch_dependents"))
 OP(GridWait, launch_control.wait, Stops, kEndsRun, ptx("griddepcontrol.wait"))
+// `offset` is the registers that each thread is to have.
+OP(SetRegisters, register_pool.resize, Retries, kEndsRun, FITS(in.offset > 0 && in.offset < 1 << 16))
 // s: shared address, mbarrier.
 OP(TryCancel, launch_control.try_cancel, EachLane, kEndsRun, FITS(counts(in, 0, 2)))
 
@@ -131,3 +133,4 @@ OP(TensorMma, tensor_cores.mma, EachLane, kEndsRun,
 // tcgen05.cp. s: tensor address, matrix descriptor. `form` is a FillShape.
 OP(TensorFill, tensor_cores.copy, EachLane, kEndsRun | kStores, FITS(counts(in, 0, 3) && form_is<FillShape>(in)))
 OP(TensorRelease, tensor_cores.fence_before_sync, Lanes, 0, ptx("tcgen05.fence::before_thread_sync"))
+OP(TensorAcquire, tensor_cores.fence_after_sync, Lanes, 0, ptx("tcgen05.fence::after_thread_sync"))

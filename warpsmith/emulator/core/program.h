@@ -47,11 +47,11 @@ WS_SPELLED_ENUM(Flag, u8,
                 WideSum,      // .acc::f32
                 TensorA,      // a tcgen05 MMA takes A from tensor memory
                 Paired,       // .cta_group::2
-                Packed,       // a register holds the low halves of two columns of tensor memory
-                Stationary,   // tcgen05.mma.ws
-                Rows,         // a tensor copy gathers or scatters four rows
-                Negated,      // a wgmma negates its products
-                TransposedA   // a wgmma's A is M-major; Transposed then says that its B is N-major
+                Packed,      // a register holds the low halves of two columns of tensor memory; a tcgen05.cp widens FP4
+                Stationary,  // tcgen05.mma.ws
+                Rows,        // a tensor copy gathers or scatters four rows
+                Negated,     // a wgmma negates its products
+                TransposedA  // a wgmma's A is M-major; Transposed then says that its B is N-major
 );
 
 // What Instr::form holds. operations.inc says which operation takes which.

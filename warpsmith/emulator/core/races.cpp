@@ -37,10 +37,10 @@ template <class F>
 void each_cell(const Access& access, Cursor& cursor, u64 offset, F&& visit) {
   offset += access.region.skew();
   Page& page = cursor.seek(offset, std::countr_zero(access.bytes));
-  if (access.in.strong()) page.strong.resize(page.cells.size());
+  if (access.in.strong() && !page.strong) page.strong = std::make_unique<StrongCell[]>(page.size());
   const size_t first = Cursor::cell_of(page, offset), shift = page.cell_shift;
   for (size_t i = first; i < first + (access.bytes >> shift); ++i)
-    visit(page.cells[i], page.strong.empty() ? nullptr : &page.strong[i]);
+    visit(page.cells[i], !page.strong ? nullptr : &page.strong[i]);
 }
 
 }  // namespace
@@ -52,18 +52,15 @@ Site Races::site(const Record& record, Mask lanes, Action action) const {
 
 // The lanes of the record's warp whose access at that time the clock covers.
 Mask Races::known_lanes(const Clock& clock, const Record& record) {
-  KnownLanes& known = known_lanes_[mix(clock.serial() ^ u64(&record) << 16) % known_lanes_.size()];
-  if (known.record == &record && known.clock == clock.serial()) return known.lanes;
-  Mask lanes = 0;
-  if (record.channel && clock.time_of(actor::mbarrier(record.channel)) >= record.phase) lanes = kAllLanes;
-  else if (record.agent != Agent::Signalled)
-    lanes = clock.lanes_at(record.block, record.warp, record.synchronous() ? Agent::Thread : record.agent, record.time);
-  if (lanes != kAllLanes && ((lanes && as_one(record)) ||
-                             (record.synchronous() && clock.time_of(actor::all_threads(record.block)) >= record.time) ||
-                             clock.time_of(actor::launch(launch_of(record).id))))
-    lanes = kAllLanes;
-  known = {clock.serial(), &record, lanes};
-  return lanes;
+  if ((record.channel && time_of(clock, actor::mbarrier(record.channel)) >= record.phase) ||
+      time_of(clock, actor::launch(launch_of(record).id)) ||
+      (record.synchronous() && time_of(clock, actor::all_threads(record.block)) >= record.time))
+    return kAllLanes;
+  if (record.agent == Agent::Signalled) return 0;
+  const Agent agent = record.synchronous() ? Agent::Thread : record.agent;
+  const Mask lanes = known_lanes_.get(clock, u64(&record),
+                                      [&] { return clock.lanes_at(record.block, record.warp, agent, record.time); });
+  return lanes && as_one(record) ? kAllLanes : lanes;
 }
 
 // Those of `lanes` whose access in `record` does not happen before this lane's.
@@ -117,8 +114,11 @@ std::optional<Problem> Races::judge(const Access& access, int lane, const Record
     const bool in_sm = !access.region.is_buffer();
     const bool by_engine = access.stamp.agent > Agent::Copy || access.region.kind == RegionKind::Tensor;
     const bool acquired = unknown_to(access.warp.knowledge.of(lane).observed[level(Scope::Cta)], record, lanes);
+    // Between tcgen05 operations the manual has a fence of their own follow a relaxed wait.
+    const bool fenced = record.agent >= Agent::Mma && record.agent <= Agent::TensorStore &&
+                        !unknown_to(access.warp.behind_tensor_fence, record, lanes);
     if (in_sm && by_engine && !record.synchronous())
-      return acquired ? std::nullopt : std::optional(Problem::RaceWeakBarrier);
+      return acquired || fenced ? std::nullopt : std::optional(Problem::RaceWeakBarrier);
     if (earlier == Action::Read) return Problem::LooseReuse;
     const bool own_memory = access.owner && access.owner->id == record.block;
     return acquired && own_memory && access.stamp.through_async_proxy ? Problem::LooseHandoff
@@ -170,28 +170,19 @@ std::optional<Problem> Races::judge(const Access& access, int lane, const Record
 [[gnu::noinline]] u32 Races::make_record(const Access& access, u32 next, Mask lanes) {
   const Block& block = access.block();
   const Stamp& stamp = access.stamp;
-  Record record{block.id,    block.now,      access.pc, lanes, next, stamp.channel, stamp.time, u8(access.warp.index),
-                stamp.agent, access.in.scope};
-  record.local = record.synchronous();
-  record.covers = access.covers;
+  Scope narrowest = access.in.scope, span = Scope::Cta;
+  bool local = stamp.agent <= Agent::Together;
   if (next) {
     const Record& before = records_[next];
-    record.local &= before.local && before.block == block.id;
+    local &= before.local && before.block == block.id;
     if (access.in.strong()) {
-      record.narrowest = std::min(access.in.scope, Scope(before.narrowest));
-      record.span = std::max(Scope(before.span), order_.distance(before.block, block.id));
+      narrowest = std::min(narrowest, Scope(before.narrowest));
+      span = std::max(Scope(before.span), order_.distance(before.block, block.id));
     }
   }
-  return records_.intern(record);
-}
-
-// Whatever comes after this read also comes after those that a block barrier has put before it, so they are dropped.
-[[gnu::noinline]] u32 Races::make_read_record(const Access& access, u32 next, Mask lanes) {
-  if (next && access.stamp.agent <= Agent::Together) {
-    const Record& last = records_[next];
-    if (last.local && last.block == access.block().id && last.time <= access.warp.known_block_time) next = 0;
-  }
-  return make_record(access, next, lanes);
+  return records_.intern(*new (&records_.draft())
+                             Record{block.id, block.now, access.pc, lanes, next, stamp.channel, stamp.time,
+                                    u8(access.warp.index), stamp.agent, narrowest, span, access.covers, local});
 }
 
 // A strong write also precedes whatever follows a strong read that saw it. Returns whether that is what orders it.
@@ -246,90 +237,29 @@ bool Races::all_lanes_know(const Access& access, const Record& record) {
   });
 }
 
-[[gnu::noinline]] void Races::check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes,
-                                         Followed& writes) {
+[[gnu::noinline]] void Races::check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes, Followed& writes,
+                                         Seen& seen) {
   each_cell(access, cursor, offset, [&](Cell& cell, StrongCell* strong) {
     if (!follows(access, first_lane(lanes), cell.write, writes) ||
         (lanes & (lanes - 1) && cell.write && cell.write.head() != writes.head))
       check_last_write(access, lanes, offset, cell.write);
     if (strong) each_lane(lanes, [&](int lane) { check_strong_writes(access, lane, offset, *strong); });
-    if (access.in.strong()) record_strong_read(access, lanes, *strong);
-    else cell.reads = push_read(access, cell.reads, access.stamp.agent == Agent::Together ? kAllLanes : lanes);
+    if (access.in.strong()) record_strong_read(access, lanes, *strong, seen);
+    else
+      cell.reads =
+          push(access, still_needed(access, cell.reads), access.stamp.agent == Agent::Together ? kAllLanes : lanes);
   });
 }
 
-// Most cells have the history of the one before, but for its anchors. This loop takes those, and check_read the rest.
-void Races::check_reads(const Access& access) {
-  const bool strong = access.in.strong(), together = access.stamp.agent == Agent::Together;
-  const u64 skew = access.region.skew();
-  const int shift = std::countr_zero(access.bytes);
-  Cursor cursor = access.region.cursor();
-  Followed writes;
-  auto read = [&](u64 offset, Mask lanes) __attribute__((always_inline)) {
-    const std::span<Cell> cells = cursor.plain_cells(offset + skew, shift, access.bytes);
-    const int lane = first_lane(lanes);
-    for (Cell& cell : cells) {
-      if (cell.write && cell.write.head() != writes.head &&
-          (lanes & (lanes - 1) || cell.write.seen_from(lane) != writes.relative)) {
-        if (!find_followed(access, lane, cell.write, writes, cell.write.seen_from(lane)) ||
-            (lanes & (lanes - 1) && cell.write.head() != writes.head))
-          check_last_write(access, lanes, offset, cell.write);
-      }
-      cell.reads = push_read(access, cell.reads, together ? kAllLanes : lanes);
-    }
-    if (cells.empty()) check_read(access, cursor, offset, lanes, writes);
-  };
-  Lanes low;
-  for (int lane = 0; lane < kLanes; ++lane) low[lane] = u32(access.offsets[lane]);
-  if (access.ascending || together || access.region.size >> 32) {
-    if (strong)
-      return each_lane(access.lanes,
-                       [&](int lane) { check_read(access, cursor, access.offsets[lane], bit(lane), writes); });
-    if (!together && check_dense(access, cursor, writes, writes)) return;
-    return each_lane(access.lanes, [&](int lane) { read(access.offsets[lane], bit(lane)); });
-  }
-  // Lanes that read the same address share a record.
-  if (strong)
-    each_value(low, access.lanes, [&](u32 offset, Mask lanes) { check_read(access, cursor, offset, lanes, writes); });
-  else each_value(low, access.lanes, read);
-}
-
-// The commonest access has a whole warp on 32 adjacent cells whose histories differ only as their lanes do. One lane
-// then speaks for all. Returns false, having changed nothing, if this is not such an access.
-bool Races::check_dense(const Access& access, Cursor& cursor, Followed& writes, Followed& reads) {
-  if (!access.dense || access.lanes != kAllLanes) return false;
-  const std::span<Cell> cells = cursor.plain_cells(access.offsets[0] + access.region.skew(),
-                                                   std::countr_zero(access.bytes), kLanes * access.bytes);
-  if (cells.size() != kLanes) return false;
-  const Cell first = cells[0];
-  if (!follows(access, 0, first.write, writes) || (access.writes() && !follows(access, 0, first.reads, reads)))
-    return false;
-  // A list that every lane comes after may have any anchor. Of any other, the anchor must go up with the lane.
-  const u32 any_write = !first.write || first.write.head() == writes.head ? 31 : 0;
-  const u32 any_reads = !first.reads || (access.writes() && first.reads.head() == reads.head) ? 31 : 0;
-  u32 differs = 0;
-  for (int lane = 0; lane < kLanes; ++lane)
-    differs |= ((cells[lane].write.seen_from(lane) ^ first.write.seen_from(0)) & ~any_write) |
-               ((cells[lane].reads.seen_from(lane) ^ first.reads.seen_from(0)) & ~any_reads);
-  if (differs) return false;
-  if (access.writes()) {
-    const u32 record = make_record(access, 0, 1);
-    for (int lane = 0; lane < kLanes; ++lane) cells[lane] = {History(record, lane), {}};
-  } else {
-    const History pushed = push_read(access, first.reads, 1);
-    for (int lane = 0; lane < kLanes; ++lane) cells[lane].reads = History(pushed.head(), (pushed.anchor() + lane) & 31);
-  }
-  return true;
-}
-
-[[gnu::noinline]] void Races::record_strong_read(const Access& access, Mask lanes, StrongCell& strong) {
+[[gnu::noinline]] void Races::record_strong_read(const Access& access, Mask lanes, StrongCell& strong, Seen& seen) {
   // A poll adds nothing to its own last try, unless a write has come between.
   const Record& last = records_[strong.reads.head()];
   const bool repeats = strong.reads.head() != strong.stale_reads && last.block == access.block().id &&
                        last.warp == access.warp.index && last.time == access.block().now && last.pc == access.pc &&
                        std::rotl(last.lanes, strong.reads.anchor()) == lanes;
   if (!repeats) strong.reads = push(access, strong.reads, lanes);
-  if (strong.releases) order_.observe(access, lanes, *strong.releases);
+  if (strong.releases != seen.releases) observe(access, seen), seen = {strong.releases};
+  seen.lanes |= lanes;
 }
 
 // Two plain strong writes do not race. But if nothing orders them, and they come from different
@@ -347,27 +277,6 @@ bool Races::check_dense(const Access& access, Cursor& cursor, Followed& writes, 
   }
   findings_.report(Problem::MailboxOverwrite, {site(last, lanes, Action::Write), access.site(bit(lane), Action::Write)},
                    access.region.at(offset));
-}
-
-void Races::check_writes(const Access& access, Mask same_bytes) {
-  Cursor cursor = access.region.cursor();
-  if (access.in.strong())
-    return each_lane(access.lanes, [&](int lane) { check_write(access, cursor, lane, same_bytes >> lane & 1, false); });
-  Followed writes, reads;
-  if (check_dense(access, cursor, writes, reads)) return;
-  const u32 record = make_record(access, 0, 1), bytes = access.bytes;
-  const u64 skew = access.region.skew();
-  const int shift = std::countr_zero(bytes);
-  for (Mask rest = access.lanes; rest; rest &= rest - 1) {
-    const int lane = first_lane(rest);
-    const std::span<Cell> cells = cursor.plain_cells(access.offsets[lane] + skew, shift, bytes);
-    bool ordered = !cells.empty();
-    for (size_t i = 0; ordered && i < cells.size(); ++i)
-      ordered = follows(access, lane, cells[i].write, writes) && follows(access, lane, cells[i].reads, reads);
-    if (!ordered) check_write(access, cursor, lane, same_bytes >> lane & 1, false);
-    else if (cells.size() == 1) cells[0] = {History(record, lane), {}};
-    else std::ranges::fill(cells, Cell{History(record, lane), {}});
-  }
 }
 
 void Races::check_atomic(const Access& access, int lane) {
@@ -421,10 +330,9 @@ void Races::check_atomic(const Access& access, int lane) {
 Races::Writer Races::remote_writer(const Access& access, int lane) const {
   const u64 offset = access.offsets[lane] + access.region.skew();
   const Page& page = access.region.pages.at(offset >> Page::kShift);
-  if (page.cells.empty()) return {};
+  if (!page.cells) return {};
   const size_t cell = offset % (1 << Page::kShift) >> page.cell_shift;
-  const History write =
-      !page.strong.empty() && page.strong[cell].writes ? page.strong[cell].writes : page.cells[cell].write;
+  const History write = page.strong && page.strong[cell].writes ? page.strong[cell].writes : page.cells[cell].write;
   const Record& record = records_[write.head()];
   return write && record.block != access.block().id ? Writer{&launch_of(record), record.pc} : Writer{};
 }

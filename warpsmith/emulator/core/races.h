@@ -75,10 +75,18 @@ class Races {
   }
   bool find_followed(const Access& access, int lane, History history, Followed& memo, u32 relative);
 
+  // Releases that these lanes of a strong read have found, and have yet to pick up together.
+  struct Seen {
+    std::shared_ptr<Releases> releases;
+    Mask lanes = 0;
+  };
+  void observe(const Access& access, const Seen& seen) {
+    if (seen.releases) order_.observe(access, seen.lanes, *seen.releases);
+  }
+
   // The rules.
   std::optional<Problem> judge(const Access& access, int lane, const Record& record, Mask lanes, Action earlier);
-  void check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes, Followed& writes);
-  bool check_dense(const Access& access, Cursor& cursor, Followed& writes, Followed& reads);
+  void check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes, Followed& writes, Seen& seen);
   void check_write(const Access& access, Cursor& cursor, int lane, bool same_bytes, bool modifies);
   template <class F>
   void each_tensor_map_write(const Access& access, u64 offset, F&& visit);
@@ -93,8 +101,14 @@ class Races {
 
   // The histories.
   u32 make_record(const Access& access, u32 next, Mask lanes);
-  u32 make_read_record(const Access& access, u32 next, Mask lanes);
-  void record_strong_read(const Access& access, Mask lanes, StrongCell& strong);
+  // Whatever comes after this read also comes after those that a block barrier has put before it, so they are dropped.
+  History still_needed(const Access& access, History reads) const {
+    if (!reads || access.stamp.agent > Agent::Together) return reads;
+    const Record& last = records_[reads.head()];
+    return last.local && last.block == access.block().id && last.time <= access.warp.known_block_time ? History()
+                                                                                                      : reads;
+  }
+  void record_strong_read(const Access& access, Mask lanes, StrongCell& strong, Seen& seen);
   History push(const Access& access, History history, Mask lanes) {
     const int anchor = history ? history.anchor() : first_lane(lanes);
     const Mask relative = std::rotr(lanes, anchor);
@@ -102,24 +116,33 @@ class Races {
       access.pushed = make_record(access, access.pushed_onto = history.head(), access.pushed_lanes = relative);
     return {access.pushed, anchor};
   }
-  History push_read(const Access& access, History history, Mask lanes) {
-    const int anchor = history ? history.anchor() : first_lane(lanes);
-    const Mask relative = std::rotr(lanes, anchor);
-    if (relative != access.pushed_lanes || history.head() != access.pushed_onto)
-      access.pushed = make_read_record(access, access.pushed_onto = history.head(), access.pushed_lanes = relative);
-    return {access.pushed, anchor};
-  }
 
-  struct KnownLanes {
-    u64 clock = 0;
-    const Record* record = nullptr;
-    Mask lanes = 0;
+  // Recent answers to one kind of question about clocks.
+  class Answers {
+   public:
+    template <class F>
+    u32 get(const Clock& clock, u64 question, F&& work_out) {
+      Answer& answer = recent_[(clock.serial() * 0x2545F491 + question) * 0x9E3779B97F4A7C15ull >> 56];
+      if (answer.question != question || answer.clock != clock.serial())
+        answer = {clock.serial(), question, work_out()};
+      return answer.value;
+    }
+
+   private:
+    struct Answer {
+      u64 clock = 0, question = 0;
+      u32 value = 0;
+    };
+    std::array<Answer, 256> recent_;
   };
+  u32 time_of(const Clock& clock, u64 actor) {
+    return times_.get(clock, actor, [&] { return clock.time_of(actor); });
+  }
 
   Findings& findings_;
   HappensBefore& order_;
   Records records_;
-  std::array<KnownLanes, 256> known_lanes_;  // lanes of records that clocks were lately found to cover
+  Answers known_lanes_, times_;
 };
 
 }  // namespace ws

@@ -6,6 +6,14 @@ namespace ws {
 // Returns what becomes of the cell.
 [[gnu::noinline]] Cell Races::check_cell(const Access& access, const Cell& cell, u64 offset) {
   const int lane = first_lane(access.lanes);
+  if (const Record& last = records_[cell.write.head()];
+      access.stamp.repeats && last.pc == access.pc && last.block == access.block().id && !cell.reads) {
+    if (const Mask lanes = unordered(access, lane, last, std::rotl(last.lanes, cell.write.anchor()))) {
+      findings_.report(Problem::SameBytes, {site(last, lanes, Action::Write), access.site(Action::Write)},
+                       access.region.at(offset));
+      return {push(access, cell.write, access.lanes), {}};
+    }
+  }
   if (access.writes()) {
     require_order(access, lane, offset, cell.write, Action::Write);
     require_order(access, lane, offset, cell.reads, Action::Read);
@@ -37,7 +45,7 @@ void Races::check_range(const Access& access, Cursor& cursor, u64 offset, u64 by
     Page& page = cursor.seek(offset + skew, std::countr_zero((offset + skew) | (stop + skew)));
     const u64 step = u64{1} << page.cell_shift;
     for (size_t i = Cursor::cell_of(page, offset + skew); offset < stop; ++i, offset += step) {
-      if (!page.strong.empty()) [[unlikely]] {
+      if (page.strong) [[unlikely]] {
         StrongCell& strong = page.strong[i];
         check_strong_writes(access, first_lane(access.lanes), offset, strong);
         if (access.writes())
@@ -57,10 +65,10 @@ void Races::check_outside(const OutsideAccess& access, const Clock& start) {
                                 access.region->at(offset));
   };
   access.region->pages.each([&](u64 first, const Page& page) {
-    for (size_t i = 0; i < page.cells.size(); ++i) {
+    for (size_t i = 0; i < page.size(); ++i) {
       const u64 offset = first + (i << page.cell_shift) - access.region->skew();
       if (!access.overlaps(offset, u64{1} << page.cell_shift)) continue;
-      const StrongCell* strong = page.strong.empty() ? nullptr : &page.strong[i];
+      const StrongCell* strong = !page.strong ? nullptr : &page.strong[i];
       for (const History writes : {page.cells[i].write, strong ? strong->writes : History()})
         check(writes, Action::Write, offset);
       for (const History reads : {page.cells[i].reads, strong ? strong->reads : History()})
@@ -93,8 +101,8 @@ void Races::require_proxy_fence(const Access& access, u64 offset, History histor
 // The caller reads back only the runs of a sparse buffer, so it would not see a write between them.
 void Races::check_gaps(const Region& region) {
   region.pages.each([&](u64 start, const Page& page) {
-    for (size_t i = 0; i < page.cells.size(); ++i) {
-      const History write = page.cells[i].write || page.strong.empty() ? page.cells[i].write : page.strong[i].writes;
+    for (size_t i = 0; i < page.size(); ++i) {
+      const History write = page.cells[i].write || !page.strong ? page.cells[i].write : page.strong[i].writes;
       if (!write) continue;
       const u64 bytes = u64{1} << page.cell_shift, offset = start + i * bytes - region.skew();
       const auto after = std::ranges::upper_bound(region.runs, offset);

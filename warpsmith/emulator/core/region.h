@@ -47,11 +47,16 @@ struct Region {
 };
 
 inline bool any_set(const u8* flags, u32 count) {
-  if (u64 words[2]; count == sizeof words) return std::memcpy(words, flags, sizeof words), words[0] | words[1];
-  u32 any = 0;
-  if (count % 4) return std::any_of(flags, flags + count, [](u8 flag) { return flag; });
-  for (u32 word; count; count -= 4, flags += 4) any |= (std::memcpy(&word, flags, 4), word);
-  return any;
+  auto in_steps = [&]<class T>(T any) {
+    for (u32 at = 0; at < count; at += sizeof(T)) {
+      T some;
+      std::memcpy(&some, flags + at, sizeof(T));
+      any |= some;
+    }
+    return any != 0;
+  };
+  using Wide = unsigned __int128;
+  return count % 16 == 0 ? in_steps(Wide{}) : count % 4 == 0 ? in_steps(u32{}) : in_steps(u8{});
 }
 
 // These two use a constant size where they can, since a library call takes longer than the rest of an access.

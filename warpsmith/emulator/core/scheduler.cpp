@@ -18,7 +18,9 @@ Site stuck_site(Warp& warp, const Group& group) {
     case Group::AtCluster: return exec.site(Action::WaitsForCluster);
     case Group::AtGrid: return exec.site(Action::WaitsForLaunch);
     case Group::Retrying:
-      return exec.site(exec.in.op == Op::GroupWait ? Action::WaitsForWarpgroup : Action::WaitsForColumns);
+      return exec.site(exec.in.op == Op::GroupWait      ? Action::WaitsForWarpgroup
+                       : exec.in.op == Op::SetRegisters ? Action::WaitsForRegisters
+                                                        : Action::WaitsForColumns);
     default: return exec.site(Action::WaitsForWarp);
   }
 }
@@ -171,7 +173,8 @@ void Scheduler::report_deadlock() {
   std::vector<Site> shown;
   for (const bool likely : {true, false})
     for (const Site& site : sites)
-      if (shown.size() < 6 && likely == (site.action == Action::Spins || site.action == Action::WaitsForPhase))
+      if (shown.size() < 6 && likely == (site.action == Action::Spins || site.action == Action::WaitsForPhase ||
+                                         site.action == Action::WaitsForRegisters))
         shown.push_back(site);
   findings_.report(excluded ? Problem::DeadlockResidency : Problem::Deadlock, shown, {.offset = excluded});
 }

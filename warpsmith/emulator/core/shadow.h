@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "arena.h"
 #include "clock.h"
 #include "program.h"
 
@@ -46,7 +47,7 @@ struct History {
 // All the records of a run, in chunks that its threads take one at a time.
 class RecordStore {
  public:
-  static constexpr u32 kLimit = 1 << 26, kChunk = 1 << 14;
+  static constexpr u32 kLimit = 1 << 26, kChunk = 1 << 12;
 
   Record& operator[](u32 index) const { return chunks_[index / kChunk][index % kChunk]; }
   u32 size() const { return taken_.load(std::memory_order_relaxed) * kChunk; }
@@ -54,31 +55,42 @@ class RecordStore {
 
   // The index of its first record.
   u32 take_chunk() {
+    const std::lock_guard held(lock_);
     const u32 chunk = taken_++;
     if (chunk >= chunks_.size()) throw std::bad_alloc();
-    chunks_[chunk] = std::make_unique<Record[]>(kChunk);
+    chunks_[chunk] = arena_.make<Record>(kChunk);
     return chunk * kChunk;
   }
 
  private:
   // The limit is looked at now and then, so there is room beyond it.
-  std::array<std::unique_ptr<Record[]>, 2 * kLimit / kChunk> chunks_;
+  std::array<Record*, 2 * kLimit / kChunk> chunks_{};
   std::atomic<u32> taken_ = 0;
+  Arena arena_;
+  SpinLock lock_;
 };
 
 // One thread's view of them. Record 0 stands for none.
 class Records {
  public:
-  explicit Records(RecordStore& store) : store_(store), next_(store.take_chunk() + 1) {}
+  explicit Records(RecordStore& store)
+      : store_(store), next_(store.take_chunk() + 1), end_(next_ - 1 + RecordStore::kChunk) {}
   const Record& operator[](u32 index) const { return store_[index]; }
   bool full() const { return store_.full(); }
 
-  u32 intern(const Record& record) {
-    const u64 who = u64(record.block) << 37 ^ u64(record.warp) << 32 ^ record.time;
-    const u64 hash = mix(who ^ (u64(record.pc) << 32 ^ record.next) * 0xBF58476D1CE4E5B9ull ^ u64(record.lanes) << 13);
-    Recent& seen = recent_[hash % recent_.size()];
-    if (seen.tag != u32(hash >> 32) || !seen.index || !record.same_as(store_[seen.index]))
-      seen = {append(record), u32(hash >> 32)};
+  // Where the next record is to be written. Written anywhere else and copied, it would stall the processor.
+  Record& draft() {
+    if (next_ == end_) end_ = (next_ = store_.take_chunk()) + RecordStore::kChunk;
+    return store_[next_];
+  }
+
+  // The index of the draft, or of a recent record like it.
+  u32 intern(const Record& draft) {
+    const u64 hash = (draft.block * 0x9E3779B1u + draft.time * 0x85EBCA6Bu + draft.pc * 0xC2B2AE35u +
+                      draft.next * 0x27D4EB2Fu + draft.lanes * 0x165667B1u + draft.warp) *
+                     0x9E3779B97F4A7C15ull;
+    Recent& seen = recent_[hash >> 54];
+    if (seen.tag != u32(hash) || !seen.index || !draft.same_as(store_[seen.index])) seen = {next_++, u32(hash)};
     return seen.index;
   }
 
@@ -87,14 +99,8 @@ class Records {
     u32 index = 0, tag = 0;
   };
 
-  u32 append(const Record& record) {
-    if (next_ % RecordStore::kChunk == 0) next_ = store_.take_chunk();
-    store_[next_] = record;
-    return next_++;
-  }
-
   RecordStore& store_;
-  u32 next_;
+  u32 next_, end_;
   std::array<Recent, 1 << 10> recent_;
 };
 
@@ -123,25 +129,14 @@ struct StrongCell {
 // The cells of a page start at 16 bytes each, and split when a narrower access arrives.
 struct Page {
   static constexpr int kShift = 10;
-  int cell_shift = 4;
+  static constexpr u64 kBytes = 1 << kShift;
+  static constexpr u32 kSpare = 3;  // cells after the last, so that any can be read with the next three
+  u8 cell_shift = 4;
   SpinLock lock;
-  std::vector<Cell> cells;
-  std::vector<StrongCell> strong;
+  Cell* cells = nullptr;                 // null until it is first accessed
+  std::unique_ptr<StrongCell[]> strong;  // null until its first strong access
 
-  [[gnu::noinline]] void refine(int shift) {
-    if (!cells.empty()) split(cells, cell_shift - shift);
-    if (!strong.empty()) split(strong, cell_shift - shift);
-    cell_shift = shift;
-    cells.resize(1 << (kShift - shift));
-  }
-
- private:
-  template <class T>
-  static void split(std::vector<T>& coarse, int by) {
-    std::vector<T> fine(coarse.size() << by);
-    for (size_t i = 0; i < fine.size(); ++i) fine[i] = coarse[i >> by];
-    coarse = std::move(fine);
-  }
+  size_t size() const { return cells ? kBytes >> cell_shift : 0; }
 };
 
 // Made in chunks as they are touched, since a cache of tens of gigabytes has only a few slots in use.
@@ -160,6 +155,19 @@ class Pages {
     return chunk[index % kChunkPages];
   }
 
+  [[gnu::noinline]] void refine(Page& page, int shift) {
+    const size_t count = Page::kBytes >> shift, by = page.cell_shift - shift;
+    const std::lock_guard held(lock_);
+    if (!arena_) arena_ = std::make_unique<Arena>();
+    const Cell* coarse = std::exchange(page.cells, arena_->make<Cell>(count + Page::kSpare));
+    for (size_t i = 0; coarse && i < count; ++i) page.cells[i] = coarse[i >> by];
+    if (page.strong) {
+      const auto strong = std::exchange(page.strong, std::make_unique<StrongCell[]>(count));
+      for (size_t i = 0; i < count; ++i) page.strong[i] = strong[i >> by];
+    }
+    page.cell_shift = u8(shift);
+  }
+
   // Calls `visit` with the offset of each page that was made, and the page.
   template <class F>
   void each(F&& visit) const {
@@ -173,6 +181,7 @@ class Pages {
   u64 chunk_pages_ = 0;
   std::vector<Page*> chunks_;
   std::vector<std::unique_ptr<Page[]>> owned_;
+  std::unique_ptr<Arena> arena_;  // of the cells
   SpinLock lock_;
 
   [[gnu::noinline]] Page* make_chunk(u64 index) {
@@ -194,15 +203,8 @@ class Cursor {
 
   // The page that holds `place`, with cells of 1 << `shift` bytes or fewer.
   Page& seek(u64 place, int shift) {
-    if (place >> Page::kShift != index_ || shift < page_->cell_shift) [[unlikely]]
-      turn(place >> Page::kShift, shift);
+    if (place >> Page::kShift != index_ || shift < page_->cell_shift) turn(place >> Page::kShift, shift);
     return *page_;
-  }
-  // The cells of `bytes` from `place` on. None if they are on two pages, or if their page has had strong accesses.
-  std::span<Cell> plain_cells(u64 place, int shift, u32 bytes) {
-    Page& page = seek(place, shift);
-    if (!page.strong.empty() || place % (1 << Page::kShift) + bytes > 1 << Page::kShift) return {};
-    return {&page.cells[cell_of(page, place)], bytes >> page.cell_shift};
   }
   static size_t cell_of(const Page& page, u64 place) { return place % (1 << Page::kShift) >> page.cell_shift; }
 
@@ -214,12 +216,12 @@ class Cursor {
  private:
   static constexpr u64 kNone = ~u64{0};
 
-  [[gnu::noinline]] void turn(u64 index, int shift) {
+  [[gnu::always_inline]] void turn(u64 index, int shift) {
     leave();
     page_ = &pages_.at(index);
     if (locks_) page_->lock.lock();
     index_ = index;
-    if (shift < page_->cell_shift || page_->cells.empty()) page_->refine(std::min(shift, page_->cell_shift));
+    if (shift < page_->cell_shift || !page_->cells) pages_.refine(*page_, std::min<int>(shift, page_->cell_shift));
   }
 
   Pages& pages_;

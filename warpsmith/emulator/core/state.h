@@ -79,7 +79,8 @@ struct Warp {
   WarpKnowledge knowledge;
   u32 known_block_time = 0;  // the last barrier that the whole block took part in
   u32 last_proxy_fence = 0;
-  u32 converged_time = 0;  // of the last shuffle, vote, election or proxy fence that all its lanes made together
+  u32 converged_time = 0;     // of the last shuffle, vote, election or proxy fence that all its lanes made together
+  Clock behind_tensor_fence;  // what it knew loosely at its last tcgen05.fence::after_thread_sync
   // For Copy, BulkRead and BulkWrite, the time up to which each lane has waited for its own. Null until one has.
   std::unique_ptr<std::array<Lanes, 3>> awaited;
 
@@ -103,10 +104,7 @@ struct Warp {
 
   void set_value(Slot slot, Mask lanes, const Lanes& value) {
     Lanes& to = registers[slot];
-    if (lanes == kAllLanes) {
-      for (int lane = 0; lane < kLanes; lane += 8) std::memcpy(&to.v[lane], &value.v[lane], 32);
-      return;
-    }
+    if (lanes == kAllLanes) return copy(value, to);
 #pragma GCC ivdep
     for (int lane = 0; lane < kLanes; ++lane)
       to[lane] ^= (to[lane] ^ value[lane]) & -u32((lanes & kLaneBits[lane]) != 0);
@@ -162,6 +160,8 @@ struct LaunchConfig {
   bool pdl = false;
   std::optional<u32> previous;  // with `pdl`, the launch that must have triggered, and that it can wait for
   bool alone = false;           // with `pdl`: nobody has said what the work before it reads and writes
+
+  u32 thread_registers = 0;
 };
 
 struct Launch : LaunchConfig {
@@ -193,6 +193,8 @@ struct Block {
   Private<struct BlockTensorMemory> tensor_memory;
   Private<struct BlockVisits> visits;
   Private<struct BlockTensorMaps> tensor_maps;
+  Private<struct BlockRegisters> registers;
+  Private<struct BlockStores> stores;
   Private<struct BlockExits> exits;
 };
 

@@ -5,6 +5,8 @@
 #include "numbers.h"
 
 namespace ws {
+
+constexpr int kFp4Shift = 2;  // in tensor memory, an FP4 value with a byte to itself is in the middle of it
 namespace {
 
 std::optional<Number> number_of(MmaKind kind, u32 code) {
@@ -73,7 +75,8 @@ TensorCores::Shape TensorCores::read_descriptor(const Execution& exec) {
 void TensorCores::fetch_tensor(const Execution& exec, Block& block, u32 address, const Shape& shape, u32 part,
                                Matrix& a) {
   constexpr u32 kColumns = 8;
-  if (a.depth * bits_of(a.type) != 32 * kColumns)
+  const bool widened = a.type == Number::E2m1 && a.depth == 4 * kColumns;
+  if (!widened && a.depth * bits_of(a.type) != 32 * kColumns)
     findings_.halt(Problem::UnknownOperand, {exec.site(Action::NarrowInTensorMemory)});
   if (address >> 16 != shape.top)
     findings_.halt(Problem::TensorRows, {exec.site(Action::Read)}, {RegionKind::Tensor, address >> 16});
@@ -87,6 +90,8 @@ void TensorCores::fetch_tensor(const Execution& exec, Block& block, u32 address,
       std::memcpy(bytes + 4 * column, place.region->data + at, 4);
       if (any_set(&place.region->unwritten[at], 4)) a.spoiled[row] = true;
     }
+    for (u32 i = 0; widened && i < a.depth; i += 2)
+      bytes[i / 2] = u8((bytes[i] >> kFp4Shift & 15) | (bytes[i + 1] >> kFp4Shift & 15) << 4);
     decode(a.type, bytes, a.depth, a.row(row));
   }
 }
@@ -203,16 +208,27 @@ void TensorCores::copy_to(const Execution& exec, Block& block) {
       const u32* quarters = kQuarters[int(shape)];
       const Place from = in_shared(layout.k_major(quarters[row / 32] * 32 + row % 32, chunk));
       if (std::find(quarters, quarters + 4, quarters[row / 32]) - quarters == row / 32) source.touch(from.offset, 16);
+      u8 bytes[16], flags[16];
+      for (u32 i = 0; i < 16; ++i) {
+        const bool widens = exec.in.has(Flag::Packed);
+        const u64 at = from.offset + (widens ? i / 2 : i);
+        bytes[i] = widens ? u8((from.region->data[at] >> i % 2 * 4 & 15) << kFp4Shift) : from.region->data[at];
+        flags[i] = from.region->unwritten[at];
+      }
       for (u32 word = 0; word < 4; ++word) {
         const u64 at = target.offset + TensorMemory::offset(row, 4 * chunk + word);
-        std::memcpy(target.region->data + at, from.data() + 4 * word, 4);
-        std::memcpy(&target.region->unwritten[at], &from.region->unwritten[from.offset + 4 * word], 4);
+        std::memcpy(target.region->data + at, bytes + 4 * word, 4);
+        std::memcpy(&target.region->unwritten[at], flags + 4 * word, 4);
       }
     }
 }
 
 void TensorCores::fence_before_sync(const Execution& exec) {
   order_.learn(exec, order_.with_lanes({}, exec.warp, exec.warp.launched, Agent::MmaIssued));
+}
+
+void TensorCores::fence_after_sync(const Execution& exec) {
+  exec.warp.behind_tensor_fence = exec.warp.knowledge.of(first_lane(exec.lanes)).loose;
 }
 
 }  // namespace ws

@@ -22,6 +22,7 @@ class TensorCores {
   void copy(const Execution& exec);
   // Orders the warp's MMAs before those of threads that it then synchronizes with.
   void fence_before_sync(const Execution& exec);
+  void fence_after_sync(const Execution& exec);
 
  private:
   struct Shape;

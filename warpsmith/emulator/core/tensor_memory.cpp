@@ -127,11 +127,13 @@ void TensorMemory::move(const Execution& exec, Action role) {
   Warp& warp = exec.warp;
   const bool stores = role == Action::Write;
   const TensorShape shape = TensorShape(in.form);
-  const u32 address = scalar(findings_, exec, 0), top = address >> 16, left = address & 0xFFFF,
+  const u32 address = scalar(findings_, exec, 0), named = address >> 16, left = address & 0xFFFF,
             rows = shape == TensorShape::S32x32 ? 32 : 16;
   const u32 count = stores ? in.ns - 1 : in.nd, split = u32(in.offset) & 0xFFFF;
-  if (top / 32 != warp.index % 4 || top % rows)
-    findings_.halt(Problem::TensorRows, {exec.site(role)}, {RegionKind::Tensor, top});
+  const u32 top = warp.index % 4 * 32 + named % 32;
+  if ((named != top && named >= 32) || top % rows)
+    findings_.halt(Problem::TensorRows, {exec.site(role)}, {RegionKind::Tensor, named});
+  if (named != top) findings_.report(Problem::TensorRowsImplied, {exec.site(role)}, {RegionKind::Tensor, named});
 
   // The registers of one execution fill whole columns: one run of them, or two with the split shape.
   const bool two = shape == TensorShape::S16x32x2;

@@ -130,22 +130,37 @@ void WarpMatrices::mma(const Execution& exec) {
   const Number a_type = Number(in.form % 16), b_type = Number(in.form / 16);
   const int depth = 128 / std::max(bits_of(a_type), bits_of(b_type));
   using Row = float __attribute__((vector_size(32)));
-  Row products[16] = {};
   u32 spoiled_rows = 0, spoiled_columns = 0, origin = 0;
   auto unpack = [&](Slot slot, Number type, float* values, u32& spoiled, int first) {
     decode(type, reinterpret_cast<const u8*>(warp.read(slot).v), 8 * depth, values);
+    if (!warp.tainted_slots) return;
     const Taint taint = warp.taint(slot);
     each_lane(taint.lanes(), [&](int lane) { spoiled |= 1u << (first + lane / 4), origin = taint.origin; });
   };
+  float a[2][2][8 * 16];  // by part of K, and by half of the rows
+  Row b[2][16];
   for (int part = 0; part < in.count; ++part) {
-    float a[16 * 16], b[8 * 16];
+    float columns[8 * 16];
     for (int half = 0; half < 2; ++half)
-      unpack(in.s[4 + 2 * part + half], a_type, a + half * 8 * depth, spoiled_rows, 8 * half);
-    unpack(in.s[4 + 2 * in.count + part], b_type, b, spoiled_columns, 0);
+      unpack(in.s[4 + 2 * part + half], a_type, a[part][half], spoiled_rows, 8 * half);
+    unpack(in.s[4 + 2 * in.count + part], b_type, columns, spoiled_columns, 0);
     for (int k = 0; k < depth; ++k) {
-      Row column;
-      for (int n = 0; n < 8; ++n) column[n] = b[n * depth + k];
-      for (int m = 0; m < 16; ++m) products[m] += a[m * depth + k] * column;
+      const float* at = columns + k;
+      b[part][k] = Row{at[0],         at[depth],     at[2 * depth], at[3 * depth],
+                       at[4 * depth], at[5 * depth], at[6 * depth], at[7 * depth]};
+    }
+  }
+  Row products[4][4];  // as the result's registers hold them
+  for (int half = 0; half < 2; ++half) {
+    Row rows[8] = {};
+    for (int part = 0; part < in.count; ++part)
+      for (int k = 0; k < depth; ++k)
+#pragma GCC unroll 8
+        for (int m = 0; m < 8; ++m) rows[m] += a[part][half][m * depth + k] * b[part][k];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      products[2 * half][i] = __builtin_shufflevector(rows[2 * i], rows[2 * i + 1], 0, 2, 4, 6, 8, 10, 12, 14);
+      products[2 * half + 1][i] = __builtin_shufflevector(rows[2 * i], rows[2 * i + 1], 1, 3, 5, 7, 9, 11, 13, 15);
     }
   }
   Lanes results[4];
@@ -153,11 +168,8 @@ void WarpMatrices::mma(const Execution& exec) {
   for (int i = 0; i < 4; ++i) {
     auto row = [&](int lane) { return lane / 4 + i / 2 * 8; };
     auto column = [&](int lane) { return lane % 4 * 2 + i % 2; };
-    float own[kLanes];
-    const float* all = reinterpret_cast<const float*>(products + i / 2 * 8);
-    for (int lane = 0; lane < kLanes; ++lane) own[lane] = all[2 * lane + i % 2];
-    results[i] = exec.source(i);
-    accumulate(Sum(in.target), results[i].v, own, kLanes, 1);
+    copy(exec.source(i), results[i]);
+    accumulate(Sum(in.target), results[i].v, reinterpret_cast<const float*>(products[i]), kLanes, 1);
     taints[i] = warp.taint(in.s[i]);
     Mask spoiled = taints[i].lanes();
     if (spoiled_rows | spoiled_columns) {

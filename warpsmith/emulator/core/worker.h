@@ -45,6 +45,7 @@ struct Worker {
   Arithmetic arithmetic{shared.options.value_seed};
   SpecialRegisters special_registers{budget, shared.gpus[0].sms()};
   Control control{findings};
+  RegisterPool register_pool{memory};
   Printer printer{findings, memory, shared.output};
   LoadStore load_store{findings, memory, tracer};
   Collectives collectives{findings, order};
@@ -59,15 +60,15 @@ struct Worker {
   TensorMemory tensor_memory{findings, order, memory, shared.gpus};
   TensorCores tensor_cores{findings, budget, order, memory, tensor_memory, tracer};
 
-  Blocks blocks{{budget, clocks, order, races, tracer, shared.launches, barriers, collectives, tensor_memory}};
-  Interpreter interpreter{
-      findings,
-      budget,
-      races,
-      memory,
-      tracer,
-      {arithmetic, special_registers, control, blocks, printer, launch_control, load_store, order, collectives,
-       barriers, mbarriers, copies, copy_groups, tensor_maps, matrices, group_mmas, tensor_memory, tensor_cores}};
+  Blocks blocks{{budget, clocks, order, races, memory, tracer, shared.launches, barriers, collectives, tensor_memory}};
+  Interpreter interpreter{findings,
+                          budget,
+                          races,
+                          memory,
+                          tracer,
+                          {arithmetic, special_registers, control, blocks, register_pool, printer, launch_control,
+                           load_store, order, collectives, barriers, mbarriers, copies, copy_groups, tensor_maps,
+                           matrices, group_mmas, tensor_memory, tensor_cores}};
 };
 
 }  // namespace ws

@@ -1,0 +1,47 @@
+"""What ptxas really made of a kernel: its machine instructions, with the control bits that make a warp wait."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from warpsmith.bundle.assembler import nvdisasm
+
+_NO_SCOREBOARD = 7
+_LINE = re.compile(
+    r"^\.text\.(?P<kernel>\S+):|^(?P<label>\S+):$"
+    r"|/\*[0-9a-f]{4,}\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[^\s;]+)(?P<operands>[^;]*);.*\n\s*/\* 0x(?P<high>\w+) \*/",
+    re.MULTILINE,
+)
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    guarded: bool
+    labels: tuple[str, ...]
+    """Those that stand before it."""
+    targets: tuple[str, ...]
+    """The labels that it names."""
+    sets: int
+    """The scoreboard that counts it until its result has been written, as a bit. 0 if it has none."""
+    awaits: int
+    """The scoreboards that must be at zero before it issues, whatever its guard, as bits."""
+
+
+@lru_cache(maxsize=1)  # the kernels of one binary are asked for one after another
+def read_sass(cubin: bytes) -> dict[str, list[Instruction]]:
+    """By kernel, each with the functions that it calls."""
+    kernels: dict[str, list[Instruction]] = {}
+    code, labels = list[Instruction](), list[str]()
+    for match in _LINE.finditer(nvdisasm(cubin, "--print-instruction-encoding")):
+        if match["kernel"]:
+            code, labels = kernels.setdefault(match["kernel"], []), []
+        elif match["label"]:
+            labels.append(match["label"])
+        else:
+            high, operands = int(match["high"], 16), match["operands"]
+            scoreboard, targets = high >> 46 & 7, tuple(re.findall(r"`\((\S+?)\)", operands))
+            guarded = bool(match["guard"] or (targets and re.search(r"\bU?P\d", operands)))
+            sets = 0 if scoreboard == _NO_SCOREBOARD else 1 << scoreboard
+            code.append(Instruction(match["opcode"], guarded, tuple(labels), targets, sets, high >> 52 & 63))
+            labels = []
+    return kernels
