@@ -54,6 +54,7 @@ OURS: dict[str, Scene] = {
     "our_moe_front": partial(targets.play, name="moe_front", case=front.make_case(2, 1, "ties", epochs=3)),
     "our_front_rows": partial(targets.play, name="moe_front", case=front.make_case(2, 16), split=1),
     "our_moe_experts": partial(targets.play, name="moe_experts", case="tp16-1"),
+    "our_experts_rows": partial(targets.play, name="moe_experts", case="tp16-11-mixed"),
     "our_hopper_experts": partial(targets.play, name="moe_experts", case="tp16-1", gpu=GPUS["h100"]),
     "our_moe_tail": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3)),
     "our_tail_two_shot": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3), one_shot_kb=0),

@@ -15,7 +15,6 @@ from warpsmith.targets.space import parse_space
 from warpsmith.targets.target import find_target
 from warpsmith.targets.upstream import UpstreamKernel
 
-
 UNSETTLED: dict[Role, Role] = {"settled_input": "input", "settled_state": "state"}
 
 
