@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 from support import cli, row_norm
 from support.ptx import Bench, bundle, wrap
+from warpsmith.evaluators.timing.launch import Untimeable
 
 from warpsmith.bundle.assembler import assemble
 from warpsmith.bundle.format import MAX_PTX_BYTES, Bundle, BundleError
 from warpsmith.errors import CandidateError
 from warpsmith.evaluators.timing.estimate import estimate
-from warpsmith.evaluators.timing.launch import Untimeable
 from warpsmith.hardware import GPUS
 
 

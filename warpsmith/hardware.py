@@ -26,36 +26,80 @@ class Gpu:
     peak_tb_s: float
     """Nominal HBM bandwidth, which sets the floor."""
     sustained_tb_s: float
-    l2_cycles: int
-    dram_cycles: int
+    l2_cycles: float
+    dram_cycles: float
     boundary_us: float
     """From the end of one kernel in a graph to the start of the next."""
     pdl_boundary_us: float
     """From the end of one kernel to the return of the next one's dependency wait."""
-    shared_cycles: int = 24
-    l1_cycles: int = 34
-    peer_cycles: int = 200
-    cluster_barrier_cycles: int = 375
-    relaxed_cluster_barrier_cycles: int = 102
-    block_start_cycles: int = 200
-    sm_bytes_per_cycle: int = 64
-    """Between one SM and the L2."""
-    shared_bytes_per_cycle: int = 128
-    bulk_copy_cycles: int = 170
-    """What a bulk or tensor copy takes beyond a load."""
-    bulk_issue_cycles: int = 16
-    """Between the starts of two such copies on one SM."""
-    tensor_macs_per_cycle: int = 4096
-    """Of one SM, for 16-bit operands."""
-    tensor_cycles: int = 100
-    """From the end of a tcgen05 MMA to its commit's arrival."""
-    hbm_write_cost: float = 1.73
-    """Of a written byte, in read bytes: the bus has to turn around."""
+    pdl_start_us: float = 0.5
+    """From a kernel's last trigger to the start of the next."""
+    stream_join_us: float = 0
+    """What an edge between two streams takes beyond the boundary."""
+    block_start_cycles: float = 330
+    """From the exit of a block to the start of one that waited for its room."""
+    block_dispatch_cycles: float = 2.3
+    """Between the starts of two blocks, anywhere on the GPU."""
+    sm_spread: float = 0.05
+    """By this share, the nearest SM's way to the L2 is shorter than the average, and the farthest's longer."""
+    dram_spread_cycles: float = 52
+    """The standard deviation of a line's latency in HBM."""
+    shared_cycles: float = 23
+    l1_cycles: float = 34
+    peer_cycles: float = 190
+    sm_bytes_per_cycle: float = 94
+    """From the L2 to one SM."""
+    sm_write_bytes_per_cycle: float = 32
+    l2_mb: float = 132.6
     l2_tb_s: float = 14.4
+    evict_first_pressure: float = 0.0625
+    """How much a line that is to be evicted first pushes the others out, against an ordinary one."""
+    hbm_write_cost: float = 1.2
+    """Of a written byte, in read bytes: the bus has to turn around."""
+    hbm_queue_cycles: float = 65
+    """What a read waits for others when HBM is half loaded."""
+    load_window_kb: float = 48
+    """The most that one SM's loads can have outstanding. They also need room in its L1."""
+    copy_window_kb: float = 64
+    """Likewise its bulk copies and prefetches."""
+    bulk_copy_cycles: float = 20
+    """What a bulk or tensor copy of one line takes beyond a load."""
+    bulk_issue_cycles: float = 16
+    """Between the starts of two such copies on one SM."""
+    barrier_cycles: float = 16
+    """Of a block's barrier, and two more for each warp."""
+    cluster_barrier_cycles: float = 82
+    """Without the fence of a release."""
+    fence_cycles: float = 685
+    system_fence_cycles: float = 1410
+    atomic_cycles: float = 3.5
+    """Between two atomics on one address."""
+    shortest_sleep_cycles: float = 117
+    mma_cycles: float = 8
+    """For which an m16n8k16 `mma.sync` keeps its scheduler's tensor core."""
+    fp64_cycles: float = 64
+    """Likewise a double-precision instruction."""
+    tensor_macs_per_cycle: float = 4096
+    """Of one SM's wgmma or tcgen05, for 16-bit operands."""
+    tensor_cycles: float = 70
+    """From the end of such an MMA to word of it."""
+    near_cache_kb: float = 32
+    instruction_cache_kb: float = 128
+    """An SM's two caches for code."""
+    near_fetch_cycles: float = 2.3
+    """For each instruction that comes from the larger of them."""
+    fetch_cycles: float = 5.7
+    """From the L2."""
+    cold_fetch_cycles: float = 10.5
+    """And from HBM."""
     nvlink_tb_s: float = 0.9
     """Into one GPU."""
-    nvlink_cycles: int = 3640
-    """From a store to its landing in another GPU's L2, with the ranks' usual skew."""
+    nvlink_cycles: float = 1620
+    """From a store to its landing in another GPU's L2."""
+    rank_skew_cycles: float = 500
+    """How far the last rank is behind, for each doubling of the ranks."""
+    gpcs: tuple[int, ...] = ()
+    """The SMs of each GPC, if a kit has found them out."""
     card: str = field(default="", compare=False)
     """The product's own name, if it is one that was found in a machine."""
 
@@ -67,19 +111,21 @@ class Gpu:
         return moved_bytes / (self.peak_tb_s * 1e6)
 
 
-_GB300 = Gpu("gb300", "sm_103a", 152, 2.03, 8.0, 7.14, 408, 895, boundary_us=1.05, pdl_boundary_us=0.908)
+_GB300 = Gpu("gb300", "sm_103a", 152, 2.03, 8.0, 7.2, 300, 800, boundary_us=1.05, pdl_boundary_us=0.908)
 _H100 = Gpu(
     "h100",
     "sm_90a",
     132,
-    1.755,
+    1.98,
     3.35,
-    3.0,
-    300,
-    700,
-    boundary_us=1.3,
-    pdl_boundary_us=0.8,
-    l2_tb_s=5.5,
+    3.19,
+    291,
+    681,
+    boundary_us=0.79,
+    pdl_boundary_us=0.58,
+    l2_mb=52.4,
+    l2_tb_s=8.7,
+    fp64_cycles=2,
     nvlink_tb_s=0.45,
 )
 GPUS = {
@@ -90,8 +136,8 @@ GPUS = {
         replace(_GB300, name="b200", arch="sm_100a", sms=148, clock_ghz=1.965),
         replace(_GB300, name="gb200", arch="sm_100a", clock_ghz=1.965),
         _H100,
-        replace(_H100, name="h100-pcie", sms=114, peak_tb_s=2.04, sustained_tb_s=1.8),
-        replace(_H100, name="h200", peak_tb_s=4.8, sustained_tb_s=4.3),
+        replace(_H100, name="h100-pcie", sms=114, clock_ghz=1.755, peak_tb_s=2.04, sustained_tb_s=1.8),
+        replace(_H100, name="h200", l2_mb=62.9, peak_tb_s=4.8, sustained_tb_s=4.3),
     )
 }
 _SAME_CHIP = {"b300": "gb300", "gb200": "b200", "h100-pcie": "h100"}
@@ -171,7 +217,10 @@ def gpc_layouts(gpu: Gpu) -> list[tuple[int, ...]]:
         pairs = [(sms // 2 + gpc) // gpcs for gpc in reversed(range(gpcs))]  # two SMs make a TPC
         return *(2 * each for each in pairs[:-1]), 2 * pairs[-1] + sms % 2
 
-    gpcs, small, lone = 8, 10, (2, 2) if gpu.capability >= (10, 0) else ()
+    gpcs, (small, lone) = (
+        8,
+        (10, (2, 2)) if gpu.capability >= (10, 0) else (8, (2,) * 4) if gpu.sms == 132 else (10, ()),
+    )
     rest = gpu.sms - small - sum(lone)
     uneven = [(*spread(rest, gpcs - 1), small, *lone)] if rest > small * (gpcs - 1) else []
     return [*uneven, spread(gpu.sms, min(gpcs, math.ceil(gpu.sms / small)))]

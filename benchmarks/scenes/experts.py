@@ -1,19 +1,15 @@
 """Upstream's routed experts at TP8, on weights in the layout that vLLM leaves after loading."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 
 import torch
 
 from scenes.stage import INPUT, OUTPUT, SHARED, Pointer, Stage, normal, poisoned
-from warpsmith.contracts.workload import Workload
 from warpsmith.models.kimi_k3.shapes import LATENT, TOP
-from warpsmith.models.kimi_k3.targets.moe_experts import contract
-from warpsmith.targets.target import find_target
 
 WIDTH, EXPERTS = 384, 18
 WORKSPACE_BYTES, PLAN_BYTES = 16 << 20, 1 << 18
-BLOCKS = {8: 136, 64: 150}  # upstream's, by rows. At 64 it leaves two SMs to the shared expert
 WEIGHTS = ("w13", "w13_scales", "w2", "w2_scales")
 TANH_ERROR = 2**-11  # relative, by the PTX manual
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -100,7 +96,6 @@ def routed(stage: Stage, rows: int, blocks: int, epochs: int = 2) -> None:
     """The second call meets the workspace as the first left it. With few blocks, their rings wrap around."""
     pointers = _place_weights(stage, _weights()[2]) | _place_scratch(stage)
     cfg = {"rows": rows, "experts": EXPERTS, "blocks": blocks, "workspace_bytes": WORKSPACE_BYTES}
-    cfg |= {"claims": True, "publishes": False}
     outputs = [poisoned(rows, TOP, LATENT) for _ in range(epochs)]
     for epoch, out in enumerate(outputs):
         x, ids = _inputs(rows, epoch)
@@ -111,59 +106,7 @@ def routed(stage: Stage, rows: int, blocks: int, epochs: int = 2) -> None:
             ids=stage.place("ids", ids, INPUT),
             **pointers,
             out=stage.place("out", out, OUTPUT),
-            multicast=0,
-            rank=0,
         )
     stage.run()
     for epoch, out in enumerate(outputs):
         stage.expect("out", out, lambda dtype, epoch=epoch: _reference(rows, epoch, dtype))  # type: ignore[misc]
-
-
-class OurCase:
-    """The weights and the routes of our contract's case at TP8."""
-
-    def __init__(self, stage: Stage, rows: int) -> None:
-        self._stage, self.workload = (
-            stage,
-            Workload(find_target("moe_experts").contract, contract.make_case(8, rows), 0),
-        )
-        self.workload.begin_epoch()
-        self.tensors = {name: each.view(self.workload.memory[name]) for name, each in self.workload.buffers.items()}
-        self.weights = _place_weights(stage, [self.tensors[name] for name in WEIGHTS])
-        self.cfg = {"rows": rows, "experts": len(self.tensors["w13"])}
-
-    def launch(self, ids: torch.Tensor, out: Pointer, rank: int = 0, multicast: int = 0) -> None:
-        """The persistent kernel. With a `multicast` address it publishes, and `out` holds the shares."""
-        stage, blocks = self._stage, BLOCKS[self.cfg["rows"]]
-        # The emulator lets a few blocks claim all the jobs, and the model would time that. Its SMs are equally fast,
-        # so the claims would come to the static schedule.
-        cfg = {"blocks": blocks, "workspace_bytes": WORKSPACE_BYTES, "claims": False, "publishes": bool(multicast)}
-        stage.launch(
-            "routed_experts",
-            self.cfg | cfg,
-            rank,
-            x=stage.place("x", self.tensors["latent"].clone(), INPUT),
-            ids=stage.place("ids", ids.clone(), INPUT),
-            **self.weights,
-            **_place_scratch(stage),
-            out=out,
-            multicast=multicast,
-            rank=rank,
-        )
-
-    def reference(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return contract.reference(self.workload.case, self.tensors | {"ids": ids}, dtype)[0].value
-
-
-def our_case(stage: Stage, rows: int) -> None:
-    """With the kernel that upstream uses for this many rows."""
-    case = OurCase(stage, rows)
-    out = stage.place("out", case.tensors["routed"], OUTPUT)
-    if rows == 1:
-        polled = {"x": case.tensors["latent"], "ids": case.tensors["ids"], "counter": torch.zeros(1, dtype=torch.int32)}
-        pointers = {name: stage.place(name, tensor.clone(), SHARED) for name, tensor in polled.items()}
-        stage.launch("cluster_experts", case.cfg, **pointers, **case.weights, out=out)
-    else:
-        case.launch(case.tensors["ids"], out)
-    stage.run()
-    stage.expect("out", case.tensors["routed"], partial(case.reference, case.tensors["ids"]))

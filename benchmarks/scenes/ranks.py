@@ -4,10 +4,9 @@ from functools import cache
 
 import torch
 
-from scenes.experts import OurCase
 from scenes.one_rank import DTYPES
 from scenes.residual import HIDDEN, Residual
-from scenes.stage import INPUT, SHARED, Stage, armed, normal, rms_norm, rounded
+from scenes.stage import INPUT, Stage, normal, rms_norm, rounded
 from warpsmith.models.kimi_k3.shapes import LATENT
 
 CAPACITY = 64
@@ -122,54 +121,3 @@ def moe_tail(stage: Stage, rows: int, epochs: int, tp: int = 8) -> None:
     stage.run()
     for epoch, each in enumerate(residuals):
         _expect_on_all(stage, each, {dtype: _tail(tp, rows, epoch, dtype) for dtype in DTYPES})
-
-
-def experts_and_tail(stage: Stage, rows: int, tp: int = 8) -> None:
-    """From 5 rows the experts do the first part of the tail's work, so the two run only together.
-
-    The shared expert's partial sums have already arrived: upstream sends them on a side stream. Only rank 0 is timed,
-    so the other ranks route every row to the same 16 experts, which is quicker to emulate.
-    """
-    stage.open(tp)
-    case, inputs = OurCase(stage, rows), [_tail_inputs(rank, 0, rows) for rank in range(tp)]
-    ids = [case.tensors["ids"], case.tensors["ids"][:1].repeat(rows, 1)]
-    latents, latents_multicast = stage.mailboxes("latents", tp, 3 * tp * CAPACITY * LATENT)
-    outputs, out_multicast = stage.mailboxes("output", tp, CAPACITY * HIDDEN)
-    arrived = [armed(3, tp, CAPACITY, HIDDEN // tp) for _ in range(tp)]
-    for box, parts in zip(arrived, torch.stack([each["shared"] for each in inputs]).chunk(tp, 2), strict=True):
-        box[0, :, :rows] = parts
-    shards = [stage.place("shards", box, SHARED, rank) for rank, box in enumerate(arrived)]
-    peers = stage.place("peers", torch.tensor([pointer.address for pointer in shards]))
-    norm_weight = stage.place("norm_weight", normal(LATENT, seed="norm", mean=1, scale=0.2))
-    residuals = [Residual(rows, 0) for _ in range(tp)]
-    for rank, own in enumerate(residuals):
-        shares = stage.place("shares", inputs[rank]["shares"], INPUT)
-        weight = stage.place("up", _weight(rank, HIDDEN // tp, LATENT, LATENT))
-        if rows > 8:
-            weight = stage.tensor_maps((weight, "uint16", (LATENT, HIDDEN // tp), (2 * LATENT,), (64, 128), 128))
-        case.launch(ids[rank > 0], shares, rank, latents_multicast.address)
-        stage.launch(
-            "wave_tail",
-            {"rows": rows},
-            rank,
-            latents=latents[rank],
-            shards=shards[rank],
-            weight=weight,
-            norm_weight=norm_weight,
-            shares=shares,
-            peers=peers,
-            out=outputs[rank],
-            reduced=stage.place("reduced", armed(3, CAPACITY, LATENT), SHARED),
-            latents_multicast=latents_multicast,
-            out_multicast=out_multicast,
-            rank=rank,
-        )
-        stage.launch("attn_res", own.cfg | {"mailbox": 1}, rank, delta=outputs[rank], **own.place(stage))
-    stage.run()
-
-    def delta(dtype: torch.dtype) -> torch.Tensor:
-        routed = [{"routed": rounded(case.reference(each, dtype))} for each in ids]
-        widened = [{name: x.to(dtype) for name, x in each.items()} for each in inputs]
-        return _delta([each | routed[rank > 0] for rank, each in enumerate(widened)], dtype)
-
-    _expect_on_all(stage, residuals, {dtype: delta(dtype) for dtype in DTYPES})

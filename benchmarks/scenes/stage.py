@@ -1,6 +1,5 @@
 """What a scene is played on: an emulated machine, compilers for both environments, and the numerical gate."""
 
-import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -18,8 +17,6 @@ from warpsmith.emulator import tensor_map
 from warpsmith.emulator.findings import Finding
 from warpsmith.emulator.machine import Access, Machine
 from warpsmith.evaluators.cache import Cache, code_version
-from warpsmith.evaluators.timing.estimate import traced_launches
-from warpsmith.evaluators.timing.launch import TracedLaunch
 from warpsmith.evaluators.workers import COMPILER_CODE
 from warpsmith.files import cache_folder, digest, read_text
 from warpsmith.hardware import GPUS, Gpu
@@ -76,8 +73,6 @@ def _successor() -> Bundle:
 class Stage:
     """A scene calls `open`, places tensors, queues launches, calls `run`, then says what it expects."""
 
-    traces = False
-
     def __init__(
         self,
         compilers: Compilers,
@@ -98,7 +93,7 @@ class Stage:
 
     def open(self, ranks: int = 1, gpu: Gpu = GPU) -> None:
         self.ranks = ranks
-        self.machine = Machine(gpu, ranks, schedule_seed=self._schedule_seed, budget=self._budget, trace=self.traces)
+        self.machine = Machine(gpu, ranks, schedule_seed=self._schedule_seed, budget=self._budget)
 
     def place(self, name: str, tensor: torch.Tensor, access: Access = CONSTANT, home: int = -1) -> Pointer:
         """The kernel works on this very tensor."""
@@ -150,26 +145,6 @@ class Stage:
         result = compare(actual, Write(name, reference(torch.float64)), Write(name, reference(torch.float32)))
         self.worst_error = max(self.worst_error, result.worst)
         self.problems += filter(None, [result.problem])
-
-
-class _Traced(Exception):
-    pass
-
-
-class _TracingStage(Stage):
-    traces = True
-
-    def run(self) -> None:
-        super().run()
-        raise _Traced
-
-
-def trace(compilers: Compilers, scene: Callable[[Stage], None]) -> list[TracedLaunch]:
-    """Rank 0's launches, for the timing model. The scene's reference is skipped."""
-    with contextlib.suppress(_Traced):
-        scene(stage := _TracingStage(compilers))
-    assert all(finding.kind in ("race", "proxy") for finding in stage.findings), stage.findings
-    return traced_launches(stage.machine)
 
 
 def normal(*shape: int, seed: object, scale: float = 1, mean: float = 0) -> torch.Tensor:

@@ -1,26 +1,21 @@
 """`optimize k3`, with a decode step made of two small targets."""
 
-from dataclasses import replace
-
 import pytest
 from support import RANK_SUM, ROW_NORM, cli
 from support.fake_llm import ScriptedServer, call
 
-from warpsmith.models.kimi_k3.model import MODEL
-from warpsmith.targets import registry
-from warpsmith.targets.model import StepEntry
+from warpsmith.evaluators.step.plan import Call, Part, Plan
 from warpsmith.targets.target import find_target
-
-
-def test_the_step_is_made_of_timed_cases():
-    for calls in MODEL.step:
-        assert [case.timed for case in find_target(calls.target).contract.cases if case.name == calls.case] == [True]
 
 
 @pytest.fixture
 def _small_step(monkeypatch):
-    calls = [StepEntry(str(RANK_SUM), "tp2", 1), StepEntry(str(ROW_NORM), "4-normal", 5)]
-    monkeypatch.setitem(registry.models(), "k3", replace(MODEL, step=calls))
+    def part(folder, name):
+        [case] = (each for each in find_target(str(folder)).contract.cases if each.name == name)
+        return Part(name, [Call(str(folder), case)])
+
+    small = Plan([part(RANK_SUM, "tp2"), part(ROW_NORM, "4-normal")], ["tp2"] + ["4-normal"] * 5)
+    monkeypatch.setattr("warpsmith.models.kimi_k3.step.plan", lambda *_: small)
 
 
 @pytest.mark.usefixtures("_small_step")

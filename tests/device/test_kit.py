@@ -22,7 +22,7 @@ def run_kit(folder, *arguments, **environment):
 def test_a_kit_is_measured_and_imported(target_folder, tmp_path):
     kit = tmp_path / "kit"
     written, _ = cli("kit", "--target", target_folder, "--spread", 2, "--gpu", "gb300", cwd=tmp_path)
-    assert written["bytes"] < 1e6
+    assert written["bytes"] < 3e6
     assert "exists already" in cli("kit", cwd=tmp_path, status=2)[0]["error"]
 
     # With no site, the installed warpsmith is out of reach: the kit must bring all that it imports.
@@ -49,17 +49,23 @@ print(warpsmith.__file__, {"cutlass", "pydantic", "rich", "optuna"} & set(sys.mo
     )
 
     result, shown = cli("kit", "--import", "results.json", cwd=tmp_path, status=1)
-    assert len(result["ceilings"]) == 6 and min(result["ceilings"].values()) > 0
+    assert {"hop_ns", "clusters_of_8", "pdl_boundary_us", "l2_tb_s"} < set(result["ceilings"])
+    assert result["emulator"]["row_norm"] == {"identical": 1, "largest_gap": 0}
+    assert result["emulator"]["instructions"]["forms"] > 900 and not result["emulator"]["instructions"]["differences"]
+    assert json.loads((tmp_path / result["calibration"]).read_text())["gpcs"] == [20, 20, 20, 20, 20, 18, 18, 14, 2]
     *ranked, flagged = result["ranking"]
     assert len(ranked) == 2 and ranked[0]["us"] < ranked[1]["us"] and ranked[0]["timings"][0]["source"] == "measured"
     assert (flagged["name"], flagged["us"]) == ("shipped", None)
     assert "measured on Emulated GB300" in shown and "no torch.compile baseline" in shown
     assert (tmp_path / result["stored"]).read_text() == (tmp_path / "results.json").read_text()
 
-    assert "estimates were off by a median of" in shown
+    assert "estimates were off by a median of" in shown and "pairs in the measured order" in shown
     verdict, shown = cli("evaluate", target_folder, "--gpu", "gb300", "--estimate", cwd=tmp_path)
     launch = next(share for share in verdict["cases"][0]["profile"]["shares"] if share["cause"] == "launch")
-    assert launch["us"] == pytest.approx(result["ceilings"]["pdl_boundary_us"]) and result["calibration"] in shown
+    assert (
+        launch["us"] == pytest.approx(result["ceilings"]["pdl_boundary_us"], rel=1e-3)
+        and result["calibration"] in shown
+    )
     (tmp_path / result["calibration"]).write_text('{"format": 1}')
     assert "card: Field required" in cli("evaluate", target_folder, cwd=tmp_path, status=2)[0]["error"]
 

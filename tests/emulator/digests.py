@@ -109,7 +109,7 @@ tcgen05.ld.sync.aligned.16x256b.x1.b32 {four}, [%r9]; tcgen05.wait::ld.sync.alig
 
 
 def kernels(seed):
-    """The findings, memory, instruction count and traces of a few launches, some of them damaged."""
+    """The findings, memory, instruction count and coverage of a few launches, some of them damaged."""
     rng = random.Random(seed)
     ranks = rng.choice([1, 1, 2])
     machine = Machine(GPUS["gb300"], ranks, budget=20_000, trace=True, schedule_seed=rng.randrange(4), sources={})
@@ -128,9 +128,7 @@ def kernels(seed):
             except BundleError:
                 return "refused"
         parts = [[(f"{each.kind} {each.severity}", str(each)) for each in machine.run()], a.tobytes(), b.tobytes()]
-    for index in range(len(machine.launches)):
-        trace = machine.trace(index)
-        parts += [trace.counters, [block.warps for block in trace.blocks], machine.reached(index).tobytes()]
+    parts += [machine.reached(index).tobytes() for index in range(len(machine.launches))]
     return digest(parts, machine.instructions, machine.triggers_early)
 
 

@@ -22,7 +22,7 @@ from warpsmith.emulator.machine import Access, Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.gates import check_resources, run_gates
 from warpsmith.evaluators.timing.estimate import estimate
-from warpsmith.evaluators.timing.launch import Untimeable
+from warpsmith.evaluators.timing.tape import Untimeable, tape_of
 from warpsmith.hardware import GPUS
 from warpsmith.targets.target import find_target
 
@@ -156,7 +156,7 @@ def executor(rng):
         verdict = verdict_of(machine.run())
     if verdict == "clean":
         with contextlib.suppress(Untimeable):
-            assert estimate(GPU, machine).us > 0
+            assert estimate(GPU, tape_of(machine)).us > 0
     return verdict
 
 

@@ -8,7 +8,7 @@ from support.serving import flag, launch_line, result, starts
 from warpsmith.errors import InputError
 from warpsmith.evaluators.evaluator import Options
 from warpsmith.hardware import GPUS
-from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.model import MODEL
 from warpsmith.search_spaces.drafts import Goal, best_of, search
 from warpsmith.serving.draft import acceptance
 from warpsmith.serving.draft.kernel_times import KernelSteps
@@ -155,13 +155,15 @@ def test_it_says_when_no_speculation_is_best(measured):
 @pytest.mark.slow
 def test_the_evaluator_gives_steps_and_tiles_and_the_export_takes_them(tmp_path):
     said = []
-    steps = KernelSteps(Deployment, Options(GPUS["gb300"]), 16, 1024, Drafter(0.01), said.append, {}, ["kda_decode"])
+    steps = KernelSteps(MODEL, Options(GPUS["gb300"]), 16, 1024, Drafter(0.01), said.append, {}, ["kda_decode"])
     goal = Goal({1: 1}, max_drafts=3)
     choices, tiles = steps.choose(goal, RATES, tmp_path / "studies.log", tile_trials=2)
     best = best_of(choices)
     assert best.block == 3 and set(tiles) == {0, 2, 3} and set(tiles[3]["kda_decode"]) == {"2-8"}
     assert said[0] == "Timing kda_decode (1 of 1) at 4 shapes"
-    assert 69 * 2e-3 < choices[0].points[0].step_ms < best.points[0].step_ms - 0.01 < 69 * 5e-3
+    assert (
+        0.1 + 69 * 2e-3 < choices[0].points[0].step_ms < best.points[0].step_ms - 0.01 < 0.2 + 69 * 5e-3
+    )  # with the head
 
     tiles[3]["kda_decode"]["2-8"]["config"]["warps"] = 4  # not the default, so that it shows below
     fields = {"source": "estimated", "synthetic_acceptance": True, "inputs": {}, "gpu": "gb300", "tp": 16}

@@ -19,13 +19,19 @@ from warpsmith.emulator.launches import load_program
 from warpsmith.emulator.machine import Machine, buffer_address
 from warpsmith.hardware import GPUS
 
-L2_BYTES, GPUS_IN_NODE = 1 << 15, 2
+L2_BYTES, GPUS_IN_NODE, GPCS = 1 << 15, 2, (20, 20, 20, 20, 20, 18, 18, 14, 2)
 _Result = driver.CUresult
 _SMS, _NAME = os.environ.get("FAKE_CUDA_CARD", "152 Emulated GB300").split(" ", 1)
 
 
 class Failure(Exception):
     pass
+
+
+def probe_us(bundle):
+    [launch] = bundle.launches
+    count, span = (int.from_bytes(each, "little") for each in launch.parameters[2:])
+    return (1 if launch.pdl else 2) + launch.grid[0] / 1e3 + count * (span / 2e3 if launch.kernel == "spin" else 0.01)
 
 
 class FakeDriver:
@@ -48,6 +54,9 @@ class FakeDriver:
             time.sleep(600)
         if self.fault == "crash":
             os.abort()
+        if bundles and "spin" in bundles[0].resources:  # the kit's probes would take hours
+            self.now_us += sum(map(probe_us, bundles))
+            return
         machine = Machine(GPUS["gb300"], sources={})
         for data in self.memory:
             machine.add_buffer("", data)
@@ -114,6 +123,9 @@ class FakeDriver:
         work = replace(bundle, launches=(launch,))
         self.execute([work]) if self.capture is None else self.capture.append(work)
 
+    def cuOccupancyMaxActiveClusters(self, function, config):
+        return sum(sms // config.gridDimX for sms in GPCS)
+
     def cuStreamBeginCapture(self, stream, mode):
         self.capture = []
 
@@ -146,6 +158,7 @@ _CONSTANT = {
     "cuCtxSetCurrent": None,
     "cuStreamCreate": driver.CUstream(7),
     "cuStreamSynchronize": None,
+    "cuStreamWaitEvent": None,
     "cuEventSynchronize": None,
     "cuGraphDestroy": None,
     "cuGraphExecDestroy": None,

@@ -12,7 +12,7 @@ from warpsmith.agent.observer import Observer
 from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, kept_cases
 from warpsmith.evaluators.feedback import without_captured_values
-from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, Verdict, beats
+from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, Verdict, beats, worst_speedup
 from warpsmith.runs import counterexamples
 from warpsmith.runs.entries import Entry, StoredTrial
 from warpsmith.runs.patch import risks_between
@@ -129,7 +129,8 @@ class RunController:
         """A tie goes to the shorter kernel. It must tie with the record too, or a chain of ties could drift."""
         theirs = statistics.geometric_mean(timing.baselines[BEST] for timing in verdict.timings)
         lag = verdict.us / theirs * best.verdicts["full"].us / self.run.record_us
-        return beats(verdict.timings, BEST) or (entry.length < best.length and lag <= MIN_ESTIMATED_GAIN)
+        ties = lag <= MIN_ESTIMATED_GAIN and worst_speedup(verdict.timings, BEST) * MIN_ESTIMATED_GAIN >= 1
+        return beats(verdict.timings, BEST) or (entry.length < best.length and ties)
 
     def tune(
         self, entry: Entry, trials: int, deadline: float = math.inf, *, quick: bool = False
@@ -163,7 +164,9 @@ class RunController:
 
     def time_baselines(self) -> None:
         """By the quick tier, for the review to draw."""
-        for name, baseline in self.evaluator.target.baselines(self.evaluator.gpu.arch).items():
+        for name, baseline in self.evaluator.target.baselines(
+            self.evaluator.gpu.arch, self.evaluator.options.measure
+        ).items():
             if name not in self.run.baselines() and self.run.find(baseline) is not self.run.start:
                 self.observer.status(f"timing the {name} kernel")
                 if timings := self.evaluator.evaluate(baseline).timings:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from warpsmith.agent.result import Result
-    from warpsmith.evaluators.decode_step import Share
+    from warpsmith.evaluators.step.report import Share
     from warpsmith.evaluators.verdict import Verdict
     from warpsmith.runs.entries import Entry
     from warpsmith.search_spaces.tuner import Trial, Tuning

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from warpsmith.agent.budget import Budget
 from warpsmith.agent.loop import Ending
+from warpsmith.hardware import MODEL_ERROR
 from warpsmith.runs.store import Run
 
 
@@ -49,6 +50,8 @@ class Result(BaseModel):
     start_us: float | None
     best_us: float | None
     floor_us: float | None
+    inside_model_error: bool
+    """The times are estimates, and the whole gain is too small for them to tell."""
     best: str | None
     """The best candidate's id. Its files are in `run_dir / "best"`."""
     cases: list[CaseGain]
@@ -74,6 +77,9 @@ def result_of(run: Run, budget: Budget, ending: Ending) -> Result:
         start_us=run.first.us("full") if run.first else None,
         best_us=best.us if best else None,
         floor_us=best.floor_us if best else None,
+        inside_model_error=bool(
+            start and best and run.header.source == "estimated" and 1 < start.us / best.us <= 1 + MODEL_ERROR
+        ),
         best=run.best.id if run.best else None,
         cases=[CaseGain(case=a.case, start_us=a.us, best_us=b.us, floor_us=b.floor_us) for a, b in pairs],
         stopped=ending.reason,

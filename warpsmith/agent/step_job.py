@@ -10,10 +10,10 @@ from warpsmith.agent.observer import Observer
 from warpsmith.agent.options import Limits, ModelOptions, SearchOptions
 from warpsmith.agent.result import Result
 from warpsmith.errors import InputError, unknown
-from warpsmith.evaluators import decode_step
-from warpsmith.evaluators.decode_step import Share
-from warpsmith.evaluators.evaluator import Options
 from warpsmith.evaluators.options import EvaluatorOptions
+from warpsmith.evaluators.step.plan import Call, Setting
+from warpsmith.evaluators.step.report import Share, ranked
+from warpsmith.evaluators.step.timer import StepTimer
 from warpsmith.files import read_text, write_atomically
 from warpsmith.targets import registry
 from warpsmith.targets.model import Model
@@ -51,18 +51,16 @@ def optimize_step(
     """
     if not (served := registry.models().get(name.lower())):
         raise InputError(unknown("model", name, registry.models()))
-    if not served.step:
-        raise InputError(f"{served.title} does not describe its decode step; name one of its targets")
     folder, observer = Path(run_dir), Observer() if observer is None else observer
     job = Job(model, limits, search, evaluator.resolve(), observer)
-    shares = _ranking(served, folder, job.options, observer)
-    observer.ranked(served.step_setting, job.options.gpu.name, shares)
+    shares = _ranking(served, folder, StepTimer(served, job.options, observer.status))
+    observer.ranked(str(Setting()), job.options.gpu.name, shares)
     left, runs = limits.amounts(), []
     for index, share in enumerate(shares):
         if index and min(left["minutes"], left["tokens"], left["dollars"]) <= 0:
             observer.say(f"The budget is spent before {share.target}. To go on, raise it and give --run-dir {folder}")
             break
-        part = share.saving_us / sum(each.saving_us for each in shares[index:])
+        part = share.saving_us / rest if (rest := sum(each.saving_us for each in shares[index:])) else 1
         steps, tokens = (math.ceil(part * max(0, left[what])) for what in ("steps", "tokens"))
         own = Limits(steps, part * left["minutes"], tokens, part * left["dollars"])
         target = find_target(share.target)
@@ -75,16 +73,16 @@ def optimize_step(
     return StepResult(run_dir=folder.resolve(), ranking=shares, runs=runs)
 
 
-def _ranking(model: Model, folder: Path, options: Options, observer: Observer) -> list[Share]:
+def _ranking(model: Model, folder: Path, timer: StepTimer) -> list[Share]:
     """It is stored, so that a resumed job shares out its budget in the same way."""
     if (folder / RANKING).exists():
         try:
             return _SHARES.validate_json(read_text(folder / RANKING))
         except pydantic.ValidationError:
             raise InputError(f"{folder / RANKING} is damaged; remove it, and it is made again") from None
-    names = {Path(entry.target).name for entry in model.step}
+    names = {Path(item.target).name for item, _ in timer.plan(Setting(), {}).repeated() if isinstance(item, Call)}
     if folder.exists() and (not folder.is_dir() or any(each.name not in names for each in folder.iterdir())):
         raise InputError(f"{folder} is not empty, and is not the folder of an `optimize {model.name}`")
-    shares = decode_step.ranked(model.step, options, observer.status)
+    shares = ranked(timer, Setting())
     write_atomically(folder / RANKING, _SHARES.dump_json(shares, indent=1))
     return shares

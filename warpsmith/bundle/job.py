@@ -13,6 +13,7 @@ from typing import Any
 
 import cutlass
 
+from warpsmith.bundle import call_chains
 from warpsmith.bundle.format import launch_to_json
 from warpsmith.bundle.recorder import Recorder, pointer
 from warpsmith.bundle.relocate import fake_values, relocated
@@ -85,9 +86,11 @@ def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
 
     values = [fake_values(list(buffers), scalars, attempt) for attempt in range(2)]
     arguments = [[argument(name, fakes) for name in names] for fakes in values]
-    recorder = Recorder(launcher, arguments[0], request["arch"], sms=request["constants"].get("sms", 0))
+    with call_chains.numbered_chains() as chains:
+        recorder = Recorder(launcher, arguments[0], request["arch"], sms=request["constants"].get("sms", 0))
     launches = relocated([recorder.record(each) for each in arguments], values)
     ptx = re.sub(r'(\.file\s+\d+\s+")([^"]*)', lambda match: match[1] + _short(Path(match[2]), path), recorder.ptx)
+    ptx += call_chains.comments(chains, ptx, lambda file: _short(file, path))
     return {"ptx": ptx, "launches": [launch_to_json(launch) for launch in launches]}
 
 

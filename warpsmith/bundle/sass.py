@@ -8,7 +8,7 @@ from warpsmith.bundle.assembler import nvdisasm
 
 _NO_SCOREBOARD = 7
 _LINE = re.compile(
-    r"^\.text\.(?P<kernel>\S+):|^(?P<label>\S+):$"
+    r"^\.text\.(?P<kernel>\S+):|^(?P<label>\S+):$|//## File \S+, line (?P<line>\d+)"
     r"|/\*[0-9a-f]{4,}\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[^\s;]+)(?P<operands>[^;]*);.*\n\s*/\* 0x(?P<high>\w+) \*/",
     re.MULTILINE,
 )
@@ -25,6 +25,10 @@ class Instruction(NamedTuple):
     """The scoreboard that counts it until its result has been written, as a bit. 0 if it has none."""
     awaits: int
     """The scoreboards that must be at zero before it issues, whatever its guard, as bits."""
+    stall: int
+    """The cycles before its warp may issue the next."""
+    ptx_line: int
+    spills: bool
 
 
 @lru_cache(maxsize=1)  # the kernels of one binary are asked for one after another
@@ -32,9 +36,12 @@ def read_sass(cubin: bytes) -> dict[str, list[Instruction]]:
     """By kernel, each with the functions that it calls."""
     kernels: dict[str, list[Instruction]] = {}
     code, labels = list[Instruction](), list[str]()
-    for match in _LINE.finditer(nvdisasm(cubin, "--print-instruction-encoding")):
+    line = 0
+    for match in _LINE.finditer(nvdisasm(cubin, "--print-instruction-encoding", "--print-line-info-ptx")):
         if match["kernel"]:
             code, labels = kernels.setdefault(match["kernel"], []), []
+        elif match["line"]:
+            line = int(match["line"])
         elif match["label"]:
             labels.append(match["label"])
         else:
@@ -42,6 +49,7 @@ def read_sass(cubin: bytes) -> dict[str, list[Instruction]]:
             scoreboard, targets = high >> 46 & 7, tuple(re.findall(r"`\((\S+?)\)", operands))
             guarded = bool(match["guard"] or (targets and re.search(r"\bU?P\d", operands)))
             sets = 0 if scoreboard == _NO_SCOREBOARD else 1 << scoreboard
-            code.append(Instruction(match["opcode"], guarded, tuple(labels), targets, sets, high >> 52 & 63))
+            control = sets, high >> 52 & 63, high >> 41 & 15, line, "SpillRefill" in operands
+            code.append(Instruction(match["opcode"], guarded, tuple(labels), targets, *control))
             labels = []
     return kernels

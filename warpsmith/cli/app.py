@@ -24,6 +24,7 @@ from warpsmith.cli import (
     optimize,
     regress,
     review,
+    step,
     targets,
     tune,
 )
@@ -43,6 +44,7 @@ for command in (
     hint.hint,
     evaluate.evaluate,
     tune.tune,
+    step.step,
     draft.draft,
     review.review,
     export.export,

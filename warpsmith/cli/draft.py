@@ -156,12 +156,12 @@ def draft(
             options = judging.resolve()
             kind = deployment_class(default_model())
             approved = _approved(run or [], options.gpu.name, kind.STEP_TARGETS)
-            kernels = KernelSteps(kind, options, tp, context, drafter, screen.announce, approved)
+            kernels = KernelSteps(default_model(), options, tp, context, drafter, screen.announce, approved)
             kernels.on_progress = screen.progress
             screen.say("Timing the kernels one by one takes minutes. With --step-ms, none is timed.")
             with held(folder):
                 choices, tiles = kernels.choose(goal, accepted.rates, folder / "studies.log", tile_trials)
-            inputs |= {"step time": kernels.origin, "drafter": drafter.origin}
+            inputs |= {"step time": kernels.origin, "drafter": kernels.drafter_origin}
             fields |= {"source": "predicted" if options.measure else "estimated", "gpu": options.gpu.name, "tp": tp}
             fields["tiles"] = tiles[best.block] if (best := best_of(choices)) else {}
             fields["notes"].append(_KERNEL_NOTE.format(", ".join(map(str, sorted(tiles)))))

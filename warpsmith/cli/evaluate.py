@@ -33,14 +33,19 @@ def evaluate(
     with Terminal(as_json) as terminal, Evaluator(target, options) as evaluator:
         candidate = target.candidate(kernel)
         rivals = (
-            {label: each for label, each in target.baselines(options.gpu.arch).items() if each != candidate}
+            {
+                label: each
+                for label, each in target.baselines(options.gpu.arch, options.measure).items()
+                if each != candidate
+            }
             if baselines
             else {}
         )
-        if baselines and "upstream" not in rivals and target.upstream():
+        if baselines and "upstream" not in rivals and target.model and (target.upstream() or target.model.has_step):
             if options.gpu.arch in upstream.ARCHITECTURES and (python := upstream.vllm_python()):
                 upstream.versions(python)  # the baseline was asked for, so a broken vLLM is an error here
-            terminal.say(f"No upstream baseline: {upstream.problem() or 'it needs Blackwell'}.", "dim")
+            lacking = "--estimate" if options.gpu.arch in upstream.ARCHITECTURES else "Blackwell"
+            terminal.say(f"No upstream baseline: {upstream.problem() or f'it needs {lacking}'}.", "dim")
         evaluator.on_progress = terminal.progress
         terminal.status(f"evaluating {target.name} for {options.gpu.arch}")
         verdict = evaluator.evaluate(candidate, full=full, seed=seed, rivals=rivals)

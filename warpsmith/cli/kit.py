@@ -79,6 +79,10 @@ def _import(path: Path, run_dir: Path | None, terminal: "Terminal", as_json: boo
             for s in results.standings
         ]
         facts = {"source": "measured", "card": results.card, "ceilings": results.ceilings, "notes": results.notes}
+        facts |= {
+            "emulator": results.emulator,
+            "estimates": {"errors": results.model_errors, **results.ranking._asdict()},
+        }
         common.emit(
             json.dumps({**facts, "ranking": ranking, "best": best, "stored": str(stored), "calibration": calibration})
         )
@@ -92,6 +96,11 @@ def _recalibrate(terminal: "Terminal", results: "Results") -> str | None:
         median, worst = statistics.median(map(abs, errors)), max(errors, key=abs)
         terminal.say(
             f"\nThe kit's {len(errors)} estimates were off by a median of {median:.0%}, and {worst:+.0%} at worst."
+        )
+    if (ranking := results.ranking).pairs:
+        terminal.say(
+            f"They put {ranking.in_order} of {ranking.pairs} pairs in the measured order. Choosing by them would have "
+            f"lost {ranking.worst_loss:.0%} at worst."
         )
     gpu = gpu_for_card(results.card)
     try:
@@ -108,7 +117,7 @@ def _show(terminal: "Terminal", results: "Results") -> None:
     from warpsmith.evaluators.feedback import format_time
 
     where = f"measured on {results.card['name']}"
-    terminal.table(f"Ceilings, {where}", ["quantity", "value"], [[k, f"{v:.3f}"] for k, v in results.ceilings.items()])
+    terminal.table(f"Ceilings, {where}", ["quantity", "value"], [[k, f"{v:.4g}"] for k, v in results.ceilings.items()])
     rows = [
         [s.target, s.name, f"{s.us:.2f}" if s.us else "fails" if s.problems else "incomplete"]
         for s in results.standings
@@ -124,5 +133,12 @@ def _show(terminal: "Terminal", results: "Results") -> None:
             terminal.table(
                 f"{standing.target}, {standing.name}, in us {where}", ["case", "time", "torch.compile", "floor"], rows
             )
+    for name, found in results.emulator.items():
+        if "forms" in found:
+            alike = found["forms"] - len(found["differences"])
+            terminal.say(f"\nThe emulator and the card agree on {alike} of {found['forms']} forms of arithmetic.")
+        else:
+            gap = f"the largest gap is {found['largest_gap']:.2g} of the largest value"
+            terminal.say(f"{name}: {found['identical']:.1%} of their outputs are identical, and {gap}.")
     for note in results.notes:
         terminal.say(note, "yellow")

@@ -10,11 +10,12 @@ from warpsmith.agent.observer import Observer
 from warpsmith.cli.screen import Screen
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.verdict import Verdict
+from warpsmith.hardware import MODEL_ERROR
 from warpsmith.runs.entries import Entry
 
 if TYPE_CHECKING:
     from warpsmith.agent.result import Result
-    from warpsmith.evaluators.decode_step import Share
+    from warpsmith.evaluators.step.report import Share
     from warpsmith.search_spaces.tuner import Trial, Tuning
 
 _COLOURS = {"pass": "green", "fail": "red", "incomplete": "yellow", "error": "magenta"}
@@ -87,6 +88,12 @@ class Terminal(Screen, Observer):
             ]
             title = f"The best kernel, {result.best}, in us {result.source} on {result.hardware}"
             self.table(title, ["case", "start", "best", "speed-up", "floor"], rows)
+            if result.inside_model_error:
+                self.say(
+                    f"The whole gain is inside the timing model's error of {MODEL_ERROR:.0%}. "
+                    f"Measure it before you rely on it: warpsmith kit {shlex.quote(str(folder))}",
+                    "yellow",
+                )
             self.say(
                 f"\nIts files are in {folder / 'best'}; each candidate is a branch of {folder / 'candidates.git'}."
             )

@@ -133,6 +133,11 @@ class Contract:
     def moved_bytes(self, case: Case) -> int:
         return int(self.call(self._module.moved_bytes, case))
 
+    def moved_bytes_after(self, case: Case, tensors: Tensors) -> int:
+        """For a call whose traffic depends on what it computes. `tensors` are its outputs."""
+        known = hasattr(self._module, "moved_bytes_after")
+        return int(self.call(self._module.moved_bytes_after, case, tensors)) if known else self.moved_bytes(case)
+
     def torch_step(self, case: Case, tensors: Tensors) -> None:
         """The kernel's job in plain torch, in place: the baseline that torch.compile is given."""
         for write in self._module.reference(case, tensors, torch.float32):

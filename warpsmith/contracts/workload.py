@@ -72,6 +72,13 @@ class Workload:
         judged = {name: self.memory[name] for name, buffer in self.buffers.items() if buffer.is_judged}
         self._before = {name: data if name in self.adopted else data.clone() for name, data in judged.items()}
 
+    def moved_bytes(self) -> int:
+        """After the kernel has run."""
+        outputs = (each for each in self.buffers.values() if each.kind == "output")
+        return self.contract.moved_bytes_after(
+            self.case, {each.name: each.tensor(self.memory[each.name]) for each in outputs}
+        )
+
     def judge(self) -> Comparison:
         return judgement.judge(self.contract, self.call, self._patches, self._before, self.memory, self.adopted)
 

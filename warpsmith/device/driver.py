@@ -104,6 +104,12 @@ class Launcher:
                 0,
             )
 
+    def resident_clusters(self, bundle: Bundle) -> int:
+        """How many clusters of its first launch the card holds at once."""
+        launch = bundle.launches[0]
+        function = self._functions[bundle.cubin, launch.kernel, launch.shared_bytes]
+        return int(call("cuOccupancyMaxActiveClusters", function, self._config(launch, 0)))
+
     def _config(self, launch: Launch, stream: Any) -> Any:
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
@@ -134,8 +140,9 @@ class Device(Launcher):
         self.card = find_card()
         super().__init__(self.card.arch)
         call("cuCtxSetCurrent", call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", own_gpu())))
-        self.stream = call("cuStreamCreate", int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._events = [call("cuEventCreate", 0) for _ in range(2)]
+        flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.stream, self._side = (call("cuStreamCreate", flags) for _ in range(2))
+        *self._events, self._branch = (call("cuEventCreate", 0) for _ in range(3))
         self._owned: list[tuple[str, Any]] = []
 
     def memory_bytes(self) -> int:
@@ -168,6 +175,18 @@ class Device(Launcher):
 
     def launch(self, bundle: Bundle, symbols: Mapping[str, int]) -> None:
         self.launch_on(self.stream, bundle, symbols)
+
+    def launch_aside(self, bundle: Bundle, symbols: Mapping[str, int]) -> None:
+        """On a second stream, after the work so far. Later work waits for it only after `join`."""
+        self._order(self.stream, self._side)
+        self.launch_on(self._side, bundle, symbols)
+
+    def join(self) -> None:
+        self._order(self._side, self.stream)
+
+    def _order(self, earlier: Any, later: Any) -> None:
+        call("cuEventRecord", self._branch, earlier)
+        call("cuStreamWaitEvent", later, self._branch, 0)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Captures the launches of `work` in a CUDA graph. Returns the function that replays it."""

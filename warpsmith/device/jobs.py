@@ -1,7 +1,7 @@
 """Runs jobs in worker processes, so that a CUDA fault or a hang costs one job and poisons nothing.
 
-A job is JSON: `bundles` by contender, and either `ceilings`, or `contract`, `case`, `seed`, `sms` and
-perhaps `torch`. Paths are relative to a folder.
+A job is JSON: `bundles` by contender, and either `ceilings`, or `expected`, or `contract`, `case`, `seed`, `sms` and
+perhaps `torch` or `emulated`. Paths are relative to a folder.
 """
 
 import contextlib

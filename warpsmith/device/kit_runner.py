@@ -14,7 +14,7 @@ from warpsmith.files import write_atomically
 
 FORMAT_VERSION = 1
 # Each phase must end by this share of the time limit. What an early one leaves goes to the next.
-PHASES = {"ceilings": 0.1, "kernels": 0.5, "torch": 0.85, "sanitizer": 1.0}
+PHASES = {"ceilings": 0.2, "kernels": 0.55, "emulator": 0.6, "torch": 0.85, "sanitizer": 1.0}
 
 
 def main(folder: Path) -> int:
@@ -64,6 +64,7 @@ def main(folder: Path) -> int:
 def problems(result: dict[str, Any]) -> list[str]:
     """What went wrong in a job, apart from a baseline that could not run."""
     found = [result[key] for key in ("fault", "kernel_fault", "sanitizer") if key in result]
+    found += [f"{form}: {text}" for form, text in result.get("instructions", {}).get("differences", {}).items()]
     contenders = result.get("contenders", {})
     return found + [
         f"{name}: {each['problem']}"

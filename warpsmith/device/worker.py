@@ -10,10 +10,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.spec import Case
-from warpsmith.device import ceilings, executor
+from warpsmith.contracts.workload import Workload
+from warpsmith.device import ceilings, conformance, executor
 from warpsmith.device.driver import CudaError, Device, own_gpu
 from warpsmith.device.jobs import IMPORTS, ranks_of
 from warpsmith.device.team import Alone, Team
@@ -23,11 +26,24 @@ from warpsmith.sources import read_sources
 def run_job(device: Device, team: Alone, folder: Path, job: dict[str, Any]) -> dict[str, Any]:
     bundles = {name: Bundle.from_bytes((folder / path).read_bytes()) for name, path in job["bundles"].items()}
     if job.get("ceilings"):
-        return {"ceilings": ceilings.measure(device, bundles)}
+        probes = bundles["probes"]
+        return {
+            "ceilings": ceilings.measure_hop(device, probes, team)
+            if team.size > 1
+            else ceilings.measure(device, probes)
+        }
+    if "expected" in job:
+        expected = conformance.Expected.from_bytes((folder / job["expected"]).read_bytes())
+        return {
+            "instructions": conformance.compare(expected, conformance.run_forms(device, bundles["forms"], expected))
+        }
     if job["sms"] != device.card.sms:  # a grid that waits on itself could hang
         raise RuntimeError(f"the kernel is for {job['sms']} SMs, and this {device.card.name} has {device.card.sms}")
     path, case = folder / job["contract"], Case(**job["case"])
     contract = Contract(path, modules=read_sources(path.parent / IMPORTS))
+    if "emulated" in job:
+        [bundle], emulated = bundles.values(), np.load(folder / job["emulated"])
+        return conformance.compare_outputs(device, Workload(contract, case, job["seed"]), bundle, emulated)
     return {
         "contenders": executor.run_case(
             device, contract, case, bundles, job["seed"], with_torch=job.get("torch", False), team=team

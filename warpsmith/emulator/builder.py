@@ -47,7 +47,8 @@ def find_form(opcode: str) -> tuple[Form, int]:
         raise Unsupported
     if "sat" in key and form.results not in ("f", "F") and not {"rni", "rzi", "rmi", "rpi"} & set(key):
         raise Unsupported
-    return form, _core.FLUSH * ("ftz" in key) | _core.SATURATE * ("sat" in key)
+    flushes = "ftz" in key and (key[0], key[-2]) != ("cvt", "f16")  # an H100 rounds a subnormal up to f16's smallest
+    return form, _core.FLUSH * flushes | _core.SATURATE * ("sat" in key)
 
 
 class Builder:

@@ -60,6 +60,7 @@ class Inliner:
                 if not operation.opcode:
                     operation.opcode, operation.file = instruction.opcode, self._module.files.get(instruction.file, "")
                     operation.line, operation.lineless = instruction.line, instruction.lineless
+                    operation.ptx_line, operation.calls = instruction.ptx_line, instruction.calls
         starts.append(len(code.operations))
         for branch in frame.branches:
             branch.target = starts[branch.target]

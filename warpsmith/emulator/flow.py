@@ -24,7 +24,7 @@ def mark_blocking_waits(operations: list[Operation]) -> None:
             if operation.op == Op.Branch and operation.guard in ([], wait.results):
                 taken = not operation.guard or operation.flags & _core.NEGATE_GUARD
                 pc = operation.target if taken else pc + 1
-            elif operation.op in (Op.Nop, Op.TensorLoadsUsed) or (
+            elif operation.op in (Op.Nop, Op.Sleep, Op.TensorLoadsUsed) or (
                 operation.op == Op.Alu and operation.opcode == wait.opcode
             ):  # the latter adds its offset
                 pc += 1

@@ -42,8 +42,9 @@ def lower(module: Module, entry: Entry, placed: Mapping[str, int], machine_code:
     flow.mark_blocking_waits(operations)
     graph = flow.successors(operations, runs)
     slots, undefined = flow.allocate(operations, runs, graph)
+    values = [value for value, _ in code.constants]
     kernel = _core.Kernel(
-        [value for value, _ in code.constants],
+        values,
         [index for index, (_, is_shared) in enumerate(code.constants) if is_shared],
         [slots[word] for word in undefined],
         bytes(data),
@@ -54,7 +55,8 @@ def lower(module: Module, entry: Entry, placed: Mapping[str, int], machine_code:
     for pc, (operation, position) in enumerate(zip(operations, flow.positions(runs, graph), strict=True)):
         _append(kernel, operation, slots, _core.LEADER * (pc in runs), position)
     offsets, sizes = [parameters[each.name] for each in entry.parameters], [each.size for each in entry.parameters]
-    return Program(operations, runs, offsets, sizes, inliner.unsupported, kernel, shared_end - _core.SHARED_BASE)
+    static_shared = shared_end - _core.SHARED_BASE
+    return Program(operations, runs, offsets, sizes, inliner.unsupported, kernel, static_shared, machine_code, values)
 
 
 def _append(kernel: "_core.Kernel", operation: Operation, slots: dict[int, int], flags: int, position: int) -> None:

@@ -3,6 +3,7 @@
 import enum
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -51,6 +52,12 @@ class Rows(NamedTuple):
     number: int = 1
 
 
+class Queued(NamedTuple):
+    work: QueuedLaunch | Site
+    stream: int
+    order: Order
+
+
 def buffer_address(index: int) -> int:
     return (index + 1) << _core.WINDOW_SHIFT
 
@@ -77,20 +84,25 @@ class Machine:
         sources: Mapping[str, str] | None = None,
         threads: int = 1,
         standalone: bool = False,
+        only_timed: bool = False,
     ) -> None:
         """`standalone` is for a user's own kernels, which have no contract.
 
         They may print. And no buffer says what the work before a PDL launch uses, so it may be any that is written.
+
+        `only_timed` is for a trace of rank 0 alone, from kernels that are not on trial. It looks for no races.
         """
-        self.streams = Streams()
-        self._core = _core.Machine(
-            ranks, gpc_layouts(gpu), schedule_seed, value_seed & 0xFFFFFFFF, trace, memory_budget, threads
+        self.streams, self.queue = Streams(), list[Queued]()
+        self.core = _core.Machine(
+            ranks, gpc_layouts(gpu), schedule_seed, value_seed & 0xFFFFFFFF, trace, memory_budget, threads, only_timed
         )
-        self._gpu, self._ranks, self._sources, self._budget, self._standalone = gpu, ranks, sources, budget, standalone
-        self._work: list[QueuedLaunch | Site] = []  # by the core's number for it
+        self._gpu, self.ranks, self._sources, self._budget, self._standalone = gpu, ranks, sources, budget, standalone
         self._buffers: dict[int, str] = {}  # by index
+        self.buffer_numbers: dict[str, int] = {}
+        """Of the first buffer with each name."""
         self._stream_numbers: dict[Hashable, int] = {}
         self._unsupported: list[Finding] = []
+        self._launched, self._twins = Counter[Hashable](), dict[Hashable, int]()
 
     def add_buffer(
         self,
@@ -107,23 +119,23 @@ class Machine:
         `index` gives the high ones; by default buffers are numbered in order.
         """
         index = len(self._buffers) if index is None else index
-        self._core.add_buffer(address := buffer_address(index) + lead, data, int(access), home)
+        self.core.add_buffer(address := buffer_address(index) + lead, data, int(access), home)
+        self.buffer_numbers.setdefault(name, index)
         self._buffers[index] = f"global memory ({name}, {data.size} bytes)"
         return address
 
     def set_runs(self, address: int, runs: Sequence[int], size: int) -> None:
         """Makes it a finding to write to that buffer outside the `size` bytes at each of these offsets."""
-        self._core.set_runs(address, list(runs), size)
+        self.core.set_runs(address, list(runs), size)
 
     def add_multicast(self, name: str, members: Sequence[int], size: int, index: int | None = None) -> int:
         """An address whose multimem accesses go to `size` bytes at each of `members`."""
         index = len(self._buffers) if index is None else index
-        self._core.add_multicast(address := buffer_address(index), list(members), size)
+        self.core.add_multicast(address := buffer_address(index), list(members), size)
         self._buffers[index] = f"multicast memory ({name}, {size} bytes)"
         return address
 
     def enqueue(self, bundle: Bundle, symbols: Mapping[str, int], rank: int = 0, traced: bool = True) -> None:
-        """Only rank 0 is ever traced: the others do the same."""
         for launch in bundle.launches:
             require_room(self._gpu, launch, resources := bundle.resources[launch.kernel])
             try:
@@ -131,7 +143,7 @@ class Machine:
             except ValueError as error:
                 self.give_up(str(error))
             else:
-                queued = QueuedLaunch(launch, program, resources, rank, traced and not rank)
+                queued = QueuedLaunch(launch, program, resources, rank, traced)
                 self.launch(queued, launch.bind(symbols), stream=rank)
 
     def launch(
@@ -145,7 +157,8 @@ class Machine:
                 self.give_up("the emulator cannot time a kernel that prints", operation)
         config = queued.configure(parameters)
         order = order or self.streams.order(stream, queued.launch.pdl)
-        follows_kernel = order.previous is not None and isinstance(self._work[order.previous], QueuedLaunch)
+        follows_kernel = order.previous is not None and isinstance(self.queue[order.previous].work, QueuedLaunch)
+        config.twin = self._twin(queued)
         config.alone = self._standalone and queued.launch.pdl and not follows_kernel
         try:
             return self._add(queued, config, stream, order, True)
@@ -159,7 +172,7 @@ class Machine:
 
     def touch(self, outside: int, address: int, rows: Rows, writes: bool) -> None:
         """Says what such work did to the buffer at `address`, once it has `finished`."""
-        self._core.add_outside(outside, address, writes, *rows)
+        self.core.add_outside(outside, address, writes, *rows)
 
     def give_up(self, reason: str, operation: Operation | None = None) -> None:
         sites = [self._site(ACTIONS[Action.Uses], operation)] if operation else []
@@ -169,74 +182,77 @@ class Machine:
         """Runs what can run. Launches that are left may be waiting for some that are yet to come."""
 
         def report(number: int, blocks: int) -> None:
-            if progress and isinstance(queued := self._work[number], QueuedLaunch):
+            if progress and isinstance(queued := self.queue[number].work, QueuedLaunch):
                 progress(queued, blocks / math.prod(queued.launch.grid))
 
         if not self._unsupported:
-            self._core.run(self._budget, report if progress else None)
+            self.core.run(self._budget, report if progress else None)
 
     def run(self, progress: Progress | None = None) -> list[Finding]:
         """Runs every launch to its end, or reports why not."""
         self.advance(progress)
         if not self._unsupported:
-            self._core.require_finished()
+            self.core.require_finished()
         return self.findings
 
     @property
     def findings(self) -> list[Finding]:
         # Of the races between two lines, the widest has the remedy.
-        found = sorted(self._core.findings, key=lambda raw: _NARROW_RACES.get(raw.problem, 0))
+        found = sorted(self.core.findings, key=lambda raw: _NARROW_RACES.get(raw.problem, 0))
         return distinct([*self._unsupported, *map(self._finding, found)])[:MAX_FINDINGS]
 
     @property
     def problems(self) -> int:
         """It grows whenever `findings` may have."""
-        return len(self._unsupported) + int(self._core.finding_count)
+        return len(self._unsupported) + int(self.core.finding_count)
 
     @property
     def stopped(self) -> bool:
         """Whether a finding has ended the run."""
-        return bool(self._unsupported or self._core.halted)
+        return bool(self._unsupported or self.core.halted)
 
     @property
     def launches(self) -> list[QueuedLaunch]:
-        return [each for each in self._work if isinstance(each, QueuedLaunch)]
+        return [each.work for each in self.queue if isinstance(each.work, QueuedLaunch)]
 
     @property
     def instructions(self) -> int:
         """Warp instructions executed."""
-        return int(self._core.instructions)
+        return int(self.core.instructions)
 
     @property
     def history_bytes(self) -> int:
-        return int(self._core.history_bytes)
+        return int(self.core.history_bytes)
 
     @property
     def triggers_early(self) -> bool:
         """Whether a launch can let the next one start while the one before it still runs."""
-        return any(each.launch.pdl and not self._core.waited_first(i) for i, each in enumerate(self.launches))
+        return any(each.launch.pdl and not self.core.waited_first(i) for i, each in enumerate(self.launches))
 
     def finished(self, number: int) -> bool:
-        return bool(self._core.finished(number))
+        return bool(self.core.finished(number))
 
     def take_output(self) -> str:
         """What kernels have printed since the last call."""
-        return "".join(formatted(*call) for call in self._core.take_output())
+        return "".join(formatted(*call) for call in self.core.take_output())
 
     def reached(self, launch: int) -> np.ndarray:
         """For each operation of its program, whether any thread executed it."""
-        return np.frombuffer(self._core.reached(launch), bool)
+        return np.frombuffer(self.core.reached(launch), bool)
 
-    def trace(self, launch: int) -> "_core.LaunchTrace":
-        return self._core.trace(launch)
+    def _twin(self, queued: QueuedLaunch) -> int:
+        """One number for each rank's nth launch of a kernel in one shape."""
+        kind = queued.launch.kernel, queued.launch.grid, len(queued.program.operations)
+        self._launched[queued.rank, kind] += 1
+        return self._twins.setdefault((kind, self._launched[queued.rank, kind]), len(self._twins))
 
     def _add(
         self, work: QueuedLaunch | Site, config: "_core.LaunchConfig", stream: Hashable, order: Order, is_kernel: bool
     ) -> int:
         config.stream = self._stream_numbers.setdefault(stream, len(self._stream_numbers))
         config.after, config.previous = sorted(order.after), order.previous
-        number = int(self._core.add_launch(config))
-        self._work.append(work)
+        number = int(self.core.add_launch(config))
+        self.queue.append(Queued(work, config.stream, order))
         self.streams.add(stream, number, order, is_kernel)
         return number
 
@@ -246,15 +262,15 @@ class Machine:
         )
 
     def _finding(self, raw: "_core.Finding") -> Finding:
-        sites, kernels = [], [number for number, each in enumerate(self._work) if isinstance(each, QueuedLaunch)]
+        sites, kernels = [], [i for i, each in enumerate(self.queue) if isinstance(each.work, QueuedLaunch)]
         for site in raw.sites:
-            work, action = self._work[site.launch], ACTIONS[site.action].format(*site.counts)
+            work, action = self.queue[site.launch].work, ACTIONS[site.action].format(*site.counts)
             if isinstance(work, Site):
                 sites.append(Site(action, work.file, work.line, work.thread, source_line(work.file, work.line, None)))
                 continue
             thread = f"block {site.block}, warp {site.thread // 32}, lane {site.thread % 32}"
             thread = f"launch {kernels.index(site.launch)}, {thread}" if kernels[1:] else thread
-            thread = f"rank {work.rank}, {thread}" if self._ranks > 1 else thread
+            thread = f"rank {work.rank}, {thread}" if self.ranks > 1 else thread
             sites.append(self._site(action, work.program.operations[site.pc], thread))
         where = raw.where
         memory = self._buffers[where.buffer] if where.kind == RegionKind.Buffer else REGIONS[where.kind]

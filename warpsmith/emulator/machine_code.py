@@ -1,4 +1,4 @@
-"""Two things that a kernel's PTX leaves to ptxas, and that decide whether it is safe."""
+"""A kernel's machine code, and two things in it that the PTX leaves to ptxas and that decide whether it is safe."""
 
 import contextlib
 import re
@@ -19,18 +19,18 @@ class MachineCode:
         self._cubin, self._kernel = cubin, kernel
 
     @cached_property
-    def _code(self) -> list[Instruction]:
+    def instructions(self) -> list[Instruction]:
         with contextlib.suppress(ToolFault):
             return read_sass(self._cubin).get(self._kernel, []) if self._cubin else []
         return []
 
     def reallocates_registers(self) -> bool:
         """ptxas drops `setmaxnreg` where the kernel does not fix its count of registers."""
-        return any(each.opcode.startswith("USETMAXREG") for each in self._code)
+        return any(each.opcode.startswith("USETMAXREG") for each in self.instructions)
 
     def awaits_tensor_loads(self) -> bool:
         """Whether on every path each `tcgen05.ld` is complete before the warp next synchronizes."""
-        code = self._code
+        code = self.instructions
         places = {label: place for place, each in enumerate(code) for label in each.labels}
         stale = [(place, 0) for place, each in enumerate(code) if each.opcode.startswith("LDTM")]
         seen = set(stale)

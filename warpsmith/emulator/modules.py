@@ -4,6 +4,7 @@ import linecache
 import math
 import re
 import struct
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -50,6 +51,7 @@ class Module:
         self.text, (self._cubin, self.registers) = text, binary
         self.parameters = {name: entry.parameters for name, entry in parsed.entries.items()}
         self._directives = {name: entry.directives for name, entry in parsed.entries.items()}
+        self._queued = weakref.WeakValueDictionary[object, Program]()  # a long graph has more than the cache holds
         self.variables = {
             each.name: (
                 place(each.name, np.frombuffer(bytearray(each.data.ljust(each.size, b"\0")), np.uint8)),
@@ -97,7 +99,8 @@ class Module:
 
     def _program(self, kernel: str) -> Program:
         placed = tuple((name, address) for name, (address, _) in self.variables.items())
-        return load_program(self.text, kernel, self._cubin, placed)
+        program = self._queued.get((kernel, placed)) or load_program(self.text, kernel, self._cubin, placed)
+        return self._queued.setdefault((kernel, placed), program)
 
 
 def padded(sizes: int | Sequence[int]) -> Dims:

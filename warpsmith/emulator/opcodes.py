@@ -1,6 +1,6 @@
 """How scalar, memory and barrier opcodes become core instructions. One with no rule is looked up in core/alu*.cpp."""
 
-from warpsmith.emulator import _core, opcodes_async, opcodes_matrix  # noqa: F401  (they add their rules)
+from warpsmith.emulator import _core, opcodes_async, opcodes_hints, opcodes_matrix  # noqa: F401  (they add rules)
 from warpsmith.emulator._core import BarrierMode, Collective, Op, Scope, Space, Special
 from warpsmith.emulator.builder import Builder, canonical, find_form, flattened
 from warpsmith.emulator.ptx import Address, Group, Operand, Register, Symbol, type_bits
@@ -113,6 +113,8 @@ def _compare(code: Builder, name: str, parts: list[str], operands: list[Operand]
     parts = [{"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}.get(part, part) for part in parts]
     logic = take(parts, ("and", "or", "xor"))
     require(len(operands) == (4 if logic else 3))
+    if parts and parts[-1].endswith("x2"):
+        return _compare_pairs(code, [*parts[:-1], *filter(None, [logic]), parts[-1].removesuffix("x2")], operands)
     if not logic and not isinstance(operands[0], Group):
         return _lane_wise(code, name, parts, operands)
     holds = Register("comparison", -1, 1)
@@ -121,6 +123,20 @@ def _compare(code: Builder, name: str, parts: list[str], operands: list[Operand]
     outcomes = code.words(holds), code.compute("not.pred", code.fresh(), code.words(holds))
     for result, outcome in zip(flattened(operands[:1]), outcomes, strict=False):
         code.compute(f"{logic or 'and'}.pred", code.result(result), outcome + other)
+
+
+def _compare_pairs(code: Builder, parts: list[str], operands: list[Operand]) -> None:
+    """The first predicate is of the lower halves, and the second of the upper."""
+    require(len(results := flattened(operands[:1])) == 2)
+    halves, outcomes = (
+        [Register(f"{name}{index}", -1, bits) for index in range(2)] for name, bits in (("half", 32), ("pair", 1))
+    )
+    for shift, outcome in zip((0, 16), outcomes, strict=True):
+        for half, operand in zip(halves, operands[1:3], strict=True):
+            code.compute("shr.u32", code.words(half), code.source(operand) + code.constant(shift))
+        _compare(code, "setp", parts, [outcome, *halves, *operands[3:]])
+    for result, outcome in zip(results, outcomes, strict=True):
+        code.compute("mov.pred", code.result(result), code.words(outcome))
 
 
 @rule("set", forms="To u32, s32 or f32; pairs of f16 or bf16")
@@ -190,7 +206,7 @@ def _map_address(code: Builder, name: str, parts: list[str], operands: list[Oper
 
 @rule("ld", "ldu", "st", "multimem.st", forms="Up to 32 bytes in any space, order and scope; volatile, nc, cache hints")
 def _load_or_store(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
-    fields, length = access(parts, operands, strong=False)
+    fields, length = access(code, parts, operands, strong=False)
     name = name.replace("ldu", "ld")
     fields["flags"] |= _core.MULTIMEM * name.startswith("multimem")
     bits = type_bits(parts[0]) or 0 if len(parts) == 1 else 0
@@ -214,7 +230,7 @@ def _load_or_store(code: Builder, name: str, parts: list[str], operands: list[Op
 
 @rule("atom", "red", "multimem.red", forms="Integers, f16, bf16, f32 and f64; vectors; any order and scope")
 def _atomic(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
-    fields, length = access(parts, operands, strong=True)
+    fields, length = access(code, parts, operands, strong=True)
     fields["flags"] |= _core.MULTIMEM * name.startswith("multimem")
     form, width, arity = atomic_form(parts)
     returns, words = name == "atom", 1 + (width == 8)
@@ -230,7 +246,7 @@ def _atomic(code: Builder, name: str, parts: list[str], operands: list[Operand])
 
 @rule("multimem.ld_reduce", forms="Integers, f16x2, bf16x2 (also acc::f32), f32 and f64")
 def _load_and_reduce(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
-    fields, length = access(parts, operands, strong=False)
+    fields, length = access(code, parts, operands, strong=False)
     fields["flags"] |= _core.WIDE_SUM * bool(take(parts, ("acc::f32",)))
     form, width, _ = atomic_form(parts + ["noftz"] * bool({"f16x2", "bf16x2"} & set(parts)))
     require(len(operands) == 2 and len(items := flattened(operands[:1])) == length and 4 <= width <= 16 // length)
@@ -294,20 +310,3 @@ def _set_registers(code: Builder, _name: str, _parts: list[str], operands: list[
 @rule("ret", "exit", "trap", forms="All")
 def _end(code: Builder, name: str, _parts: list[str], _operands: list[Operand]) -> None:
     code.emit(Op.Trap if name == "trap" else Op.Exit, [], [])
-
-
-@rule(
-    "nanosleep",
-    "prefetch",
-    "prefetchu",
-    "cp.async.bulk.prefetch",
-    "applypriority",
-    "createpolicy",
-    "fence.proxy.alias",
-    forms="Accepted, with no effect",
-)
-def _hint(code: Builder, name: str, _parts: list[str], operands: list[Operand]) -> None:
-    if name == "createpolicy" and operands:
-        code.compute("mov.b64", code.result(operands[0], 2), code.constant(0, 2))
-    else:
-        code.emit(Op.Nop, [], [])

@@ -18,6 +18,7 @@ from warpsmith.emulator.rules import (
     rule,
     small_literal,
     take,
+    take_policy,
 )
 
 _GLOBAL, _CLUSTER = Space["global"], Space["shared::cluster"]
@@ -109,7 +110,7 @@ def _group(code: Builder, name: str, parts: list[str], operands: list[Operand]) 
 
 @rule("cp.async", forms="4, 8 or 16 bytes, with a source size or ignore-src")
 def _copy(code: Builder, _name: str, parts: list[str], operands: list[Operand]) -> None:
-    fields, _ = access(parts, operands, strong=False)
+    fields, _ = access(code, parts, operands, strong=False)
     require(parts == ["global"] and fields["space"] == Space.shared and len(operands) in (3, 4))
     size = small_literal(operands[2])
     require(size in (4, 8, 16))
@@ -117,13 +118,14 @@ def _copy(code: Builder, _name: str, parts: list[str], operands: list[Operand]) 
     read = code.source(operands[-1])
     if isinstance(operands[-1], Register) and operands[-1].bits == 1:  # "ignore the source"
         read = code.compute("selp.b32", code.fresh(), code.constant(0) + code.constant(size) + read)
-    code.emit(Op.CopyAsync, [], to + source + read, space=Space["global"], width=4, count=size // 4, offset=offset)
+    shape = {"width": 4, "count": size // 4, "offset": offset}
+    code.emit(Op.CopyAsync, [], to + source + read, space=_GLOBAL, flags=fields["flags"], **shape)
 
 
 @rule("st.async", "red.async", forms="To a cluster's shared memory, completing on an mbarrier")
 def _store_async(code: Builder, name: str, parts: list[str], operands: list[Operand]) -> None:
     require(take(parts, _COMPLETIONS[:1]) and len(operands) == 3)
-    _, length = access(parts, operands, strong=False)
+    _, length = access(code, parts, operands, strong=False)
     require(parts and (bits := type_bits(parts[-1]) or 0) in (32, 64) and bits * length <= 128)
     kind = {"f32": "f", "f64": "d"}.get(parts[-1], "wl"[bits // 64])
     form = atomic_form(parts)[0] if name == "red.async" else 0
@@ -137,8 +139,7 @@ def _bulk_modifiers(
     code: Builder, name: str, parts: list[str], operands: list[Operand]
 ) -> tuple[list[Space], list[int], int]:
     """Takes what bulk and tensor copies share: their two spaces, their mbarrier and block mask, and their flags."""
-    if take(parts, ("L2::cache_hint",)):
-        del operands[-1:]
+    take_policy(code, parts, operands)
     spaces = [SPACES[take(parts, SPACES) or "generic"] for _ in range(2)]
     signals = take(parts, _COMPLETIONS) == _COMPLETIONS[0]
     many = bool(take(parts, ("multicast::cluster",)))

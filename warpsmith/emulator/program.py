@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
+from warpsmith.bundle.call_chains import Calls
 from warpsmith.emulator import _core
 from warpsmith.emulator._core import Op, Scope, Space, Trait
+from warpsmith.emulator.machine_code import MachineCode
 
 ENDS_RUN = _core.ops_with(Trait.EndsRun)
 
@@ -30,9 +32,11 @@ class Operation:
     file: str = ""
     line: int = 0
     lineless: bool = False
+    ptx_line: int = 0
+    calls: Calls = ()
 
 
-@dataclass
+@dataclass(eq=False)
 class Program:
     operations: list[Operation]
     runs: dict[int, range]
@@ -42,6 +46,8 @@ class Program:
     unsupported: list[tuple[Operation, str]]
     kernel: "_core.Kernel"
     static_shared_bytes: int
+    machine_code: MachineCode
+    constants: list[int]
 
     @cached_property
     def prints(self) -> list[Operation]:

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from warpsmith.bundle.call_chains import Calls, read_chains
+
 
 class PtxError(ValueError):
     pass
@@ -57,6 +59,8 @@ class Instruction:
     scopes: tuple[int, ...]
     lineless: bool = False
     """The compiler made it up or merged it from several lines, and `line` is that of the code before."""
+    ptx_line: int = 0
+    calls: Calls = ()
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ _TOP = re.compile(
 )
 _STATEMENT = re.compile(
     r"""\s*(?:
-        \.loc\s+(?P<file>\d{1,9})\s+(?P<line>\d{1,9})\s+\d+(?:\s*,\s*function_name\s+[\w$+]+\s*,\s*inlined_at(?:\s+\d+){3})?
+        \.loc\s+(?P<file>\d{1,9})\s+(?P<line>\d{1,9})\s+(?P<column>\d+)(?:\s*,\s*function_name\s+[\w$+]+\s*,\s*inlined_at(?:\s+\d+){3})?
       | (?P<brace>[{}])
       | \.pragma\s+"[^"\n]*"\s*;
       | (?P<label>[\w$%]+)\s*:(?!:)(?:\s*+\.branchtargets(?P<targets>[^;]*);)?
@@ -148,6 +152,7 @@ def has_line_information(text: str) -> bool:
 
 
 def parse(text: str) -> Module:
+    chains = read_chains(text)
     text = _COMMENT.sub(lambda match: match[1] or match[2] or " " + "\n" * match[0].count("\n"), text).rstrip()
     module, at, declared = Module(), 0, list[dict[str, tuple[int, int]]]()
     while at < len(text):
@@ -161,11 +166,11 @@ def parse(text: str) -> Module:
             entry = module.entries[match["entry"]] = Entry(match["entry"], _variables(match["parameters"]))
             for name, numbers in re.findall(r"\.(\w+)([\s\d,]*)", match["directives"]):
                 entry.directives[name] = tuple(map(int, re.findall(r"\d{1,9}", numbers)))
-            at = _Body(entry, declared).parse(text, at)
+            at = _Body(entry, declared, chains).parse(text, at)
         elif match["body"] == "{":
             function = Entry(match["function"], _variables(match["arguments"]), _variables(match["results"]))
             module.functions[function.name] = function
-            at = _Body(function, declared).parse(text, at)
+            at = _Body(function, declared, chains).parse(text, at)
     return module
 
 
@@ -220,8 +225,8 @@ def literal_bits(text: str, bits: int) -> int | None:
 class _Body:
     """One function's statements. Inline assembly opens scopes with registers and labels of their own."""
 
-    def __init__(self, entry: Entry, declared: list[dict[str, tuple[int, int]]]) -> None:
-        self.entry = entry
+    def __init__(self, entry: Entry, declared: list[dict[str, tuple[int, int]]], chains: dict[str, Calls]) -> None:
+        self.entry, self.chains = entry, chains
         self.scopes: tuple[int, ...] = (len(declared),)
         self.declared = declared  # by the module's scopes: name or prefix -> (bits, count)
         declared.append({})
@@ -229,18 +234,19 @@ class _Body:
 
     def parse(self, text: str, at: int) -> int:
         mapped = has_line_information(text)
-        file, line, lineless, counted = 0 if mapped else UNMAPPED, int(not mapped), False, 0
+        file, line, lineless, calls = 0 if mapped else UNMAPPED, 0, False, Calls()
+        ptx_line, counted = 1, 0
         while self.scopes:
             match = _expect(_STATEMENT, text, at)
             at = match.end()
             if match["opcode"]:
-                if not mapped:
-                    line, counted = line + text.count("\n", counted, match.start("opcode")), match.start("opcode")
+                ptx_line, counted = ptx_line + text.count("\n", counted, match.start("opcode")), match.start("opcode")
                 operands = [self.operand(item.strip()) for item in _OPERAND.findall(match["operands"])]
                 guard = self.operand(match["guard"]) if match["guard"] else None
-                instruction = Instruction(match["opcode"], operands, guard, file, line, self.scopes, lineless)
-                self.entry.instructions.append(instruction)
+                place = file, line if mapped else ptx_line, self.scopes, lineless, ptx_line, calls
+                self.entry.instructions.append(Instruction(match["opcode"], operands, guard, *place))
             elif match["file"]:
+                calls = self.chains.get(match["column"], ())
                 if not (lineless := not int(match["line"])):
                     file, line = int(match["file"]), int(match["line"])
             elif match["targets"]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from warpsmith.emulator import _core
-from warpsmith.emulator._core import AtomicOp, Scope, Space
+from warpsmith.emulator._core import AtomicOp, Op, Scope, Space
 from warpsmith.emulator.builder import Builder, Unsupported, canonical
 from warpsmith.emulator.ptx import Operand, Symbol, integer
 
@@ -35,6 +35,8 @@ ORDERS = {
     "sc": _core.ACQUIRE | _core.RELEASE,
 }
 SINK = Symbol("_")
+CACHE_FLAGS = dict.fromkeys(("cg", "cv", "L1::no_allocate"), _core.PAST_L1) | {"L2::evict_last": _core.EVICT_LAST}
+CACHE_FLAGS |= dict.fromkeys(("cs", "lu", "L2::evict_first"), _core.EVICT_FIRST)
 _CACHE_HINT = re.compile(r"L[12]::\w+|ca|cg|cs|lu|cv|wb|wt|weak")
 
 
@@ -59,10 +61,16 @@ def take(parts: list[str], choices: Container[str]) -> str | None:
     return found
 
 
-def access(parts: list[str], operands: list[Operand], strong: bool) -> tuple[dict[str, Any], int]:
+def take_policy(code: Builder, parts: list[str], operands: list[Operand]) -> None:
+    if take(parts, ("L2::cache_hint",)):
+        require(operands)
+        code.emit(Op.CachePolicy, [], code.source(operands.pop(), "l")[1:])
+
+
+def access(code: Builder, parts: list[str], operands: list[Operand], strong: bool) -> tuple[dict[str, Any], int]:
     """Takes the modifiers that all memory accesses share. Returns their fields, and the vector length."""
-    if "L2::cache_hint" in parts:
-        del operands[-1:]
+    take_policy(code, parts, operands)
+    hints = sum({CACHE_FLAGS.get(part, 0) for part in parts})
     parts[:] = [part for part in parts if not _CACHE_HINT.fullmatch(part)]
     order, volatile = take(parts, ORDERS), take(parts, ("volatile",))
     scope = take(parts, SCOPES) or ("sys" if volatile else "gpu" if strong else "weak")
@@ -70,7 +78,7 @@ def access(parts: list[str], operands: list[Operand], strong: bool) -> tuple[dic
     fields = {
         "space": SPACES[take(parts, SPACES) or "generic"],
         "scope": Scope[scope],
-        "flags": ORDERS[order or "relaxed"] | _core.NON_COHERENT * bool(take(parts, ("nc",))),
+        "flags": ORDERS[order or "relaxed"] | _core.NON_COHERENT * bool(take(parts, ("nc",))) | hints,
     }
     return fields, int((take(parts, ("v2", "v4", "v8")) or "v1")[1])
 

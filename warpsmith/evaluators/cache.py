@@ -33,6 +33,10 @@ class Cache:
         self._folder = folder
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
+    def has(self, key: str) -> bool:
+        """It may still turn out to be damaged."""
+        return (self._folder / key[:2] / key[2:]).exists()
+
     def get(self, key: str, make: Callable[[], bytes]) -> bytes:
         """The stored value, or a new one. Threads that ask for one key share one call of `make`."""
         path = self._folder / key[:2] / key[2:]

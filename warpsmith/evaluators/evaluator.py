@@ -27,7 +27,8 @@ from warpsmith.evaluators.cache import Cache, code_version
 from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, undeclared, vet, with_counterexample
 from warpsmith.evaluators.measure import CANDIDATE
 from warpsmith.evaluators.requests import compile_request, with_current_names
-from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Verdict
+from warpsmith.evaluators.step.baselines import recorded_timing, recorder_for
+from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Timing, Verdict
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE, LocalWorkers, Workers
 from warpsmith.files import cache_folder, digest
 from warpsmith.hardware import Gpu
@@ -35,7 +36,7 @@ from warpsmith.targets import upstream
 from warpsmith.targets.candidate import SPACE, Candidate, ExportedKernel, dims_key
 from warpsmith.targets.space import BUCKETS, Config, Space, bucket_of, parse_space
 from warpsmith.targets.target import Target
-from warpsmith.targets.upstream import UpstreamKernel
+from warpsmith.targets.upstream import RecordedKernel, UpstreamKernel
 
 _NONE: Mapping[str, Candidate] = MappingProxyType({})
 
@@ -200,7 +201,7 @@ class Evaluator:
                 return [results[0].stopped("time", "error", f"the baseline {name!r} does not pass: {failed.problem}")]
             for result in results:
                 if result.timing and result.case in theirs and (timing := theirs[result.case].timing):
-                    result.timing.baselines[name] = timing.us
+                    result.timing.add_baseline(name, timing)
         return results if self.source == "estimated" else self.measure(candidate, cases, results, seed, rivals)
 
     def measure(
@@ -313,6 +314,16 @@ class Evaluator:
             raise CandidateError(str(error)) from None
         return with_current_names(bundle, self.contract, case, candidate)
 
+    def run_bundle(
+        self, function: Callable[..., bytes], code: Sequence[str], candidate: Candidate, case: Case
+    ) -> bytes:
+        """What a worker makes of the contract, the case, the GPU and the bundle. It is cached for as long as `code` stays."""
+        bundle, chip = self.bundle(candidate, case), (self.gpu.arch, self.gpu.sms)
+        key = digest(
+            function.__name__, code_version(*code), chip, self.contract.content, repr(case), bundle.fingerprint()
+        )
+        return self._cache.get(key, lambda: self._workers.on_cpu(function, self.contract, case, self.gpu, bundle))
+
     def _request(self, candidate: Candidate, case: Case) -> Request:
         return compile_request(self.gpu, self.contract, case, candidate, self.config(candidate, case))
 
@@ -327,9 +338,22 @@ class Evaluator:
         model = self.target.model
         return upstream.tools(self._vllm_python, model) if model and isinstance(candidate, UpstreamKernel) else None
 
+    def _recorded(self, candidate: RecordedKernel, case: Case) -> CaseResult:
+        recorder = self.target.model and recorder_for(self.target.model, self.gpu, self.options.cache_folder)
+        if not (recorder and candidate.serves(case)):
+            return CaseResult(case=case.name)
+        arguments = recorder, candidate.baseline(case), self.gpu, case, self.contract.moved_bytes(case)
+        key = digest("recorded", self.version(), recorder.version, candidate.target, asdict(case))
+        timing = self._cache.get(key, lambda: recorded_timing(*arguments).model_dump_json().encode())
+        return CaseResult(case=case.name, timing=Timing.model_validate_json(timing))
+
     def _check_case(self, candidate: Candidate, case: Case, seed: int, abandoned: threading.Event) -> CaseResult | None:
         if abandoned.is_set():
             return None
+        if isinstance(candidate, RecordedKernel):
+            if candidate.adapter and candidate.adapter.serves(case):
+                return self._check_case(candidate.adapter, case, seed, abandoned)
+            return self._recorded(candidate, case)
         config = self.config(candidate, case)
         compiled = False
 

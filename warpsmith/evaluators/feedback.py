@@ -123,7 +123,9 @@ def describe_profile(result: CaseResult, kernel: str) -> str:
     ]
     rows.append(f"{profile.instructions} warp instructions, {profile.counts}")
     rows.append(f"critical path, {profile.us:.2f} us estimated on {timing.hardware} (floor {timing.floor_us:.3g}):")
-    rows += [f"  {share.us:6.2f} us  {share.cause:18} {at(share.line)}".rstrip() for share in profile.shares[:14]]
+    for share in profile.shares[:14]:
+        rows.append(f"  {share.us:6.2f} us  {share.cause:18} {at(share.line)}".rstrip())
+        rows += [f"{'':32}via {' > '.join(share.calls)}"] * (len(share.calls) > 1)
     wasteful = sorted((a for a in profile.accesses if a.efficiency < 0.9), key=lambda a: -a.bytes / a.efficiency)
     if wasteful:
         rows.append("accesses that waste sectors or conflict in banks:")
@@ -132,7 +134,7 @@ def describe_profile(result: CaseResult, kernel: str) -> str:
 
 
 def format_time(timing: Timing) -> str:
-    return f"{timing.us:.2f}" + (" ({:.2f} to {:.2f})".format(*timing.interval_us) if timing.interval_us else "")
+    return f"{timing.us:.2f}" + (" ({:.2f} to {:.2f})".format(*timing.range_us) if timing.range_us else "")
 
 
 def format_baseline(timing: Timing, name: str) -> str:

@@ -19,8 +19,8 @@ from warpsmith.evaluators.census import census
 from warpsmith.evaluators.coverage import coverage_of
 from warpsmith.evaluators.memory import trim
 from warpsmith.evaluators.placing import emulate
-from warpsmith.evaluators.timing.estimate import estimate
-from warpsmith.evaluators.timing.launch import Untimeable
+from warpsmith.evaluators.timing.estimate import estimate, ranges
+from warpsmith.evaluators.timing.tape import Untimeable, tape_of
 from warpsmith.evaluators.verdict import CaseResult, Coverage, Timing
 from warpsmith.hardware import Gpu
 from warpsmith.targets.candidate import KERNEL, Candidate
@@ -84,14 +84,16 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
     # Ranks drift apart, so their calls all go into one run. One GPU's calls each get a run, at the same addresses.
     together = 1 if case.ranks == 1 else _DRAWN_TOGETHER if case.moves else case.epochs
     for epoch in range(0, case.epochs, together):
+        # A counterexample of a timed case is traced too, since that decides the order of the blocks.
+        in_order = bool(seed % 2 or case.timed) and epoch == 0
         traced, calls = case.timed and epoch == 0, workload.begin_calls(min(together, case.epochs - epoch))
         machine = Machine(
             gpu,
             case.ranks,
-            schedule_seed=0 if seed % 2 and epoch == 0 else rng.getrandbits(63),
+            schedule_seed=0 if in_order else rng.getrandbits(63),
             value_seed=rng.getrandbits(32),
             budget=sum(instruction_budget(_moved_bytes(call)) for call in calls) * case.ranks,
-            trace=traced,
+            trace=in_order,
             sources=None if theirs else {KERNEL: candidate.kernel},
         )
         try:
@@ -108,9 +110,13 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
             return result.stopped("sync", "fail" if verdict == "unsafe" else "incomplete", findings[0].message)
         result.coverage |= coverage_of(machine)
         result.triggers_early |= machine.triggers_early
-        profile, untimeable = None, ""
+        profile, times, untimeable = None, {}, ""
         try:
-            profile = estimate(gpu, machine, None if theirs else KERNEL) if traced else None
+            if traced:
+                tape, least = tape_of(machine), calls[0].moved_bytes()
+                profile = estimate(gpu, tape, least, None if theirs else KERNEL)
+                times = ranges(gpu, tape, least, us=profile.us)
+                del tape
         except Untimeable as error:
             untimeable = str(error)
         del machine  # the reference needs its memory
@@ -125,8 +131,10 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
         if untimeable:
             return result.stopped("time", "incomplete", untimeable)
         if profile:
-            result.profile, floor = profile, gpu.floor_us(contract.moved_bytes(case))
-            result.timing = Timing(case=case.name, us=profile.us, floor_us=floor, source="estimated", hardware=gpu.name)
+            result.profile, floor = profile, gpu.floor_us(least)
+            result.timing = Timing(
+                case=case.name, us=profile.us, floor_us=floor, source="estimated", hardware=gpu.name, scenarios=times
+            )
     return check_floor(result)
 
 

@@ -23,6 +23,8 @@ class TimeShare(BaseModel):
     line: int
     """Of kernel.py; 0 if the time belongs to no line."""
     us: float
+    calls: list[str] = []
+    """The way to it, as file:line from the kernel's own body down through its helpers."""
 
 
 class AccessProfile(BaseModel):
@@ -87,6 +89,17 @@ class Timing(BaseModel):
     baselines: dict[str, float] = {}
     speedup_intervals: dict[str, tuple[float, float]] = {}
     """Of the measured speed-up over each baseline, from their interleaved rounds."""
+    scenarios: dict[str, float] = {}
+    """Of an estimate: the time under each plausible set of constants."""
+    baseline_scenarios: dict[str, dict[str, float]] = {}
+
+    @property
+    def range_us(self) -> tuple[float, float] | None:
+        return (min(times), max(times)) if (times := self.scenarios.values()) else self.interval_us
+
+    def add_baseline(self, name: str, other: "Timing") -> None:
+        """Of estimates."""
+        self.baselines[name], self.baseline_scenarios[name] = other.us, other.scenarios
 
 
 class Store(NamedTuple):
@@ -217,8 +230,22 @@ def mean_us(timings: Iterable[Timing]) -> float:
     return statistics.geometric_mean(timing.us for timing in timings)
 
 
+def worst_speedup(timings: list[Timing], baseline: str) -> float:
+    """Of estimates: the least, over the sets of constants, of the geometric mean over the cases."""
+
+    def speedup(timing: Timing, scenario: str | None) -> float:
+        theirs = timing.baseline_scenarios.get(baseline, {})
+        if scenario in theirs and scenario in timing.scenarios:
+            return theirs[scenario] / timing.scenarios[scenario]
+        return timing.baselines[baseline] / timing.us
+
+    scenarios = (None, *timings[0].scenarios)
+    return min(statistics.geometric_mean(speedup(timing, each) for timing in timings) for each in scenarios)
+
+
 def beats(timings: list[Timing], baseline: str) -> bool:
     """Baselines are timed beside the candidate, so the two always have one source and one GPU."""
     if timings[0].source == "measured":  # a win within the noise is no win
         return statistics.geometric_mean(timing.speedup_intervals[baseline][0] for timing in timings) > 1
-    return statistics.geometric_mean(timing.baselines[baseline] / timing.us for timing in timings) > MIN_ESTIMATED_GAIN
+    gain = statistics.geometric_mean(timing.baselines[baseline] / timing.us for timing in timings)
+    return gain > MIN_ESTIMATED_GAIN and worst_speedup(timings, baseline) >= 1 - 1e-9

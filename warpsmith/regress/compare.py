@@ -161,7 +161,7 @@ def _rows(
         if evaluator.source == "measured" and result.outcome == "pass":
             [result] = evaluator.measure(new, [case], [result], seed, rivals)
         elif rivals and was and was.timing and result.timing:
-            result.timing.baselines["old"] = was.timing.us
+            result.timing.add_baseline("old", was.timing)
         if fault := next((each for each in (result, was) if each and each.outcome == "error"), None):
             raise ToolFault(f"{target}, {case.name}: {fault.problem}")
         yield _row(target, result, was, tolerance)

@@ -1,5 +1,6 @@
 """Writes the kit that measures kernels on an offline GPU node."""
 
+import functools
 import itertools
 import json
 import random
@@ -11,24 +12,30 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from warpsmith.bundle.compiler import Compiler, Request
+import numpy as np
+
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case
-from warpsmith.device.jobs import SANITIZER_TOOLS, Job, case_job, store_bundle
+from warpsmith.contracts.workload import Workload
+from warpsmith.device.conformance import Expected, inputs_digest, outputs_of
+from warpsmith.device.jobs import CODE_DIGITS, SANITIZER_TOOLS, Job, case_job, store_bundle
+from warpsmith.emulator.machine import Machine
 from warpsmith.errors import InputError
+from warpsmith.evaluators.cache import Cache, code_version
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.feedback import format_config
-from warpsmith.files import read_text
+from warpsmith.evaluators.placing import emulate
+from warpsmith.files import digest, write_atomically
 from warpsmith.runs import counterexamples
+from warpsmith.runs.kit_instructions import instruction_check
+from warpsmith.runs.kit_probes import probe_bundle
 from warpsmith.runs.store import Run
 from warpsmith.targets.candidate import Candidate
-from warpsmith.targets.library import installation
 from warpsmith.targets.space import BUCKETS
 from warpsmith.targets.target import UPSTREAM, Target
 
 SHIPPED = "shipped"
 _PACKAGE = Path(__file__).parents[1]
-_PROBES = Path(__file__).with_name("kit_probes.py")
 _CARRIED = (
     "__init__.py",
     "errors.py",
@@ -101,7 +108,7 @@ def write_kit(
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".kit-") as scratch:
         draft = Path(scratch, "kit")
-        jobs = {"ceilings": _ceilings_job(draft, options)}
+        jobs = _card_jobs(draft, options)
         for target in targets:
             with Evaluator(target, options) as evaluator:
                 jobs.update(_target_jobs(draft, evaluator, contenders_of(evaluator), say))
@@ -117,21 +124,36 @@ def write_kit(
         draft.replace(folder)
 
 
-def _ceilings_job(folder: Path, options: Options) -> Job:
-    compiler = Compiler(installation(), options.limits, options.allow_unsandboxed)
-    try:
-        bundles = {
-            name: store_bundle(folder, probe_bundle(compiler, options, name))
-            for name in ("empty", "empty_pdl", "copy", "read", "chase")
-        }
-    finally:
-        compiler.close()
-    return {"phase": "ceilings", "ceilings": True, "bundles": bundles}
+def _card_jobs(folder: Path, options: Options) -> dict[str, Job]:
+    """Those that measure the card, and no target."""
+    gpu, cache = options.gpu, Cache(options.cache_folder)
+    version = code_version("bundle", "emulator", "device", "runs/kit_probes.py", "runs/kit_instructions.py"), gpu.arch
+
+    def kept(name: str, make: Callable[[], Bundle | Expected]) -> bytes:
+        return cache.get(digest(name, version), lambda: make().to_bytes())
+
+    check = functools.cache(lambda: instruction_check(gpu))
+    probes, forms = map(
+        Bundle.from_bytes, (kept("probes", lambda: probe_bundle(gpu.arch)), kept("forms", lambda: check()[0]))
+    )
+    write_atomically(folder / (answers := "emulated/instructions.npz"), kept("answers", lambda: check()[1]))
+    probing = {"phase": "ceilings", "ceilings": True, "bundles": {"probes": store_bundle(folder, probes)}}
+    return {
+        "ceilings": probing,
+        "instructions": {"phase": "ceilings", "bundles": {"forms": store_bundle(folder, forms)}, "expected": answers},
+        "hop": probing | {"case": {"dims": {"ranks": 2}}},
+    }
 
 
-def probe_bundle(compiler: Compiler, options: Options, name: str) -> Bundle:
-    buffers, constants = {"source": "int32", "target": "int32"}, {"probe": name, "sms": options.gpu.sms}
-    return compiler.compile(Request(read_text(_PROBES), options.gpu.arch, buffers, ["count"], constants))
+def _emulate(folder: Path, evaluator: Evaluator, candidate: Candidate, case: Case, seed: int) -> str:
+    """Stores the emulator's outputs for the card's to be compared with, and returns the path."""
+    [call] = Workload(evaluator.contract, case, seed).begin_calls(1)
+    inputs, bundle = inputs_digest(call), evaluator.bundle(candidate, case)
+    emulate(Machine(evaluator.gpu, sources={}), bundle, [call])
+    np.savez_compressed(
+        folder / (path := f"emulated/{bundle.fingerprint()[:CODE_DIGITS]}.npz"), inputs=inputs, **outputs_of(call)
+    )  # type: ignore[arg-type]
+    return path
 
 
 def _target_jobs(
@@ -168,5 +190,10 @@ def _target_jobs(
     yield from (job("kernels", case, list(contenders)) for case in sorted(cases, key=lambda case: case.ranks))
     alone = [case for case in cases if case.ranks == 1]
     yield from (job("torch", case, first, torch=True) for case in alone if case.timed)
+    for case in [
+        case for case in alone if case.timed and any(b.kind == "output" for b in evaluator.contract.buffers(case))
+    ][:1]:
+        title, own = job("emulator", case, first)
+        yield title, own | {"emulated": _emulate(folder, evaluator, contenders[first[0]], case, own["seed"])}
     for small in sorted(alone, key=lambda case: case.timed)[:1]:
         yield from (job("sanitizer", small, first, tool=tool) for tool in SANITIZER_TOOLS)

@@ -1,10 +1,12 @@
 """Reads what a kit measured, and ranks a run's candidates again by it."""
 
+import itertools
 import json
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from warpsmith.device import kit_runner
 from warpsmith.errors import InputError
@@ -15,6 +17,8 @@ from warpsmith.hardware import gpu_for_card
 from warpsmith.runs import counterexamples
 from warpsmith.runs.store import Run
 from warpsmith.targets.target import UPSTREAM
+
+CLEAR_GAP = 1.05
 
 
 @dataclass
@@ -34,6 +38,16 @@ class Standing:
         return mean_us(self.timings) if self.timings and self.complete and not self.problems else None
 
 
+class Ranking(NamedTuple):
+    """How well the estimates ranked the contenders of each case."""
+
+    pairs: int
+    """Whose measured times are clearly apart."""
+    in_order: int
+    worst_loss: float
+    """By this share, a case's fastest estimate was slower than its fastest measurement."""
+
+
 @dataclass(frozen=True)
 class Results:
     card: dict[str, Any]
@@ -43,8 +57,22 @@ class Results:
     standings: list[Standing]
     """By target, fastest first."""
     notes: list[str]
-    model_errors: list[float]
-    """Of each estimate that the kit was written with, as a share of the measured time."""
+    estimates: list[list[tuple[float, float]]]
+    """For each case, each contender's estimate that the kit was written with, and its measured time."""
+    emulator: dict[str, Any]
+    """How the card's instructions and each target's outputs compare with the emulator's."""
+
+    @property
+    def model_errors(self) -> list[float]:
+        return [estimate / us - 1 for case in self.estimates for estimate, us in case]
+
+    @property
+    def ranking(self) -> "Ranking":
+        pairs = [
+            (a, b) for case in self.estimates for a, b in itertools.permutations(case, 2) if b[1] > CLEAR_GAP * a[1]
+        ]
+        losses = (min(case)[1] / min(us for _, us in case) - 1 for case in self.estimates if case)
+        return Ranking(len(pairs), sum(a[0] < b[0] for a, b in pairs), max(losses, default=0))
 
     @property
     def file_name(self) -> str:
@@ -64,7 +92,8 @@ def read_results(path: Path) -> Results:
 
 
 def _results(report: dict[str, Any]) -> Results:
-    card, notes, errors = report["card"], [], []
+    card, notes, emulator, ceilings = report["card"], [], {}, {}
+    estimates = defaultdict[str, list[tuple[float, float]]](list)
     standings: dict[tuple[str, str], Standing] = {}
     gpu = gpu_for_card(card)
     for title, job in report["plan"]["jobs"].items():
@@ -73,7 +102,11 @@ def _results(report: dict[str, Any]) -> Results:
         notes += [f"{title}: {text}" for text in (*kit_runner.problems(result), result.get("skipped")) if text]
         if problem := contenders.get("torch.compile", {}).get("problem"):
             notes.append(f"{title}: no torch.compile baseline: {problem}")
-        for name in job["bundles"] if job["phase"] != "ceilings" else ():
+        ceilings |= {name: float(value) for name, value in result.get("ceilings", {}).items()}
+        emulator |= {
+            job.get("target", kind): dict(result[kind]) for kind in ("instructions", "outputs") if kind in result
+        }
+        for name in job["bundles"] if job["phase"] not in ("ceilings", "emulator") else ():
             standing = standings.setdefault((job["target"], name), Standing(job["target"], name))
             own, case = contenders.get(name, {}), job["case"]["name"]
             if problem := own.get("problem") or result.get("sanitizer"):
@@ -85,7 +118,7 @@ def _results(report: dict[str, Any]) -> Results:
             timing = measured_timing(case, job["floor_us"], gpu, contenders, name, Path(job["bundles"][name]).stem)
             if job["phase"] == "kernels":
                 standing.timings.append(timing)
-                errors += [job["estimates"][name] / timing.us - 1] if name in job["estimates"] else []
+                estimates[title] += [(float(job["estimates"][name]), timing.us)] if name in job["estimates"] else []
             for earlier in standing.timings if job["phase"] == "torch" else ():
                 if earlier.case == case:
                     earlier.baselines |= timing.baselines
@@ -95,8 +128,9 @@ def _results(report: dict[str, Any]) -> Results:
                     f"{case}: {timing.us:.3g} us is under the physical floor, so the timer is wrong"
                 )
     ranked = sorted(standings.values(), key=lambda standing: (standing.target, standing.us is None, standing.us or 0))
-    ceilings = {name: float(value) for name, value in report["results"].get("ceilings", {}).get("ceilings", {}).items()}
-    return Results(card, report["date"], report["plan"].get("run"), ceilings, ranked, notes, errors)
+    return Results(
+        card, report["date"], report["plan"].get("run"), ceilings, ranked, notes, list(estimates.values()), emulator
+    )
 
 
 def import_into_run(run: Run, results: Results) -> None:

@@ -7,18 +7,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 _DEVICE_CODE = ("shapes", "device.*", "targets.*.kernel")
-
-
-class StepEntry(NamedTuple):
-    """In one decode step, `target` runs `times` times in the shape of its timed `case`."""
-
-    target: str
-    case: str
-    times: int
 
 
 @dataclass(frozen=True)
@@ -27,10 +18,7 @@ class Model:
     """Stands for its whole decode step on the command line."""
     title: str
     package: str
-    """It holds `targets/`, and for an export `deployment.py` and `vllm/`."""
-    step: Sequence[StepEntry] = ()
-    step_setting: str = ""
-    """The deployment that `step` describes, in words."""
+    """It holds `targets/`, perhaps `step.py`, and for an export `deployment.py` and `vllm/`."""
     kit_targets: Sequence[str] = ()
     """What a kit measures by default."""
     speculative_config: Mapping[str, Any] = field(default_factory=dict)
@@ -48,7 +36,16 @@ class Model:
     def target_folders(self) -> dict[str, Path]:
         return {file.parent.name: file.parent for file in sorted(self.folder.glob("targets/*/contract.py"))}
 
-    def module(self, name: str) -> ModuleType:
+    @property
+    def root(self) -> Path:
+        """The folder that its package is imported from."""
+        return self.folder.parents[self.package.count(".")]
+
+    @property
+    def has_step(self) -> bool:
+        return (self.folder / "step.py").is_file()
+
+    def module(self, name: str) -> Any:
         return importlib.import_module(f"{self.package}.{name}")
 
     def is_device_code(self, module: str) -> bool:

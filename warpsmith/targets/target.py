@@ -11,7 +11,7 @@ from warpsmith.targets import registry
 from warpsmith.targets.candidate import KERNEL, SPACE, Candidate
 from warpsmith.targets.library import INSTALLED, Library
 from warpsmith.targets.model import Model
-from warpsmith.targets.upstream import UpstreamKernel, adapter, can_compile_for
+from warpsmith.targets.upstream import RecordedKernel, UpstreamKernel, adapter, can_compile_for
 
 if TYPE_CHECKING:
     from warpsmith.contracts.contract import Contract
@@ -48,10 +48,19 @@ class Target:
         parse_space(own.space, str(self.folder / SPACE), [case.dims for case in self.contract.cases])
         return replace(own, kernel=read_text(kernel)) if kernel else own
 
-    def baselines(self, arch: str) -> dict[str, Candidate]:
+    def baselines(self, arch: str, measured: bool = False) -> dict[str, Candidate]:
         """The shipped kernel, the plain version that its series of patches starts from, and upstream's."""
         plain = Candidate.from_folder(self.series) if (self.series / KERNEL).exists() else None
         found = {"shipped": self.candidate(), "plain": plain, UPSTREAM: self.upstream_for(arch)}
+        adapted = self.upstream()
+        if (
+            not measured
+            and self.model
+            and self.model.has_step
+            and can_compile_for(arch)
+            and not (adapted and adapted.condition == "True")
+        ):
+            found[UPSTREAM] = RecordedKernel("", "", target=self.name, adapter=adapted)
         return {name: each for name, each in found.items() if each}
 
     def upstream_for(self, arch: str) -> UpstreamKernel | None:

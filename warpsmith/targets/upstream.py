@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
+from warpsmith.targets import registry
 from warpsmith.targets.candidate import Candidate
 from warpsmith.targets.model import Model
 
@@ -73,6 +74,23 @@ class UpstreamKernel(Candidate):
         return case.timed and not Space(constraints=[self.condition]).broken_constraint({}, case.dims)
 
 
+@dataclass(frozen=True)
+class RecordedKernel(UpstreamKernel):
+    """vLLM's launches for cases whose contract none of its kernels meets. They can be estimated, and no more."""
+
+    target: str = ""
+    adapter: UpstreamKernel | None = None
+    """It comes first, for the cases that it serves."""
+
+    def serves(self, case: "Case") -> bool:
+        return bool(self.adapter and self.adapter.serves(case)) or (case.timed and self.baseline(case) is not None)
+
+    def baseline(self, case: "Case") -> Any:
+        """An evaluators.step.plan.Baseline, or None."""
+        model = registry.model_of(self.target)
+        return model.module("step").baseline(self.target, case) if model else None
+
+
 def adapter(model: Model, name: str) -> UpstreamKernel | None:
     if not (file := model.folder / "upstream" / f"{name}.py").is_file():
         return None
@@ -96,6 +114,5 @@ def compiler(python: Path, model: Model) -> "Compiler":
     """With no sandbox: it runs only the model's adapters and the user's own vLLM."""
     from warpsmith.bundle.compiler import Compiler, Installation, Limits  # `--help` imports this module
 
-    root = model.folder.parents[model.package.count(".")]
-    installation = Installation(preloaded=(f"{model.package}.upstream.support",), roots=(str(root),))
+    installation = Installation(preloaded=(f"{model.package}.upstream.support",), roots=(str(model.root),))
     return Compiler(installation, Limits(seconds=300, memory_bytes=16 << 30), trusted_python=python)

@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import dataclasses
 import importlib
-import importlib.util
 import json
 import logging
 import math
@@ -16,35 +15,25 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import cutlass.cute
 import torch
 from torch import Tensor
-from torch.distributed import _symmetric_memory
+
+from warpsmith.emulator.check.ranks import Ranks as Ranks
+from warpsmith.models.kimi_k3.upstream.step.imports import DEVICE as DEVICE
+from warpsmith.models.kimi_k3.upstream.step.imports import stand_in as stand_in
+from warpsmith.models.kimi_k3.upstream.step.imports import upstream as upstream
 
 HIDDEN, LATENT, EXPERTS, TOP = 7168, 3584, 896, 16
 BETA, LINEAR_BETA = 4.0, 25.0
 BF16, F32, FP8, I32, I64 = torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int32, torch.int64
-DEVICE = torch.device("cuda", 0)
 ARMED = -(1 << 31)
 """What a mailbox's words hold until they are published."""
 
-_K3 = "vllm.models.kimi_k3.nvidia"
-# Their __init__ would import the whole engine.
-_BARE = ("vllm", "vllm.models.kimi_k3", "vllm.models.common.ops", f"{_K3}.ops", "vllm.v1.worker.gpu.spec_decode")
-# The kernels' modules import these, and their launchers use nothing of them.
-_UNUSED = (
-    "vllm.config",
-    "vllm.distributed",
-    "vllm.distributed.parallel_state",
-    "vllm.logger",
-    "vllm.platforms",
-    "vllm.v1.worker.gpu.input_batch",
-    "vllm.v1.worker.gpu.sample.batch_shard",
-)
 _POOL = 1_000_003  # a prime, so that no two rows of a large tensor are alike
 
 Case = Callable[[], None]
@@ -56,29 +45,6 @@ def _virtual_gpu() -> Any:
     if not (session := sys.modules.get("warpsmith.emulator.check.session")):
         raise SystemExit("run this under `warpsmith check`")
     return session.Session.current.gpu
-
-
-def stand_in(name: str, **attributes: Any) -> None:
-    """Takes the place of a module of vLLM's that needs a real GPU or a running engine."""
-    sys.modules[name] = mock.MagicMock(name=name, __path__=[], __spec__=None, **attributes)
-
-
-def _prepare_imports() -> None:
-    spec = importlib.util.find_spec("vllm")
-    assert spec and spec.origin
-    for name in _BARE:
-        sys.modules[name] = package = ModuleType(name)
-        package.__path__ = [str(Path(spec.origin).parents[1].joinpath(*name.split(".")))]
-    for name in _UNUSED:
-        stand_in(name)
-    stand_in("vllm.v1.attention.backends.utils", NULL_BLOCK_ID=0)
-    triton = importlib.import_module("triton")
-    stand_in("vllm.triton_utils", triton=triton, tl=triton.language, HAS_TRITON=True)
-
-
-def upstream(module: str) -> Any:
-    """A module of the specialized decode; with a leading dot, one beside it."""
-    return importlib.import_module(_K3 + (module if module.startswith(".") else f".specialized_decode.{module}"))
 
 
 def normal(*shape: int, scale: float = 1.0, dtype: torch.dtype = BF16) -> Tensor:
@@ -182,49 +148,6 @@ def is_armed(what: str, mailbox: Tensor, word: int = ARMED) -> None:
     assert (mailbox.cpu().view(I32) == word).all(), f"{what} was not armed again"
 
 
-class Ranks:
-    """Several GPUs with symmetric memory. In `for rank in ranks`, the body's work goes to that rank's GPU.
-
-    The body must not wait for a kernel that needs a later rank, so it may launch and allocate, and little else.
-    """
-
-    def __init__(self, count: int) -> None:
-        self.count, self._gpu = count, _virtual_gpu()
-        self._gpu.set_ranks(count)
-        self._streams = [torch.cuda.Stream() for _ in range(count)]
-        self._buffers: list[list[Tensor]] = []
-        self._taken = [0] * count
-        self._multicast: dict[int, int] = {}
-        for name, function in (("empty", self._empty), ("rendezvous", self._rendezvous)):
-            setattr(_symmetric_memory, name, function)
-        for name in ("barrier", "all_reduce"):
-            setattr(torch.distributed, name, lambda *_, **__: None)
-
-    def __iter__(self) -> Iterator[int]:
-        torch.cuda.synchronize()
-        for rank, own in enumerate(self._streams):
-            self._gpu.rank = rank
-            with torch.cuda.stream(own):
-                yield rank
-        self._gpu.rank = 0
-        torch.cuda.synchronize()
-
-    def _empty(self, *shape: Any, dtype: torch.dtype, device: Any) -> Tensor:
-        """The first rank to ask allocates for all."""
-        rank = self._gpu.rank
-        if (index := self._taken[rank]) == len(self._buffers):
-            self._buffers.append([torch.empty(*shape, dtype=dtype, device=device) for _ in range(self.count)])
-        self._taken[rank] += 1
-        return self._buffers[index][rank]
-
-    def _rendezvous(self, tensor: Tensor, group: Any) -> SimpleNamespace:
-        index = next(i for i, each in enumerate(self._buffers) if each[self._gpu.rank] is tensor)
-        peers = self._buffers[index]
-        if index not in self._multicast:
-            self._multicast[index] = self._gpu.multicast(peers)
-        return SimpleNamespace(multicast_ptr=self._multicast[index], buffer_ptrs=[each.data_ptr() for each in peers])
-
-
 def case(name: str, *arguments: Any, reference: bool = True, **keywords: Any) -> Callable[[Any], Any]:
     """Registers a call of the function. Without `reference`, it asserts only invariants."""
 
@@ -302,6 +225,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
             with options.results.open("a") as file:
                 print(json.dumps(result), file=file)
     sys.exit(failed)
-
-
-_prepare_imports()

@@ -98,6 +98,7 @@ def _shared(cuda: Runtime, spelling: str) -> Table:
         **dict.fromkeys(("StreamDestroy", "LibraryUnload", "ProfilerStart", "ProfilerStop"), _nothing),
         **dict.fromkeys(("EventDestroy", "GraphDestroy", "GraphExecDestroy"), lambda each: cuda.destroy(int(each))),
         **dict.fromkeys(("StreamCreate", "StreamCreateWithFlags", "StreamCreateWithPriority"), new_stream),
+        **dict.fromkeys(("CtxGetStreamPriorityRange", "DeviceGetStreamPriorityRange"), lambda: (0, -5)),
         **dict.fromkeys(("EventCreate", "EventCreateWithFlags"), new_event),
         **dict.fromkeys(("StreamSynchronize", "StreamQuery"), lambda stream: cuda.synchronize_stream(_number(stream))),
         **dict.fromkeys(("EventSynchronize", "EventQuery"), lambda each: gpu.synchronize(event(each).point)),

@@ -58,10 +58,12 @@ class VirtualGpu:
         self._handles = itertools.count(0x1000, 0x10)
         self._blocking: set[int] = set()  # the streams that take turns with the default one
         self._captures: dict[int, Graph] = {}  # by stream
-        self._multicasts: dict[int, tuple[list[int], int]] = {}  # by index: the members' addresses, and their size
+        self.multicasts: dict[int, tuple[list[int], int]] = {}  # by index: the members' addresses, and their size
         self._ranks, self._era = 1, -1
         self.rank = 0
         """Whose kernels are launched now. Each rank needs streams of its own."""
+        self.unwritten_byte = 0xFF
+        """What `torch.empty` gives. All ones are a NaN, so a result that depends on such memory shows it."""
         self._start_era()
 
     def create_stream(self, blocking: bool = False) -> int:
@@ -73,17 +75,20 @@ class VirtualGpu:
         """Makes it that many GPUs, which reach each other's memory."""
         self.synchronize()
         self._ranks, self.rank = ranks, 0
+        while self.multicasts:
+            for address in self.multicasts.popitem()[1][0]:
+                self.memory.free(address)
         self._start_era()
 
     def multicast(self, tensors: Sequence[torch.Tensor]) -> int:
-        """An address whose `multimem` accesses go to every one of `tensors`. They are never freed."""
+        """An address whose `multimem` accesses go to every one of `tensors`. They stay until `set_ranks`."""
         for tensor in tensors:
             move_to_gpu(tensor.untyped_storage(), "").pinned = True
         members = [
             self.memory.address_of(each.untyped_storage()) + each.storage_offset() * each.itemsize for each in tensors
         ]
         index = self.memory.reserve()
-        self._multicasts[index] = [int(each) for each in members], tensors[0].nbytes
+        self.multicasts[index] = [int(each) for each in members], tensors[0].nbytes
         return buffer_address(index)
 
     def give_up(self, what: str) -> CudaError:
@@ -137,8 +142,9 @@ class VirtualGpu:
     def is_capturing(self, stream: int) -> bool:
         return stream in self._captures
 
-    def begin_capture(self, stream: int) -> None:
+    def begin_capture(self, stream: int) -> Graph:
         self._captures[stream] = Graph(stream)
+        return self._captures[stream]
 
     def end_capture(self, stream: int) -> Graph:
         graph = self._captures[stream]
@@ -254,8 +260,8 @@ class VirtualGpu:
             for (_, rows, writes), number in allocation.unchecked.items() if allocation.era == self._era else ():
                 self._machine.touch(number, address, rows, writes)
             allocation.unchecked = {}
-        for index in self._multicasts.keys() - self._placed:
-            self._machine.add_multicast("a group of tensors", *self._multicasts[index], index=index)
+        for index in self.multicasts.keys() - self._placed:
+            self._machine.add_multicast("a group of tensors", *self.multicasts[index], index=index)
             self._placed.add(index)
 
     def _run(self, needed: Iterable[int]) -> None:

@@ -16,7 +16,7 @@ from warpsmith.emulator.check.gpu import DEFAULT_STREAM, VirtualGpu
 from warpsmith.emulator.check.memory import allocation_of, bytes_of, move_to_gpu, rows_of
 from warpsmith.emulator.check.work import HostWork, Touch, caller
 
-_MOST_POISONED_BYTES = 256 << 20
+_MOST_FILLED_BYTES = 256 << 20
 _CUDA = torch._C.DispatchKey.CUDA
 
 
@@ -98,7 +98,7 @@ class OnStreams(TorchDispatchMode):
         if traits.moves_no_data or not (resident or to_gpu):
             return func(*args, **kwargs)
         if traits.allocates:
-            return _poisoned(func(*args, **kwargs)) if to_gpu else func(*args, **kwargs)
+            return _filled(func(*args, **kwargs), self._gpu.unwritten_byte) if to_gpu else func(*args, **kwargs)
 
         copies = func.overloadpacket in (torch.ops.aten.copy_, torch.ops.aten._to_copy) and not (
             to_gpu and len(resident) == len(inputs)
@@ -172,9 +172,8 @@ class OnStreams(TorchDispatchMode):
             )
 
 
-def _poisoned(tensor: torch.Tensor) -> torch.Tensor:
-    """All ones are a NaN, so a result that depends on memory which nothing wrote shows it."""
+def _filled(tensor: torch.Tensor, byte: int) -> torch.Tensor:
     adopt(tensor)
-    if allocation_of(tensor) and 0 < (storage := tensor.untyped_storage()).nbytes() <= _MOST_POISONED_BYTES:
-        bytes_of(storage).fill(0xFF)
+    if allocation_of(tensor) and 0 < (storage := tensor.untyped_storage()).nbytes() <= _MOST_FILLED_BYTES:
+        bytes_of(storage).fill(byte)
     return tensor

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from warpsmith.emulator import _core
 from warpsmith.emulator.findings import Finding, Kind, Severity, Site, distinct, verdict_of
@@ -36,11 +36,13 @@ def check_script(
     *,
     quiet: bool = False,
     python: Path | None = None,
+    output: IO[bytes] | None = None,
     **options: int | None,
 ) -> Outcome:
     """`options` are those of gpu.Options. With `quiet`, the script's standard output goes to standard error.
 
     `python` is that of another environment, which needs torch, cuda-bindings and pyelftools, but not warpsmith.
+    `output` takes all that the script prints.
     """
     if not script.is_file():
         raise InputError(f"{script} is not a file; give the path of a Python program")
@@ -56,7 +58,7 @@ def check_script(
             str(script),
             *arguments,
         ]
-        status = subprocess.run(command, stdout=sys.__stderr__ if quiet else None).returncode
+        status = subprocess.run(command, stdout=output or (sys.__stderr__ if quiet else None), stderr=output).returncode
         events = [json.loads(line) for line in log.read_text().splitlines(keepends=True) if line.endswith("\n")]
     kinds = [kind for kind, _ in events]
     if faults := [message for kind, message in events if kind == "fault"]:

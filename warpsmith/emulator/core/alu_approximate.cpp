@@ -32,7 +32,7 @@ double power_of_two(float input) {
 template <class F>
 auto within(double exact, double limit, double noise, F round) {
   const auto moved = round(exact + limit * noise), nearest = round(exact);
-  return (nearest != 0) & (std::fabs(moved - exact) <= limit) ? moved : nearest;
+  return (nearest != 0) & (std::fabs(nearest) != INFINITY) & (std::fabs(moved - exact) <= limit) ? moved : nearest;
 }
 
 float absolute(double exact, double limit, double noise) {
@@ -73,8 +73,9 @@ void add_approximate_half(FormTable& t, const std::string& name, F) {
 void add_approximate_forms(FormTable& t) {
   t.add("ex2.approx.f32", [](Context x, float a) { return ulps(power_of_two(a), pinned(a) ? 0 : 2, noise(x, a)); });
   t.add("rcp.approx.f32", [](Context x, float a) { return ulps(1.0 / a, 1, noise(x, a)); });
-  // Only their top 20 bits of mantissa mean anything.
+  // Only their top 20 bits of mantissa mean anything, and they flush subnormal numbers.
   static constexpr auto coarse = [](double exact) {
+    if (std::fpclassify(exact) == FP_SUBNORMAL) return std::copysign(0.0, exact);
     return std::bit_cast<double>(std::bit_cast<u64>(exact) >> 32 << 32);
   };
   t.add("rcp.approx.ftz.f64", [](double a) { return coarse(1 / coarse(a)); });

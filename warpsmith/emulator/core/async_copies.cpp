@@ -52,7 +52,7 @@ void AsyncCopies::store(const Execution& exec) {
         if (access.owner != &signal.owner) findings_.halt(Problem::MbarrierElsewhere, {access.site(Action::Write)});
         load_store_.write(access);
       });
-    mbarriers_.complete_bytes(some, signal, std::popcount(lanes) * in.bytes(), TraceEntry::PeerTrip);
+    mbarriers_.complete_bytes(some, signal, std::popcount(lanes) * in.bytes(), TraceEntry::Nothing);
   });
   memory_.note_change();
 }

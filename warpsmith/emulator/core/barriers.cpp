@@ -10,6 +10,7 @@ struct Barrier {
   u32 arrivals = 0;
   u32 votes = 0, voters = 0;
   bool partial = false;  // some arriving warp had lost lanes
+  Gate gate = 0;
   Site first;
   Knowledge knowledge;
 };
@@ -23,6 +24,7 @@ struct BlockBarriers {
 struct ClusterBarrier {
   using Arrived = std::array<Mask, 2>;  // a warp's lanes, by the parity of the phase
   u32 arrived = 0, phase = 0;
+  Gate gate = 0, opened = 0;
   Knowledge gathering, gathered;
   std::vector<Arrived> warps;
 
@@ -77,8 +79,8 @@ void Barriers::settle(Warp& warp) {
   barrier.partial |= warp.alive != warp.launched;
   ++warp.arrivals;
   order_.gather(barrier.knowledge, warp, warp.alive);
-  tracer_.record(warp, {exec.pc, TraceEntry::Sync, u8(id), u8(expected / kLanes)});
-  if (waits) barrier.waiting |= bit(warp.index);
+  tracer_.signal(exec, barrier.gate, block, TraceEntry::Barrier);
+  if (waits) barrier.waiting |= bit(warp.index), tracer_.await(exec, barrier.gate);
   for (Group& group : warp.groups)
     group = waits ? Group{group.pc, group.lanes, Group::InBarrier} : Group{group.pc + 1, group.lanes};
   try_release(block, id);
@@ -144,7 +146,7 @@ void Barriers::cluster_arrive(const Execution& exec) {
   mine[barrier.phase % 2] |= exec.lanes;
   barrier.arrived += std::popcount(exec.lanes);
   ++warp.arrivals;
-  if (mine[barrier.phase % 2] == warp.alive) tracer_.record_sync(exec);
+  if (mine[barrier.phase % 2] == warp.alive) tracer_.signal(exec, barrier.gate, exec.block(), TraceEntry::Barrier);
   try_release(cluster);
   warp.park({exec.pc + 1, exec.lanes});
 }
@@ -155,6 +157,7 @@ void Barriers::try_release(Cluster& cluster) {
   barrier.gathered = std::exchange(barrier.gathering, {});
   barrier.gathered.known = clocks_.with(barrier.gathered.known, actor::cluster_started(cluster.blocks[0].id), 1);
   barrier.arrived = 0;
+  barrier.opened = std::exchange(barrier.gate, 0);
   ++barrier.phase;
 }
 
@@ -169,7 +172,7 @@ bool Barriers::pass_cluster_wait(const Execution& exec) {
   if (exec.lanes & ~complete) return false;
   complete &= ~exec.lanes;
   order_.learn(exec, barrier.gathered);
-  if (!(complete & exec.warp.alive)) tracer_.record_sync(exec);
+  if (!(complete & exec.warp.alive)) tracer_.await(exec, barrier.opened);
   return true;
 }
 

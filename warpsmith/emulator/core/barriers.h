@@ -1,6 +1,7 @@
 // A block's sixteen barriers, and a cluster's barrier.
 #pragma once
 
+#include "happens_before.h"
 #include "tracer.h"
 
 namespace ws {

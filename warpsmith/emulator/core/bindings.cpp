@@ -1,15 +1,10 @@
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+#include "bindings.h"
 
-#include "machine.h"
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+
 #include "matrix.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 using namespace ws;
 
@@ -20,21 +15,15 @@ std::vector<u8> to_vector(const nb::bytes& bytes) {
   return {data, data + bytes.size()};
 }
 
-template <class T>
-nb::bytes to_bytes(const std::vector<T>& items) {
-  return nb::bytes(items.data(), items.size() * sizeof(T));
-}
-
-template <class E>
-void bind_enum(nb::module_& m, const char* name) {
-  nb::enum_<E> type(m, name, nb::is_arithmetic());
-  for (size_t i = 0; i < kMemberCount<E>; ++i) type.value(std::string(spelling(E(i))).c_str(), E(i));
-}
-
 void bind_operations(nb::module_& m) {
   nb::enum_<Op> op(m, "Op", nb::is_arithmetic());
   for (const Operation& operation : operations()) op.value(operation.name, operation.op);
-  nb::enum_<Trait>(m, "Trait").value("EndsRun", kEndsRun).value("Accesses", kAccesses).value("Stores", kStores);
+  nb::enum_<Trait>(m, "Trait")
+      .value("EndsRun", kEndsRun)
+      .value("Syncs", kSyncs)
+      .value("Records", kRecords)
+      .value("Accesses", kAccesses)
+      .value("Stores", kStores);
   m.def("ops_with", [](Trait trait) {
     nb::set ops;
     for (const Operation& operation : operations())
@@ -67,14 +56,13 @@ void bind_program(nb::module_& m) {
   bind_enum<TensorShape>(m, "TensorShape");
 
   for (size_t i = 0; i < kMemberCount<Flag>; ++i) m.attr(std::string(spelling(Flag(i))).c_str()) = 1u << i;
-  const std::pair<const char*, u64> constants[] = {
-      {"READ_ONLY", kReadOnly},       {"UNWRITTEN", kUnwritten},
-      {"PRODUCED", kProduced},        {"SCRATCH", kScratch},
-      {"SETTLED", kSettled},          {"NEW", kNew},
-      {"WINDOW_SHIFT", kWindowShift}, {"SHARED_WINDOW", kSharedWindow},
-      {"LOCAL_WINDOW", kLocalWindow}, {"PARAM_WINDOW", kParamWindow},
-      {"CONST_WINDOW", kConstWindow}, {"SHARED_BASE", kSharedBase},
-      {"PEER_SHIFT", kPeerShift},     {"LAUNCH_SHIFT", TraceEntry::kLaunchShift}};
+  const std::pair<const char*, u64> constants[] = {{"READ_ONLY", kReadOnly},       {"UNWRITTEN", kUnwritten},
+                                                   {"PRODUCED", kProduced},        {"SCRATCH", kScratch},
+                                                   {"SETTLED", kSettled},          {"NEW", kNew},
+                                                   {"WINDOW_SHIFT", kWindowShift}, {"SHARED_WINDOW", kSharedWindow},
+                                                   {"LOCAL_WINDOW", kLocalWindow}, {"PARAM_WINDOW", kParamWindow},
+                                                   {"CONST_WINDOW", kConstWindow}, {"SHARED_BASE", kSharedBase},
+                                                   {"PEER_SHIFT", kPeerShift}};
   for (const auto& [name, value] : constants) m.attr(name) = value;
 
   using Floats = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -161,18 +149,6 @@ void bind_results(nb::module_& m) {
       .def_ro("sites", &Finding::sites)
       .def_ro("where", &Finding::where)
       .def_ro("count", &Finding::count);
-  nb::class_<BlockTrace>(m, "BlockTrace")
-      .def_ro("instructions", &BlockTrace::instructions)
-      .def_prop_ro("warps", [](const BlockTrace& self) {
-        nb::list warps;
-        for (const auto& entries : self.warps) warps.append(to_bytes(entries));
-        return warps;
-      });
-  nb::class_<LaunchTrace>(m, "LaunchTrace")
-      .def_prop_ro("counters", [](const LaunchTrace& self) { return to_bytes(self.counters); })
-      .def_ro("blocks", &LaunchTrace::blocks)
-      .def_ro("instructions", &LaunchTrace::instructions)
-      .def_ro("truncated", &LaunchTrace::truncated);
 }
 
 void bind_launch(nb::module_& m) {
@@ -183,13 +159,14 @@ void bind_launch(nb::module_& m) {
            [](LaunchConfig* self, std::shared_ptr<Kernel> kernel, Dims grid, Dims block, Dims cluster, Dims preferred,
               u32 shared, Footprint footprint, const nb::bytes& parameters) {
              new (self) LaunchConfig{0,      0,         std::move(kernel),     grid,  block, cluster, preferred,
-                                     shared, footprint, to_vector(parameters), false, {},    false,   {},
-                                     false};
+                                     shared, footprint, to_vector(parameters), false, 0,     {},      false,
+                                     {},     false};
            })
       .def_rw("thread_registers", &LaunchConfig::thread_registers)
       .def_rw("rank", &LaunchConfig::rank)
       .def_rw("stream", &LaunchConfig::stream)
       .def_rw("traced", &LaunchConfig::traced)
+      .def_rw("twin", &LaunchConfig::twin)
       .def_rw("after", &LaunchConfig::after)
       .def_rw("pdl", &LaunchConfig::pdl)
       .def_rw("previous", &LaunchConfig::previous, nb::arg().none())
@@ -201,8 +178,9 @@ void bind_machine(nb::module_& m) {
   nb::class_<Machine>(m, "Machine")
       .def("__init__",
            [](Machine* self, u32 ranks, std::vector<Layout> layouts, u64 schedule_seed, u32 value_seed, bool trace,
-              u64 memory_budget, u32 threads) {
-             new (self) Machine({ranks, std::move(layouts), schedule_seed, value_seed, trace, memory_budget, threads});
+              u64 memory_budget, u32 threads, bool only_timed) {
+             new (self) Machine(
+                 {ranks, std::move(layouts), schedule_seed, value_seed, trace, memory_budget, threads, only_timed});
            })
       .def(
           "add_buffer",
@@ -237,7 +215,6 @@ void bind_machine(nb::module_& m) {
                                            nb::bytes(arguments.data(), arguments.size())));
              return calls;
            })
-      .def("trace", &Machine::trace_of, nb::rv_policy::reference_internal)
       .def("reached", [](const Machine& self, u32 launch) { return to_bytes(self.launches().at(launch).reached); })
       .def("waited_first", [](const Machine& self, u32 launch) { return self.launches().waited_first(launch); })
       .def_prop_ro("findings", [](const Machine& self) { return self.findings(); })
@@ -256,4 +233,5 @@ NB_MODULE(_core, m) {
   bind_results(m);
   bind_launch(m);
   bind_machine(m);
+  bind_timing(m);
 }

@@ -93,14 +93,17 @@ void AsyncCopies::bulk_copy(const Execution& exec) {
   };
   budget_.spend(bytes / 512);
   memory_.note_change();
+  tracer_.begin_copy(exec);
   if (in.space == Space::Global) {
-    tracer_.record(exec.warp, {exec.pc, TraceEntry::Signal, 0, 0, TraceEntry::GlobalStore, 0, bytes});
-    return copy(wide_scalar(findings_, exec, 0), {Agent::BulkRead, true}, {Agent::BulkWrite, true});
+    copy(wide_scalar(findings_, exec, 0), {Agent::BulkRead, true}, {Agent::BulkWrite, true});
+    return tracer_.end_copy(exec, TraceEntry::Store, bytes);
   }
   each_destination(exec, 5, [&](u32 address, const Signal& signal) {
     copy(address, signal.stamp(true), signal.stamp(true));
-    mbarriers_.complete_bytes(exec, signal, bytes, source.owner ? TraceEntry::PeerTrip : TraceEntry::GlobalLoad);
+    tracer_.end_copy(exec, source.owner ? TraceEntry::ToPeer : TraceEntry::Load, bytes);
+    mbarriers_.complete_bytes(exec, signal, bytes, TraceEntry::OwnCopy);
   });
+  tracer_.end_copy(exec, TraceEntry::Load, 0);  // if it had no destination
 }
 
 // A copy is one instruction of the warp's uniform datapath. So lanes that store the same box store it once, which is
@@ -134,13 +137,13 @@ void AsyncCopies::copy_box(const Execution& exec) {
   if (by_rows ? map.rank != 2 || map.box[1] != 1 || exec.in.ns != 10 : map.rank != exec.in.ns - 5u)
     findings_.halt(Problem::BadDescriptor, {exec.site(Action::TensorMapRank)});
   memory_.note_change();
+  tracer_.begin_copy(exec);
   if (exec.in.space == Space::Global) {
     maps_.use(exec, where, {});
     const Stamp writer{
         .agent = Agent::BulkWrite, .through_async_proxy = true, .repeats = repeats_store(exec, map, where)};
     const u64 bytes = move_box(exec, map, scalar(findings_, exec, 0), {Agent::BulkRead, true}, writer);
-    tracer_.record(exec.warp, {exec.pc, TraceEntry::Signal, 0, 0, TraceEntry::GlobalStore, 0, u32(bytes)});
-    return;
+    return tracer_.end_copy(exec, TraceEntry::Store, bytes);
   }
   // Any destination's completion shows that the map has been read. The issuer is likeliest to learn of its own.
   const u32 own = exec.block().cluster_rank, blocks = exec.source(4)[first_lane(exec.lanes)];
@@ -149,9 +152,11 @@ void AsyncCopies::copy_box(const Execution& exec) {
   each_destination(exec, 3, [&](u32 address, const Signal& signal) {
     if ((!to_itself || address >> kPeerShift == own) && !std::exchange(used, true))
       maps_.use(exec, where, signal.stamp(true));
-    mbarriers_.complete_bytes(exec, signal, move_box(exec, map, address, signal.stamp(true), signal.stamp(true)),
-                              TraceEntry::GlobalLoad);
+    const u64 bytes = move_box(exec, map, address, signal.stamp(true), signal.stamp(true));
+    tracer_.end_copy(exec, TraceEntry::Load, bytes);
+    mbarriers_.complete_bytes(exec, signal, bytes, TraceEntry::OwnCopy);
   });
+  tracer_.end_copy(exec, TraceEntry::Load, 0);  // if it had no destination
 }
 
 // Copies a box, 16 bytes of shared memory at a time. Returns the bytes that it counts for: padding does not.

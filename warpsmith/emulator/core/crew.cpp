@@ -2,7 +2,7 @@
 
 namespace ws {
 
-// The tracer's caches depend on the order of all accesses, so a traced run has one thread.
+// The trace has one order of all writes, so a traced run has one thread.
 Crew::Crew(const Shared& shared, ClockStore& store)
     : shared_(shared),
       store_(store),

@@ -68,8 +68,8 @@ void GroupMmas::multiply(const Execution& exec) {
   state.spoiled_rows = a.spoiled;
   state.spoiled_columns = b.spoiled;
   budget_.spend(RowGroup::kRows * n * depth / 2048);
-  tracer_.record(exec.warp,
-                 {exec.pc, TraceEntry::Tensor, 0, 0, 0, 32 * (RowGroup::kRows + n / kGroupWarps), 16 * n * 16});
+  tracer_.record(exec, {exec.pc, TraceEntry::Tensor, 0, 0, 0, 32 * (RowGroup::kRows * (in.ns == 4) + n / kGroupWarps),
+                        16 * n * 16});
 }
 
 // Lane 4r + c holds, of each 8 columns, columns 2c and 2c + 1 of row r, and then of row r + 8.

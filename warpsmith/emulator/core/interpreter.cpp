@@ -122,7 +122,7 @@ void Interpreter::run_group(Warp& warp, Group group, u64 until) {
     Execution exec{warp, in, group.pc, group.lanes};
     budget.spend(1);
     ++block.instructions;
-    if (in.has(Flag::Leader)) tracer_.record(warp, {group.pc, TraceEntry::Leader});
+    if (traced && in.has(Flag::Leader)) tracer_.record_run(warp, group.pc);
     if (in.guard != kNoGuard) {
       require_written(findings_, exec, in.guard, Action::BranchOn, 1);
       const Lanes& guard = warp.read(in.guard);
@@ -139,7 +139,7 @@ void Interpreter::run_group(Warp& warp, Group group, u64 until) {
   case Op::name:                                                                                                \
     if (!issue<Issue::how>(exec, group, until, [this](const Execution& some) { return units_.handler(some); })) \
       return;                                                                                                   \
-    if constexpr (((traits) & kSyncs) != 0) tracer_.record_sync(exec);                                          \
+    if constexpr (((traits) & kSyncs) != 0) tracer_.record_other(exec);                                         \
     break;
 #include "operations.inc"
 #undef OP
@@ -168,6 +168,11 @@ inline bool Interpreter::branch(const Execution& exec, Group& group, u64 until) 
 // A loop that comes round to the very same state can only be ended by a change in memory.
 Group::State Interpreter::loop_back(Warp& warp, Group& group) const {
   const u32 poll = std::exchange(warp.poll, kNoOrigin), round = ++warp.back_edges;
+  if (warp.pause != Pause::None) {
+    Pause& pause = warp.block->cluster->pause;
+    pause = std::max(pause, std::exchange(warp.pause, Pause::None));
+    return Group::Yielded;
+  }
   if (poll == kNoOrigin && round % 1024 < 1022) return Group::Ready;
   const u64 state = hash_state(warp, group) + mix(memory_.version());
   if (std::exchange(warp.loop_state, state) == state) {

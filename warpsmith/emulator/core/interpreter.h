@@ -8,6 +8,7 @@
 #include "control.h"
 #include "copy_groups.h"
 #include "group_mmas.h"
+#include "hints.h"
 #include "launch_control.h"
 #include "load_store.h"
 #include "operations.h"
@@ -32,6 +33,7 @@ class Interpreter {
     Printer& printer;
     LaunchControl& launch_control;
     LoadStore& load_store;
+    Hints& hints;
     HappensBefore& order;
     Collectives& collectives;
     Barriers& barriers;

@@ -17,7 +17,7 @@ bool LaunchControl::pass_wait(const Execution& exec) {
     order_.learn(exec, Knowledge::after_launch(*before));
     if (launch.alone) order_.learn(exec, clocks_.with({}, actor::waited(launch.id), 1));
   }
-  tracer_.record_sync(exec);
+  tracer_.record_other(exec);
   return true;
 }
 
@@ -38,7 +38,7 @@ void LaunchControl::try_cancel(const Execution& exec) {
     Sweep(memory_, exec, place, Action::Write, signal.stamp(true)).touch(place.offset, kBytes);
     std::memcpy(place.data(), response.data(), kBytes);
     clear_flags(&place.region->unwritten[place.offset], kBytes);
-    mbarriers_.complete_bytes(exec, signal, kBytes, TraceEntry::GlobalLoad);
+    mbarriers_.complete_bytes(exec, signal, kBytes, TraceEntry::Nothing);
   });
   memory_.note_change();
 }

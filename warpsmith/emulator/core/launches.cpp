@@ -36,11 +36,7 @@ void make_constants(Launch& launch) {
 }  // namespace
 
 Launches::Launches(Clocks& clocks, const Actors& actors, u32 ranks)
-    : clocks_(clocks),
-      actors_(actors),
-      earlier_work_(clocks.with({}, actor::earlier_work, 1)),
-      running_(ranks),
-      added_(ranks) {}
+    : clocks_(clocks), actors_(actors), earlier_work_(clocks.with({}, actor::earlier_work, 1)), running_(ranks) {}
 
 const Launch& Launches::add(LaunchConfig config) {
   const u32 id = u32(entries_.size());
@@ -51,7 +47,6 @@ const Launch& Launches::add(LaunchConfig config) {
   Launch& launch = entry.launch;
   static_cast<LaunchConfig&>(launch) = std::move(config);
   launch.id = id;
-  launch.place = added_[launch.rank]++;
   if (launch.kernel) {
     prepare(launch);
     entry.triggered = std::vector<bool>(entry.blocks_left = volume(launch.grid));

@@ -69,7 +69,6 @@ class Launches {
   std::vector<std::unique_ptr<Entry>> entries_;  // by launch
   std::vector<Entry*> ready_;
   std::vector<std::vector<Entry*>> running_;  // by rank
-  std::vector<u32> added_;                    // by rank
   std::vector<u32> kernels_started_;
   std::vector<OutsideAccess> outside_;
   size_t unfinished_ = 0;

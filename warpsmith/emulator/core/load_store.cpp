@@ -229,6 +229,7 @@ void LoadStore::atomic_at(const Execution& exec, i64 displacement) {
   const Request request{Action::Write, in.space, in.bytes(), displacement};
   memory_.resolve(exec, request, [&](const Access& access) {
     Region& region = access.region;
+    Mask changed = 0;
     each_lane(access.lanes, [&](int lane) {
       const u64 offset = access.offsets[lane];
       if (!region.unwritten.empty() && any_set(&region.unwritten[offset], in.bytes())) {
@@ -241,11 +242,13 @@ void LoadStore::atomic_at(const Execution& exec, i64 displacement) {
         u64 old = 0;
         std::memcpy(&old, region.data + offset + i * in.width, in.width);
         const u64 updated = form.apply(old, operand(i, lane), form.operands() == 2 ? operand(in.count + i, lane) : 0);
-        memory_.note_change(std::memcmp(&old, &updated, in.width) != 0);
+        changed |= Mask(std::memcmp(&old, &updated, in.width) != 0) << lane;
         std::memcpy(region.data + offset + i * in.width, &updated, in.width);
         for (int word = 0; word < words; ++word) results[i * words + word][lane] = u32(old >> 32 * word);
       }
     });
+    memory_.note_change(changed);
+    tracer_.record_change(access, changed);
   });
   for (int i = 0; i < in.nd; ++i) {
     exec.warp.write(in.d[i], exec.lanes, results[i]);

@@ -26,7 +26,7 @@ class Machine {
   const Launches& launches() const { return launches_; }
   Scheduler::Progress progress() const { return scheduler_.progress(); }
   const std::vector<Finding>& findings() const { return findings_.all(); }
-  const LaunchTrace& trace_of(u32 launch) const { return crew_.first().tracer.of(launch); }
+  const Tracer& tracer() const { return crew_.first().tracer; }
   Output& output() { return output_; }
   u64 instructions() const { return crew_.instructions(); }
   u64 history_bytes() const { return u64(records_.size()) * sizeof(Record); }

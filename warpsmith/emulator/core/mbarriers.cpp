@@ -15,6 +15,7 @@ struct Mbarrier {
   Clock senders;                   // what the peers that completed bytes knew; it joins `gathering` as the phase ends
   u32 fence = 0;                   // the actor that stands for the first fence after its initialisation
   std::vector<u32> earlier_inits;  // the ids that the same instruction gave it before; on a GPU any could be the last
+  Gate gate = 0, opened = 0;       // of this phase, and of the one before
 
   bool is_new(u32 pc, i64 count) const {
     return init.pc == pc && !phase && !bytes && expected == count && pending == count && earlier_inits.size() < 1024;
@@ -32,9 +33,6 @@ constexpr i64 kMaxCount = (1 << 20) - 1;
 
 // What an initialised mbarrier's bytes hold, so that an ordinary write to them shows.
 u64 marker(u32 id) { return mix(id) | 1; }
-
-// How the trace names a phase of an mbarrier.
-u32 traced_phase(const Signal& signal, u32 phase) { return signal.offset / 8 << 16 | phase % 0x10000; }
 
 }  // namespace
 
@@ -125,6 +123,7 @@ void Mbarriers::settle(const Execution& exec, const Signal& signal) {
   clocks_.add(near.loose, std::exchange(barrier.senders, {}));
   barrier.gathered = barrier.gathering;
   barrier.pending = barrier.expected;
+  barrier.opened = std::exchange(barrier.gate, 0);
   ++barrier.phase;
   ++signal.owner.signals;
   memory_.note_change();
@@ -180,7 +179,7 @@ void Mbarriers::arrive_at(const Execution& exec, const Lanes& addresses, const L
       const Access landed{some, sent.region, sent.owner, nullptr, 8, Action::Write, signal.stamp(false)};
       races_.note_visit(sent, signal.offset, &landed);
     }
-    auto after = remote ? TraceEntry::PeerTrip : TraceEntry::Nothing;
+    auto after = TraceEntry::Nothing;
     if (kind >= Arrival::AfterCopies) {
       after = kind == Arrival::AfterMma ? TraceEntry::Mmas : TraceEntry::Copies;
       clocks_.add(barrier.gathering.near.known,
@@ -193,7 +192,7 @@ void Mbarriers::arrive_at(const Execution& exec, const Lanes& addresses, const L
       barrier.pending -= kind == Arrival::AfterCopies ? 0 : counts[lane];
       barrier.expected -= kind == Arrival::Drop ? counts[lane] : 0;
     });
-    tracer_.record(warp, {exec.pc, TraceEntry::Signal, 0, 0, after, traced_phase(signal, signal.barrier.phase)});
+    tracer_.signal(exec, barrier.gate, signal.owner, after);
     settle(some, signal);
   }
   ++warp.arrivals;
@@ -209,14 +208,12 @@ void Mbarriers::complete_bytes(const Execution& exec, const Signal& signal, u64 
     loose = order_.with_lanes(std::move(loose), exec.warp, exec.lanes);
   }
   signal.barrier.bytes -= i64(bytes);
-  tracer_.record(exec.warp,
-                 {exec.pc, TraceEntry::Signal, 0, 0, after, traced_phase(signal, signal.barrier.phase), u32(bytes)});
+  tracer_.signal(exec, signal.barrier.gate, signal.owner, after, bytes);
   settle(exec, signal);
 }
 
 // Returns the lanes whose phase is complete, which have now acquired it.
 Mask Mbarriers::try_phase(const Execution& exec) {
-  Warp& warp = exec.warp;
   const Instr& in = exec.in;
   for (int i = 0; i < 2; ++i) require_written(findings_, exec, in.s[i], Action::MbarrierOperand);
   const Lanes &addresses = exec.source(0), &phases = exec.source(1);
@@ -228,7 +225,9 @@ Mask Mbarriers::try_phase(const Execution& exec) {
     rest &= ~some.lanes;
     const Signal signal = find(some, address, false);
     const Mbarrier& barrier = signal.barrier;
-    if (in.form ? (phase ^ barrier.phase) % 2 == 0 : phase >= barrier.phase) continue;
+    const bool complete = in.form ? (phase ^ barrier.phase) % 2 : phase < barrier.phase;
+    tracer_.test(exec, u64(barrier.id) << 32 | (barrier.phase - complete), complete ? barrier.opened : 0);
+    if (!complete) continue;
     passed |= some.lanes;
     if (!barrier.phase) continue;  // a new mbarrier lets a wait for the odd parity through
 
@@ -250,7 +249,6 @@ Mask Mbarriers::try_phase(const Execution& exec) {
       clocks_.add(learnt.loose, barrier.gathered.far);
     }
     order_.learn(some, learnt);
-    tracer_.record(warp, {exec.pc, TraceEntry::Await, 0, 0, 0, traced_phase(signal, barrier.phase - 1)});
   }
   return passed;
 }

@@ -173,7 +173,7 @@ Memory::Sweep::Sweep(Memory& memory, const Execution& exec, const Place& place, 
 void Memory::Sweep::touch(u64 offset, u64 bytes) {
   memory_.tracer_.record_range(access_, offset, bytes);
   if (!access_.launch().outside.empty()) memory_.check_outside(access_, access_.lanes, offset, bytes);
-  if (!access_.region.pages.empty()) memory_.races_.check_range(access_, cursor_, offset, bytes, outcomes_);
+  if (memory_.is_checked(access_.region)) memory_.races_.check_range(access_, cursor_, offset, bytes, outcomes_);
   if (access_.region.is_buffer()) cursor_.leave();  // no thread may hold two pages
 }
 

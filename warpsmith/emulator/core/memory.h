@@ -3,6 +3,7 @@
 
 #include "buffers.h"
 #include "operands.h"
+#include "races.h"
 #include "tracer.h"
 
 namespace ws {
@@ -43,8 +44,10 @@ class Memory {
     Races::Outcomes outcomes_;
   };
 
-  Memory(Findings& findings, Buffers& buffers, Races& races, Tracer& tracer)
-      : findings_(findings), buffers_(buffers), races_(races), tracer_(tracer) {}
+  Memory(Findings& findings, Buffers& buffers, Races& races, Tracer& tracer, bool checks_races)
+      : findings_(findings), buffers_(buffers), races_(races), tracer_(tracer), checks_races_(checks_races) {}
+
+  bool is_checked(const Region& region) const { return checks_races_ && !region.pages.empty(); }
 
   // Null unless it is the window of a multicast address.
   const Region* multicast_in(u64 window) const;
@@ -54,13 +57,13 @@ class Memory {
   template <class F>
   void resolve(const Execution& exec, const Request& request, F&& visit);
   void check_reads(const Access& access) {
-    if (!access.region.pages.empty()) races_.check_reads(access);
+    if (is_checked(access.region)) races_.check_reads(access);
   }
   void check_writes(const Access& access, Mask same_bytes = 0) {
-    if (!access.region.pages.empty()) races_.check_writes(access, same_bytes);
+    if (is_checked(access.region)) races_.check_writes(access, same_bytes);
   }
   void check_atomic(const Access& access, int lane) {
-    if (!access.region.pages.empty()) races_.check_atomic(access, lane);
+    if (is_checked(access.region)) races_.check_atomic(access, lane);
   }
 
   // One address for the whole execution. A Sweep then accesses it.
@@ -89,6 +92,7 @@ class Memory {
   Buffers& buffers_;
   Races& races_;
   Tracer& tracer_;
+  const bool checks_races_;
   Patterns patterns_;
   u32 changes_ = 0;
 };

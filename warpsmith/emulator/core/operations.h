@@ -18,9 +18,10 @@ enum class Issue : u8 {
 
 enum Trait : u8 {
   kEndsRun = 1,   // it may branch, wait or start something, so the timing model moves no instruction across it
-  kSyncs = 2,     // the interpreter adds a Sync entry for it to the trace
+  kSyncs = 2,     // the interpreter adds an entry of the kind Other for it to the trace
   kAccesses = 4,  // the trace has an entry for its access to memory
   kStores = 8,    // it writes memory, so the coverage gate wants it reached
+  kRecords = 16,  // its handler adds entries of other kinds to the trace
 };
 
 // A PTX instruction that needs no rule of its own. As in the manual, a modifier in braces is optional.

@@ -18,6 +18,8 @@ OP(Special, special_registers.read, Lanes, 0, FITS(counts(in, 1, 0) && form_is<S
 // Control flow. A branch goes to `target`.
 OP(Branch, control.skip, Branch, kEndsRun, FITS(true))
 OP(Nop, control.skip, Lanes, 0, FITS(true))
+// s: nanoseconds.
+OP(Sleep, control.skip, Lanes, kSyncs, FITS(counts(in, 0, 1)))
 // With `form` 1, it is a failed assertion.
 OP(Trap, control.trap, Lanes, 0, FITS(true))
 // s: the address of a format, the address of its arguments.
@@ -25,11 +27,11 @@ OP(Print, printer.print, EachLane, 0, FITS(counts(in, 0, 4)))
 OP(Unknown, control.give_up, Lanes, 0, FITS(true))
 OP(Exit, blocks.exit, Stops, kEndsRun, FITS(true))
 OP(GridTrigger, launch_control.trigger, Lanes, kEndsRun | kSyncs, ptx("griddepcontrol.launch_dependents"))
-OP(GridWait, launch_control.wait, Stops, kEndsRun, ptx("griddepcontrol.wait"))
+OP(GridWait, launch_control.wait, Stops, kEndsRun | kRecords, ptx("griddepcontrol.wait"))
 // `offset` is the registers that each thread is to have.
 OP(SetRegisters, register_pool.resize, Retries, kEndsRun, FITS(in.offset > 0 && in.offset < 1 << 16))
 // s: shared address, mbarrier.
-OP(TryCancel, launch_control.try_cancel, EachLane, kEndsRun, FITS(counts(in, 0, 2)))
+OP(TryCancel, launch_control.try_cancel, EachLane, kEndsRun | kSyncs, FITS(counts(in, 0, 2)))
 
 // d: pieces; s: address.
 OP(Load, load_store.load, Lanes, kAccesses, FITS(access_fits(in, 4) && counts(in, in.count, 2)))
@@ -41,52 +43,59 @@ OP(Atomic, load_store.atomic, Lanes, kAccesses | kStores, FITS(atomic_fits(in)))
 OP(LoadReduce, load_store.load_reduce, Lanes, kAccesses,
    FITS(is_atomic_access(in) && in.width >= 4 && counts(in, in.bytes() / 4, 2)))
 
+// No instruction. s: the high word of the cache policy that the next one has.
+OP(CachePolicy, hints.set_policy, Lanes, 0, FITS(counts(in, 0, 1)))
+// s: address, bytes. With `form` 1 it is a bulk prefetch.
+OP(Prefetch, hints.prefetch, Lanes, kRecords, FITS(counts(in, 0, 3)))
+// s: tensor map address, coordinates.
+OP(TensorPrefetch, hints.prefetch_box, EachLane, kRecords, FITS(in.nd == 0 && in.ns > 2 && in.ns <= 7))
+
 OP(Fence, order.fence, Lanes, kEndsRun | kSyncs, FITS(in.strong()))
 // Between the generic and the async proxy, for `space`.
-OP(ProxyFence, order.fence_proxies, Lanes, 0, FITS(true))
-OP(InitFence, mbarriers.fence_inits, Lanes, 0, ptx("fence.mbarrier_init.release.cluster"))
+OP(ProxyFence, order.fence_proxies, Lanes, kSyncs, FITS(true))
+OP(InitFence, mbarriers.fence_inits, Lanes, kSyncs, ptx("fence.mbarrier_init.release.cluster"))
 
 // d: value, predicate; s: member mask, a, b, c. `form` is a Collective.
 OP(Collective, collectives.meet, Stops, 0, FITS(counts(in, 2, 4) && form_is<Collective>(in)))
 // d: reduction; s: id, thread count, predicate. `form` is a BarrierMode.
-OP(Barrier, barriers.arrive, Stops, kEndsRun, FITS(counts(in, 1, 3) && form_is<BarrierMode>(in)))
-OP(ClusterArrive, barriers.cluster_arrive, Stops, kEndsRun, FITS(true))
-OP(ClusterWait, barriers.cluster_wait, Stops, kEndsRun, FITS(true))
+OP(Barrier, barriers.arrive, Stops, kEndsRun | kRecords, FITS(counts(in, 1, 3) && form_is<BarrierMode>(in)))
+OP(ClusterArrive, barriers.cluster_arrive, Stops, kEndsRun | kRecords, FITS(true))
+OP(ClusterWait, barriers.cluster_wait, Stops, kEndsRun | kRecords, FITS(true))
 
 OP(BarrierInit, mbarriers.init, EachLane, 0, ptx("mbarrier.init{.shared}{.shared::cta}.b64", "", "sw"))
 OP(BarrierInval, mbarriers.invalidate, EachLane, 0, ptx("mbarrier.inval{.shared}{.shared::cta}.b64", "", "s"))
 // d: state; s: mbarrier, arrivals, expected bytes or a mask of blocks. `form` is an Arrival.
-OP(Arrive, mbarriers.arrive, Lanes, kEndsRun, FITS(counts(in, 1, 3) && form_is<Arrival>(in) && in.strong()))
+OP(Arrive, mbarriers.arrive, Lanes, kEndsRun | kRecords, FITS(counts(in, 1, 3) && form_is<Arrival>(in) && in.strong()))
 // d: predicate; s: mbarrier, and a parity if `form` is 1, else a state.
-OP(PhaseWait, mbarriers.wait, Stops, kEndsRun, FITS(counts(in, 1, 2) && in.strong()))
+OP(PhaseWait, mbarriers.wait, Stops, kEndsRun | kRecords, FITS(counts(in, 1, 2) && in.strong()))
 
 // s: shared address in two words, global address, source bytes.
 OP(CopyAsync, copies.copy, Lanes, kAccesses | kStores, FITS(access_fits(in, 4) && counts(in, 0, 5)))
 // s: shared address, mbarrier, pieces. If it reduces, `form` indexes atomic_forms().
-OP(StoreAsync, copies.store, Lanes, kEndsRun | kStores,
+OP(StoreAsync, copies.store, Lanes, kEndsRun | kRecords | kStores,
    FITS(access_fits(in, 4) && in.width == 4 && counts(in, 0, 2 + in.count) && is_atomic_form(in.form)))
 // s: address, address, bytes, mbarrier, block mask. `space` is the destination's and `form` the source's.
 // If it reduces, `target` indexes atomic_forms().
-OP(BulkCopy, copies.bulk_copy, EachLane, kEndsRun | kStores,
+OP(BulkCopy, copies.bulk_copy, EachLane, kEndsRun | kRecords | kStores,
    FITS(counts(in, 0, 7) && is_atomic_form(in.target) && in.form <= u16(Space::SharedCluster)))
 // s: shared address, tensor map address, mbarrier, block mask, coordinates. `space` is the destination's.
 // If it reduces, `form` is an AtomicOp.
-OP(TensorCopy, copies.tensor_copy, Lanes, kEndsRun | kStores, FITS(in.nd == 0 && in.ns > 5))
+OP(TensorCopy, copies.tensor_copy, Lanes, kEndsRun | kRecords | kStores, FITS(in.nd == 0 && in.ns > 5))
 // st.bulk. s: shared address, bytes.
-OP(ZeroFill, copies.zero_fill, EachLane, kStores, FITS(counts(in, 0, 2)))
+OP(ZeroFill, copies.zero_fill, EachLane, kStores | kSyncs, FITS(counts(in, 0, 2)))
 // A wait lets `offset` groups stay pending. With `form` 1, it waits only for the reads of bulk copies.
 OP(CommitAsync, copy_groups.commit, Lanes, kEndsRun | kSyncs, FITS(true))
 OP(WaitAsync, copy_groups.wait, Lanes, kEndsRun | kSyncs, FITS(in.offset >= 0))
-OP(CommitBulk, copy_groups.commit_bulk, Lanes, 0, FITS(true))
+OP(CommitBulk, copy_groups.commit_bulk, Lanes, kSyncs, FITS(true))
 OP(WaitBulk, copy_groups.wait_bulk, Lanes, kEndsRun | kSyncs, FITS(in.offset >= 0))
 
 // s: address, value (two words). `form` is a MapField, and `target` the dimension.
 OP(MapReplace, tensor_maps.replace, Lanes, kStores, FITS(counts(in, 0, 4) && form_is<MapField>(in) && in.target < 5))
 // s: global address, shared address.
-OP(MapPublish, tensor_maps.copy_and_release, Warp, kStores, FITS(counts(in, 0, 3)))
-OP(MapRelease, order.release_tensor_maps, Lanes, 0, FITS(true))
+OP(MapPublish, tensor_maps.copy_and_release, Warp, kStores | kSyncs, FITS(counts(in, 0, 3)))
+OP(MapRelease, order.release_tensor_maps, Lanes, kSyncs, FITS(true))
 // s: address.
-OP(MapAcquire, tensor_maps.acquire, Lanes, 0, FITS(counts(in, 0, 2)))
+OP(MapAcquire, tensor_maps.acquire, Lanes, kSyncs, FITS(counts(in, 0, 2)))
 
 // d: fragments; s: row address. `form` is a MatrixForm.
 OP(LoadMatrix, matrices.load, Warp, kAccesses,
@@ -102,20 +111,20 @@ OP(Mma, matrices.mma, Warp, 0,
 
 // The products of a wgmma. s: B (two words), A (two words, or four registers). `form` is as for Mma, and N is 8 *
 // `count`.
-OP(GroupMma, group_mmas.multiply, Warp, kEndsRun,
+OP(GroupMma, group_mmas.multiply, Warp, kEndsRun | kRecords,
    FITS(in.nd == 0 && (in.ns == 4 || in.ns == 6) && in.count >= 1 && in.count <= 32 && are_wide_numbers(in.form)))
 // Adds them to its accumulators from number `target` on. d: those; s: accumulate, the same. `form` is a Sum.
 OP(GroupSum, group_mmas.accumulate, Warp, 0, FITS(in.ns == in.nd + 1 && form_is<Sum>(in) && in.target < 128))
 OP(GroupFence, group_mmas.fence, Warp, 0, ptx("wgmma.fence.sync.aligned"))
-OP(GroupCommit, group_mmas.commit, Warp, 0, ptx("wgmma.commit_group.sync.aligned"))
+OP(GroupCommit, group_mmas.commit, Warp, kSyncs, ptx("wgmma.commit_group.sync.aligned"))
 // Lets `offset` groups stay pending.
-OP(GroupWait, group_mmas.wait, Retries, kEndsRun, FITS(in.offset >= 0))
+OP(GroupWait, group_mmas.wait, Retries, kEndsRun | kSyncs, FITS(in.offset >= 0))
 
 // s: shared address, columns.
-OP(TensorAlloc, tensor_memory.allocate, Retries, 0, FITS(counts(in, 0, 2)))
+OP(TensorAlloc, tensor_memory.allocate, Retries, kSyncs, FITS(counts(in, 0, 2)))
 // s: tensor address, columns.
-OP(TensorFree, tensor_memory.deallocate, Retries, kEndsRun, FITS(counts(in, 0, 2)))
-OP(TensorRelinquish, tensor_memory.relinquish_permit, Warp, 0, FITS(true))
+OP(TensorFree, tensor_memory.deallocate, Retries, kEndsRun | kSyncs, FITS(counts(in, 0, 2)))
+OP(TensorRelinquish, tensor_memory.relinquish_permit, Warp, kSyncs, FITS(true))
 // d: registers from number `target` on; s: tensor address. `form` is a TensorShape.
 OP(TensorLoad, tensor_memory.load, Warp, 0,
    FITS(in.nd >= 1 && in.ns == 1 && form_is<TensorShape>(in) && in.target < 128))
@@ -128,9 +137,10 @@ OP(TensorWait, tensor_memory.wait, Warp, 0, FITS(true))
 OP(TensorLoadsUsed, tensor_memory.note_loads_used, Lanes, 0, FITS(in.offset >= 0))
 
 // s: D, A (two words), B (two words), descriptor, accumulate, A's scales or a lane mask, B's scales.
-OP(TensorMma, tensor_cores.mma, EachLane, kEndsRun,
+OP(TensorMma, tensor_cores.mma, EachLane, kEndsRun | kRecords,
    FITS(counts(in, 0, 9) && form_is<MmaKind>(in) && in.offset >= 0 && in.offset < 16))
 // tcgen05.cp. s: tensor address, matrix descriptor. `form` is a FillShape.
-OP(TensorFill, tensor_cores.copy, EachLane, kEndsRun | kStores, FITS(counts(in, 0, 3) && form_is<FillShape>(in)))
+OP(TensorFill, tensor_cores.copy, EachLane, kEndsRun | kRecords | kStores,
+   FITS(counts(in, 0, 3) && form_is<FillShape>(in)))
 OP(TensorRelease, tensor_cores.fence_before_sync, Lanes, 0, ptx("tcgen05.fence::before_thread_sync"))
 OP(TensorAcquire, tensor_cores.fence_after_sync, Lanes, 0, ptx("tcgen05.fence::after_thread_sync"))

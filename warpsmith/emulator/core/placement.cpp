@@ -7,8 +7,6 @@ namespace {
 
 constexpr u32 kBlocks = 32, kWarps = 64, kRegisters = 1 << 16, kColumns = 512;  // of an SM
 
-u32 warps_of(const Launch& launch) { return u32(volume(launch.block) + kLanes - 1) / kLanes; }
-
 u32 groups_of(u32 first, u32 count) {
   return u32((u64{1} << count / Placement::kColumnsAGroup) - 1) << first / Placement::kColumnsAGroup;
 }
@@ -22,15 +20,14 @@ Placement::Placement(const std::vector<Layout>& layouts) {
 }
 
 // An SM changes its carveout only while it is idle.
-bool Placement::Sm::has_room(const Launch& launch) const {
-  const Footprint& needs = launch.footprint;
-  return !blocks ||
-         (blocks < kBlocks && warps + warps_of(launch) <= kWarps && registers + needs.registers <= kRegisters &&
-          shared_bytes + needs.shared_bytes <= carveout && !(permit_taken && launch.kernel->has(Op::TensorAlloc)));
+bool Placement::Sm::has_room(const Needs& needs) const {
+  const Footprint& more = needs.footprint;
+  return !blocks || (blocks < kBlocks && warps + needs.warps <= kWarps && registers + more.registers <= kRegisters &&
+                     shared_bytes + more.shared_bytes <= carveout && !(permit_taken && needs.permit));
 }
 
 // The emptiest SMs go first, so that as many clusters fit as the GPCs can hold.
-std::vector<u16> Placement::find_room(const Launch& launch, u32 blocks) const {
+std::vector<u16> Placement::find_room(const Needs& needs, u32 blocks) const {
   std::vector<u16> found;
   std::vector<u32> free, best;  // an SM's blocks in the high half, and its number in the low
   for (const Card& card : cards_) {
@@ -39,7 +36,7 @@ std::vector<u16> Placement::find_room(const Launch& launch, u32 blocks) const {
     for (const u32 size : card.gpcs) {
       free.clear();
       for (u32 sm = first; sm < first + size; ++sm)
-        if (card.sms[sm].has_room(launch)) free.push_back(card.sms[sm].blocks << 16 | sm);
+        if (card.sms[sm].has_room(needs)) free.push_back(card.sms[sm].blocks << 16 | sm);
       first += size;
       if (free.size() < blocks) continue;
       std::partial_sort(free.begin(), free.begin() + blocks, free.end());
@@ -52,20 +49,15 @@ std::vector<u16> Placement::find_room(const Launch& launch, u32 blocks) const {
   return found;
 }
 
-void Placement::enter(const Cluster& cluster) { count(cluster, 1); }
-
-void Placement::leave(const Cluster& cluster) { count(cluster, -1); }
-
-void Placement::count(const Cluster& cluster, int sign) {
-  const Launch& launch = *cluster.launch;
-  for (size_t i = 0; i < cluster.sms.size(); ++i) {
-    Sm& sm = cards_[i / volume(cluster.size)].sms[cluster.sms[i]];
-    if (!sm.blocks) sm.carveout = launch.footprint.carveout;
+void Placement::count(const Needs& needs, std::span<const u16> sms, int sign) {
+  for (size_t i = 0; i < sms.size(); ++i) {
+    Sm& sm = cards_[i * cards_.size() / sms.size()].sms[sms[i]];
+    if (!sm.blocks) sm.carveout = needs.footprint.carveout;
     sm.blocks += sign;
-    sm.warps += sign * warps_of(launch);
-    sm.registers += sign * launch.footprint.registers;
-    sm.shared_bytes += sign * launch.footprint.shared_bytes;
-    sm.permit_taken |= sign > 0 && launch.kernel->has(Op::TensorAlloc);
+    sm.warps += sign * needs.warps;
+    sm.registers += sign * needs.footprint.registers;
+    sm.shared_bytes += sign * needs.footprint.shared_bytes;
+    sm.permit_taken |= sign > 0 && needs.permit;
   }
 }
 
@@ -84,11 +76,10 @@ void Placement::free_columns(u32 sm, u32 first, u32 count) {
   columns_[sm] &= ~groups_of(first, count);
 }
 
-void Placement::return_permit(const Block& block) {
-  const Cluster& cluster = *block.cluster;
+void Placement::return_permit(std::span<const u16> sms, u32 cluster_rank) {
   const std::lock_guard held(lock_);
   for (size_t card = 0; card < cards_.size(); ++card)
-    cards_[card].sms[cluster.sms[card * cluster.blocks.size() + block.cluster_rank]].permit_taken = false;
+    cards_[card].sms[sms[card * sms.size() / cards_.size() + cluster_rank]].permit_taken = false;
 }
 
 }  // namespace ws

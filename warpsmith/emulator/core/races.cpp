@@ -327,14 +327,4 @@ void Races::check_atomic(const Access& access, int lane) {
   });
 }
 
-Races::Writer Races::remote_writer(const Access& access, int lane) const {
-  const u64 offset = access.offsets[lane] + access.region.skew();
-  const Page& page = access.region.pages.at(offset >> Page::kShift);
-  if (!page.cells) return {};
-  const size_t cell = offset % (1 << Page::kShift) >> page.cell_shift;
-  const History write = page.strong && page.strong[cell].writes ? page.strong[cell].writes : page.cells[cell].write;
-  const Record& record = records_[write.head()];
-  return write && record.block != access.block().id ? Writer{&launch_of(record), record.pc} : Writer{};
-}
-
 }  // namespace ws

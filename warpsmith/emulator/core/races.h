@@ -42,13 +42,6 @@ class Races {
     if (records_.full()) findings_.halt(Problem::HistoryBudget, {exec.site(action)});
   }
 
-  struct Writer {
-    const Launch* launch = nullptr;
-    u32 pc = 0;
-  };
-  // Of the bytes that this lane reads, if another block wrote them last.
-  Writer remote_writer(const Access& access, int lane) const;
-
  private:
   const Launch& launch_of(const Record& record) const { return *order_.block(record.block).launch; }
   const Instr& instr_of(const Record& record) const { return launch_of(record).kernel->code[record.pc]; }

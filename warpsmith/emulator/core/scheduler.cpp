@@ -25,6 +25,25 @@ Site stuck_site(Warp& warp, const Group& group) {
   }
 }
 
+// Roughly in cycles.
+float work_done(const Cluster& cluster) {
+  constexpr float kSpread = 0.05f;
+  float most = 0;
+  for (const Block& block : cluster.blocks)
+    most = std::max(most, (1 + kSpread * pace_of(block)) * float(block.instructions / 2 + block.traced_sectors));
+  return most;
+}
+
+// Of the clusters that have claimed work, those that have done least go on. Returns whether there were any.
+bool resume_claims(const std::vector<Cluster*>& clusters) {
+  std::vector<std::pair<float, size_t>> held;
+  for (size_t i = 0; i < clusters.size(); ++i)
+    if (clusters[i]->pause == Pause::ForClaim) held.emplace_back(work_done(*clusters[i]), i);
+  std::ranges::sort(held);
+  for (size_t i = 0; 16 * i < held.size(); ++i) clusters[held[i].second]->pause = Pause::None;
+  return !held.empty();
+}
+
 }  // namespace
 
 template <class T>
@@ -60,6 +79,7 @@ bool Scheduler::run_ranks(std::span<const u32> ranks) {
   }
   if (!clusters.empty()) few_clusters_ = clusters.size() < crew_.size() * ranks.size();
   bool progress = take_turns(clusters);
+  progress |= resume_claims(clusters);
   for (Launch* launch : launches) progress |= retire(*launch);
   return progress;
 }
@@ -67,6 +87,7 @@ bool Scheduler::run_ranks(std::span<const u32> ranks) {
 void Scheduler::admit(Launch& launch) {
   Residents& residents = residents_[launch.id];
   Placement& gpu = gpus_[launch.rank];
+  const Needs needs = Needs::of(launch);
   const u32 plain = u32(volume(launch.cluster)), large = u32(volume(launch.preferred_cluster));
   while (const u64 left = launches_.blocks_left(launch)) {
     // A GPU may start a grid as slowly as it likes. One that cancels its own clusters should find some to cancel.
@@ -75,14 +96,14 @@ void Scheduler::admit(Launch& launch) {
       return;
     // Clusters of both sizes take turns, so that both paths of the kernel run.
     bool preferred = plain == large || (left % large == 0 && residents.admitted++ % 2 == 0);
-    std::vector<u16> sms = gpu.find_room(launch, preferred ? large : plain);
-    if (sms.empty() && preferred && plain != large) preferred = false, sms = gpu.find_room(launch, plain);
+    std::vector<u16> sms = gpu.find_room(needs, preferred ? large : plain);
+    if (sms.empty() && preferred && plain != large) preferred = false, sms = gpu.find_room(needs, plain);
     if (sms.empty()) return;
     Cluster& cluster = *residents.clusters.emplace_back(std::make_unique<Cluster>());
     static_cast<ClusterShape&>(cluster) = launches_.take_cluster(launch, preferred).value();
     cluster.launch = &launch;
     cluster.sms = std::move(sms);
-    gpu.enter(cluster);
+    gpu.enter(needs, cluster.sms);
   }
 }
 
@@ -113,6 +134,7 @@ bool Scheduler::take_turns(const std::vector<Cluster*>& clusters) {
 }
 
 bool Scheduler::take_turn(Worker& worker, Cluster& cluster, Random random) {
+  if (cluster.pause == Pause::ForClaim) return false;
   if (&worker == &crew_.first()) current_ = cluster.launch->id;
   if (cluster.blocks.empty()) worker.blocks.start(cluster);
   const size_t blocks = cluster.blocks.size(), warps = cluster.blocks[0].warps.size();
@@ -125,9 +147,10 @@ bool Scheduler::take_turn(Worker& worker, Cluster& cluster, Random random) {
       Warp& warp = cluster.blocks[at / warps].warps[at % warps];
       moved |= worker.interpreter.run(warp, seed_ ? 16 + random.below(kSlice) : kSlice);
     }
-    if (!moved) break;
-    progress = true;
+    progress |= moved;
+    if (!moved || cluster.pause != Pause::None) break;
   }
+  if (cluster.pause == Pause::ForPolls) cluster.pause = Pause::None;
   worker.memory.end_turn();
   if (!cluster.live_threads) {
     residents_.at(cluster.launch->id).blocks_done += blocks;
@@ -140,7 +163,7 @@ bool Scheduler::take_turn(Worker& worker, Cluster& cluster, Random random) {
 bool Scheduler::retire(Launch& launch) {
   auto& clusters = residents_[launch.id].clusters;
   std::erase_if(clusters, [&](const auto& cluster) {
-    if (cluster->finished) gpus_[launch.rank].leave(*cluster);
+    if (cluster->finished) gpus_[launch.rank].leave(Needs::of(launch), cluster->sms);
     return cluster->finished;
   });
   if (!clusters.empty() || launches_.blocks_left(launch)) return false;

@@ -31,7 +31,7 @@ void SpecialRegisters::read(const Execution& exec) const {
       case Special::Nsmid: return sms_;
       case Special::DynamicSmemSize: return launch.dynamic_shared;
       case Special::TotalSmemSize: return launch.dynamic_shared + launch.kernel->static_shared;
-      case Special::Clock: return u32(budget_.instructions());
+      case Special::Clock: return u32(launch.traced ? block.instructions : budget_.instructions());
       case Special::Activemask: return exec.lanes;
       case Special::LanemaskEq: return bit(lane);
       case Special::LanemaskLt: return bit(lane) - 1;

@@ -59,6 +59,13 @@ struct Group {
   u32 poll = 0;     // Spinning: the load that it repeats
 };
 
+// In a traced run, why a warp gives way at the end of its loop's round. The trace should show what a GPU would do.
+enum class Pause : u8 {
+  None,
+  ForPolls,  // it has raised a flag, which others should see before it raises the next
+  ForClaim,  // it has claimed work, and the next piece goes to whoever has done least
+};
+
 struct Block;
 struct Cluster;
 
@@ -87,6 +94,7 @@ struct Warp {
   // How the interpreter tells a loop that waits from one that works.
   u32 poll = kNoOrigin, back_edges = 0;
   u64 loop_state = 0, arrivals = 0;
+  Pause pause = Pause::None;
 
   Private<struct WarpCopyGroups> copy_groups;
   Private<struct WarpTensorLoads> tensor_loads;
@@ -155,6 +163,7 @@ struct LaunchConfig {
   Footprint footprint{};
   std::vector<u8> parameters;
   bool traced = false;
+  u32 twin = 0;  // equal for the launches that do the same on different ranks
 
   std::vector<u32> after;  // the launches that must be complete before it starts
   bool pdl = false;
@@ -165,7 +174,7 @@ struct LaunchConfig {
 };
 
 struct Launch : LaunchConfig {
-  u32 id, place;  // `place` counts on its own rank
+  u32 id;
   Region param_region, const_region;
   std::vector<std::vector<Lanes>> constants;  // by cluster rank, from rank 1 on
   Clock start;                                // known to every thread from its first instruction
@@ -186,7 +195,7 @@ struct Block {
   std::vector<u8> shared_data;
   Region shared;
   u64 signals = 1;  // advances whenever one of its mbarriers completes a phase
-  u64 instructions = 0;
+  u64 instructions = 0, traced_sectors = 0;
 
   Private<struct BlockBarriers> barriers;
   Private<struct BlockMbarriers> mbarriers;
@@ -207,6 +216,7 @@ struct Cluster : ClusterShape {
   Launch* launch;
   std::vector<u16> sms;  // each block's, in each of the GPU's plausible layouts in turn
   bool finished = false;
+  Pause pause = Pause::None;
   std::vector<Block> blocks;  // made when it first runs
   u32 live_threads = 0;
   Private<struct ClusterBarrier> barrier;

@@ -135,8 +135,8 @@ void TensorCores::mma(const Execution& exec) {
           b, i * share);
   for (Block& block : blocks) multiply(exec, shape, block, b);
   budget_.spend(blocks.size() * shape.rows * shape.n * shape.depth / 2048);
-  tracer_.record(exec.warp,
-                 {exec.pc, TraceEntry::Tensor, 0, 0, 0, 32 * (shape.rows + share), 128 * shape.columns() * 16});
+  tracer_.record(exec, {exec.pc, TraceEntry::Tensor, 0, 0, 0, 32 * (shape.rows * !exec.in.has(Flag::TensorA) + share),
+                        128 * shape.columns() * 16});
 }
 
 void TensorCores::multiply(const Execution& exec, const Shape& shape, Block& block, const Matrix& whole_b) {
@@ -184,7 +184,7 @@ void TensorCores::multiply(const Execution& exec, const Shape& shape, Block& blo
 void TensorCores::copy(const Execution& exec) {
   for (Block& block : tensor_memory_.blocks_of(exec)) copy_to(exec, block);
   constexpr u32 kBytes[] = {4096, 2048, 2048, 2048, 512};
-  tracer_.record(exec.warp, {exec.pc, TraceEntry::Tensor, 0, 0, 0, kBytes[exec.in.form], 0});
+  tracer_.record(exec, {exec.pc, TraceEntry::Tensor, 0, 0, 0, kBytes[exec.in.form], 0});
 }
 
 // From the block's own shared memory.

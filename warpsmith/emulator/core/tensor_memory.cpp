@@ -65,7 +65,7 @@ Place TensorMemory::locate(const Execution& exec, Block& block, u32 column, u32 
 
 void TensorMemory::relinquish_permit(const Execution& exec) {
   if (!std::exchange(exec.block().tensor_memory.get().relinquished, true) && exec.launch().kernel->has(Op::TensorAlloc))
-    gpus_[exec.launch().rank].return_permit(exec.block());
+    gpus_[exec.launch().rank].return_permit(exec.block().cluster->sms, exec.block().cluster_rank);
 }
 
 // The first warp of a pair may block until the second comes, so a kernel must be right if it does.
@@ -200,7 +200,8 @@ void TensorMemory::wait(const Execution& exec) {
 void TensorMemory::block_exited(const Execution& exec) {
   const BlockTensorMemory* memory = exec.block().tensor_memory.find();
   Placement& gpu = gpus_[exec.launch().rank];
-  if (exec.launch().kernel->has(Op::TensorAlloc) && !(memory && memory->relinquished)) gpu.return_permit(exec.block());
+  if (exec.launch().kernel->has(Op::TensorAlloc) && !(memory && memory->relinquished))
+    gpu.return_permit(exec.block().cluster->sms, exec.block().cluster_rank);
   if (!memory || memory->allocated.none()) return;
   findings_.report(
       Problem::TensorLeak,

@@ -1,16 +1,21 @@
 #include "tracer.h"
 
+#include "addresses.h"
+#include "forms.h"
+#include "trace_polls.h"
+
 namespace ws {
 
 struct WarpTrace {
-  struct Poll {
-    u32 pc;
-    size_t run;  // where in the entries its run of instructions starts
-    std::array<u64, kLanes> offsets;
-  };
   std::vector<TraceEntry> entries;
-  std::vector<Poll> polls;  // the strong loads since it last wrote or synchronized
-  size_t run = 0;           // where the current run starts
+  std::vector<Try> tries;  // from its first poll since it last wrote or signalled
+  u32 polls = 0;           // among them
+  size_t run = 0;          // where the current run begins
+  size_t deeds_end = 0;    // just past its last write or signal
+  u32 back_edges = 0;      // the warp's, as it began
+  Policy policy = Policy::Normal;
+
+  size_t round() const { return std::max(run, deeds_end); }
 };
 
 namespace {
@@ -39,161 +44,266 @@ int bank_passes(const u64* offsets, Mask lanes, u32 bytes) {
   return *std::max_element(load, load + columns);
 }
 
-// How often a poll fails here says nothing of a GPU. Only its last try stays in the trace.
-void forget_failed_poll(const Access& access) {
-  WarpTrace& warp = access.warp.trace.get();
-  const int lane = first_lane(access.lanes);
-  const auto earlier = std::ranges::find_if(warp.polls, [&](const WarpTrace::Poll& poll) {
-    return poll.pc == access.pc && poll.run < warp.run && poll.offsets[lane] == access.offsets[lane];
+int most_at_one_address(const Access& access) {
+  int most = 0;
+  each_lane(access.lanes, [&](int lane) {
+    const Mask same = lanes_where([&](int other) { return access.offsets[other] == access.offsets[lane]; });
+    most = std::max(most, std::popcount(same & access.lanes));
   });
-  if (earlier != warp.polls.end()) {
-    warp.entries.erase(warp.entries.begin() + earlier->run, warp.entries.begin() + warp.run);
-    warp.run = earlier->run;
-    std::erase_if(warp.polls, [&](const WarpTrace::Poll& poll) { return poll.run >= warp.run; });
-  }
-  if (warp.polls.size() >= 256) warp.polls.clear();
-  warp.polls.push_back({access.pc, warp.run, {}});
-  std::copy_n(access.offsets, kLanes, warp.polls.back().offsets.begin());
+  return most;
+}
+
+u8 take_policy(const Execution& exec) {
+  const Policy hinted = std::exchange(exec.warp.trace.get().policy, Policy::Normal);
+  return u8(exec.in.has(Flag::EvictFirst)  ? Policy::EvictFirst
+            : exec.in.has(Flag::EvictLast) ? Policy::EvictLast
+                                           : hinted);
 }
 
 }  // namespace
 
 void Tracer::add_launch(const Launch& launch) {
   LaunchTrace& trace = *traces_.emplace_back(std::make_unique<LaunchTrace>());
+  trace.launch = &launch;
   if (launch.traced) trace.counters.resize(launch.kernel->code.size());
 }
 
 void Tracer::append(Warp& warp, const TraceEntry& entry) {
-  LaunchTrace& trace = *traces_[warp.block->launch->id];
+  if (++entries_ <= kMaxEntries) warp.trace.get().entries.push_back(entry);
+}
+
+// What a failed poll cannot contain.
+void Tracer::append_deed(Warp& warp, const TraceEntry& entry) {
+  end_polls(warp);
+  append(warp, entry);
+  ++warp.trace.get().deeds_end;
+}
+
+void Tracer::end_polls(Warp& warp) {
   WarpTrace& mine = warp.trace.get();
-  if (entry.kind == TraceEntry::Leader) {
-    ++trace.counters[entry.pc].executed;
-    mine.run = mine.entries.size();
-  } else if (warp.code[entry.pc].op != Op::Load) {
-    mine.polls.clear();
+  if (mine.polls > 1 && !overflowed()) {
+    const size_t dropped = drop_failed_polls(mine.entries, mine.tries, trace_of(warp).counters);
+    mine.run -= dropped;
+    entries_ -= dropped;
   }
-  if (mine.entries.size() < LaunchTrace::kMaxEntries) mine.entries.push_back(entry);
-  else trace.truncated = true;
+  mine.tries.clear();
+  mine.polls = 0;
+  mine.deeds_end = mine.entries.size();
 }
 
-// Of the other blocks' writes that a strong load finds, the one from the latest launch.
-u32 Tracer::writer_seen(const Access& access) const {
-  u32 found = 0;
-  each_lane(access.region.pages.empty() ? 0 : access.lanes, [&](int lane) {
-    if (const auto [launch, pc] = races_.remote_writer(access, lane); launch)
-      found = std::max(found, (launch->place + 1) << TraceEntry::kLaunchShift | pc);
-  });
-  return found;
+// An instruction that has to wait is issued again, and that is no new run.
+void Tracer::record_run(Warp& warp, u32 pc) {
+  WarpTrace& mine = warp.trace.get();
+  const bool repeats = mine.run + 1 == mine.entries.size() && mine.entries.back().pc == pc;
+  if (std::exchange(mine.back_edges, warp.back_edges) == warp.back_edges && repeats) return;
+  mine.run = mine.entries.size();
+  append(warp, {pc, TraceEntry::Run});
 }
 
-// Zeroed by the system a page at a time, since a step reads a small part of the experts' weights.
-Tracer::SectorUse* Tracer::sectors_of(const Region& buffer) {
-  if (buffer.buffer >= sectors_.size()) sectors_.resize(buffer.buffer + 1);
-  auto& uses = sectors_[buffer.buffer];
-  if (!uses) uses.reset(static_cast<SectorUse*>(std::calloc(buffer.size / 32 + 1, sizeof(SectorUse))));
-  if (!uses) throw std::bad_alloc();
-  return uses.get();
+void Tracer::append_other(const Execution& exec) {
+  TraceEntry entry{exec.pc, TraceEntry::Other};
+  const Op op = exec.in.op;
+  if (op == Op::Sleep)
+    each_lane(exec.lanes, [&](int lane) { entry.amount = std::max(entry.amount, exec.source(0)[lane]); });
+  if (op == Op::TensorAlloc || op == Op::TensorFree) entry.amount = exec.source(1)[first_lane(exec.lanes)];
+  if (op == Op::TryCancel) exec.warp.pause = Pause::ForClaim;
+  if (op == Op::Sleep || op == Op::Fence || op == Op::ProxyFence) append(exec.warp, entry);
+  else append_deed(exec.warp, entry);
+}
+
+// The top byte of a policy is as CUTLASS's CacheHintSm90 has it.
+void Tracer::set_policy(const Execution& exec) {
+  if (!exec.launch().traced) return;
+  const u32 kind = exec.source(0)[first_lane(exec.lanes)] >> 24;
+  exec.warp.trace.get().policy = kind == 0x12 ? Policy::EvictFirst : kind == 0x14 ? Policy::EvictLast : Policy::Normal;
+}
+
+void Tracer::signal(const Execution& exec, Gate& gate, const Block& owner, TraceEntry::After after, u64 bytes) {
+  if (!exec.launch().traced) return;
+  std::vector<u32>& signals = trace_of(exec.warp).signals;
+  if (!gate) gate = Gate(signals.size()), signals.push_back(0);
+  ++signals[gate];
+  append_deed(exec.warp, {exec.pc, TraceEntry::Signal, 0, u8(owner.cluster_rank), after, gate, u32(bytes)});
+}
+
+void Tracer::test(const Execution& exec, u64 phase, Gate gate) {
+  if (!exec.launch().traced) return;
+  WarpTrace& mine = exec.warp.trace.get();
+  if (mine.polls || (!gate && !exec.in.has(Flag::Blocks)))
+    mine.tries.push_back({exec.pc, mine.round(), mix(mix(phase) + exec.pc), gate}), ++mine.polls;
+  if (gate) append(exec.warp, {exec.pc, TraceEntry::Await, 0, 0, 0, gate});
 }
 
 void Tracer::record_remote(const Execution& exec, const u64* offsets, u32 ranks) {
   if (!exec.launch().traced) return;
   u64 units[kLanes];
-  const int lines = distinct(offsets, exec.lanes, 7, units), sectors = distinct(offsets, exec.lanes, 5, units);
-  counters_of(exec).remote_sectors += u64(sectors) * ranks;
-  append(exec.warp, {exec.pc, TraceEntry::Remote, u8(lines), u8(sectors), 0, 0, ranks});
+  const int lines = distinct(offsets, exec.lanes, kLineShift, units);
+  const int sectors = distinct(offsets, exec.lanes, kSectorShift, units);
+  append(exec.warp, {exec.pc, TraceEntry::Remote, u8(lines), u8(sectors), u8(ranks)});
+  take_policy(exec);
+  write_ = 0;
 }
 
 void Tracer::append_access(const Access& access) {
   const Region& region = access.region;
-  if (region.kind == RegionKind::Param || region.kind == RegionKind::Const) return;
-  if (access.in.has(Flag::Multimem) || access.in.op == Op::LoadReduce) return;  // traced once, not for each copy
-  if (access.in.op == Op::StoreAsync) return;                                   // traced as its signal
-  if (region.home >= 0 && u32(region.home) != access.launch().rank) return record_remote(access, access.offsets, 1);
-  if (access.in.strong() && !access.writes()) forget_failed_poll(access);
-  TraceEntry entry{access.pc, TraceEntry::Global};
-  if (region.kind == RegionKind::Local) {
-    entry.kind = TraceEntry::Local;
-    entry.wavefronts = u8(std::max(access.bytes / 4, 1u));
-  } else if (access.owner) {
-    if (access.stamp.agent == Agent::Copy) return;  // counted at its source
-    u64 units[kLanes];
-    entry.kind = access.owner == &access.block() ? TraceEntry::Shared : TraceEntry::Peer;
-    entry.wavefronts = u8(bank_passes(access.offsets, access.lanes, access.bytes));
-    if (entry.kind == TraceEntry::Peer) entry.sectors = u8(distinct(access.offsets, access.lanes, 5, units));
-  } else {
-    count_sectors(access, entry);
+  if (region.kind == RegionKind::Param || region.kind == RegionKind::Const || overflowed()) return;
+  if (access.in.op == Op::StoreAsync) return;                                                // traced as its signal
+  if (access.owner && access.stamp.agent == Agent::Copy) return;                             // traced at its source
+  const bool is_multimem = access.in.has(Flag::Multimem) || access.in.op == Op::LoadReduce;  // it has its entry
+  const bool leaves = is_multimem || (region.home >= 0 && u32(region.home) != access.launch().rank);
+  if (leaves && !is_multimem) record_remote(access, access.offsets, 1);
+  if (!leaves) {
+    TraceEntry entry{access.pc, TraceEntry::Global};
+    if (is_timed(access.launch())) describe(access, entry);
+    append(access.warp, entry);
+    write_ = 0;
   }
-  Counters& counters = counters_of(access);
+  if (leaves && access.writes()) mailboxes_.insert(region.buffer);
+  if (!overflowed()) link(access, leaves);
+}
+
+void Tracer::describe(const Access& access, TraceEntry& entry) {
+  u64 units[kLanes];
+  const int rivals = access.in.op == Op::Atomic ? most_at_one_address(access) : 0;
+  entry.detail = u8(take_policy(access) | rivals << 2);
+  if (access.region.kind == RegionKind::Local) {
+    entry.kind = TraceEntry::Local;
+    entry.passes = u8(std::max(access.bytes / 4, 1u));
+    entry.sectors = u8(std::max(std::popcount(access.lanes) * access.bytes / kSectorBytes, 1u));
+  } else if (access.owner) {
+    entry.kind = access.owner == &access.block() ? TraceEntry::Shared : TraceEntry::Peer;
+    entry.passes = u8(bank_passes(access.offsets, access.lanes, access.bytes));
+    if (entry.kind == TraceEntry::Peer) entry.sectors = u8(distinct(access.offsets, access.lanes, kSectorShift, units));
+  } else {
+    entry.sectors = u8(distinct(access.offsets, access.lanes, kSectorShift, units));
+    if (!std::is_sorted(units, units + entry.sectors)) std::sort(units, units + entry.sectors);
+    entry.item = u32(first_span_ = trace_of(access.warp).spans.size());
+    for (int i = 0; i < entry.sectors; ++i) {
+      entry.passes += !i || units[i] / 4 != units[i - 1] / 4;
+      add_line(access.warp, {u32(units[i] / 4), 1, 0, u16(access.region.buffer), u8(1 << units[i] % 4), false});
+    }
+    end_lines(access.warp);
+    access.block().traced_sectors += entry.sectors;
+  }
+  Counters& counters = trace_of(access.warp).counters[access.pc];
   ++counters.accesses;
   counters.bytes += u64(std::popcount(access.lanes)) * access.bytes;
-  counters.wavefronts += entry.wavefronts;
-  append(access.warp, entry);
+  counters.passes += entry.passes;
+  counters.sectors += entry.kind == TraceEntry::Global ? entry.sectors : 0;
 }
 
-// The caches: a sector stays in the L1 of the last block that touched it, and in the L2 for good.
-void Tracer::count_sectors(const Access& access, TraceEntry& entry) {
-  const Block& block = access.block();
-  const bool strong = access.in.strong(), writes = access.writes();
-  Counters& counters = counters_of(access);
-  u64 units[kLanes];
-  SectorUse* uses = sectors_of(access.region);
-  if (strong && access.in.nd) entry.phase = writer_seen(access);
-  entry.wavefronts = u8(distinct(access.offsets, access.lanes, 7, units));
-  const int sectors = distinct(access.offsets, access.lanes, 5, units);
-  const bool cached = !writes && !strong && access.stamp.agent == Agent::Thread;
-  entry.hit = cached;
-  for (int i = 0; i < sectors; ++i) {
-    SectorUse& use = uses[units[i]];
-    const bool in_l1 = cached && use.block == block.id;
-    // Another warp's load of the sector may still be on its way.
-    if (!in_l1 || (use.warp != access.warp.index && use.time > access.warp.known_block_time)) entry.hit = false;
-    entry.sectors += !in_l1;
-    counters.dram_sectors += !strong && (writes ? !use.written : !use.block);  // mailboxes and flags live in the L2
-    if (!in_l1) use = {block.id, block.now, access.warp.index, use.written || writes};
+// Ties the warp's last entry to the writes that it found, and to the polls that will find it.
+void Tracer::link(const Access& access, bool leaves) {
+  WarpTrace& mine = access.warp.trace.get();
+  const Instr& in = access.in;
+  const bool polls = in.strong() && in.nd;
+  if (polls || (mine.polls && !access.writes())) {
+    Try made{access.pc, mine.round(), mix(access.pc + (u64(access.region.buffer) << 32)), 0};
+    each_lane(access.lanes, [&](int lane) { made.asked += mix(access.offsets[lane] * kLanes + lane); });
+    const Flow::Writes found = polls ? flow_.found_by(access, access.lanes) : Flow::Writes{};
+    for (const u32 write : flow_.ids(found)) made.found += mix(write);
+    if (found.count) mine.entries.back().amount = flow_.add_link({0, found});
+    mine.tries.push_back(made);
+    mine.polls += polls;
   }
-  counters.requested_sectors += sectors;
-  counters.l2_sectors += entry.sectors;
+  leaves_ = leaves;
+  if (access.writes() && in.op != Op::Atomic) record_change(access, access.lanes);
 }
 
-// A bulk or tensor copy's share of global memory. It goes past the L1.
-void Tracer::count_range(const Access& access, u64 offset, u64 bytes) {
-  const bool writes = access.writes();
-  SectorUse* uses = sectors_of(access.region);
-  Counters& counters = counters_of(access);
-  for (u64 sector = offset / 32; sector <= (offset + bytes - 1) / 32; ++sector) {
-    SectorUse& use = uses[sector];
-    counters.dram_sectors += writes ? !use.written : !use.block;
-    use = {~0u, 0, 0, use.written || writes};
-    ++counters.requested_sectors;
-    ++counters.l2_sectors;
+void Tracer::record_change(const Access& access, Mask changed) {
+  const Instr& in = access.in;
+  if (!access.launch().traced || overflowed() || (!changed && in.nd)) return;
+  end_polls(access.warp);
+  if (!access.region.is_buffer() && !(access.owner && in.strong())) return;
+  if (!write_) {  // a multimem access is one write to all the copies
+    u32& number = access.warp.trace.get().entries.back().amount;
+    number = number ? number : flow_.add_link({});
+    flow_.link(number).write = write_ = flow_.add_write(access, leaves_);
   }
+  flow_.mark(access, changed, write_);
+  if (in.strong() && access.region.is_buffer() && !leaves_)
+    access.warp.pause = std::max(access.warp.pause, in.nd ? Pause::ForClaim : Pause::ForPolls);
+}
+
+void Tracer::add_line(Warp& warp, const Span& line) {
+  if (line_.count && line_.line == line.line && line_.buffer == line.buffer) {
+    line_.sectors |= line.sectors;
+    return;
+  }
+  const Span whole = std::exchange(line_, line);
+  if (!whole.count) return;
+  std::vector<Span>& spans = trace_of(warp).spans;
+  if (spans.size() > first_span_) {
+    Span& last = spans.back();
+    const i64 step = i64(whole.line) - last.line;
+    if (last.buffer == whole.buffer && last.sectors == whole.sectors && step == i32(step)) {
+      if (last.count == 1) last.stride = i32(step);
+      if (step == i64(last.stride) * last.count) return void(++last.count);
+    }
+  }
+  if (++entries_ <= kMaxEntries) spans.push_back(whole);
+}
+
+void Tracer::end_lines(Warp& warp) {
+  add_line(warp, {0, 0, 0, u16(line_.buffer + 1), 0, false});
+  if (std::vector<Span>& spans = trace_of(warp).spans; spans.size() > first_span_) spans.back().last = true;
+}
+
+void Tracer::add_lines(Warp& warp, u32 buffer, u64 offset, u64 bytes) {
+  const u64 first = offset >> kSectorShift, last = (offset + bytes - 1) >> kSectorShift;
+  for (u64 line = first / 4; bytes && is_timed(*warp.block->launch) && line <= last / 4; ++line) {
+    const u32 from = line == first / 4 ? first % 4 : 0, to = line == last / 4 ? last % 4 : 3;
+    add_line(warp, {u32(line), 1, 0, u16(buffer), u8((2 << to) - (1 << from)), false});
+  }
+  warp.block->traced_sectors += bytes / kSectorBytes;
+}
+
+void Tracer::begin_copy(const Execution& exec) {
+  if (!(copying_ = exec.launch().traced)) return;
+  first_span_ = trace_of(exec.warp).spans.size();
+  leaves_ = false;
+  write_ = 0;
+}
+
+void Tracer::append_range(const Access& access, u64 offset, u64 bytes) {
+  const Region& region = access.region;
+  add_lines(access.warp, region.buffer, offset, bytes);
+  Counters& counters = trace_of(access.warp).counters[access.pc];
   ++counters.accesses;
   counters.bytes += bytes;
+  counters.sectors += ((offset + bytes - 1) >> kSectorShift) - (offset >> kSectorShift) + 1;
+  leaves_ = region.home >= 0 && u32(region.home) != access.launch().rank;
+  if (!leaves_ || !access.writes()) return;
+  mailboxes_.insert(region.buffer);
+  flow_.mark_range(access, offset, bytes, write_ = write_ ? write_ : flow_.add_write(access, true));
+}
+
+void Tracer::record_prefetch(const Execution& exec, u64 address, u64 bytes) {
+  const u64 window = address >> kWindowShift;
+  if (copying_ && window - 1 < kSharedWindow - 1)
+    add_lines(exec.warp, u32(window - 1), address - (window << kWindowShift), bytes);
+}
+
+void Tracer::end_copy(const Execution& exec, TraceEntry::Way way, u64 bytes) {
+  if (!std::exchange(copying_, false)) return;
+  end_lines(exec.warp);
+  const bool has_lines = trace_of(exec.warp).spans.size() > first_span_;
+  const u32 spans = has_lines ? u32(first_span_) : ~0u;
+  append_deed(exec.warp,
+              {exec.pc, TraceEntry::Copy, leaves_ ? TraceEntry::ToRank : way, 0, take_policy(exec), spans, u32(bytes)});
+  if (write_) append_deed(exec.warp, {exec.pc, TraceEntry::Remote, 0, 0, 0, 0, flow_.add_link({write_, {}})});
 }
 
 void Tracer::keep(Block& block) {
   if (!block.launch->traced) return;
-  LaunchTrace& trace = *traces_[block.launch->id];
-  trace.instructions += block.instructions;
-  BlockTrace mine{0, block.instructions, {}};
+  BlockTrace mine{block.id, block.cluster_rank, u32(block.cluster->blocks.size()), pace_of(block), {}};
   for (Warp& warp : block.warps) {
-    std::vector<TraceEntry>& entries = warp.trace.get().entries;
-    for (const TraceEntry& entry : entries) {
-      const u64 what = u64(entry.kind == TraceEntry::Global ? entry.phase : 0) << 32 | u64(entry.kind) << 28 | entry.pc;
-      mine.path = mine.path * 0x100000001B3ull + mix(what);
-      if (entry.kind == TraceEntry::Global || entry.kind == TraceEntry::Remote)
-        mine.pioneer |= trace.visited.insert(what).second;
-    }
-    mine.warps.push_back(std::move(entries));
+    end_polls(warp);
+    std::vector<TraceEntry> entries = std::move(warp.trace.get().entries);
+    if (is_timed(*block.launch)) mine.warps.push_back(std::move(entries));
+    else if (!overflowed()) entries_ -= entries.size();
   }
-  if (std::ranges::find(trace.blocks, mine.path, &BlockTrace::path) != trace.blocks.end()) return;
-  const auto shorter =
-      std::ranges::upper_bound(trace.blocks, mine.instructions, std::greater(), &BlockTrace::instructions);
-  trace.blocks.insert(shorter, std::move(mine));
-  size_t place = 0;
-  std::erase_if(trace.blocks,
-                [&](const BlockTrace& each) { return ++place > LaunchTrace::kKeptBlocks && !each.pioneer; });
-  if (trace.blocks.size() > LaunchTrace::kKeptBlocks + LaunchTrace::kKeptPioneers) trace.blocks.pop_back();
+  traces_[block.launch->id]->blocks.push_back(std::move(mine));
 }
 
 }  // namespace ws

@@ -13,6 +13,7 @@ struct Options {
   bool trace;
   u64 memory_budget;  // bytes by which the process may grow
   u32 threads;
+  bool only_timed;  // it looks for no races, and the trace has whole launches only of rank 0
 };
 
 struct Shared {
@@ -39,8 +40,8 @@ struct Worker {
   Budget budget{findings, shared.limits};
   HappensBefore order{clocks, shared.actors};
   Races races{findings, order, shared.records};
-  Tracer tracer{races};
-  Memory memory{findings, shared.buffers, races, tracer};
+  Tracer tracer{shared.options.only_timed};
+  Memory memory{findings, shared.buffers, races, tracer, !shared.options.only_timed};
 
   Arithmetic arithmetic{shared.options.value_seed};
   SpecialRegisters special_registers{budget, shared.gpus[0].sms()};
@@ -48,6 +49,7 @@ struct Worker {
   RegisterPool register_pool{memory};
   Printer printer{findings, memory, shared.output};
   LoadStore load_store{findings, memory, tracer};
+  Hints hints{shared.buffers, budget, tracer};
   Collectives collectives{findings, order};
   Barriers barriers{findings, clocks, order, tracer};
   Mbarriers mbarriers{findings, clocks, order, races, memory, tracer};
@@ -66,9 +68,10 @@ struct Worker {
                           races,
                           memory,
                           tracer,
-                          {arithmetic, special_registers, control, blocks, register_pool, printer, launch_control,
-                           load_store, order, collectives, barriers, mbarriers, copies, copy_groups, tensor_maps,
-                           matrices, group_mmas, tensor_memory, tensor_cores}};
+                          {arithmetic,  special_registers, control,    blocks,        register_pool,
+                           printer,     launch_control,    load_store, hints,         order,
+                           collectives, barriers,          mbarriers,  copies,        copy_groups,
+                           tensor_maps, matrices,          group_mmas, tensor_memory, tensor_cores}};
 };
 
 }  // namespace ws

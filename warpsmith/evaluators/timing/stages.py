@@ -1,128 +1,216 @@
-"""Stands in for ptxas's scheduler: orders each straight run of PTX, and cuts it into stages.
+"""Cuts each straight run of a kernel into stages, in the order and at the cost of its machine code.
 
-A stage waits for some loads, computes for a fixed time, then may access memory. All that does not
-depend on memory is worked out here, once, so the simulation has few events.
+A stage waits for some loads, computes for a fixed time, and may end in an instruction that has an entry in the trace.
+All that does not depend on memory is worked out here, once.
 """
 
+import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import PurePath
+from typing import NamedTuple
 
-from warpsmith.emulator._core import Op, Scope, Space
+from warpsmith.bundle.call_chains import Calls
+from warpsmith.emulator import _core
+from warpsmith.emulator._core import Op, Scope, Unit
 from warpsmith.emulator.program import ENDS_RUN, Operation, Program
-from warpsmith.evaluators.timing.costs import FREE, Cost, Unit, cost_of, moves_data
+from warpsmith.evaluators.timing.attribution import ACCESSES, Attribution, has_entries
+from warpsmith.evaluators.timing.pipes import cost_of, spilled_words
 
-_NOMINAL_GLOBAL, _NOMINAL_SHARED = 800, 30  # cycles that the ordering assumes
+_LONGEST = 32  # instructions: a scheduler serves a stage as a whole, so others must not wait long behind one
+_SLOTS = 1024
+_SLOW_PATH = 150  # instructions in the subroutine of a 64-bit division or root
+_WAIT, _ISSUE, _ENTRY = range(3)
+_FENCES = {"CTA": Scope.cta, "SYS": Scope.sys}
+INSTRUCTIONS, SPILLS = "instructions", "register spills"
+
+
+class Sites(NamedTuple):
+    """Where in the source a kernel's time can go."""
+
+    calls: list[Calls]
+    """By pc."""
+    stages: list[dict[tuple[str, Calls], float]]
+    """The cycles of each, by cause."""
+    stores: list[bool]
+    """By pc: whether it writes."""
 
 
 @dataclass
-class Stage:
+class _Stage:
     waits: list[int] = field(default_factory=list)
-    """The loads whose results it needs."""
-    cycles: int = 0
-    """With a scheduler to itself."""
-    demand: dict[Unit, int] = field(default_factory=lambda: defaultdict(int))
-    access: int | None = None
-    lines: Counter[int] = field(default_factory=Counter)
-    """Its cycles, by source line."""
+    demand: list[float] = field(default_factory=lambda: [0.0] * len(Unit))
+    cycles: Counter[tuple[str, Calls]] = field(default_factory=Counter)
+    entry: int | None = None
 
 
-class Stages:
-    def __init__(self, program: Program, file: str | None) -> None:
-        self.operations = [
-            operation if file in (None, operation.file) else replace(operation, line=0)
-            for operation in program.operations
-        ]
-        self._runs = program.runs
-        self._writers: dict[int, list[int]] = defaultdict(list)
-        for pc, operation in enumerate(self.operations):
+@lru_cache(maxsize=16)
+def code_of(program: Program) -> tuple["_core.Code", Sites]:
+    return _Cutter(program).cut()
+
+
+def _reads(operation: Operation) -> bool:
+    return operation.op in ACCESSES and (bool(operation.results) or operation.op == Op.CopyAsync)
+
+
+def _calls(program: Program) -> list[Calls]:
+    """What the compiler made up has no chain of its own, and takes that of the next instruction, which it serves."""
+    operations = program.operations
+    if not any(each.calls for each in operations):
+        return [((PurePath(each.file).name, each.line),) for each in operations]
+    calls, known = [each.calls for each in operations], Calls()
+    for run in program.runs.values():
+        known = following = next((calls[pc] for pc in reversed(run) if calls[pc]), known)
+        for pc in reversed(run):
+            calls[pc] = following = calls[pc] or following
+    return calls
+
+
+class _Cutter:
+    def __init__(self, program: Program) -> None:
+        self._program, self._operations, self._sass = program, program.operations, Attribution(program)
+        self._calls = _calls(program)
+        loads = [pc for pc, each in enumerate(self._operations) if has_entries(each) and _reads(each) and each.results]
+        self._slots = {pc: number % _SLOTS for number, pc in enumerate(loads)}
+        self._copies = {start: self._sass.copies(run) for start, run in program.runs.items()}
+        self._places = {pc: place for run in program.runs.values() for pc in run if (place := self._place(pc, run))}
+        self._writers = defaultdict[int, list[int]](list)
+        for pc, operation in enumerate(self._operations):
             for word in operation.results:
                 self._writers[word].append(pc)
-        self.costs = [self._cost(operation) for operation in self.operations]
-        self._stages: dict[int, list[Stage]] = {}
-        self._loads: dict[int, list[int]] = {}
+        self._behind: dict[int, set[int]] = {}
 
-    def __getitem__(self, start: int) -> list[Stage]:
-        if start not in self._stages:
-            self._stages[start] = self._cut(self._ordered(self._runs[start]))
-        return self._stages[start]
+    def cut(self) -> tuple["_core.Code", Sites]:
+        code, cycles = _core.Code(len(self._operations)), list[dict[tuple[str, Calls], float]]()
+        for run in self._program.runs.values():
+            stages = self._stages(run)
+            code.add_run(run.start, run.stop, [(s.cycles.total(), s.demand, s.waits, s.entry) for s in stages])
+            cycles += [dict(stage.cycles) for stage in stages]
+        for pc, operation in enumerate(self._operations):
+            if has_entries(operation):
+                code.set_deed(pc, self._deed(pc))
+        stores = [
+            each.space == _core.Space["global"] if each.op in (Op.BulkCopy, Op.TensorCopy) else not _reads(each)
+            for each in self._operations
+        ]
+        return code, Sites(self._calls, cycles, stores)
 
-    def _cost(self, operation: Operation) -> Cost:
-        cost = cost_of(operation)
-        # A move into a register that has several writers, as at the top of a loop, is a real move.
-        return Cost(1, 4) if cost == FREE and any(len(self._writers[word]) > 1 for word in operation.results) else cost
+    def _first_copy(self, pc: int, run: range) -> list[int]:
+        places = self._sass.made.get(pc, [])
+        return places[: math.ceil(len(places) / self._copies[run.start])]
 
-    def _loads_behind(self, word: int) -> list[int]:
-        """The memory accesses that produce this word, directly or through free moves."""
-        if word not in self._loads:
-            found = self._loads[word] = []
-            for pc in self._writers.get(word, ()):
-                if moves_data(self.operations[pc]):
-                    found.append(pc)
-                elif self.costs[pc] == FREE:
-                    found += [load for source in self.operations[pc].sources for load in self._loads_behind(source)]
-        return self._loads[word]
+    def _place(self, pc: int, run: range) -> float:
+        """Where it needs its operands. 0 if ptxas has folded it into another, or put it off until a later run."""
+        sass, places = self._sass, self._first_copy(pc, run)
+        if has_entries(self._operations[pc]):
+            return 1 + next((at for at in sass.made.get(pc, ()) if sass.is_main(at, pc)), places[-1] if places else -1)
+        place = next((at for at in places if sass.code[at].awaits), places[-1] if places else -1)
+        return 0 if place < 0 or (sass.sinks_past(place, run) and self._operations[pc].results) else 1 + place
 
-    def _nominal_latency(self, pc: int) -> int:
-        if not moves_data(self.operations[pc]):
-            return self.costs[pc].latency
-        return _NOMINAL_GLOBAL if self.operations[pc].space in (Space["global"], Space.generic) else _NOMINAL_SHARED
+    def _loads_behind(self, word: int) -> set[int]:
+        """Those that produce it, directly or through operations that have no place."""
+        if word not in self._behind:
+            found, seen, stack = set[int](), {word}, [word]
+            while stack:
+                if (known := self._behind.get(at := stack.pop())) is not None:
+                    found |= known
+                    continue
+                for pc in self._writers.get(at, ()):
+                    if pc in self._slots:
+                        found.add(pc)
+                    elif pc not in self._places:
+                        stack += (fresh := {*self._operations[pc].sources, *self._operations[pc].guard} - seen)
+                        seen |= fresh
+            self._behind[word] = found
+        return self._behind[word]
 
-    def _ordered(self, run: range) -> list[int]:
-        """As soon as possible, but no access passes a write to the same space, which may alias it."""
-        ready: dict[int, int] = {}
-        last_access: dict[Space, int] = defaultdict(int)
-        last_write: dict[Space, int] = defaultdict(int)
-        times = {}
+    def _items(self, run: range) -> Iterator[tuple[float, int, int, int]]:
+        """Each has its place, its operation, its kind, and a load's pc or a machine instruction's place."""
+        latest, touched = 0.0, dict[int, float]()  # by load: where it was last made or waited for
         for pc in run:
-            operation, time = self.operations[pc], 0
-            for word in (*operation.sources, *operation.guard):
-                time = max(
-                    time,
-                    ready[word]
-                    if word in ready
-                    else max(map(self._nominal_latency, self._loads_behind(word)), default=0) // 2,
-                )
-            if moves_data(operation):
-                space = Space.shared if operation.space == Space["shared::cluster"] else operation.space
-                spaces = (Space.shared, Space["global"]) if space == Space.generic else (space,)
-                writes = operation.op in (Op.Store, Op.StoreMatrix, Op.Atomic) or operation.scope != Scope.weak
-                time = max(time, *((last_access if writes else last_write)[each] for each in spaces))
-                for each in spaces:
-                    last_access[each] = max(last_access[each], time)
-                    last_write[each] = time if writes else last_write[each]
-            times[pc] = time
-            ready.update(dict.fromkeys(operation.results, time + self._nominal_latency(pc)))
-        return sorted(run, key=lambda pc: (self.operations[pc].op in ENDS_RUN, times[pc]))
-
-    def _cut(self, order: list[int]) -> list[Stage]:
-        stages, now = [Stage()], 0
-        ready: dict[int, int] = defaultdict(int)
-        unit_free: dict[Unit, int] = defaultdict(int)
-        waited: set[int] = set()
-        for pc in order:
-            operation, cost = self.operations[pc], self.costs[pc]
-            sources = (*operation.sources, *operation.guard)
-            operands = max((ready[word] for word in sources), default=0)
-            if cost == FREE:
-                ready.update(dict.fromkeys(operation.results, operands))
+            operation, first = self._operations[pc], self._first_copy(pc, run)
+            for number, at in enumerate(self._sass.made.get(pc, ())):
+                yield 1 + first[number % len(first)], pc, _ISSUE, at
+            if pc not in self._places and not has_entries(operation):
                 continue
-            loads = {load for word in sources for load in self._loads_behind(word)} - waited
-            if stages[-1].access is not None or (loads and stages[-1].cycles):
-                stages.append(Stage())
+            loads = {load for word in (*operation.sources, *operation.guard) for load in self._loads_behind(word)}
+            made_here = (touched[load] for load in loads if run.start <= load < pc)
+            place = max(self._places.get(pc, latest), touched.get(pc, 0), *made_here)
+            place = math.inf if operation.op in ENDS_RUN else place
+            latest = max(latest, place)
+            for load in sorted(loads):
+                yield place, pc, _WAIT, load
+                touched[load] = max(place, touched.get(load, 0)) if load > pc else touched.get(load, 0)
+            if has_entries(operation):
+                touched[pc] = place
+                yield place, pc, _ENTRY, pc
+
+    def _stages(self, run: range) -> list[_Stage]:
+        stages, waited, weight = [_Stage()], set[int](), 1 / self._copies[run.start]
+        for _, pc, kind, item in sorted(self._items(run)):
+            if kind == _WAIT and item in waited:
+                continue
             stage = stages[-1]
-            stage.waits += sorted(loads)
-            waited |= loads
-            start = max(now, operands, unit_free[cost.unit])
-            end = start + (cost.latency if operation.op == Op.Branch else cost.issue)
-            unit_free[cost.unit] = start + cost.busy
-            ready.update(dict.fromkeys(operation.results, start + cost.latency))
-            stage.cycles += end - now
-            stage.lines[operation.line] += end - now
-            stage.demand[Unit.ISSUE] += cost.issue
-            if cost.busy:
-                stage.demand[cost.unit] += cost.busy
-            if moves_data(operation):
-                stage.access = pc
+            full = stage.demand[Unit.Issue] >= _LONGEST and kind == _ISSUE
+            if stage.entry is not None or full or (kind == _WAIT and stage.cycles):
+                stages.append(stage := _Stage())
+            if kind == _WAIT:
+                stage.waits.append(self._slots[item])
+                waited.add(item)
+            elif kind == _ENTRY:
+                stage.entry = pc
                 waited.discard(pc)
-            now = end
+            else:
+                self._issue(stage, pc, item, weight)
         return stages
+
+    def _issue(self, stage: _Stage, pc: int, place: int, weight: float) -> None:
+        each, cycles = self._sass.code[place], self._sass.cycles[place]
+        cost, count = cost_of(each.opcode), 1
+        if each.opcode.startswith("CALL") and "64" in self._operations[pc].opcode:
+            count, cycles = _SLOW_PATH, 4 * _SLOW_PATH
+        stage.demand[Unit.Issue] += count * weight
+        stage.demand[cost.unit] += cost.busy * weight
+        if each.spills:
+            stage.demand[Unit.LoadStore] += spilled_words(each.opcode) * weight
+            stage.demand[Unit.Spill] += 4 * spilled_words(each.opcode) * weight * each.opcode.startswith("STL")
+        refilled = any(
+            other.spills and other.sets & each.awaits for other in self._sass.code[max(0, place - 8) : place]
+        )
+        stage.cycles[SPILLS if each.spills or refilled else INSTRUCTIONS, self._calls[pc]] += cycles * weight  # type: ignore[assignment]
+
+    def _deed(self, pc: int) -> "_core.Deed":
+        operation, deed = self._operations[pc], _core.Deed()
+        opcodes = [self._sass.code[place].opcode for place in self._sass.made.get(pc, ())]
+        fences = (_FENCES.get(each.rpartition(".")[2], Scope.gpu) for each in opcodes if each.startswith("MEMBAR"))
+        deed.op, deed.fence = (
+            operation.op,
+            max(
+                fences,
+                default=operation.scope if operation.op == Op.Fence and operation.flags & _core.RELEASE else Scope.weak,
+            ),
+        )
+        deed.reads, deed.strong = _reads(operation), operation.scope != Scope.weak
+        deed.acquires = any(each.startswith("CCTL.IVALL") for each in opcodes)
+        deed.past_l1, deed.paired = bool(operation.flags & _core.PAST_L1), "cta_group::2" in operation.opcode
+        if operation.op == Op.Atomic:
+            deed.retries = any("CAS" in each for each in opcodes)
+            deed.counts = not {"cas", "exch"} & set(operation.opcode.split("."))
+        if operation.op in (Op.WaitAsync, Op.WaitBulk, Op.GroupWait):
+            deed.pending, deed.reads_only = min(operation.offset, 1 << 16), bool(operation.form)
+        if operation.op == Op.PhaseWait or (deed.strong and deed.reads):
+            deed.poll_sleep_ns = self._sleep_between_tries(pc)
+        deed.slot = self._slots.get(pc, 0)
+        return deed
+
+    def _sleep_between_tries(self, pc: int) -> int:
+        """If its loop does nothing but poll. The trace adds the sleeps whose length is known only at run time."""
+        loop = [self._operations[at] for at in self._sass.loops[pc]]
+        entries = [each for each in loop if has_entries(each)]
+        if any(each.op not in (Op.Load, Op.Atomic, Op.PhaseWait, Op.Sleep, Op.Fence) for each in entries):
+            return 0
+        return sum(
+            self._program.constants[~each.sources[0]] for each in loop if each.op == Op.Sleep and each.sources[0] < 0
+        )

@@ -5,7 +5,7 @@ the place of vLLM's own code, and a choice is one seam in one decode step.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import pydantic
@@ -98,14 +98,6 @@ class Deployment(DeploymentRecord, frozen=True):
     def choice_name(self, seam: str, step: DecodeStep) -> str:
         """The plugin uses all the variants under one name, or none of them."""
         return f"{seam}:{step.requests}x{step.tokens}"
-
-    def step_calls(self, target: str, step: DecodeStep) -> list[Dims]:
-        """For one of STEP_TARGETS: the dimensions to time for each of its launches in a step."""
-        return []
-
-    def context_scalars(self, target: str, tokens: int) -> Mapping[str, int]:
-        """For a target whose time depends on the context: the scalars of a case with that many tokens."""
-        return {}
 
 
 ModelDeployment = TypeVar("ModelDeployment", bound=Deployment, covariant=True)

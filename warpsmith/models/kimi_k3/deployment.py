@@ -1,7 +1,7 @@
 """The kernel variants that a deployment of Kimi K3 calls, and the seams that they go into."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import ClassVar
 
 from warpsmith.export.runtime import deployment
@@ -34,7 +34,6 @@ _LAYER_FIELDS = (
     "routed_expert_hidden_size",
 )
 _SHARDED_FIELDS = ("num_heads", "num_attention_heads", "moe_intermediate_size")
-_MIDDLE = {"num_blocks": 4, "has_prefix": 1, "write_index": -1}  # in a timing, one place in the loop stands for all
 
 
 class Deployment(deployment.Deployment, frozen=True):
@@ -72,16 +71,6 @@ class Deployment(deployment.Deployment, frozen=True):
 
     def choice_name(self, seam: str, step: DecodeStep) -> str:
         return f"{seam}:{step.rows}" if seam in (ATTN_RES, PROJECTION) else super().choice_name(seam, step)
-
-    def step_calls(self, target: str, step: DecodeStep) -> list[Dims]:
-        layers = (self.layer_calls(layer, step) for layer in range(self.model.num_hidden_layers))
-        calls = [layer[target] for layer in layers if target in layer]
-        if target == PROJECTION:  # the head
-            calls.append({"rows": step.rows, "n": shapes.VOCABULARY // self.tp, "k": self.model.hidden_size})
-        return [dims | _MIDDLE if "num_blocks" in dims else dims for dims in calls]
-
-    def context_scalars(self, target: str, tokens: int) -> Mapping[str, int]:
-        return {"pages": math.ceil(tokens / shapes.PAGE)} if target == MLA else {}
 
     def variants(self, target: str) -> list[Dims]:
         layers = range(self.model.num_hidden_layers)

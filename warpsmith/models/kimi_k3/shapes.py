@@ -12,6 +12,8 @@ NUM_LAYERS = KDA_LAYERS + MLA_LAYERS
 LAYERS_PER_BLOCK = 12
 SAVED_BLOCKS = 8
 """Each block of layers saves one residual, and an attention residual (AttnRes) mixes those saved so far."""
+TYPICAL_BLOCKS = 4
+"""Where a step is timed, a layer with that many stands for all."""
 
 HEADS = 96
 """Of both kinds of attention."""
@@ -33,6 +35,11 @@ LATENT = 3584
 EXPERT_WIDTH, SHARED_EXPERTS = 3072, 2
 TAIL_COUNTERS = 128
 """Words of scratch in which the blocks of `moe_tail` count each other."""
+DENSE_WIDTH = 33792
+"""Of the first layer's MLP."""
+
+DRAFT_LAYERS, DRAFT_HEADS, DRAFT_WIDTH, DRAFT_TAPS, MARKOV_RANK = 5, 64, 14336, 5, 256
+"""Of the DSpark drafter: its dense MLA layers, the target's layers that it reads, and its Markov head."""
 
 
 def kda_projection_width(heads: int) -> int:
@@ -43,3 +50,8 @@ def kda_projection_width(heads: int) -> int:
 def mla_projection_width(heads: int) -> int:
     """Likewise: the query's latent, the cache entry and the output gate."""
     return Q_RANK + ENTRY + VALUE * heads
+
+
+def routes(rows: int, distinct: int) -> list[list[int]]:
+    """The experts of each row, in a step that touches `distinct` of them."""
+    return [[(row * TOP + slot) % distinct * 5 % EXPERTS for slot in range(TOP)] for row in range(rows)]

@@ -1,6 +1,5 @@
 """What a model's decode step takes by our evaluator, and the tiles that suit its row counts."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +9,18 @@ import numpy as np
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, Options
-from warpsmith.export.runtime.deployment import DecodeStep, Deployment, Dims
+from warpsmith.evaluators.step.plan import Call, Plan, Setting
+from warpsmith.evaluators.step.timeline import Tapes, Timeline, play
+from warpsmith.evaluators.step.timer import StepTimer
+from warpsmith.evaluators.timing.constants import centre
+from warpsmith.export.runtime.deployment import DecodeStep
+from warpsmith.export.selection import deployment_class
 from warpsmith.search_spaces import tuner
 from warpsmith.search_spaces.drafts import FAST_ROWS, Choice, Goal, Shape, best_of, judged, search
 from warpsmith.serving.draft.plan import Tiles
 from warpsmith.serving.draft.step_times import Drafter
-from warpsmith.targets.candidate import Candidate, dims_key
+from warpsmith.targets.candidate import Candidate
+from warpsmith.targets.model import Model
 from warpsmith.targets.space import BUCKETS, bucket_of
 from warpsmith.targets.target import find_target
 
@@ -28,11 +33,11 @@ def _step(shape: Shape) -> DecodeStep:
 
 
 class KernelSteps:
-    """A step is the sum of its kernels, each timed alone, and of the head. Sampling is left out."""
+    """A step is as `warpsmith step` estimates it. With a GPU, the sum of our kernels' measured times takes their place."""
 
     def __init__(
         self,
-        kind: type[Deployment],
+        model: Model,
         options: Options,
         tp: int,
         context: int,
@@ -41,15 +46,32 @@ class KernelSteps:
         approved: Mapping[str, Candidate],
         targets: Sequence[str] = (),
     ) -> None:
-        gpu, targets = options.gpu, targets or kind.STEP_TARGETS
-        self._deployment = kind(gpu=gpu.name, arch=gpu.arch, tp=tp, drafts=0, rows=(), model=kind.config_class()())
-        if misfits := [problem for target in kind.STEP_TARGETS for problem in self._deployment.misfits(target)]:
+        gpu, kind = options.gpu, deployment_class(model)
+        deployment = kind(gpu=gpu.name, arch=gpu.arch, tp=tp, drafts=0, rows=(), model=kind.config_class()())
+        if misfits := [problem for target in kind.STEP_TARGETS for problem in deployment.misfits(target)]:
             raise InputError(f"our kernels do not fit this deployment. {misfits[0]}")
-        self._options, self._context, self._drafter, self._status = options, context, drafter, status
-        self._approved, self._targets = approved, targets
+        self._options, self._setting, self._drafter, self._status = (
+            options,
+            Setting(tp, context=context),
+            drafter,
+            status,
+        )
+        self._timer, self._approved, self._targets = (
+            StepTimer(model, options, status),
+            approved,
+            targets or kind.STEP_TARGETS,
+        )
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
-        source = "measured" if options.measure else "estimated"
-        self.origin = f"{source} on {gpu.name}, kernel by kernel, at TP{tp} and {context:,} tokens of context"
+        how = (
+            f"measured on {gpu.name} kernel by kernel, with the rest estimated"
+            if options.measure
+            else f"estimated on {gpu.name}"
+        )
+        self.origin = f"{how}, at TP{tp} and {context:,} tokens of context"
+        added = f", and {drafter.ms_a_draft:g} ms for each draft" * bool(drafter.ms_a_draft)
+        self.drafter_origin = (
+            f"estimated on {gpu.name}, as vLLM launches it{added}" if drafter.ms is None else drafter.origin
+        )
 
     def choose(
         self, goal: Goal, rates: Sequence[float], storage: Path, tile_trials: int
@@ -67,37 +89,36 @@ class KernelSteps:
         blocks = range(min(goal.max_drafts, len(rates)) + 1)
         fitting = [block for block in blocks if max(goal.batches) * (block + 1) <= FAST_ROWS]
         rough = self._rough({DecodeStep(batch, block + 1) for batch in goal.batches for block in fitting})
-        choices = search(goal, rates, lambda s: None if s.is_off else self._with_drafter(s, rough.get(_step(s))))
+        choices = search(goal, rates, lambda s: None if s.is_off else rough.get(_step(s)))
         leaders = sorted((each for each in choices[1:] if each.tps), key=lambda each: -(each.tps or 0))[:_FINALISTS]
         finalists, tiles = [choices[0], *leaders], {}
         while finalists:
             for choice, (times, own) in zip(finalists, self._tuned(finalists, storage, tile_trials), strict=True):
                 points = [
-                    point.model_copy(update={"step_ms": self._with_drafter(shape, times[_step(shape)])})
+                    point.model_copy(update={"step_ms": times[_step(shape)]})
                     for point, shape in zip(choice.points, choice.shapes(), strict=True)
                 ]
                 choices[choice.block], tiles[choice.block] = judged(goal, choice.block, points), own
             finalists = [best] if (best := best_of(choices)) and best.block not in tiles else []
         return choices, tiles
 
-    def _with_drafter(self, shape: Shape, target_ms: float | None) -> float | None:
-        return target_ms and target_ms + self._drafter.cost(shape, target_ms)
+    def _plan(self, step: DecodeStep) -> Plan:
+        plan = self._timer.plan(self._setting._replace(requests=step.requests, drafts=step.tokens - 1), {})
+        return plan.with_calls_of(self._targets)
 
-    def _calls(self, target: str, step: DecodeStep) -> list[tuple[Dims, int]]:
-        """With how often a step makes each."""
-        calls = self._deployment.step_calls(target, step)
-        times = Counter(map(dims_key, calls))
-        return [(dims, times[key]) for key, dims in {dims_key(dims): dims for dims in calls}.items()]
+    def _ms(self, step: DecodeStep, timeline: Timeline) -> float:
+        """With the user's figures for the drafter."""
+        given, drafts = self._drafter.ms, step.tokens - 1
+        ms = timeline.us(lambda part, _: given is None or part not in timeline.plan.drafter) / 1e3
+        return ms + ((given or 0) + self._drafter.ms_a_draft * drafts if drafts else 0)
+
+    def _calls(self, target: str, step: DecodeStep) -> list[tuple[Call, int]]:
+        """With how often a step makes each. Their routes are the contract's own, as the tuner's are."""
+        calls = ((item, times) for item, times in self._plan(step).repeated() if isinstance(item, Call))
+        return [(Call(target, replace(call.case, drawn={})), times) for call, times in calls if call.target == target]
 
     def _cases(self, evaluator: Evaluator, steps: Iterable[DecodeStep]) -> dict[str, Case]:
-        cases = {}
-        for dims, _ in (call for step in sorted(steps) for call in self._calls(evaluator.target.name, step)):
-            case = evaluator.contract.cases_for(dims, 0)[0]
-            if scalars := self._deployment.context_scalars(evaluator.target.name, self._context):
-                name = f"{case.name.rpartition('-')[0]}-{self._context}"
-                case = replace(case, name=name, scalars=scalars)
-            cases[dims_key(dims)] = case
-        return cases
+        return {call.key: call.case for step in sorted(steps) for call, _ in self._calls(evaluator.target.name, step)}
 
     def _times(self, evaluator: Evaluator, candidate: Candidate, steps: set[DecodeStep]) -> dict[DecodeStep, float]:
         """This target's milliseconds in each step."""
@@ -111,9 +132,7 @@ class KernelSteps:
         us = {key: result.timing.us for key, result in zip(cases, results, strict=True) if result.timing}
         if len(us) < len(cases):
             raise InputError(f"{name} needs more GPUs than can be reached from here; use --estimate")
-        return {
-            step: sum(us[dims_key(dims)] * count for dims, count in self._calls(name, step)) / 1e3 for step in steps
-        }
+        return {step: sum(us[call.key] * count for call, count in self._calls(name, step)) / 1e3 for step in steps}
 
     def _candidate(self, evaluator: Evaluator) -> Candidate:
         return self._approved.get(evaluator.target.name) or evaluator.target.candidate()
@@ -124,11 +143,14 @@ class KernelSteps:
             for step in steps
             for rows in (max(a for a in _ANCHORS if a <= step.rows), min(a for a in _ANCHORS if a >= step.rows))
         }
-        total, anchors = dict.fromkeys(steps, 0.0), sorted(around)
+        anchors, scenario = sorted(around), centre(self._options.gpu)
+        total = {
+            step: self._ms(step, play(self._plan(step).with_calls_of(()), Tapes({}, {}), scenario)) for step in steps
+        }
         for name in self._targets:
             with Evaluator(find_target(name), self._options) as evaluator:
                 # Attention depends on requests and tokens, and not on their product alone.
-                exact = any("requests" in dims for dims, _ in self._calls(name, DecodeStep(1)))
+                exact = any("requests" in call.case.dims for call, _ in self._calls(name, DecodeStep(1)))
                 times = self._times(
                     evaluator, self._candidate(evaluator), steps if exact else set(map(DecodeStep, anchors))
                 )
@@ -141,10 +163,12 @@ class KernelSteps:
     def _tuned(
         self, choices: Sequence[Choice], storage: Path, trials: int
     ) -> list[tuple[dict[DecodeStep, float], Tiles]]:
-        found = [(dict.fromkeys(map(_step, choice.shapes()), 0.0), Tiles()) for choice in choices]
+        found = [
+            (dict.fromkeys(map(_step, choice.shapes()), 0.0), Tiles(), dict[str, Candidate]()) for choice in choices
+        ]
         for name in self._targets:
             with Evaluator(find_target(name), self._options) as evaluator:
-                for total, tiles in found:
+                for total, tiles, candidates in found:
                     candidate, steps = self._candidate(evaluator), set(total)
                     if name not in self._approved:
                         self._status(f"Tuning {name} for rows {sorted({step.rows for step in steps})}")
@@ -154,6 +178,11 @@ class KernelSteps:
                         used = {bucket_of(step.rows) for step in steps}
                         tuned = candidate.tuned.get(evaluator.gpu.name, {})
                         tiles[name] = {bucket: entry for bucket, entry in tuned.items() if bucket in used}
-                    for step, ms in self._times(evaluator, candidate, steps).items():
+                    candidates[name] = candidate
+                    for step, ms in self._times(evaluator, candidate, steps).items() if self._options.measure else ():
                         total[step] += ms
-        return found
+        for total, _, candidates in found:
+            for step in total:
+                plan = self._plan(step).with_calls_of(() if self._options.measure else self._targets)
+                total[step] += self._ms(step, self._timer.ours(plan, candidates)[0])
+        return [(total, tiles) for total, tiles, _ in found]

@@ -1,17 +1,14 @@
 """Upstream's persistent experts at TP8: MXFP4 x MXFP8 with SiTU, one output row for each route.
 
 Above 8 rows they read the latent as MXFP8, which upstream's own standalone kernel writes here. From 9 to 32 rows they
-also need a table of units, which is left out. With cfg.claims, blocks claim their last jobs from counters wherever
-upstream has them do so. Without, they keep upstream's static schedule.
-
-With cfg.publishes, `out` holds the routes' shares. They then multicast each row's weighted sum for upstream's tail.
+also need a table of units, which is left out.
 """
 
 from typing import Any
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr
+from cutlass import Constexpr, Float32, Int32, const_expr
 from cutlass.cute import Pointer
 
 from warpsmith.models.kimi_k3.shapes import LATENT
@@ -26,11 +23,11 @@ def engine(cfg: Any) -> Any:
         1 << (rows - 1).bit_length(),
         cfg.experts,
         cfg.blocks,
-        cfg.publishes,
+        False,
         runtime.streamed(rows),
         static=runtime.static(rows),
-        steal=cfg.claims and runtime.stealing(rows),
-        dynamic=cfg.claims and runtime.dynamic(rows),
+        steal=runtime.stealing(rows),
+        dynamic=runtime.dynamic(rows),
     )
     assert kernel.workspace_bytes <= cfg.workspace_bytes, kernel.workspace_bytes
     return kernel
@@ -46,8 +43,6 @@ def launch(
     workspace: Pointer,
     plan: Pointer,
     out: Pointer,
-    multicast: Int64,
-    rank: Int64,
     cfg: Constexpr,
     stream: CUstream,
 ) -> None:
@@ -63,12 +58,11 @@ def launch(
         view(w13_scales, (cfg.experts * kernel.w13_scale_bytes,)),
         view(w2_scales, (cfg.experts * kernel.w2_scale_bytes,)),
         view(workspace, (kernel.workspace_bytes,)),
-        view(out, (routes * (1 if cfg.publishes else LATENT),)),
+        view(out, (routes * LATENT,)),
         Int32(cfg.rows),
         Float32(4),
         Float32(25),
         Float32(1 / 4),
         Float32(1 / 25),
-        *[multicast, Int32(0), Int32(rank)] * cfg.publishes,
         stream,
     )

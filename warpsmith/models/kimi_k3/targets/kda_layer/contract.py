@@ -28,7 +28,7 @@ from warpsmith.contracts import Buffer, Case, Domain, Write, chain
 from warpsmith.contracts.chain import Step
 from warpsmith.contracts.spec import Tensors, Values
 from warpsmith.models.kimi_k3 import residual
-from warpsmith.models.kimi_k3.shapes import EXPERTS, HEADS
+from warpsmith.models.kimi_k3.shapes import EXPERTS, HEADS, TOP
 from warpsmith.models.kimi_k3.targets.kda_decode import contract as kda
 from warpsmith.models.kimi_k3.targets.moe_experts import contract as experts
 from warpsmith.models.kimi_k3.targets.moe_front import contract as front
@@ -93,9 +93,15 @@ class Layer:
         ]
         return sum(step.contract.moved_bytes(step.case) for step in steps) - 2 * sum(b.size_bytes for b in between)
 
+    def moved_bytes_after(self, case: Case, tensors: Tensors) -> int:
+        """With the experts that the rows have really touched."""
+        one, ids = experts.make_case(_tp(case), 1), tensors["front_ids"].reshape(-1, case.dims["rows"], TOP)[0]
+        return self.moved_bytes(case) + experts.moved_bytes(replace(one, drawn={"ids": ids})) - experts.moved_bytes(one)
+
     def generate(self, case: Case, rng: torch.Generator) -> Values:
         steps, steady = self._steps(case), torch.Generator().manual_seed(rng.initial_seed())
-        allowed = torch.randperm(EXPERTS, generator=steady)[: EXPERTS if case.family == "normal" else FEW_EXPERTS]
+        count = int(case.drawn.get("allowed", EXPERTS if case.family == "normal" else FEW_EXPERTS))
+        allowed = torch.randperm(EXPERTS, generator=steady)[:count]
         weights = {
             f"experts_{name}": each for name, each in experts.expert_weights(steps[4].case, allowed, rng).items()
         }
@@ -143,3 +149,4 @@ _LAYER = Layer(kda_attention)
 make_case, cases, hidden_case, buffers = _LAYER.make_case, _LAYER.cases, _LAYER.hidden_case, _LAYER.buffers
 moved_bytes, generate, reference = _LAYER.moved_bytes, _LAYER.generate, _LAYER.reference
 cases_for, parts, domain = _LAYER.cases_for, _LAYER.parts, _LAYER.domain
+moved_bytes_after = _LAYER.moved_bytes_after

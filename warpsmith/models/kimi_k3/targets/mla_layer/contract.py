@@ -18,3 +18,4 @@ _LAYER = Layer(mla_attention)
 make_case, cases, hidden_case, buffers = _LAYER.make_case, _LAYER.cases, _LAYER.hidden_case, _LAYER.buffers
 moved_bytes, generate, reference = _LAYER.moved_bytes, _LAYER.generate, _LAYER.reference
 cases_for, parts, domain = _LAYER.cases_for, _LAYER.parts, _LAYER.domain
+moved_bytes_after = _LAYER.moved_bytes_after

@@ -1,0 +1,119 @@
+"""`warpsmith step` without vLLM. tests/upstream has it with upstream's side."""
+
+import json
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+from support import ROW_NORM, cli
+
+from warpsmith.contracts.workload import Workload
+from warpsmith.evaluators.step.plan import Call, Part, Plan, Setting, Shared
+from warpsmith.evaluators.timing.tape import Assumed
+from warpsmith.hardware import GPUS
+from warpsmith.models.kimi_k3 import shapes, step
+from warpsmith.targets.target import find_target
+
+
+def launched(setting, chosen=()):
+    counts = Counter()
+    for item, times in step.plan(setting, step.expert_counts(setting)[-1], chosen).repeated():
+        counts[item[0]] += times
+    return counts
+
+
+def test_the_plan_has_all_of_the_model_and_its_drafter():
+    counts = launched(Setting())
+    assert step.expert_counts(Setting()) == [60, 90, 120] and step.expert_counts(Setting(drafts=0)) == [16]
+    layers = {
+        "projection": 93,
+        "kda_decode": 69,
+        "mla_decode": 24,
+        "oproj_allreduce": 93,
+        "moe_experts": 92,
+        "moe_tail": 92,
+    }
+    around = {
+        "embedding": 2,
+        "dense MLP": 1,
+        "rejection sampling": 1,
+        "Markov steps": 1,
+        "all-reduce and norm": 11,
+        "down": 5,
+    }
+    assert {name: counts[name] for name in layers | around} == layers | around
+    plain = launched(Setting(drafts=0, requests=16))
+    assert (plain["Gumbel sampling"], plain["Markov steps"], plain["embedding"]) == (1, 0, 1)
+    whole = launched(Setting(), {"kda_layer"})
+    assert (whole["kda_layer"], whole["kda_decode"], whole["moe_tail"]) == (68, 1, 24)
+
+
+@pytest.mark.parametrize("distinct", [16, 60, 120, 128])
+def test_routes_touch_exactly_that_many_experts(distinct):
+    routes = shapes.routes(8, distinct)
+    assert len({each for row in routes for each in row}) == distinct and {len(set(row)) for row in routes} == {
+        shapes.TOP
+    }
+
+
+def test_a_layers_floor_counts_the_experts_that_its_rows_touch():
+    contract = find_target("kda_layer").contract
+    case = contract.cases_for(
+        {"ranks": 2, "requests": 1, "tokens": 8, "rows": 8, "num_blocks": 4, "has_prefix": 1, "write_index": -1}, 0
+    )[0]
+    [call] = Workload(contract, case, 0).begin_calls(1)
+    ids, moved = call.buffers["front_ids"].view(call.memory["front_ids"]), []
+    for distinct in (16, 120):
+        ids.copy_(ids.new_tensor(shapes.routes(8, distinct)))
+        moved.append(call.moved_bytes())
+    assert moved[0] == contract.moved_bytes(case) and moved[1] - moved[0] == 104 * 3 * 192 * shapes.LATENT * 17 // 32
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--tp", 4], "TP8 or TP16"),
+        (["--requests", 9], "leave the fast path"),
+        (["--drafts", 8], "leave the fast path"),
+        (["--context", 1 << 21], "the context must be"),
+        (["no-such-run"], "no-such-run"),
+    ],
+)
+def test_a_step_that_is_not_served_is_refused(arguments, message, tmp_path):
+    assert message in cli("step", *arguments, "--out", tmp_path / "out", status=2)[0]["error"]
+
+
+@pytest.fixture
+def _small_step(monkeypatch):
+    [case] = (each for each in find_target(str(ROW_NORM)).contract.cases if each.name == "4-normal")
+    parts = [
+        Part("layer", [Call(str(ROW_NORM), case)]),
+        Part("head", [Shared("<b>head</b>", Assumed(72_000_000), launches=2)]),
+    ]
+    monkeypatch.setattr(step, "plan", lambda *_: Plan(parts, ["layer"] * 5 + ["head"]))
+
+
+@pytest.mark.usefixtures("_small_step")
+def test_the_launches_add_up_and_the_trace_has_each(tmp_path):
+    report, shown = cli("step", "--out", tmp_path, "--gpu", "gb300")
+    ours, (norm, head) = report["ours"], report["ours"]["launches"]
+    assert (report["source"], report["upstream"]) == ("estimated", None) and "There is no upstream side" in shown
+    assert (norm["calls"], norm["assumed"], head["calls"], head["assumed"]) == (5, False, 2, True)
+    assert ours["ms"] == pytest.approx((5 * norm["us"] + 2 * head["us"]) / 1e3) and ours["assumed_ms"] == pytest.approx(
+        head["us"] / 500
+    )
+    assert 72 / GPUS["gb300"].peak_tb_s / 1e3 < report["floor_ms"] < ours["low_ms"] < ours["ms"] < ours["high_ms"]
+    slices = [each for each in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if each["ph"] == "X"]
+    assert len(slices) == 7 and slices[-1]["ts"] + slices[-1]["dur"] == pytest.approx(ours["ms"] * 1e3, abs=0.01)
+    for track in {each["tid"] for each in slices}:
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(each for each in slices if each["tid"] == track))
+    assert "<b>head" not in (page := (tmp_path / "timeline.html").read_text()).replace("\\u003c", "<").replace(
+        "\\u003e", ">"
+    )
+    assert "layer, 5 in a step" in page
+
+
+def test_a_run_of_another_target_is_refused(tmp_path):
+    cli("optimize", ROW_NORM, "--run-dir", tmp_path / "run", "--trials", 0, "--estimate")
+    assert "never launches row_norm" in cli("step", tmp_path / "run", "--out", tmp_path / "out", status=2)[0]["error"]
+    assert "two of these runs" in cli("step", tmp_path / "run", tmp_path / "run", status=2)[0]["error"]

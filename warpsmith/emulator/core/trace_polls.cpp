@@ -1,0 +1,38 @@
+#include "trace_polls.h"
+
+#include <unordered_map>
+
+namespace ws {
+
+size_t drop_failed_polls(std::vector<TraceEntry>& entries, std::span<const Try> tries, std::span<Counters> counters) {
+  const size_t count = tries.size();
+  std::unordered_map<u64, size_t> later;
+  std::vector<size_t> again(count), last(count);
+  // Of the tries from each on: the first that is never made again, and the first that will find something new.
+  std::vector<size_t> next_kept(count + 1, count), next_failed(count + 1, count);
+  for (size_t i = count; i--;) {
+    size_t& seen = later.try_emplace(tries[i].asked, count).first->second;
+    again[i] = std::exchange(seen, i);
+    last[i] = again[i] == count ? i : last[again[i]];
+    next_kept[i] = again[i] == count ? i : next_kept[i + 1];
+    next_failed[i] = tries[last[i]].found != tries[i].found ? i : next_failed[i + 1];
+  }
+
+  size_t to = tries[0].run, from = to;
+  for (size_t i = 0; i < count;) {
+    const size_t next = again[i];
+    const bool first_of_run = !i || tries[i - 1].run != tries[i].run;
+    if (next == count || next_kept[i] < next || next_failed[i] >= next || !first_of_run) {
+      ++i;
+      continue;
+    }
+    while (from < tries[i].run) entries[to++] = entries[from++];
+    u64 slept = 0;
+    for (; from < tries[next].run; ++from) slept += entries[from].kind == TraceEntry::Other ? entries[from].amount : 0;
+    for (; i < next; ++i) counters[tries[i].pc].poll_sleep_ns = std::max(counters[tries[i].pc].poll_sleep_ns, slept);
+  }
+  entries.erase(entries.begin() + to, entries.begin() + from);
+  return from - to;
+}
+
+}  // namespace ws

@@ -1,0 +1,20 @@
+// Takes the failed tries of a polling loop out of a warp's trace. How often a poll fails here says nothing of a GPU, so
+// the timing model works that out itself.
+#pragma once
+
+#include "trace_format.h"
+
+namespace ws {
+
+// A load, or a test of an mbarrier, that a warp made since it last wrote or signalled.
+struct Try {
+  u32 pc;
+  size_t run;        // where in the trace its run of instructions begins
+  u64 asked, found;  // hashes of the addresses, and of who had written them
+};
+
+// A round of a loop goes only if every load of it is made again, and one of them then finds a new write. So no work can
+// hide in one. Returns how many entries went.
+size_t drop_failed_polls(std::vector<TraceEntry>& entries, std::span<const Try> tries, std::span<Counters> counters);
+
+}  // namespace ws

@@ -1,0 +1,103 @@
+"""How a served model describes its decode step. Its `step.py` defines what `StepModule` lists."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from warpsmith.contracts.spec import Case
+from warpsmith.evaluators.timing.recipes import Recipe
+from warpsmith.evaluators.timing.tape import Assumed
+from warpsmith.files import digest
+
+
+class Setting(NamedTuple):
+    tp: int = 16
+    drafts: int = 7
+    requests: int = 1
+    context: int = 1024
+    """Tokens of each request."""
+
+    @property
+    def tokens(self) -> int:
+        return self.drafts + 1
+
+    @property
+    def rows(self) -> int:
+        return self.requests * self.tokens
+
+    def __str__(self) -> str:
+        requests = "one request" if self.requests == 1 else f"{self.requests} requests"
+        return f"TP{self.tp}, {requests} with {self.drafts or 'no'} drafts and {self.context:,} tokens of context"
+
+
+class Call(NamedTuple):
+    """Of one of our targets."""
+
+    target: str
+    case: Case
+
+    @property
+    def key(self) -> str:
+        """A case is known by its name and dimensions."""
+        return digest(self.target, self.case.name, dict(self.case.dims))
+
+
+class Shared(NamedTuple):
+    """Work that is vLLM's own on both sides."""
+
+    name: str
+    assumed: Assumed
+    """All of it, for where it cannot be run."""
+    recipe: Recipe | None = None
+    launches: int = 1
+
+
+class Part(NamedTuple):
+    name: str
+    items: Sequence[Call | Shared]
+    group: str = ""
+    """The launches of a group's parts are listed together."""
+
+
+class Plan(NamedTuple):
+    parts: Sequence[Part]
+    """Each is timed once, in this order."""
+    order: Sequence[str]
+    """The whole step, by the parts' names. One that comes several times stands for layers that are alike."""
+    upstream: Recipe | None = None
+    """Records upstream's launches for the parts that have calls of ours, each under its part's name."""
+    drafter: Collection[str] = ()
+    """The parts that are the drafter's."""
+
+    def repeated(self) -> Iterator[tuple[Call | Shared, int]]:
+        """Each item of a part, with how often a step has that part."""
+        return ((item, self.order.count(part.name)) for part in self.parts for item in part.items)
+
+    def with_calls_of(self, targets: Collection[str]) -> "Plan":
+        def kept(part: Part) -> Part:
+            return part._replace(
+                items=[each for each in part.items if isinstance(each, Shared) or each.target in targets]
+            )
+
+        return self._replace(parts=list(map(kept, self.parts)))
+
+
+class Baseline(NamedTuple):
+    """Upstream's counterpart of a target's case: the launches of one `role` in a recording, or a whole `part` of it."""
+
+    recipe: Recipe
+    part: str = ""
+    role: str = ""
+
+
+class StepModule(Protocol):
+    def expert_counts(self, setting: Setting) -> Sequence[int]:
+        """The distinct experts that a layer may touch, with the headline last; 0 for a dense model.
+
+        Raises InputError for a setting that the model's kernels do not serve.
+        """
+
+    def plan(self, setting: Setting, experts: int, chosen: Collection[str]) -> Plan:
+        """`chosen` are the targets for which the user has brought kernels."""
+
+    def baseline(self, target: str, case: Case) -> Baseline | None:
+        """For a case that no adapter serves."""

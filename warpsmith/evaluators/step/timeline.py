@@ -1,0 +1,108 @@
+"""Plays a step's parts once each on the simulated GPU, and adds them up as often as the step has them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warpsmith.evaluators.step.plan import Call, Part, Plan, Shared
+from warpsmith.evaluators.timing.constants import Scenario
+from warpsmith.evaluators.timing.recipes import Recipe
+from warpsmith.evaluators.timing.replay import Replay
+from warpsmith.evaluators.timing.tape import Assumed, Node, Tape
+
+
+class Launch(NamedTuple):
+    """Times are in us, from the end of the part before."""
+
+    name: str
+    target: str
+    stream: int
+    start: float
+    end: float
+    us: float
+    """What it adds to its stream. Under PDL that is less than it is resident."""
+    assumed: bool
+
+
+@dataclass(frozen=True)
+class Tapes:
+    ours: Mapping[str, Tape]
+    """By a call's key."""
+    recorded: Mapping[Recipe, Tape]
+    """What is not here is assumed."""
+
+    def least_bytes(self, item: Call | Shared) -> int:
+        return self.ours[item.key].least_bytes if isinstance(item, Call) else item.assumed.moved_bytes
+
+
+@dataclass(frozen=True)
+class Timeline:
+    plan: Plan
+    parts: Mapping[str, list[Launch]]
+
+    def us(self, counts: Callable[[str, Launch], bool] = lambda part, launch: True) -> float:
+        """Of the whole step."""
+        return sum(
+            each.us for part in self.plan.order for each in self.parts[part] if not each.stream and counts(part, each)
+        )
+
+    def laid_out(self) -> Iterator[tuple[str, Launch]]:
+        """Every launch of the step and its part, with times from the step's start."""
+        now = 0.0
+        for part in self.plan.order:
+            yield from ((part, each._replace(start=now + each.start, end=now + each.end)) for each in self.parts[part])
+            now += sum(each.us for each in self.parts[part] if not each.stream)
+
+
+def play(plan: Plan, tapes: Tapes, scenario: Scenario, upstream: bool = False) -> Timeline:
+    replay, places = Replay(scenario), dict[int, tuple[str, str, str]]()
+    layers = tapes.recorded[plan.upstream] if upstream and plan.upstream else None
+    recorded = {node.part for node in layers.nodes} if layers else set()
+    for part in plan.parts:
+        if layers and part.name == layers.nodes[0].part:
+            for number in replay.add(layers):
+                node = replay.nodes[number]
+                places[number] = node.part, ": ".join(filter(None, (node.role, node.name))), node.role
+        for item in () if part.name in recorded else part.items:
+            places |= {number: (part.name, *names) for number, *names in _add(replay, item, tapes)}  # type: ignore[misc]
+    parts = launches_by_part(replay, places)
+    return Timeline(
+        plan, {part.name: _no_faster_than_hbm(part, parts.get(part.name, []), tapes, scenario) for part in plan.parts}
+    )
+
+
+def launches_by_part(replay: Replay, places: Mapping[int, tuple[str, str, str]]) -> dict[str, list[Launch]]:
+    """`places` has each launch's part, name and target."""
+    parts, ends, origins = dict[str, list[Launch]](), {0: 0.0}, dict[str, float]()
+    for number, (part, name, target) in places.items():
+        node, outcome, origin = replay.nodes[number], replay.outcome(number), origins.setdefault(part, ends[0])
+        since = max(ends.get(node.stream, 0), outcome.start) if node.stream else ends[0]
+        ends[node.stream] = max(since, outcome.end)
+        times = outcome.start - origin, outcome.end - origin, ends[node.stream] - since
+        parts.setdefault(part, []).append(Launch(name, target, node.stream, *times, isinstance(node.work, Assumed)))
+    return parts
+
+
+def _add(replay: Replay, item: Call | Shared, tapes: Tapes) -> Iterator[tuple[int, str, str]]:
+    """Rank 0's launches, each with its name and target."""
+    if isinstance(item, Call):
+        tape = tapes.ours[item.key]
+        numbers = [each for each in replay.add_between_ranks(tape) if not replay.nodes[each].rank]
+        for place, number in enumerate(numbers, 1):
+            yield number, item.target + f", {place} of {len(numbers)}" * (len(numbers) > 1), item.target
+    elif item.recipe in tapes.recorded:
+        tape = tapes.recorded[item.recipe]
+        for number in replay.add(tape, warm=tape.warm):
+            yield number, item.name + f": {replay.nodes[number].name}" * (len(tape.nodes) > 1), ""
+    else:
+        for place in range(item.launches):
+            yield len(replay.nodes), item.name, ""
+            replay.add_node(Node(Assumed(0) if place else item.assumed))
+
+
+def _no_faster_than_hbm(part: Part, launches: list[Launch], tapes: Tapes, scenario: Scenario) -> list[Launch]:
+    least = sum(map(tapes.least_bytes, part.items)) / (scenario.gpu.sustained_tb_s * 1e6)
+    stretch = max(1, least / (sum(each.us for each in launches if not each.stream) or 1))
+    return [
+        each._replace(start=each.start * stretch, end=each.end * stretch, us=each.us * stretch) for each in launches
+    ]
