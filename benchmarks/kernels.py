@@ -36,7 +36,8 @@ def main() -> None:
         with Evaluator(target, Options(GPU)) as evaluator:
             results = evaluator.check(target.candidate(), cases, 0, rivals)
         for result in results:
-            assert (timing := result.timing) and result.profile, result.problem
+            timing = result.timing
+            assert timing and result.profile, result.problem
             found = result.profile.counts
             times = f"{timing.us:.2f}", format_baseline(timing, UPSTREAM), f"{timing.floor_us:.2f}"
             counts = f"{found.launches}, {found.hbm_bytes / 1e6:.1f}, {found.round_trips}, {found.hops}"

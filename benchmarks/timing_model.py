@@ -1,8 +1,8 @@
 """The timing model against timing_corpus/, with each family of kernels held out in turn.
 
-Goals: a median error of 10% at most, 25% at the 90th percentile, and the right order for 90% of a family's pairs that differ
-by more than 10%. It also prints the constants that all families give, for hardware.py. With --shipped it fits nothing, and
-only tries those that are there.
+Goals: a median error of 10% at most, 25% at the 90th percentile, and the right order for 90% of a family's pairs that
+differ by more than 10%. It also prints the constants that all families give, for hardware.py. With --shipped it fits
+nothing, and only tries those that are there.
 """
 
 import itertools
@@ -48,7 +48,7 @@ def linearized(point: Point) -> np.ndarray:
 
 
 def fit(known: Sequence[Point], lines: np.ndarray) -> dict[str, float]:
-    """One Gauss-Newton step from the priors, with Huber's weights, so that a point which we mismodel bends nothing far."""
+    """One Gauss-Newton step from the priors, with Huber's weights, so that no mismodelled point bends it far."""
     gaps, slopes, shift = np.log([each.us for each in known]) - lines[:, 0], lines[:, 1:], np.zeros(len(PRIORS))
     for _ in range(20):
         weights = np.sqrt(np.minimum(1, NOISE / np.maximum(abs(gaps - slopes @ shift), 1e-9))) / NOISE
@@ -83,15 +83,11 @@ def report(every: Sequence[Point], found: Sequence[Estimate]) -> None:
         np.array([each.family for each in every]),
     )
     for point, estimate in zip(every, found, strict=True):
-        print(
-            f"{point.family:16}{point.parameters:48}{point.us:9.4g} measured {estimate.us:9.4g} {estimate.us / point.us - 1:+5.0%}"
-        )
+        times = f"{point.us:9.4g} measured {estimate.us:9.4g} {estimate.us / point.us - 1:+5.0%}"
+        print(f"{point.family:16}{point.parameters:48}{times}")
     for family in dict.fromkeys(families):
-        print(
-            summary(
-                family, *zip(*((p, e.us) for p, e in zip(every, found, strict=True) if p.family == family), strict=True)
-            )
-        )  # type: ignore[call-arg]
+        members = np.flatnonzero(families == family).tolist()
+        print(summary(family, [every[i] for i in members], [found[i].us for i in members]))
     print(summary("The model", every, [each.us for each in found]))
     others = [straight_line(us, moved, families != each.family)[i] for i, each in enumerate(every)]
     print(summary("A line through the other families", every, others))

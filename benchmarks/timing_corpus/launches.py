@@ -1,6 +1,7 @@
 """Recipes for the corpus's times of vLLM's kernels. They run in vLLM's environment, through its own launchers."""
 
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import torch
@@ -59,14 +60,14 @@ def kda(kernel: str, kind: str, heads: int, requests: int) -> Tape:
             for size, t in ((KDA_DIM, F32), (2 * KDA_DIM, torch.bfloat16))
         )
         own.recoverssm_records = SimpleNamespace(correction=correction, key_gate=key_gate)
-    limits = {
+    limits: dict[str, Any] = {
         f"{name.upper()}_ITEMS": {kind: 0 if name == kernel else module.NEVER} for name in ("wide", "stream", "ws")
     }
     module.executable.cache_clear()
     with mock.patch.multiple(module, **limits, WS_SMALL=module.NEVER, STREAM_HEADS=module.NEVER):
         policies = {(requests, tokens): (width, int(heads == 12))} if tokens > 1 else {requests: (width, 0)}
         core = module.PreparedKda(own, policies, False).prepare_caches(own.kv_cache)
-    step = {"slots": indices(requests, first=1)}
+    step: dict[str, Any] = {"slots": indices(requests, first=1)}
     if tokens > 1:
         slots = indices(requests, 1 if kind == "record" else tokens, first=1)
         step = {"slots": slots, "accepted": modules.metadata().num_accepted_tokens, "q": tokens}

@@ -55,7 +55,7 @@ class _Pattern(NamedTuple):
 
 def _runs(gpu: Gpu, pattern: _Pattern) -> Runs:
     text = _KERNEL.format(arch=gpu.arch, **pattern._asdict()).replace(";", ";\n")  # the SASS is matched to it by line
-    shape = ((each, 1, 1) for each in (pattern.blocks, pattern.threads, pattern.cluster))
+    shape = (pattern.blocks, 1, 1), (pattern.threads, 1, 1), (pattern.cluster, 1, 1)
     parameters = (bytes(8), bytes(4)), (Relocation(0, 0, 8, "source"), Relocation(1, 0, 4, "turns"))
     bundle = assemble(text, [Launch("pattern", *shape, pattern.shared_bytes, False, False, *parameters)], gpu.arch)
 
@@ -101,7 +101,8 @@ def tensor_copy(gpu: Gpu, stages: int, rows: int) -> Runs:
     setup = "".join(f"{slot} @%first mbarrier.init.shared.b64 [%r2], 1;" for slot in slots)
     setup += f"fence.mbarrier_init.release.cluster; bar.sync 0; mul.lo.u32 %r0, %block, {rows};"
     parity = f"div.u32 %r4, %i, {stages}; and.b32 %r4, %r4, 1;"
-    turn = f"rem.u32 %r1, %i, {stages}; mad.lo.u32 %r2, %r1, 8, %s; {parity} {_wait('%r2', '%r4')} bar.warp.sync -1; {load}"
+    turn = f"""rem.u32 %r1, %i, {stages}; mad.lo.u32 %r2, %r1, 8, %s; {parity} {_wait("%r2", "%r4")}
+        bar.warp.sync -1; {load}"""
     finish = parity + "".join(slot + _wait("%r2", "%r4", f"last{i}") for i, slot in enumerate(slots))
     setup += "".join(slot + load for slot in slots)
     return _runs(gpu, _Pattern(setup, turn, finish, gpu.sms, 32, tile * gpu.sms, box=(128, rows), stages=stages))
@@ -128,7 +129,8 @@ def tensor_mma(gpu: Gpu, a: str, group: int, m: int, n: int, depth: int) -> Runs
     setup = f"""@%first mbarrier.init.shared.b64 [%s], 1; fence.mbarrier_init.release.cluster; setp.lt.u32 %p, %t, 32;
         @%p tcgen05.alloc.{pair}.sync.aligned.shared::cta.b32 [%s+8], 512; {_CLUSTER_SYNC} ld.shared.u32 %r0, [%s+8];
         add.u32 %r1, %s, {_TILES}; shr.u32 %r1, %r1, 4; or.b32 %r1, %r1, {8 << 16}; mov.b64 %d0, {{%r1, 0x4010}};
-        mov.b16 %mask, {(1 << group) - 1}; shr.u32 %r2, %t, 5; shfl.sync.idx.b32 %r2, %r2, 0, 31, -1; or.b32 %r2, %r2, %block;"""
+        mov.b16 %mask, {(1 << group) - 1}; shr.u32 %r2, %t, 5; shfl.sync.idx.b32 %r2, %r2, 0, 31, -1;
+        or.b32 %r2, %r2, %block;"""
     left = "%d0" if a == "shared" else "[%r0+256]"
     mmas = "".join(
         f"tcgen05.mma.{pair}.kind::f16 [%r0], {left}, %d0, {descriptor}, {int(i > 0)};" for i in range(depth)

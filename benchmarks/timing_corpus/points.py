@@ -51,7 +51,8 @@ def points() -> list[Point]:
 
 
 def recorder() -> Recorder:
-    assert (python := upstream.vllm_python()), f"set ${upstream.VARIABLE}, or run make test-vllm once"
+    python = upstream.vllm_python()
+    assert python, f"set ${upstream.VARIABLE}, or run make test-vllm once"
     sources = [FOLDER / "launches.py", *MODEL.folder.glob("upstream/step/*.py")]
     return Recorder(python, GPUS["gb300"], Cache(cache_folder()), FOLDER.parent, sources)
 

@@ -9,7 +9,8 @@ from support.timing import estimated_us
 WORDS = 1 << 22
 SLACK = 0.995  # the simulation moves in ticks, and ptxas schedules an edited kernel afresh
 # %d0 is this thread's place in %a, and %d1 in %b. %r0 carries its result.
-START = """mov.u32 %r1, %ntid.x; mad.lo.u32 %r2, %cta, %r1, %t; mad.wide.u32 %d0, %r2, 4, %a; mad.wide.u32 %d1, %r2, 4, %b;
+START = """mov.u32 %r1, %ntid.x; mad.lo.u32 %r2, %cta, %r1, %t; mad.wide.u32 %d0, %r2, 4, %a;
+mad.wide.u32 %d1, %r2, 4, %b;
 mov.u32 %r0, %t;"""
 
 

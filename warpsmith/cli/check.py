@@ -1,7 +1,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,7 +33,7 @@ def check(
     """Run a program of yours with no GPU, and check every kernel that it launches."""
     from warpsmith.emulator.check.script import check_script
 
-    options = {"schedule_seed": schedule_seed, "max_instructions": max_instructions, "threads": threads}
+    options: dict[str, Any] = {"schedule_seed": schedule_seed, "max_instructions": max_instructions, "threads": threads}
     outcome = check_script(script, arguments or [], gpu_named(gpu), quiet=as_json, python=python, **options)
     launches = f"{outcome.launches} launch{'es' * (outcome.launches != 1)}"
     summary = f"{outcome.verdict}: {launches}" + f"; the script ended with status {outcome.status}" * bool(

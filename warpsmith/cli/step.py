@@ -13,7 +13,7 @@ from warpsmith.targets import upstream
 
 if TYPE_CHECKING:
     from warpsmith.cli.screen import Screen
-    from warpsmith.evaluators.step.report import Report
+    from warpsmith.evaluators.step.report import Launches, Report
     from warpsmith.targets.candidate import Candidate
 
 PAGE, TRACE, REPORT = "timeline.html", "trace.json", "step.json"
@@ -93,12 +93,15 @@ def _require_used(candidates: dict[str, "Candidate"], used: set[str]) -> None:
         raise InputError(f"this step never launches {unused[0]}; it launches {', '.join(sorted(used - {''}))}")
 
 
+def _remark(launches: "Launches") -> str:
+    return ", ".join(["assumed"] * launches.assumed + [f"beside, on stream {launches.stream}"] * bool(launches.stream))
+
+
 def _show(screen: "Screen", report: "Report", title: str) -> None:
     sides = {name: side for name, side in (("ours", report.ours), ("upstream", report.upstream)) if side}
     for name, side in sides.items():
         rows = [
-            [each.part, each.name, str(each.calls), f"{each.us:.2f}", f"{each.calls * each.us:.0f}"]
-            + ["assumed" * each.assumed + f"beside, on stream {each.stream}" * bool(each.stream)]
+            [each.part, each.name, str(each.calls), f"{each.us:.2f}", f"{each.calls * each.us:.0f}", _remark(each)]
             for each in side.launches
         ]
         screen.table(f"Launches in us: {name}", ["part", "launch", "calls", "each", "in all", ""], rows)
@@ -116,10 +119,8 @@ def _show(screen: "Screen", report: "Report", title: str) -> None:
     screen.table(f"One step in ms: {title}", ["", *sides, *["speed-up"] * (len(sides) - 1)], rows)
     screen.say("")
     for name, side in sides.items():
-        screen.say(
-            f"{name}: {side.ms:.2f} ms ({side.low_ms:.2f} to {side.high_ms:.2f}), of which {side.assumed_ms:.2f} are assumed",
-            "bold",
-        )
+        spread = f"{side.low_ms:.2f} to {side.high_ms:.2f}"
+        screen.say(f"{name}: {side.ms:.2f} ms ({spread}), of which {side.assumed_ms:.2f} are assumed", "bold")
     screen.say(
         f"floor: {report.floor_ms:.2f} ms" + f", all at {report.experts} distinct experts" * bool(report.experts)
     )

@@ -36,8 +36,8 @@ class Prober:
 
     def bundle(self, name: str, blocks: int = 1, threads: int = 1, cluster: int = 1, **fields: Any) -> Bundle:
         [launch] = (each for each in self._probes.launches if each.kernel == name)
-        shape = {"grid": (blocks, 1, 1), "block": (threads, 1, 1), "cluster": (cluster, 1, 1), "shared_bytes": _LINE}
-        bundle = replace(self._probes, launches=(replace(launch, **shape | fields),))
+        launch = replace(launch, grid=(blocks, 1, 1), block=(threads, 1, 1), cluster=(cluster, 1, 1))
+        bundle = replace(self._probes, launches=(replace(launch, **{"shared_bytes": _LINE, **fields}),))
         self.device.load(bundle)
         return bundle
 

@@ -317,7 +317,7 @@ class Evaluator:
     def run_bundle(
         self, function: Callable[..., bytes], code: Sequence[str], candidate: Candidate, case: Case
     ) -> bytes:
-        """What a worker makes of the contract, the case, the GPU and the bundle. It is cached for as long as `code` stays."""
+        """What a worker makes of the contract, the case, the GPU and the bundle. It is cached while `code` stays."""
         bundle, chip = self.bundle(candidate, case), (self.gpu.arch, self.gpu.sms)
         key = digest(
             function.__name__, code_version(*code), chip, self.contract.content, repr(case), bundle.fingerprint()

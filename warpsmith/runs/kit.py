@@ -150,9 +150,8 @@ def _emulate(folder: Path, evaluator: Evaluator, candidate: Candidate, case: Cas
     [call] = Workload(evaluator.contract, case, seed).begin_calls(1)
     inputs, bundle = inputs_digest(call), evaluator.bundle(candidate, case)
     emulate(Machine(evaluator.gpu, sources={}), bundle, [call])
-    np.savez_compressed(
-        folder / (path := f"emulated/{bundle.fingerprint()[:CODE_DIGITS]}.npz"), inputs=inputs, **outputs_of(call)
-    )  # type: ignore[arg-type]
+    path, arrays = f"emulated/{bundle.fingerprint()[:CODE_DIGITS]}.npz", dict[str, Any](outputs_of(call))
+    np.savez_compressed(folder / path, inputs=inputs, **arrays)
     return path
 
 
@@ -193,7 +192,7 @@ def _target_jobs(
     for case in [
         case for case in alone if case.timed and any(b.kind == "output" for b in evaluator.contract.buffers(case))
     ][:1]:
-        title, own = job("emulator", case, first)
-        yield title, own | {"emulated": _emulate(folder, evaluator, contenders[first[0]], case, own["seed"])}
+        title, fields = job("emulator", case, first)
+        yield title, fields | {"emulated": _emulate(folder, evaluator, contenders[first[0]], case, fields["seed"])}
     for small in sorted(alone, key=lambda case: case.timed)[:1]:
         yield from (job("sanitizer", small, first, tool=tool) for tool in SANITIZER_TOOLS)

@@ -92,7 +92,7 @@ def read_results(path: Path) -> Results:
 
 
 def _results(report: dict[str, Any]) -> Results:
-    card, notes, emulator, ceilings = report["card"], [], {}, {}
+    card, notes, emulator, ceilings = report["card"], [], dict[str, Any](), dict[str, float]()
     estimates = defaultdict[str, list[tuple[float, float]]](list)
     standings: dict[tuple[str, str], Standing] = {}
     gpu = gpu_for_card(card)

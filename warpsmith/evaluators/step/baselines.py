@@ -26,7 +26,7 @@ def recorder_for(model: Model, gpu: Gpu, cache_folder: Path) -> Recorder | None:
 
 
 def recorded_timing(recorder: Recorder, baseline: Baseline, gpu: Gpu, case: Case, moved_bytes: int) -> Timing:
-    """A role's launches are timed as a target's are: back to back, and cold. A layer is timed between its neighbours."""
+    """A role's launches are timed as a target's are: back to back, and cold. A layer's are timed between two others."""
     tape = recorder.tape(baseline.recipe)
     if baseline.role:
         times = ranges(gpu, replace(tape, warm=()), moved_bytes, lambda node: (node.part, node.role) == baseline[1:])

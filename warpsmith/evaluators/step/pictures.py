@@ -46,7 +46,8 @@ def page(timelines: Mapping[str, Timeline], title: str) -> str:
     options = {"full_html": False, "config": {"displaylogo": False}}
     body = "".join(figure.to_html(include_plotlyjs=not index, **options) for index, figure in enumerate(figures))
     head = '<!doctype html><meta charset="utf-8"><title>One decode step</title><body style="font-family: sans-serif">'
-    return f"{head}<h2>{html.escape(title)}</h2><p>A bar is what a launch adds to its stream. Hatched ones are assumed.</p>{body}"
+    legend = "A bar is what a launch adds to its stream. Hatched ones are assumed."
+    return f"{head}<h2>{html.escape(title)}</h2><p>{legend}</p>{body}"
 
 
 def _figure(title: str, sides: Mapping[str, list[Launch]], colours: Mapping[str, str], labelled: bool) -> go.Figure:

@@ -85,23 +85,26 @@ def time_step(
             for count, each in plans.items()
             if each is not plan
         }
-        timelines[side], sides[side] = (
-            own,
-            Side(
-                ms=times[CENTRE],
-                low_ms=min(times.values()),
-                high_ms=max(times.values()),
-                assumed_ms=own.us(lambda _, launch: launch.assumed) / 1e3,
-                scenarios=times,
-                by_experts=others | {headline: times[CENTRE]},
-                launches=_listed(own),
-            ),
+        timelines[side] = own
+        sides[side] = Side(
+            ms=times[CENTRE],
+            low_ms=min(times.values()),
+            high_ms=max(times.values()),
+            assumed_ms=own.us(lambda _, launch: launch.assumed) / 1e3,
+            scenarios=times,
+            by_experts=others | {headline: times[CENTRE]},
+            launches=_listed(own),
         )
     floor_us = gpu.floor_us(sum(times * tapes.least_bytes(item) for item, times in plan.repeated()))
-    both = {"upstream": None, **sides}
-    return Timed(
-        Report(gpu=gpu.name, setting=setting._asdict(), experts=headline, floor_ms=floor_us / 1e3, **both), timelines
-    )  # type: ignore[arg-type]
+    report = Report(
+        gpu=gpu.name,
+        setting=setting._asdict(),
+        experts=headline,
+        ours=sides["ours"],
+        upstream=sides.get("upstream"),
+        floor_ms=floor_us / 1e3,
+    )
+    return Timed(report, timelines)
 
 
 def ranked(timer: StepTimer, setting: Setting) -> list[Share]:

@@ -90,7 +90,7 @@ def _add(replay: Replay, item: Call | Shared, tapes: Tapes) -> Iterator[tuple[in
         numbers = [each for each in replay.add_between_ranks(tape) if not replay.nodes[each].rank]
         for place, number in enumerate(numbers, 1):
             yield number, item.target + f", {place} of {len(numbers)}" * (len(numbers) > 1), item.target
-    elif item.recipe in tapes.recorded:
+    elif item.recipe and item.recipe in tapes.recorded:
         tape = tapes.recorded[item.recipe]
         for number in replay.add(tape, warm=tape.warm):
             yield number, item.name + f": {replay.nodes[number].name}" * (len(tape.nodes) > 1), ""

@@ -46,8 +46,8 @@ class Attribution:
         return has_entries(operation) and not each.spills and bool(pattern.match(each.opcode))
 
     def copies(self, run: range) -> int:
-        """How often the binary has a run, as after unrolling. Instructions that become a single one each have a vote."""
-        votes = []
+        """How often the binary has a run, as after unrolling. Each instruction that becomes just one has a vote."""
+        votes = list[int]()
         for pc in (pc for pc in run if pc in self.made):
             operation, places = self._operations[pc], self.made[pc]
             if operation.op in ACCESSES and has_entries(operation):

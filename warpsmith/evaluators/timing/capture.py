@@ -1,4 +1,4 @@
-"""Records a program's own launches for the timing model. It runs under `warpsmith check`, in that program's environment.
+"""Records a program's own launches for the timing model. It runs under `warpsmith check`, in their environment.
 
 The work of each rank is captured as a CUDA graph, and all the graphs then run once, traced. As a script, it is the
 process that recipes.py starts.

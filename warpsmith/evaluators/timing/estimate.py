@@ -79,7 +79,7 @@ def ranges(
 
 
 def estimate(gpu: Gpu, tape: Tape, least_bytes: int = 0, file: str | None = None) -> Profile:
-    """`least_bytes` are what HBM must move by the contract. With `file`, a share's line is the innermost of that file."""
+    """`least_bytes` are what the contract has HBM move. With `file`, a share's line is the innermost of that file."""
     steady = Steady(centre(gpu), tape, least_bytes, profiles=True)
     outcomes = [steady.replay.outcome(launch) for launch in steady.first]
     works = {launch: work for launch in steady.first if isinstance(work := steady.replay.nodes[launch].work, Traced)}

@@ -36,9 +36,8 @@ _COSTS = [
         r"[HIQB]MMA": Cost(Unit.Mma, 1, 33),
         r"IMAD\.(WIDE|HI)": Cost(Unit.Multiply, 4),
         r"IMAD|IDP|F(FMA|MUL|ADD)2|H(FMA|MUL|ADD)2": Cost(Unit.Multiply, 2),
-        r"IADD3|LOP3|PLOP3|SHF\b|PRMT|F?SEL|[IF]SETP?|HSET|\w*MNMX|LEA|MOV\b|F2FP|I2FP|F2IP|IABS|SGXT|BMSK|P2R|R2P|VOTE\b": (
-            Cost(Unit.Integer, 2)
-        ),
+        r"IADD3|LOP3|PLOP3|SHF\b|PRMT|F?SEL|[IF]SETP?|HSET|\w*MNMX|LEA|MOV\b|"
+        r"F2FP|I2FP|F2IP|IABS|SGXT|BMSK|P2R|R2P|VOTE\b": (Cost(Unit.Integer, 2)),
         r"SHFL|MATCH|MOVM|REDUX|SYNCS": Cost(Unit.LoadStore, 1, 24),
         r"LDL|STL": Cost(Unit.LoadStore, 0, 34),
         r"R2UR|CREDUX|ELECT|VOTEU|FENCE": Cost(latency=12),

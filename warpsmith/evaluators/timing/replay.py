@@ -47,7 +47,7 @@ class Replay:
         return range(first, len(self.nodes))
 
     def add_between_ranks(self, tape: Tape) -> range:
-        """A call among others of which only rank 0 is played. Ranks that the tape keeps start after it, and it waits for them."""
+        """A call among those of rank 0 alone. Other ranks that the tape keeps start after it, and it waits for them."""
         others = {(node.rank, 0) for node in tape.nodes if node.rank}
         for stream in others:
             self._streams.wait(stream, self._streams.record((0, 0)))
@@ -72,7 +72,7 @@ class Replay:
         if not self._core.run(launch):
             raise Untimeable("in the timing model, the kernel's blocks wait for others that find no room on the GPU")
         start, released, end, *counts = self._core.outcome(launch)
-        return Outcome(*(cycles / self.scenario.cycles_per_us for cycles in (start, released, end)), *counts)  # type: ignore[call-arg]
+        return Outcome(*(cycles / self.scenario.cycles_per_us for cycles in (start, released, end)), *counts)
 
     def last_of(self, launches: Iterable[int]) -> int:
         """Of those on the first stream of their rank, the one that ends last."""

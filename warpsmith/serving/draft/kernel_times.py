@@ -33,7 +33,7 @@ def _step(shape: Shape) -> DecodeStep:
 
 
 class KernelSteps:
-    """A step is as `warpsmith step` estimates it. With a GPU, the sum of our kernels' measured times takes their place."""
+    """A step is as `warpsmith step` estimates it. With a GPU, our kernels count with their measured times."""
 
     def __init__(
         self,

@@ -50,7 +50,7 @@ def projection(rows: int, n: int, k: int) -> Tape:
 
 
 def attention(tp: int, requests: int, tokens: int, context: int) -> Tape:
-    """MLA from its projected input to its gated output. The plan of its splits is made once a step, so it is left out."""
+    """MLA from its projected input to its gated output. Its splits are planned once a step, so that is left out."""
     modules, rows = Modules(capture := Capture(), tp, requests, tokens, context), requests * tokens
     own, metadata, width = modules.mla(), modules.metadata(), shapes.mla_projection_width(modules.heads)
     core = upstream("cutedsl.mla.prepared").PreparedMla(
@@ -111,7 +111,7 @@ class _Backbone:
         return layer
 
     def _for_rank(self, layer: Any, rank: int) -> Any:
-        """The ranks share their weights. All but the first send every row to the same experts, which is quick to run."""
+        """The ranks share their weights. All but the first send every row to the same experts, which runs quickly."""
         own = copy.copy(layer)
         own.mlp = mlp = copy.copy(layer.mlp)
         if layer.is_moe_layer:
@@ -157,8 +157,8 @@ class _Backbone:
             elif small:
                 table.copy_(self._sms)
 
-        replaced = {"initialize_designated": designate, "SmallBatchChain": build}
-        with mock.patch.object(decode, "all_reduce", all_reduce), mock.patch.multiple(chain, **replaced):
+        replaced = mock.patch.multiple(chain, initialize_designated=designate, SmallBatchChain=build)
+        with mock.patch.object(decode, "all_reduce", all_reduce), replaced:
             runtime = OneShape(backbone, config)
         runtime.prepare_kv()
         self._label(runtime)
