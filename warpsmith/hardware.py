@@ -47,21 +47,21 @@ class Gpu:
     shared_cycles: float = 23
     l1_cycles: float = 34
     peer_cycles: float = 190
-    sm_bytes_per_cycle: float = 94
+    sm_bytes_per_cycle: float = 107
     """From the L2 to one SM."""
     sm_write_bytes_per_cycle: float = 32
     l2_mb: float = 132.6
     l2_tb_s: float = 14.4
+    l2_bridge_tb_s: float = 10
+    """Between the L2's two partitions, both ways together."""
     evict_first_pressure: float = 0.0625
     """How much a line that is to be evicted first pushes the others out, against an ordinary one."""
     hbm_write_cost: float = 1.2
     """Of a written byte, in read bytes: the bus has to turn around."""
     hbm_queue_cycles: float = 65
     """What a read waits for others when HBM is half loaded."""
-    load_window_kb: float = 48
-    """The most that one SM's loads can have outstanding. They also need room in its L1."""
-    copy_window_kb: float = 64
-    """Likewise its bulk copies and prefetches."""
+    window_kb: float = 96
+    """The most that one SM's loads can have outstanding, and likewise its bulk copies. Loads also need room in its L1."""
     bulk_copy_cycles: float = 20
     """What a bulk or tensor copy of one line takes beyond a load."""
     bulk_issue_cycles: float = 16
@@ -125,6 +125,7 @@ _H100 = Gpu(
     pdl_boundary_us=0.58,
     l2_mb=52.4,
     l2_tb_s=8.7,
+    l2_bridge_tb_s=2.15,
     fp64_cycles=2,
     nvlink_tb_s=0.45,
 )

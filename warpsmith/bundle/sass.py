@@ -12,6 +12,7 @@ _LINE = re.compile(
     r"|/\*[0-9a-f]{4,}\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[^\s;]+)(?P<operands>[^;]*);.*\n\s*/\* 0x(?P<high>\w+) \*/",
     re.MULTILINE,
 )
+_SOURCE = re.compile(r"\b(R\d+)\S*")
 
 
 class Instruction(NamedTuple):
@@ -29,6 +30,8 @@ class Instruction(NamedTuple):
     """The cycles before its warp may issue the next."""
     ptx_line: int
     spills: bool
+    reads: int
+    """Source registers that the instruction before has not kept for it."""
 
 
 @lru_cache(maxsize=1)  # the kernels of one binary are asked for one after another
@@ -36,7 +39,7 @@ def read_sass(cubin: bytes) -> dict[str, list[Instruction]]:
     """By kernel, each with the functions that it calls."""
     kernels: dict[str, list[Instruction]] = {}
     code, labels = list[Instruction](), list[str]()
-    line = 0
+    line, kept = 0, set[tuple[int, str]]()
     for match in _LINE.finditer(nvdisasm(cubin, "--print-instruction-encoding", "--print-line-info-ptx")):
         if match["kernel"]:
             code, labels = kernels.setdefault(match["kernel"], []), []
@@ -50,6 +53,12 @@ def read_sass(cubin: bytes) -> dict[str, list[Instruction]]:
             guarded = bool(match["guard"] or (targets and re.search(r"\bU?P\d", operands)))
             sets = 0 if scoreboard == _NO_SCOREBOARD else 1 << scoreboard
             control = sets, high >> 52 & 63, high >> 41 & 15, line, "SpillRefill" in operands
-            code.append(Instruction(match["opcode"], guarded, tuple(labels), targets, *control))
-            labels = []
+            sources = [
+                (slot, found) for slot, each in enumerate(operands.split(",")[1:]) if (found := _SOURCE.search(each))
+            ]
+            reads = sum(
+                {each[1]: 1 + ("F32x2" in each[0]) for slot, each in sources if (slot, each[1]) not in kept}.values()
+            )
+            code.append(Instruction(match["opcode"], guarded, tuple(labels), targets, *control, reads))
+            labels, kept = [], {(slot, each[1]) for slot, each in sources if ".reuse" in each[0]}
     return kernels

@@ -17,7 +17,7 @@ from warpsmith.device.team import Alone
 
 REPEATS, VECTORS, BULK_STAGES, CODE_INSTRUCTIONS = 8, 4, 4, (4096, 16384)
 CLUSTER_SIZES = range(2, 17)
-CHAIN, TURNS, SAMPLES = 200, 256, 5
+CHAIN, CALLS, TURNS, SAMPLES = 200, 10, 256, 5
 _LINE, _VECTOR, _THREADS, _MOST_SHARED, _SPIN_CYCLES = 128, 16, 256, 227 << 10, 4000
 Work = Callable[[], None]
 Measures = Iterator[tuple[str, float]]
@@ -47,8 +47,8 @@ class Prober:
     def work(self, bundle: Bundle, count: int = 1, **symbols: int) -> Work:
         return partial(self.device.launch, bundle, self.symbols(count, **symbols))
 
-    def us(self, *works: Work, calls: int = 1) -> float:
-        """Of one round of `works`, in a graph of `calls` rounds."""
+    def us(self, *works: Work, calls: int = CALLS) -> float:
+        """Of one round of `works`, in a graph of `calls` rounds. The host could not keep up with a shorter graph."""
 
         def rounds() -> None:
             for work in works * calls:
@@ -113,13 +113,27 @@ def _bandwidths(p: Prober) -> Measures:
     yield "read_tb_s", _VECTOR / p.ns_each(read, p.size // 2 // _VECTOR) / 1e3
     yield "copy_tb_s", 2 * _VECTOR / p.ns_each(copy, p.size // 2 // _VECTOR) / 1e3
     # Each call of a graph finds in the L2 what the one before has read.
-    few, many = (p.us(p.work(read, p.l2_bytes // share // _VECTOR), calls=SAMPLES) for share in (16, 4))
+    few, many = (p.us(p.work(read, p.l2_bytes // share // _VECTOR)) for share in (16, 4))
     yield "l2_tb_s", p.l2_bytes * (1 / 4 - 1 / 16) / (many - few) / 1e6
+    few, many = (_first_read_us(p, read, p.l2_bytes // share) for share in (6, 3))
+    yield (
+        "l2_bridge_tb_s",
+        p.l2_bytes * (1 / 3 - 1 / 6) / 2 / (many - few) / 1e6,
+    )  # half of the lines are in the far partition
     yield "l2_mb", p.l2_bytes / 1e6
     yield "sm_write_gb_s", _VECTOR / p.ns_each(p.bundle("write", 1, 4 * _THREADS), p.l2_bytes // 16 // _VECTOR)
     piece = min(16 << 10, p.l2_bytes // 256)
     yield "sm_read_gb_s", piece / p.ns_each(p.bundle("bulk", shared_bytes=_LINE + BULK_STAGES * piece), 32, span=piece)
     yield "bulk_latency_ns", p.ns_each(p.bundle("bulk_one", shared_bytes=2 * _LINE), 64, span=_LINE)
+
+
+def _first_read_us(p: Prober, read: Bundle, size: int) -> float:
+    """Of bytes that a prefetch has brought into the L2, and that no SM has read yet."""
+    prefetch, pause = p.bundle("prefetch", 4 * p.sms, _THREADS), p.work(p.bundle("spin"), span=5 * _SPIN_CYCLES)
+    starts, count = range(p.source, p.source + p.size - size + 1, size // _LINE * _LINE), size // _VECTOR
+    rounds = [(p.work(prefetch, count, source=at), pause, p.work(read, count, source=at)) for at in starts]
+    without, both = (p.us(*(work for each in rounds for work in each[:end]), calls=1) for end in (2, 3))
+    return (both - without) / len(rounds)
 
 
 def _latencies(p: Prober) -> Measures:

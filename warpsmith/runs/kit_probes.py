@@ -84,6 +84,7 @@ def _streams() -> Iterator[_Probe]:
     loads = " ".join(f"ld.global.v4.u32 {each}, [%a]; add.u64 %a, %a, %d1;" for each in vectors)
     stores = " ".join(f"st.global.v4.u32 [%d3], {each}; add.u64 %d3, %d3, %d1;" for each in vectors)
     yield _Probe("read", loads + total, setup, step="%r3")
+    yield _Probe("prefetch", "prefetch.global.L2 [%a]; add.u64 %a, %a, %d1;", setup, step="%threads")
     yield _Probe("copy", loads + stores, setup, step="%r3")
     yield _Probe("write", stores, setup + "".join(f"mov.u32 %r{4 + i}, %t;" for i in range(4 * VECTORS)), step="%r3")
     yield from _bulk_streams()

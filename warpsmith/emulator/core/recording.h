@@ -10,8 +10,8 @@
 namespace ws {
 
 // What instructions queue for. Each of an SM's four schedulers has those before LoadStore to itself.
-WS_SPELLED_ENUM(Unit, u8, "Issue Integer Multiply Special Double Mma LoadStore Spill", Issue, Integer, Multiply,
-                Special, Double, Mma, LoadStore, Spill);
+WS_SPELLED_ENUM(Unit, u8, "Issue Registers Integer Multiply Special Double Mma LoadStore Spill", Issue, Registers,
+                Integer, Multiply, Special, Double, Mma, LoadStore, Spill);
 constexpr size_t kUnits = kMemberCount<Unit>;
 
 // A few machine instructions of one run. They wait for some loads, compute, and may end in one that has an entry.

@@ -95,6 +95,7 @@ void Running::begin() {
   gates.resize(trace->signals.size());
   for (size_t i = 0; i < gates.size(); ++i) gates[i].missing = trace->signals[i];
   l2_sectors.resize(code->deeds.size());
+  repeats = gpu.code.contains(code);
   gpu.starting.push_back(this);
   gpu.dispatch(ready_);
 }

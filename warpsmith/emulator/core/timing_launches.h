@@ -58,6 +58,7 @@ struct Gpu {
   Queue dispatcher;
   std::vector<Running*> starting;                    // in the order in which they became ready
   std::map<const Code*, std::vector<Fetched>> code;  // in the L2, by stage
+  double code_bytes = 0;                             // all that has run
 };
 
 struct Resident {
@@ -100,6 +101,7 @@ struct Running {
   bool start_cluster(const Moment& now);
   bool all_started() const { return next_block_ == trace->blocks.size(); }
   void block_triggered(const Moment& now);
+  void add_part() { ++unfinished_; }
   void part_done(const Moment& now);
   void count_sectors(u32 pc, u32 sectors) { l2_sectors[pc] += sectors; }
 
@@ -118,6 +120,7 @@ struct Running {
   double started = -1;
   Moment end;
   bool ended = false;
+  bool repeats = false;  // an earlier launch had the same code
 
  private:
   void begin();

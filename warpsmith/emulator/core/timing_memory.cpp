@@ -25,7 +25,7 @@ void Uncore::insert(bool evict_first) {
 }
 
 // The L2 has two partitions. An SM reaches a line of the far one through a copy in its own.
-void Uncore::add(Lines& lines, const Span& span, bool reads, bool writes, Policy policy, bool side) {
+void Uncore::add(Lines& lines, const Span& span, bool reads, bool writes, Policy policy, std::optional<bool> side) {
   sectors_ += std::popcount(span.sectors);
   Line* const line = lines.find(span.buffer, span.line);
   if (!line) return;
@@ -35,7 +35,11 @@ void Uncore::add(Lines& lines, const Span& span, bool reads, bool writes, Policy
   // Evict-last protects a line only in a part of the L2 that the host has set aside, and vLLM sets none aside.
   const bool first = policy == Policy::EvictFirst;
   if (!line->valid || (ages_[line->evict_first] - line->used) * kBytesATick >= room) *line = {}, insert(first);
-  if (side != (std::popcount(span.line >> 5) & 1) && !std::exchange(line->copied, true)) insert(first);
+  if (side && *side != (std::popcount(span.line >> 5) & 1)) {
+    if (!line->copied) insert(first);
+    crossing_ += std::popcount(u32(span.sectors & ~line->copied));
+    line->copied |= span.sectors;
+  }
   line->evict_first = first;
   line->used = ages_[first];
   if (reads) {
@@ -66,7 +70,9 @@ double Uncore::fetch(double now, double cycles) {
 }
 
 Uncore::Served Uncore::serve(double now, bool delivers, Traffic& traffic) {
-  double queued = delivers ? l2_.take(now, sectors_ * c_.l2_rate) : now, at_l2 = std::max(queued, ready_);
+  double queued = delivers ? l2_.take(now, sectors_ * c_.l2_rate) : now;
+  if (crossing_) queued = std::max(queued, bridge_.take(now, crossing_ * c_.l2_bridge_rate));
+  double at_l2 = std::max(queued, ready_);
   if (missing_) {
     const double fetched = fetch(now, missing_ * c_.hbm_rate),
                  arrived = fetched + c_.dram - c_.l2 + latest_ * c_.dram_spread;
@@ -83,7 +89,7 @@ Uncore::Served Uncore::serve(double now, bool delivers, Traffic& traffic) {
   traffic.hbm_read += missing_;
   traffic.hbm_written += dirtied_;
   filled_.clear();
-  sectors_ = missing_ = dirtied_ = 0;
+  sectors_ = crossing_ = missing_ = dirtied_ = 0;
   ready_ = 0;
   latest_ = -1;
   return {at_l2, queued - now};

@@ -12,11 +12,10 @@ struct Constants {
 };
 
 struct Line {
-  float ready = 0;          // when its last fill has arrived
-  u32 used = 0;             // its policy's age when it was last touched
-  u8 valid = 0, dirty = 0;  // a bit a sector
+  float ready = 0;                      // when its last fill has arrived
+  u32 used = 0;                         // its policy's age when it was last touched
+  u8 valid = 0, dirty = 0, copied = 0;  // a bit a sector; the other partition has those that are copied
   bool evict_first = false;
-  bool copied = false;  // the other partition has it too
 };
 
 // The buffers of one call. Those that are `kept` never leave the L2.
@@ -79,7 +78,8 @@ class Uncore {
 
   explicit Uncore(const Constants& constants) : c_(constants) {}
 
-  void add(Lines& lines, const Span& line, bool reads, bool writes, Policy policy, bool side);
+  // `side` is the SM's partition. A prefetch has none.
+  void add(Lines& lines, const Span& line, bool reads, bool writes, Policy policy, std::optional<bool> side);
   // A prefetch sends nothing back.
   Served serve(double now, bool delivers, Traffic& traffic);
 
@@ -101,7 +101,7 @@ class Uncore {
   double fetch(double now, double cycles);
 
   const Constants& c_;
-  Queue l2_, hbm_, nvlink_;
+  Queue l2_, bridge_, hbm_, nvlink_;
   // How much has come in that can push out an ordinary line, and one that is to be evicted first.
   std::array<u32, 2> ages_{1, 1};
   double load_ = 0, wait_ = 0, last_fetch_ = 0;  // HBM's recent busy cycles, and the wait that they cause
@@ -113,7 +113,7 @@ class Uncore {
 
   // Of the request that is being added.
   std::vector<Line*> filled_;
-  u32 sectors_ = 0, missing_ = 0, dirtied_ = 0;
+  u32 sectors_ = 0, crossing_ = 0, missing_ = 0, dirtied_ = 0;
   double ready_ = 0;
   float latest_ = -1;
 };

@@ -38,6 +38,7 @@ void LoadPort::act(double now) {
 
 void Copier::add(const Load& load) {
   loads_.push_back(load);
+  if (load.entry->passes == TraceEntry::Prefetch) load.block->launch.add_part();
   if (loads_.size() == 1) world_.agenda.add(this, std::max(load.asked.time, issue.free));
 }
 
@@ -47,7 +48,7 @@ void Copier::act(double now) {
   while (!loads_.empty()) {
     Load& load = loads_.front();
     now = std::max({now, load.asked.time, issue.free});
-    const double opens = window_.opens(std::max(now, world_.agenda.horizon()), c.copy_window_bytes);
+    const double opens = window_.opens(std::max(now, world_.agenda.horizon()), c.window_bytes);
     if (now > world_.agenda.horizon() || opens > world_.agenda.horizon())
       return world_.agenda.add(this, std::max(now, opens));
     Running& launch = load.block->launch;
@@ -55,7 +56,8 @@ void Copier::act(double now) {
     u32 lines = 0, sectors = 0;
     for (; lines < kPiece && !load.lines.done(); ++lines) {
       const Span line = load.lines.next();
-      sm_.gpu.uncore.add(launch.call.lines, line, true, false, load.entry->policy(), sm_.side);
+      sm_.gpu.uncore.add(launch.call.lines, line, true, false, load.entry->policy(),
+                         delivers ? std::optional(sm_.side) : std::nullopt);
       sectors += std::popcount(line.sectors);
     }
     issue.take(now, std::max<double>(lines, std::exchange(load.begun, true) ? 0 : c.bulk_issue));
@@ -72,6 +74,8 @@ void Copier::act(double now) {
 void Copier::finish(const Load& load, double now) {
   const Constants& c = world_.constants;
   Running& launch = load.block->launch;
+  if (load.entry->passes == TraceEntry::Prefetch)  // its launch lasts until it has been asked for in full
+    launch.part_done(world_.paths.extend(load.asked, now, Cause::Bandwidth, {launch.number, load.entry->pc}));
   const Cause cause = load.queued > c.dram ? Cause::Bandwidth : Cause::Latency;
   for (const TraceEntry* signal = load.entry + 1; signal < load.end; ++signal) {
     double done = load.done;

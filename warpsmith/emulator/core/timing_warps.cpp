@@ -102,12 +102,17 @@ bool Warp::compute(const TraceEntry& entry) {
 
 // When a stage's code has come, through the L2 and the SM's two caches. It stays in them from launch to launch.
 double Warp::fetch(u32 stage, double bytes, double now) {
-  Fetched& cached = block_.code[stage];
+  Fetched &cached = block_.code[stage], &in_l2 = block_.code_in_l2[stage];
+  // A few launches stand for a long replay, in which every SM has met all the code that its caches can hold.
+  if (!cached.at && launch_.repeats && sm_.gpu.code_bytes <= c_.instruction_cache_bytes) {
+    cached.at = sm_.code_fetched;
+    if (sm_.gpu.code_bytes <= c_.near_cache_bytes) cached.near_at = sm_.near_fetched;
+  }
   if (cached.near_at && sm_.near_fetched - cached.near_at <= c_.near_cache_bytes) return cached.ready;
   cached.near_at = std::exchange(sm_.near_fetched, sm_.near_fetched + u32(bytes));
   double ready = std::max<double>(cached.ready, sm_.near_fetch.take(now, bytes * c_.near_fetch));
   if (!cached.at || sm_.code_fetched - cached.at > c_.instruction_cache_bytes) {
-    Fetched& in_l2 = block_.code_in_l2[stage];
+    if (!in_l2.at) sm_.gpu.code_bytes += bytes;
     if (!in_l2.at || !sm_.gpu.uncore.holds(in_l2.at)) in_l2.ready = float(now + bytes * c_.cold_fetch);
     in_l2.at = sm_.gpu.uncore.age();
     cached.at = std::exchange(sm_.code_fetched, sm_.code_fetched + u32(bytes));
@@ -148,8 +153,9 @@ bool Warp::access(const TraceEntry& entry, const Deed& deed) {
     }
   }
   if (!is_due()) return false;
-  if (entry.kind == TraceEntry::Global && deed.reads &&
-      !sm_.port.admits(this, now_.time, std::min<double>(c_.load_window_bytes, sm_.l1_bytes)))
+  const bool needs_l1 = deed.op != Op::CopyAsync || !deed.past_l1;
+  const double window = needs_l1 ? std::min<double>(c_.window_bytes, sm_.l1_bytes) : c_.window_bytes;
+  if (entry.kind == TraceEntry::Global && deed.reads && !sm_.port.admits(this, now_.time, window))
     return !(at_port_ = true);
 
   const double sent =

@@ -44,6 +44,23 @@ int bank_passes(const u64* offsets, Mask lanes, u32 bytes) {
   return *std::max_element(load, load + columns);
 }
 
+// The lanes that are served together move 128 bytes, however many of them want the same ones. Only a load from shared
+// memory serves twice as many, if they all come in pairs.
+template <class F>
+int sum_over_groups(const Access& access, bool may_pair, F passes_of) {
+  const auto paired = [&](int distance) {
+    return !(access.lanes & lanes_where([&](int lane) {
+               return (access.lanes >> (lane ^ distance) & 1) &&
+                      access.offsets[lane] != access.offsets[lane ^ distance];
+             }));
+  };
+  const int size = std::min(128 / int(std::max(access.bytes, 4u)) << (may_pair && (paired(1) || paired(2))), kLanes);
+  int total = 0;
+  for (int first = 0; first < kLanes; first += size)
+    if (const Mask group = access.lanes & Mask((u64(1) << size) - 1) << first) total += passes_of(group);
+  return total;
+}
+
 int most_at_one_address(const Access& access) {
   int most = 0;
   each_lane(access.lanes, [&](int lane) {
@@ -172,7 +189,8 @@ void Tracer::describe(const Access& access, TraceEntry& entry) {
     entry.sectors = u8(std::max(std::popcount(access.lanes) * access.bytes / kSectorBytes, 1u));
   } else if (access.owner) {
     entry.kind = access.owner == &access.block() ? TraceEntry::Shared : TraceEntry::Peer;
-    entry.passes = u8(bank_passes(access.offsets, access.lanes, access.bytes));
+    entry.passes = u8(sum_over_groups(access, access.in.op == Op::Load && access.bytes > 4,
+                                      [&](Mask group) { return bank_passes(access.offsets, group, access.bytes); }));
     if (entry.kind == TraceEntry::Peer) entry.sectors = u8(distinct(access.offsets, access.lanes, kSectorShift, units));
   } else {
     entry.sectors = u8(distinct(access.offsets, access.lanes, kSectorShift, units));
@@ -183,6 +201,7 @@ void Tracer::describe(const Access& access, TraceEntry& entry) {
       add_line(access.warp, {u32(units[i] / 4), 1, 0, u16(access.region.buffer), u8(1 << units[i] % 4), false});
     }
     end_lines(access.warp);
+    entry.passes = u8(std::max<int>(entry.passes, sum_over_groups(access, false, [](Mask) { return 1; })));
     access.block().traced_sectors += entry.sectors;
   }
   Counters& counters = trace_of(access.warp).counters[access.pc];

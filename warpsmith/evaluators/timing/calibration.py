@@ -84,7 +84,10 @@ def constants_from(gpu: Gpu, ceilings: Mapping[str, float]) -> dict[str, float]:
     }
     others = {
         "clock_ghz": clock,
-        **{name: ceilings.get(name, 0) for name in ("pdl_start_us", "stream_join_us", "l2_tb_s", "l2_mb")},
+        **{
+            name: ceilings.get(name, 0)
+            for name in ("pdl_start_us", "stream_join_us", "l2_tb_s", "l2_bridge_tb_s", "l2_mb")
+        },
         **{constant: cycles(name) - own for name, (constant, own) in _IN_CYCLES.items()},
         "sm_bytes_per_cycle": ceilings.get("sm_read_gb_s", 0) / clock,
         "sm_write_bytes_per_cycle": ceilings.get("sm_write_gb_s", 0) / clock,

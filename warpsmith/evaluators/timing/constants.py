@@ -37,6 +37,7 @@ class Scenario(NamedTuple):
             "sm_rate": _SECTOR / gpu.sm_bytes_per_cycle,
             "sm_write_rate": _SECTOR / gpu.sm_write_bytes_per_cycle,
             "l2_rate": per_sector(gpu.l2_tb_s),
+            "l2_bridge_rate": per_sector(gpu.l2_bridge_tb_s),
             "hbm_rate": per_sector(gpu.sustained_tb_s),
             "hbm_write_rate": per_sector(gpu.sustained_tb_s) * gpu.hbm_write_cost,
             "nvlink_rate": per_sector(gpu.nvlink_tb_s),

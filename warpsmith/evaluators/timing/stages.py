@@ -21,6 +21,7 @@ from warpsmith.evaluators.timing.pipes import cost_of, spilled_words
 
 _LONGEST = 32  # instructions: a scheduler serves a stage as a whole, so others must not wait long behind one
 _SLOTS = 1024
+_REGISTER_BANKS = 2  # each gives one operand a cycle
 _SLOW_PATH = 150  # instructions in the subroutine of a 64-bit division or root
 _WAIT, _ISSUE, _ENTRY = range(3)
 _FENCES = {"CTA": Scope.cta, "SYS": Scope.sys}
@@ -172,6 +173,7 @@ class _Cutter:
         if each.opcode.startswith("CALL") and "64" in self._operations[pc].opcode:
             count, cycles = _SLOW_PATH, 4 * _SLOW_PATH
         stage.demand[Unit.Issue] += count * weight
+        stage.demand[Unit.Registers] += each.reads / _REGISTER_BANKS * weight
         stage.demand[cost.unit] += cost.busy * weight
         if each.spills:
             stage.demand[Unit.LoadStore] += spilled_words(each.opcode) * weight
