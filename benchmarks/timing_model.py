@@ -24,7 +24,8 @@ PRIORS = {
     "hbm_write_cost": (1.2, 1.2),
     "bulk_copy_cycles": (30, 2),
     "tensor_cycles": (70, 2),
-    "pdl_boundary_us": (0.6, 1.5),
+    "boundary_us": (0.8, 1.25),
+    "pdl_boundary_us": (0.6, 1.25),
     "nvlink_tb_s": (0.8, 1.2),
     "nvlink_cycles": (2000, 1.5),
 }
@@ -107,6 +108,7 @@ def main() -> None:
             for family in dict.fromkeys(each.family for each in every):
                 known = [i for i, each in enumerate(every) if each.family != family]
                 folds[family] = fit([every[i] for i in known], lines[known])
+                print(f"Without {family}:", *folds[family].values())
             print("Fitted to all:", fit(every, lines))
         report(
             every, [found for [found] in pool.map(estimates, every, ([folds.get(each.family, {})] for each in every))]

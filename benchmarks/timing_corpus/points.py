@@ -20,6 +20,8 @@ from warpsmith.models.kimi_k3.model import MODEL
 from warpsmith.targets import upstream
 
 FOLDER = Path(__file__).parent
+FLUSHED = ("kda",)
+"""Their authors flushed the L2 before each call, so it overlaps no other, and even its code comes from HBM."""
 
 
 class Point(NamedTuple):
@@ -60,13 +62,16 @@ def recorder() -> Recorder:
 def estimates(point: Point, changes: Sequence[Mapping[str, float]] = ({},)) -> list[Estimate]:
     """One for each set of changes to the constants of its card."""
     gpus = [replace(GPUS[point.card], **each) for each in changes]  # type: ignore[arg-type]
-    if point.recipe:
-        tape = recorder().tape(point.recipe)
-        return [Estimate(steady.us, steady.hbm_bytes) for steady in (Steady(centre(gpu), tape) for gpu in gpus)]
 
     def whole(replay: Replay, tape: Tape) -> Estimate:
         outcome = replay.outcome(replay.add(tape)[-1])
-        return Estimate(outcome.end, outcome.hbm_read)
+        return Estimate(outcome.end + replay.scenario.gpu.boundary_us, outcome.hbm_read + outcome.hbm_written)
+
+    if point.recipe:
+        tape = recorder().tape(point.recipe)
+        if point.family in FLUSHED:
+            return [whole(Replay(centre(gpu)), tape) for gpu in gpus]
+        return [Estimate(steady.us, steady.hbm_bytes) for steady in (Steady(centre(gpu), tape) for gpu in gpus)]
 
     short, long, scale = _runs(point)
     pairs = ((whole(Replay(centre(gpu)), long), whole(Replay(centre(gpu)), short)) for gpu in gpus)

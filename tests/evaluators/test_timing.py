@@ -52,7 +52,7 @@ def read_by_each(*launches, gpu=GPU, words=4 * MB):
 
 def test_an_empty_kernel_costs_its_launch():
     assert profile("").us == pytest.approx(GPU.boundary_us, abs=0.05)
-    assert profile("", pdl=True).us == pytest.approx(GPU.pdl_boundary_us, abs=0.05)
+    assert profile("griddepcontrol.launch_dependents; griddepcontrol.wait;", pdl=True).us == pytest.approx(GPU.pdl_boundary_us, abs=0.05)
 
 
 def test_dependent_loads_add_up_and_independent_ones_overlap():
@@ -86,15 +86,24 @@ def test_bank_conflicts():
     assert (column(4), column(128), column(132)) == (1, 1 / 32, 1)
 
 
+def test_a_wide_load_of_one_address_still_takes_its_passes():
+    def each(load):
+        body = loop(200, lines(*[f"ld.volatile.shared.{load}, [%s];"] * 8))
+        return cycles(lines("st.shared.u32 [%smine], %t; bar.sync 0;", body), threads=512) / (200 * 8 * 16)
+
+    assert [each("u32 %r0"), each("v4.u32 {%r0, %r1, %r2, %r3}")] == pytest.approx([1, 2], rel=0.15)
+
+
 def test_barriers():
     many, one = (cycles("bar.sync 0;\n" * count, threads=256) for count in (21, 1))
-    assert many - one == pytest.approx(20 * (GPU.barrier_cycles + 2 * 8), rel=0.2)
+    assert many - one == pytest.approx(20 * (GPU.barrier_cycles + 2 * 8), rel=0.1)
 
 
 def test_occupancy_sets_the_number_of_waves():
-    body = "ld.global.u32 %r0, [%mine];\n" + KEEP
-    one_wave, four_waves = (cycles(body, words=MB, blocks=4 * GPU.sms, shared=shared) for shared in (4096, 200_000))
-    assert four_waves - one_wave > 3 * GPU.l2_cycles
+    one_wave, four_waves = (
+        estimated_us("nanosleep.u32 8192;", blocks=4 * GPU.sms, shared=shared) for shared in (4096, 200_000)
+    )
+    assert four_waves - one_wave == pytest.approx(3 * 8.192, rel=0.03)
     limits = [
         blocks_per_sm(*block)
         for block in ((256, 32, 0), (256, 128, 0), (256, 129, 0), (32, 32, 100_000), (1024, 65, 0))
@@ -132,7 +141,7 @@ def test_clusters_that_do_not_fit_the_gpcs_take_another_wave():
 
 
 def test_hbm_never_moves_less_than_the_contract_says():
-    light = tape(KEEP)
+    light = tape("mov.u32 %r0, 0;" + KEEP)
     found = estimate(GPU, light, 72 * MB)
     assert found.counts.hbm_bytes == 72 * MB and found.us >= 72 * MB / (GPU.sustained_tb_s * 1e6)
     assert min(ranges(GPU, light, 72 * MB).values()) == found.us
@@ -160,7 +169,7 @@ def test_atomics_on_one_address_take_turns():
         body = lines(
             "mad.lo.u32 %r1, %cta, 32, %t;",
             f"mad.wide.u32 %d0, %r1, {stride}, %a;",
-            "atom.global.exch.b32 %r0, [%d0], %t;",
+            "atom.global.inc.u32 %r0, [%d0], 100000;",
             KEEP,
         )
         return cycles(body, words=MB, blocks=128)
@@ -273,8 +282,6 @@ def test_the_profile_names_the_kernels_lines_through_its_helpers():
     source, shares = find_target("attn_res").candidate().kernel.splitlines(), verdict["cases"][0]["profile"]["shares"]
     assert not any(source[each["line"] - 1].strip().startswith(("@", "def ")) for each in shares if each["line"])
     latency = next(each for each in shares if each["cause"] == "memory latency")
-    assert (
-        len(latency["calls"]) > 1
-        and latency["calls"][0].startswith("kernel.py:")
-        and f"kernel.py:{latency['line']}" in latency["calls"]
-    )
+    caller, helper = (source[int(each.removeprefix("kernel.py:")) - 1] for each in latency["calls"])
+    assert "load_row(" in caller and ".load()" in helper and source[latency["line"] - 1] == helper
+    assert any(call.startswith("reduction.py:") for each in shares for call in each["calls"])

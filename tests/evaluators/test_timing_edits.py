@@ -8,9 +8,10 @@ from support.timing import estimated_us
 
 WORDS = 1 << 22
 SLACK = 0.995  # the simulation moves in ticks, and ptxas schedules an edited kernel afresh
-# %d0 is this thread's place in %a, and %d1 in %b. %r0 carries its result.
+# %d0 is this thread's place in %a, and %d1 in %b. %r0 carries its result. ptxas cannot know the mask in %r5.
 START = """mov.u32 %r1, %ntid.x; mad.lo.u32 %r2, %cta, %r1, %t; mad.wide.u32 %d0, %r2, 4, %a;
 mad.wide.u32 %d1, %r2, 4, %b;
+mov.u32 %r5, %nctaid.y; mul.lo.u32 %r5, %r5, 0xFFFFFF;
 mov.u32 %r0, %t;"""
 
 
@@ -32,7 +33,7 @@ def table(number):
 
 
 def compute(number):
-    return "mad.lo.u32 %r0, %r0, %r0, %t;\nand.b32 %r0, %r0, 0xFFFFFF;\n" * 4 * (1 + number)
+    return "mad.lo.u32 %r0, %r0, %r0, %t;\nand.b32 %r0, %r0, %r5;\n" * 4 * (1 + number)
 
 
 def exchange(_):

@@ -49,7 +49,7 @@ def numbered_chains() -> Iterator[dict[Calls, int]]:
 
     def with_chain(location: Any) -> Any:
         place = _PLACE.search(str(location))  # its fields differ between versions of the DSL
-        if not place or int(place["column"]) >= _FIRST:
+        if not place:
             return location
         calls = _calls(sys._getframe(1), plumbing)
         if (number := numbers.setdefault(calls, _FIRST + len(numbers))) > _LAST:

@@ -6,6 +6,7 @@ namespace ws::timing {
 namespace {
 
 constexpr double kSharedBytesPerCycle = 128, kInstructionBytes = 16;
+constexpr double kBarrierIssue = 8;  // the cycles of a barrier that its stage has already charged
 constexpr u32 kMostCopyGroups = 8;  // of `cp.async` in flight for a warp: published rates rise no further
 
 }  // namespace
@@ -268,7 +269,7 @@ void Warp::signal(const TraceEntry& entry, const Deed& deed) {
   Cause cause = Cause::Barrier;
   double delay = c_.shared;
   if (entry.detail == TraceEntry::Barrier) {
-    delay = deed.op == Op::Barrier ? c_.barrier + 2 * launch_.trace->signals[entry.item] : c_.cluster_barrier;
+    delay = deed.op == Op::Barrier ? c_.barrier - kBarrierIssue + 2 * launch_.trace->signals[entry.item] : c_.cluster_barrier;
   } else if (entry.detail == TraceEntry::Mmas) {
     at.merge(mmas_), cause = Cause::Tensor, delay = deed.paired * c_.shared;
   } else if (entry.detail != TraceEntry::Nothing) {
