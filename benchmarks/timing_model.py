@@ -108,7 +108,6 @@ def main() -> None:
             for family in dict.fromkeys(each.family for each in every):
                 known = [i for i, each in enumerate(every) if each.family != family]
                 folds[family] = fit([every[i] for i in known], lines[known])
-                print(f"Without {family}:", *folds[family].values())
             print("Fitted to all:", fit(every, lines))
         report(
             every, [found for [found] in pool.map(estimates, every, ([folds.get(each.family, {})] for each in every))]

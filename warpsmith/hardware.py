@@ -1,4 +1,4 @@
-"""The GPUs that we compile for. Every figure is published, fitted or a prior; docs/timing.md says which."""
+"""The GPUs that we compile for. Every figure is published, measured, fitted or a prior; docs/timing.md says which."""
 
 import math
 import re
@@ -13,7 +13,7 @@ SHARED_PER_SM = 228 * 1024
 REGISTERS_PER_SM = 64 * 1024
 CARVEOUTS_KB = (0, 8, 16, 32, 64, 100, 132, 164, 196, 228)
 """The shares of an SM's L1 that can be made its shared memory."""
-MODEL_ERROR = 0.12
+MODEL_ERROR = 0.2
 """A smaller estimated gap is a tie. The model is this close on nine in ten of the times that it was not fitted to."""
 
 
@@ -111,7 +111,25 @@ class Gpu:
         return moved_bytes / (self.peak_tb_s * 1e6)
 
 
-_GB300 = Gpu("gb300", "sm_103a", 152, 2.03, 8.0, 7.2, 300, 800, boundary_us=1.05, pdl_boundary_us=0.908)
+_GB300 = Gpu(
+    "gb300",
+    "sm_103a",
+    152,
+    2.03,
+    8.0,
+    # From here on, as benchmarks/timing_model.py fits them.
+    sustained_tb_s=6.91,
+    l2_cycles=368,
+    dram_cycles=786,
+    boundary_us=0.822,
+    pdl_boundary_us=0.774,
+    hbm_write_cost=1.22,
+    hbm_queue_cycles=105,
+    bulk_copy_cycles=11.4,
+    tensor_cycles=55.1,
+    nvlink_tb_s=0.868,
+    nvlink_cycles=2960,
+)
 _H100 = Gpu(
     "h100",
     "sm_90a",

@@ -52,7 +52,9 @@ def read_by_each(*launches, gpu=GPU, words=4 * MB):
 
 def test_an_empty_kernel_costs_its_launch():
     assert profile("").us == pytest.approx(GPU.boundary_us, abs=0.05)
-    assert profile("griddepcontrol.launch_dependents; griddepcontrol.wait;", pdl=True).us == pytest.approx(GPU.pdl_boundary_us, abs=0.05)
+    assert profile("griddepcontrol.launch_dependents; griddepcontrol.wait;", pdl=True).us == pytest.approx(
+        GPU.pdl_boundary_us, abs=0.05
+    )
 
 
 def test_dependent_loads_add_up_and_independent_ones_overlap():
