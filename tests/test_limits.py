@@ -7,13 +7,11 @@ from dataclasses import replace
 import pytest
 from support import cli, row_norm
 from support.ptx import Bench, bundle, wrap
-from warpsmith.evaluators.timing.launch import Untimeable
 
 from warpsmith.bundle.assembler import assemble
 from warpsmith.bundle.format import MAX_PTX_BYTES, Bundle, BundleError
 from warpsmith.errors import CandidateError
-from warpsmith.evaluators.timing.estimate import estimate
-from warpsmith.hardware import GPUS
+from warpsmith.evaluators.timing.tape import Untimeable, tape_of
 
 
 @pytest.mark.parametrize(
@@ -67,6 +65,6 @@ def test_the_emulators_memory():
 def test_instructions_and_trace_length():
     loop = "mov.u32 %r0, 0; L: add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 200000; @%p0 bra L;"
     assert "instruction budget" in Bench(budget=100_000).launch(loop).run().findings[0].message
-    traced = Bench(trace=True).launch(loop).run()
-    with pytest.raises(Untimeable, match="131,072"):
-        estimate(GPUS["gb300"], traced.machine)
+    traced = Bench(trace=True, budget=10**9).launch(loop, threads=1024, blocks=11).run()
+    with pytest.raises(Untimeable, match="67,108,864"):
+        tape_of(traced.machine)

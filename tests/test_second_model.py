@@ -52,7 +52,7 @@ def test_it_is_optimized_exported_and_regressed(package, tmp_path):
     assert {"attn_res", "tiny_gate"} <= {each["name"] for each in cli("targets")[0]}
     result, shown = cli("optimize", "tiny", "--run-dir", tmp_path / "runs", "--trials", 2, *ON_THE_CPU)
     [run] = result["runs"]
-    assert run["target"] == "tiny_gate" and "two requests" in shown
+    assert run["target"] == "tiny_gate" and "One decode step" in shown
     cli("review", run["run_dir"], "--approve", "best")
 
     (config := tmp_path / "config.json").write_text(json.dumps({"hidden_size": 512}))

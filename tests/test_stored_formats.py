@@ -44,7 +44,9 @@ def test_a_run_is_reviewed_and_resumed(sample, tmp_path, target_folder):
         opened.add(row_norm(("1e-30", "1e-31")), opened.best, "a model", "A later edit")
     resumed, _ = cli("optimize", target_folder, "--run-dir", run, "--trials", 0, "--estimate", "--gpu", "gb300")
     assert [each["verdict"] for each in resumed["candidates"]] == ["pass", "fail", "pass", "pass", "pass"]
-    assert cli("review", run)[0]["candidates"][:4] == listed["candidates"]
+    # Those that lead are timed again, by today's model.
+    after = cli("review", run)[0]["candidates"][:4]
+    assert [each | {"us": 0} for each in after] == [each | {"us": 0} for each in listed["candidates"]]
 
 
 def resumed(target, run):

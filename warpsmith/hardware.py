@@ -61,7 +61,7 @@ class Gpu:
     hbm_queue_cycles: float = 65
     """What a read waits for others when HBM is half loaded."""
     window_kb: float = 96
-    """The most that one SM's loads can have outstanding, and likewise its bulk copies. Loads also need room in its L1."""
+    """The most that one SM has outstanding, of loads and of bulk copies each. Loads also need room in its L1."""
     bulk_copy_cycles: float = 20
     """What a bulk or tensor copy of one line takes beyond a load."""
     bulk_issue_cycles: float = 16

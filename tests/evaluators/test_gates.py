@@ -9,6 +9,7 @@ from warpsmith.errors import ToolFault
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.cache import Cache
 from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.gates import check_floor
 from warpsmith.evaluators.verdict import beats
 from warpsmith.hardware import GPUS
 from warpsmith.targets.target import find_target
@@ -116,12 +117,14 @@ def test_a_damaged_cache_entry_is_made_again(tmp_path):
     assert Cache(tmp_path).get("abcd", lambda: b"third") == b"third"
 
 
-def test_a_time_under_the_floor_is_our_fault(target_folder):
+def test_no_estimate_is_under_the_floor_and_such_a_time_is_our_fault(target_folder):
     contract = target_folder / "contract.py"
     contract.write_text(contract.read_text().replace("return WIDTH * (", "return 10**5 * WIDTH * ("))
     with Evaluator(find_target(str(target_folder)), Options(GPUS["gb300"])) as evaluator:
-        verdict = evaluator.evaluate(row_norm())
-    assert verdict.verdict == "error" and "physical floor" in verdict.failure.problem
+        [case] = evaluator.evaluate(row_norm()).cases
+    assert case.timing.us > case.timing.floor_us > 100
+    case.timing.us = case.timing.floor_us / 2
+    assert "physical floor" in check_floor(case).problem
 
 
 def test_a_bad_space_from_a_model_fails_the_compile_gate(evaluator):

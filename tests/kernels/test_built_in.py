@@ -10,6 +10,7 @@ from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate
+from warpsmith.evaluators.timing.tape import tape_of
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3.targets.attn_res import contract as attn_res
 from warpsmith.models.kimi_k3.targets.kda_decode import contract as kda
@@ -137,5 +138,5 @@ def test_the_planted_race_would_win_on_time_alone():
             workload.begin_epoch()
             machine = Machine(gpu, trace=True, sources={})
             findings = emulate(machine, bundle, [workload])
-            seen.append(([finding.kind for finding in findings][:1], estimate(gpu, machine).us))
+            seen.append(([finding.kind for finding in findings][:1], estimate(gpu, tape_of(machine)).us))
     assert [kinds for kinds, _ in seen] == [[], ["race"]] and seen[1][1] < seen[0][1]

@@ -18,7 +18,7 @@ ROW_NORM, RANK_SUM, PAGED_SUM = (Path(__file__).parent / name for name in ("row_
 BARRIER = "    cute.arch.sync_threads()\n"
 WAIT = "    cute.arch.griddepcontrol_wait()\n"
 FASTER = (WAIT, "    cute.arch.griddepcontrol_launch_dependents()\n" + WAIT)
-"""An edit that hides the weights' load behind the kernel before."""
+"""An edit that hides the prologue behind the kernel before."""
 HOSTILE = "</template></script><img src=x onerror='window.ran=1'><script>window.ran=1</script> [red]x \x1b[2J \u202e"
 ENDLESS = ("    if thread % 32", "    while square > -1:\n        square = square + 1\n    if thread % 32")
 

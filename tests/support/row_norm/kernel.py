@@ -18,7 +18,9 @@ def row_norm(x, weight, memo, out, stride: cutlass.Int64, cfg: cutlass.Constexpr
     count = cfg.width // (32 * cfg.warps)
     partial = cutlass.memory.SmemAllocator().allocate_array(Float32, cfg.warps, byte_alignment=16)
     scales = load(weight + thread * count, count) * 2.0
-    nothing = lane_sum(scales[0]) * 1e-30  # the warp waits for its weights here
+    nothing = scales[0] * 1e-30
+    for _ in cutlass.range_constexpr(8):  # a long prologue, which waits for the weights
+        nothing = lane_sum(nothing)
     cute.arch.griddepcontrol_wait()
     values = load(x + row * stride + thread * count, count)
     square = lane_sum(dot(values, values))
