@@ -31,7 +31,7 @@ def test_a_whole_session(optimize, api, tmp_path):
     )
     run, ending, budget = optimize(server, api, dollars=100)
     read, found, module, profile, sass, _, racy, _, _, faster, _, _, tuned = server.results
-    assert "  22 " + WAIT in read and "cute.arch.griddepcontrol_launch_dependents(" in found
+    assert "  24 " + WAIT in read and "cute.arch.griddepcontrol_launch_dependents(" in found
     assert run.library.device["warpsmith.kernels.gemm"].strip() in module
     assert "memory latency" in profile and "values = load(x" in profile and "LDG.E.128" in sass
     assert "fail at the sync gate" in racy and "kernel.py:26" in racy

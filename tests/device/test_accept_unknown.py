@@ -44,7 +44,7 @@ def test_the_flag_is_needed_and_the_sanitizer_has_a_say(folder, with_gpu, monkey
     assert cli("evaluate", folder, status=1)[0]["verdict"] == "incomplete"
     verdict, _ = cli("evaluate", folder, "--accept-unknown")
     assert verdict["gates"] == {"compile": "pass", "sync": "skipped", "numerics": "pass"}
-    assert verdict["timings"][0]["source"] == "measured" and "pmevent (line 23)" in verdict["cases"][0]["unchecked"][0]
+    assert verdict["timings"][0]["source"] == "measured" and "pmevent (line 25)" in verdict["cases"][0]["unchecked"][0]
     monkeypatch.setenv("COMPLAINS", "memcheck")
     verdict, _ = cli("evaluate", folder, "--accept-unknown", status=1)
     assert verdict["gates"]["sync"] == "fail" and "under memcheck" in verdict["cases"][0]["problem"]

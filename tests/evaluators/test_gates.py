@@ -121,7 +121,7 @@ def test_no_estimate_is_under_the_floor_and_such_a_time_is_our_fault(target_fold
     contract = target_folder / "contract.py"
     contract.write_text(contract.read_text().replace("return WIDTH * (", "return 10**5 * WIDTH * ("))
     with Evaluator(find_target(str(target_folder)), Options(GPUS["gb300"])) as evaluator:
-        [case] = evaluator.evaluate(row_norm()).cases
+        case = evaluator.evaluate(row_norm()).cases[0]
     assert case.timing.us > case.timing.floor_us > 100
     case.timing.us = case.timing.floor_us / 2
     assert "physical floor" in check_floor(case).problem
