@@ -103,7 +103,10 @@ def test_a_new_structure_is_tuned_before_it_is_judged(optimize):
 
 
 def test_of_two_equally_fast_kernels_the_shorter_wins(evaluator, tmp_path):
-    padding, comment = ("import cutlass\n", "import cutlass\n_ = 1 + 1\n"), "  # a long prologue, which waits for the weights"
+    padding, comment = (
+        ("import cutlass\n", "import cutlass\n_ = 1 + 1\n"),
+        "  # a long prologue, which waits for the weights",
+    )
     padded, uncommented = row_norm(FASTER, padding), row_norm(FASTER, padding, (comment, ""))
     children = [(uncommented, "No comment"), (row_norm(FASTER), "Shorter"), (row_norm(), "Shortest, and slower")]
     with Run(make_run(tmp_path, evaluator, padded, children, full=True)) as run:

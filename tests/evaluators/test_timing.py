@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support import cli
-from support.timing import GPU, cycles, estimated_us, profile, tape
+from support.timing import GPU, KEEP, cycles, estimated_us, lines, loop, profile, tape
 
 from warpsmith.evaluators.timing.constants import centre, scenarios
 from warpsmith.evaluators.timing.estimate import estimate, ranges
@@ -14,23 +14,7 @@ from warpsmith.evaluators.verdict import Timing, beats
 from warpsmith.hardware import blocks_per_sm
 from warpsmith.targets.target import find_target
 
-KEEP = "mad.lo.u32 %r30, %cta, 1024, %t; mad.wide.u32 %d7, %r30, 4, %b; st.global.u32 [%d7], %r0;"
 MB = 1 << 20
-
-
-def lines(*statements):
-    return "\n".join(statements)
-
-
-def loop(turns, body):
-    return lines(
-        "mov.u32 %r29, 0;",
-        '{ again: .pragma "nounroll";',
-        body,
-        "add.u32 %r29, %r29, 1;",
-        f"setp.lt.u32 %p6, %r29, {turns};",
-        "@%p6 bra again; }",
-    )
 
 
 def stream(megabytes, start=0, hint=""):

@@ -7,6 +7,22 @@ from warpsmith.evaluators.timing.tape import tape_of
 from warpsmith.hardware import GPUS
 
 GPU = GPUS["gb300"]
+KEEP = "mad.lo.u32 %r30, %cta, 1024, %t; mad.wide.u32 %d7, %r30, 4, %b; st.global.u32 [%d7], %r0;"
+
+
+def lines(*statements):
+    return "\n".join(statements)
+
+
+def loop(turns, body):
+    return lines(
+        "mov.u32 %r29, 0;",
+        '{ again: .pragma "nounroll";',
+        body,
+        "add.u32 %r29, %r29, 1;",
+        f"setp.lt.u32 %p6, %r29, {turns};",
+        "@%p6 bra again; }",
+    )
 
 
 def tape(*bodies, words=1 << 16, gpu=GPU, **shape):

@@ -12,6 +12,7 @@ from warpsmith.errors import CandidateError, ToolFault
 
 TIME_LIMIT_S = 120
 _PACKAGES = {"ptxas": "nvidia-cuda-nvcc", "nvdisasm": "nvidia-cuda-nvdisasm"}
+_CROWDED = re.compile(r'("[^"\n]*"|//[^\n]*|/\*.*?(?:\*/|\Z))|;(?![ \t}]*+(?:\n|//))', re.DOTALL)
 tools: dict[str, str] = {}
 """Their paths. A process in another environment can be given ours."""
 
@@ -30,6 +31,11 @@ def tool(name: str) -> str:
         return tools[name]
     except (importlib.metadata.PackageNotFoundError, StopIteration):
         raise ToolFault(f"{name} is missing; install it with `pip install '{package}>=13.4'`") from None
+
+
+def one_statement_a_line(ptx: str) -> str:
+    """The binary names the PTX line of each instruction, and the timing model must tell from it how often that runs."""
+    return _CROWDED.sub(lambda match: match[1] or ";\n", ptx)
 
 
 def assemble(ptx: str, launches: Sequence[Launch], arch: str, warnings: Sequence[str] = ()) -> Bundle:

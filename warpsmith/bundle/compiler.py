@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from warpsmith.bundle import sandbox
-from warpsmith.bundle.assembler import assemble
+from warpsmith.bundle.assembler import assemble, one_statement_a_line
 from warpsmith.bundle.format import Bundle, BundleError, launches_from_json
 from warpsmith.errors import CandidateError, InputError, ToolFault
 
@@ -176,7 +176,8 @@ class Compiler:
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise CandidateError("the kernel's Python ended the compiler early, or spoiled its reply") from error
         output = plain(reply["output"]).strip()
-        return assemble(ptx, launches, request.arch, [output] if re.search("(?i)warning", output) else [])
+        warnings = [output] if re.search("(?i)warning", output) else []
+        return assemble(one_statement_a_line(ptx), launches, request.arch, warnings)
 
     def close(self) -> None:
         """Ends the servers that are at work for it. The idle ones end when this process does."""

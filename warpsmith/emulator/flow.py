@@ -4,11 +4,16 @@ PTX names thousands of registers, and thousands of warps are resident, so they m
 """
 
 import heapq
+import re
 from collections.abc import Iterator
 
 from warpsmith.emulator import _core
 from warpsmith.emulator._core import Op
 from warpsmith.emulator.program import Operation
+
+_ACCESSES = _core.ops_with(_core.Trait.Accesses)
+_COMPUTES = re.compile(r"(mul|mad)\.hi|mma|(?!mov|selp|set|shfl).*\.(b?f16|f32|f64)")
+_MOST_BOOKKEEPING = 128  # operations of a poll's round: its counter, and its masks of what has arrived
 
 
 def mark_blocking_waits(operations: list[Operation]) -> None:
@@ -30,6 +35,25 @@ def mark_blocking_waits(operations: list[Operation]) -> None:
                 pc += 1
             else:
                 break
+
+
+def mark_progress(operations: list[Operation], runs: dict[int, range]) -> None:
+    """Flags the runs that compute something new each time round a loop, so that none is taken for a failed poll.
+
+    Such a run works on values that an earlier round has left. What a load brings is not among them.
+    """
+    last_write = {word: pc for pc, operation in enumerate(operations) for word in operation.results}
+    carried = set[int]()
+    for run in runs.values():
+        onward = list[str]()
+        for pc in run:
+            operation = operations[pc]
+            left = any(word in carried or last_write.get(word, -1) >= pc for word in operation.sources)
+            if left and operation.op not in _ACCESSES:
+                carried.update(operation.results)
+                onward.append(operation.opcode)
+        if len(onward) > _MOST_BOOKKEEPING or any(map(_COMPUTES.match, onward)):
+            operations[run.start].flags |= _core.PROGRESSES
 
 
 def successors(operations: list[Operation], runs: dict[int, range]) -> dict[int, list[int]]:

@@ -40,6 +40,7 @@ def lower(module: Module, entry: Entry, placed: Mapping[str, int], machine_code:
             operation.op = _core.Op.Nop
     runs = find_runs(operations)
     flow.mark_blocking_waits(operations)
+    flow.mark_progress(operations, runs)
     graph = flow.successors(operations, runs)
     slots, undefined = flow.allocate(operations, runs, graph)
     values = [value for value, _ in code.constants]

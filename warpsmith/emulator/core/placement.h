@@ -13,10 +13,12 @@ using Layout = std::vector<u32>;  // the SMs of each GPC
 struct Needs {
   Footprint footprint{};
   u32 warps = 0;
+  u32 local_bytes = 0;  // of a thread
   bool permit = false;  // to allocate tensor memory
 
   static Needs of(const LaunchConfig& launch) {
-    return {launch.footprint, u32(volume(launch.block) + kLanes - 1) / kLanes, launch.kernel->has(Op::TensorAlloc)};
+    return {launch.footprint, u32(volume(launch.block) + kLanes - 1) / kLanes, launch.kernel->local_bytes,
+            launch.kernel->has(Op::TensorAlloc)};
   }
 };
 
@@ -32,6 +34,7 @@ class Placement {
   // `sms` has those of one or more blocks, for each layout in turn.
   void enter(const Needs& needs, std::span<const u16> sms) { count(needs, sms, 1); }
   void leave(const Needs& needs, std::span<const u16> sms) { count(needs, sms, -1); }
+  u32 warps(u32 sm) const { return cards_[0].sms[sm].warps; }
   u32 carveout(u32 sm) const { return cards_[0].sms[sm].carveout; }
 
   // These are thread-safe.

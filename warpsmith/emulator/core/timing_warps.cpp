@@ -7,7 +7,7 @@ namespace {
 
 constexpr double kSharedBytesPerCycle = 128, kInstructionBytes = 16;
 constexpr double kBarrierIssue = 8;  // the cycles of a barrier that its stage has already charged
-constexpr u32 kMostCopyGroups = 8;  // of `cp.async` in flight for a warp: published rates rise no further
+constexpr u32 kMostCopyGroups = 8;   // of `cp.async` in flight for a warp: published rates rise no further
 
 }  // namespace
 
@@ -183,7 +183,11 @@ bool Warp::access(const TraceEntry& entry, const Deed& deed) {
 Moment Warp::to_shared(const TraceEntry& entry, const Deed& deed, double sent) {
   if (entry.kind == TraceEntry::Local) {
     if (!deed.reads) sent = std::max(sent, sm_.out.take(sent, entry.sectors * c_.sm_write_rate) - c_.l2);
-    return until(sent + c_.l1, Cause::L1);
+    // What the L1 cannot hold of its warps' arrays comes from the L2.
+    const u32 warps = sm_.gpu.placement.warps(block_.cluster_sms[block_.cluster_rank]);
+    const double misses = 1 - sm_.l1_bytes / (1.0 + double(launch_.trace->needs.local_bytes) * kLanes * warps);
+    if (!deed.reads || misses <= 0) return until(sent + c_.l1, Cause::L1);
+    return until(sm_.in.take(sent, misses * entry.sectors * c_.sm_rate) + misses * c_.l2 + c_.l1, Cause::Latency);
   }
   const double tries = deed.retries ? 2 * entry.rivals() : 1;
   if (entry.kind == TraceEntry::Shared)
@@ -269,7 +273,8 @@ void Warp::signal(const TraceEntry& entry, const Deed& deed) {
   Cause cause = Cause::Barrier;
   double delay = c_.shared;
   if (entry.detail == TraceEntry::Barrier) {
-    delay = deed.op == Op::Barrier ? c_.barrier - kBarrierIssue + 2 * launch_.trace->signals[entry.item] : c_.cluster_barrier;
+    delay = deed.op == Op::Barrier ? c_.barrier - kBarrierIssue + 2 * launch_.trace->signals[entry.item]
+                                   : c_.cluster_barrier;
   } else if (entry.detail == TraceEntry::Mmas) {
     at.merge(mmas_), cause = Cause::Tensor, delay = deed.paired * c_.shared;
   } else if (entry.detail != TraceEntry::Nothing) {

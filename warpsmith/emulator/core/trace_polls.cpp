@@ -1,10 +1,12 @@
 #include "trace_polls.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 namespace ws {
 
-size_t drop_failed_polls(std::vector<TraceEntry>& entries, std::span<const Try> tries, std::span<Counters> counters) {
+size_t drop_failed_polls(std::vector<TraceEntry>& entries, std::span<const Try> tries, std::span<const Instr> code,
+                         std::span<Counters> counters) {
   const size_t count = tries.size();
   std::unordered_map<u64, size_t> later;
   std::vector<size_t> again(count), last(count);
@@ -18,11 +20,13 @@ size_t drop_failed_polls(std::vector<TraceEntry>& entries, std::span<const Try> 
     next_failed[i] = tries[last[i]].found != tries[i].found ? i : next_failed[i + 1];
   }
 
+  const auto progresses = [&](const TraceEntry& entry) { return code[entry.pc].has(Flag::Progresses); };
   size_t to = tries[0].run, from = to;
   for (size_t i = 0; i < count;) {
     const size_t next = again[i];
     const bool first_of_run = !i || tries[i - 1].run != tries[i].run;
-    if (next == count || next_kept[i] < next || next_failed[i] >= next || !first_of_run) {
+    if (next == count || next_kept[i] < next || next_failed[i] >= next || !first_of_run ||
+        std::any_of(entries.begin() + tries[i].run, entries.begin() + tries[next].run, progresses)) {
       ++i;
       continue;
     }

@@ -99,7 +99,8 @@ void Tracer::append_deed(Warp& warp, const TraceEntry& entry) {
 void Tracer::end_polls(Warp& warp) {
   WarpTrace& mine = warp.trace.get();
   if (mine.polls > 1 && !overflowed()) {
-    const size_t dropped = drop_failed_polls(mine.entries, mine.tries, trace_of(warp).counters);
+    const size_t dropped =
+        drop_failed_polls(mine.entries, mine.tries, warp.block->launch->kernel->code, trace_of(warp).counters);
     mine.run -= dropped;
     entries_ -= dropped;
   }

@@ -5,8 +5,10 @@ The emulator runs PTX, so the trace names PTX instructions. The binary's line ta
 
 import bisect
 import itertools
+import re
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from warpsmith.emulator._core import Op, Space, Trait, ops_with
 from warpsmith.emulator.program import Operation, Program
@@ -15,6 +17,10 @@ from warpsmith.evaluators.timing.pipes import MEMORY, SIGNALLING, TAKEN_BRANCH, 
 
 ACCESSES = ops_with(Trait.Accesses)
 _WITH_ENTRIES = ACCESSES | ops_with(Trait.Syncs) | ops_with(Trait.Records)
+# Each of these becomes one machine instruction.
+_SINGLE = re.compile(
+    r"(fma|mul|add|sub)(\.rn)?(\.ftz)?\.(f32|f32x2|b?f16x2)|(add|sub|mul\.lo)\.[su]32|mma\..*m16n8k16.*\.f32\.b?f16\..*"
+)
 
 
 def has_entries(operation: Operation) -> bool:
@@ -46,16 +52,18 @@ class Attribution:
         return has_entries(operation) and not each.spills and bool(pattern.match(each.opcode))
 
     def copies(self, run: range) -> int:
-        """How often the binary has a run, as after unrolling. Each instruction that becomes just one has a vote."""
+        """How often the binary has a run, as after unrolling. Its accesses and plain arithmetic vote."""
+
+        def fewest(places: Iterable[int]) -> list[int]:  # one that expands has parts of different kinds
+            return sorted(Counter(self.code[place].opcode.partition(".")[0] for place in places).values())[:1]
+
         votes = list[int]()
         for pc in (pc for pc in run if pc in self.made):
             operation, places = self._operations[pc], self.made[pc]
-            if operation.op in ACCESSES and has_entries(operation):
-                votes += filter(None, [sum(self.is_main(place, pc) for place in places)])
-            elif self.loops[pc] and operation.opcode.startswith(("fma", "mul", "add", "sub", "mma")):
-                votes += [len(places)] * ("64" not in operation.opcode and "e4m3" not in operation.opcode)
-            elif self.loops[pc] and has_entries(operation):
-                votes += Counter(self.code[at].opcode for at in places if self.is_main(at, pc)).values()
+            if has_entries(operation) and (self.loops[pc] or operation.op in ACCESSES):
+                votes += fewest(place for place in places if self.is_main(place, pc))
+            elif self.loops[pc] and _SINGLE.fullmatch(operation.opcode):
+                votes += [len(places)]
         return statistics.median_low(votes) if votes else 1
 
     def sinks_past(self, place: int, run: range) -> bool:
