@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import BARRIER, ENDLESS, FASTER, cli, command, row_norm, warpsmith
 from support.fake_llm import ScriptedServer, call
+from support.runs import make_run
 
 
 @pytest.mark.slow
@@ -42,6 +43,18 @@ def test_targets():
         "projection",
     ]
     assert all(Path(each["kernel"]).is_file() for each in listed)
+
+
+@pytest.mark.parametrize(("turns", "inside"), [(3, True), (16, False)])
+def test_a_gain_inside_the_models_error_is_said_to_be(turns, inside, target_folder, evaluator, tmp_path):
+    prologue = "range_constexpr(8)", f"range_constexpr({turns})"
+    run = make_run(tmp_path / "run", evaluator, row_norm(prologue), [(row_norm(prologue, FASTER), "Early")], full=True)
+    result, shown = cli("optimize", target_folder, "--run-dir", run, "--trials", 0, "--estimate", "--gpu", "gb300")
+    assert (result["best"], result["inside_model_error"], "inside the timing model's" in shown) == (
+        "c1",
+        inside,
+        inside,
+    )
 
 
 def test_evaluate(target_folder, tmp_path):

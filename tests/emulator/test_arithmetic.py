@@ -267,6 +267,11 @@ def test_a_nan_in_f64_has_the_same_bits_on_every_host(operands, bits):
         ("mov.b32 %r3, 0x00001000; cvt.rs.satfinite.f16x2.f32 %r0, 0f7F000000, 0f33000000, %r3;", 0x7BFF0001),
         ("slct.ftz.b32.f32 %r0, 5, 6, 0f80000001;", 5),
         ("testp.subnormal.f32 %p0, %r1; selp.u32 %r0, 1, 0, %p0;", 1),
+        # As an H100 gives them.
+        ("ex2.approx.f32 %r0, 0f43000000;", 0x7F800000),
+        ("cvt.rp.ftz.f16.f32 %h0, 0f00000001; cvt.u32.u16 %r0, %h0;", 1),
+        ("setp.lt.f16x2 %p0|%p1, %r1, %r2; selp.u32 %r0, 1, 0, %p0; @%p1 add.u32 %r0, %r0, 2;", 2),
+        ("rcp.approx.ftz.f64 %d0, 0d7FE0000000000000; mov.b64 {%r3, %r0}, %d0;", 0),
     ],
 )
 def test_single_values(body, expected):

@@ -244,6 +244,14 @@ def test_streams_overlap_and_share_hbm():
     )
 
 
+def test_a_side_stream_begins_no_earlier_than_its_call():
+    first = tape("nanosleep.u32 4000;")
+    replay = Replay(centre(GPU))
+    [earlier] = replay.add(first)
+    [beside] = replay.add(replace(first, nodes=[replace(first.nodes[0], stream=1)]))
+    assert replay.outcome(beside).start > replay.outcome(earlier).end
+
+
 def test_a_gain_must_hold_under_every_set_of_constants():
     def timing(**own):
         theirs, times = (

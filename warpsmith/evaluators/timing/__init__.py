@@ -1,1 +1,1 @@
-"""The estimated time: a model of one SM, run over the emulator's trace. docs/timing.md describes it."""
+"""The estimated time: a model of the whole GPU, run over the emulator's trace. docs/timing.md describes it."""

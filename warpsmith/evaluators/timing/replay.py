@@ -38,6 +38,8 @@ class Replay:
     def add(self, tape: Tape, wanted: Callable[[Node], bool] = lambda _: True, warm: Iterable[int] = ()) -> range:
         """One call, on buffers that no earlier call has touched. The `warm` ones are in the L2 all the same."""
         call, first, events = self._core.add_call(tape.recording, list(warm)), len(self.nodes), list[Event]()
+        for rank, side in {(node.rank, node.stream) for node in tape.nodes if node.stream}:
+            self._streams.wait((rank, side), self._streams.record((rank, 0)))
         for node in tape.nodes:
             stream = node.rank, node.stream
             self._streams.wait(stream, [launch for other in node.awaits for launch in events[other]])

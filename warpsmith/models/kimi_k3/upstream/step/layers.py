@@ -8,12 +8,14 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
+from warpsmith.emulator.check.work import KernelWork
 from warpsmith.evaluators.timing.capture import Capture
 from warpsmith.evaluators.timing.tape import Tape
 from warpsmith.models.kimi_k3 import outside, shapes
@@ -62,7 +64,9 @@ def attention(tp: int, requests: int, tokens: int, context: int) -> Tape:
         balanced=upstream("cutedsl.mla.balanced").BalancedMla(modules.heads, DEVICE, False),
         plans=False,
     )
-    core.prepare_cache(own.kv_cache).plan(metadata.decode.seq_lens, rows, tokens)
+    with _only_compiling(capture):
+        core.prepare_cache(own.kv_cache)
+    core.plan(metadata.decode.seq_lens, rows, tokens)
     tensors, decode = (full(0, rows, width), full(0, rows, shapes.VALUE * modules.heads)), metadata.decode
     step = {"slots": metadata.slots, "block_table": decode.block_table, "lengths": decode.seq_lens, "q": tokens}
     return capture.record(lambda _: capture.role("mla_decode")(core.run)(*tensors, cache=own.kv_cache, **step))
@@ -160,7 +164,8 @@ class _Backbone:
         replaced = mock.patch.multiple(chain, initialize_designated=designate, SmallBatchChain=build)
         with mock.patch.object(decode, "all_reduce", all_reduce), replaced:
             runtime = OneShape(backbone, config)
-        runtime.prepare_kv()
+        with _only_compiling(self._capture):
+            runtime.prepare_kv()
         self._label(runtime)
         return runtime
 
@@ -200,6 +205,14 @@ class _Backbone:
         tail, run = self._capture.role("moe_tail"), chain.run
         chain.tail_weights.run = tail(chain.tail_weights.run)
         chain.run = lambda out, consume: run(out, tail(consume))
+
+
+def _only_compiling(capture: Capture) -> AbstractContextManager[Any]:
+    """It launches kernels on dummy inputs so that they compile, and some of those launches are out of bounds."""
+    submit = capture.gpu.submit
+    return mock.patch.object(
+        capture.gpu, "submit", lambda work, stream: isinstance(work, KernelWork) or submit(work, stream)
+    )
 
 
 def _logits(rows: int, distinct: int) -> torch.Tensor:
