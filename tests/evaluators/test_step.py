@@ -2,14 +2,18 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 from support import ROW_NORM, cli
+from support.timing import tape
 
 from warpsmith.contracts.workload import Workload
 from warpsmith.evaluators.step.plan import Call, Part, Plan, Setting, Shared
-from warpsmith.evaluators.timing.tape import Assumed
+from warpsmith.evaluators.step.timeline import Tapes, play
+from warpsmith.evaluators.timing.constants import centre
+from warpsmith.evaluators.timing.tape import Assumed, Node
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3 import shapes, step
 from warpsmith.targets.target import find_target
@@ -46,6 +50,24 @@ def test_the_plan_has_all_of_the_model_and_its_drafter():
     assert (plain["Gumbel sampling"], plain["Markov steps"], plain["embedding"]) == (1, 0, 1)
     whole = launched(Setting(), {"kda_layer"})
     assert (whole["kda_layer"], whole["kda_decode"], whole["moe_tail"]) == (68, 1, 24)
+
+
+def test_with_many_experts_one_recorded_moe_stands_for_all():
+    plan = step.plan(Setting(8, 0, 64), 613)
+    assert (plan.lender, plan.upstream.arguments[-1]) == ("KDA layer", (16, 16, 613, 16, 16, 16))
+    assert step.plan(Setting(), 120).upstream.arguments[-1] == (120,) * 6
+
+    def layer(attention, experts):
+        nodes = [Node(Assumed(attention), role="kda_decode"), Node(Assumed(experts), role="moe_experts")]
+        return [replace(node, name=node.role) for node in nodes]
+
+    parts = {"first": layer(0, 0)[:1], "KDA layer": layer(0, 10**9), "MLA layer": layer(10**8, 0)}
+    nodes = [replace(node, part=name) for name, own in parts.items() for node in own]
+    plan = plan._replace(parts=[Part(name, []) for name in parts], order=list(parts))
+    tapes = Tapes({}, {plan.upstream: replace(tape(""), nodes=nodes)})
+    first, kda, mla = play(plan, tapes, centre(GPUS["gb300"]), upstream=True).parts.values()
+    assert len(first) == 1 and mla[0].us > 10 * kda[0].us and mla[1].us == kda[1].us > 100
+    assert mla[1].end == pytest.approx(mla[0].us + mla[1].us)
 
 
 @pytest.mark.parametrize("distinct", [16, 60, 120, 128])

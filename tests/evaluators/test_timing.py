@@ -186,6 +186,21 @@ def test_a_poll_ends_when_its_flag_has_landed_and_pays_for_its_sleep():
     assert relay(8192, "nanosleep.u32 2048;") > relay(8192) + 0.9
 
 
+def test_a_loop_that_asks_only_for_what_is_missing_pays_once_for_each():
+    """The senders take turns in the emulator, but on a GPU they are all as early."""
+
+    def ask(n):
+        load = f"ld.relaxed.gpu.global.u32 %r1{n}, [%a+{128 * n}];"
+        return lines(f"setp.ne.u32 %p1, %r1{n}, 0; @%p1 bra has{n};", load, f"has{n}:", f"and.b32 %r0, %r0, %r1{n};")
+
+    send = "send: mad.wide.u32 %d0, %r1, 128, %a;\nnanosleep.u32 4096;\n@%first st.relaxed.gpu.global.u32 [%d0], 1;"
+    start = lines(
+        "sub.u32 %r1, 8, %cta; setp.ne.u32 %p0, %cta, 0; @%p0 bra send;", *(f"mov.u32 %r1{n}, 0;" for n in range(8))
+    )
+    poll = lines("poll: mov.u32 %r0, 1;", *map(ask, range(8)), "setp.eq.u32 %p0, %r0, 0; @%p0 bra poll;", "ret;")
+    assert profile(lines(start, poll, send), blocks=9).counts.round_trips <= 9
+
+
 def test_spills_and_code_beyond_the_caches_cost():
     def sums(count, turns):
         start = (f"ld.global.u32 %v{i}, [%mine+{128 * i}];" for i in range(count))

@@ -12,7 +12,7 @@ from warpsmith.emulator._core import Op
 from warpsmith.emulator.program import Operation
 
 _ACCESSES = _core.ops_with(_core.Trait.Accesses)
-_COMPUTES = re.compile(r"(mul|mad)\.hi|mma|(?!mov|selp|set|shfl).*\.(b?f16|f32|f64)")
+_COMPUTES = re.compile(r"(mul|mad)\.hi|mma|(?!mov|selp|set|shfl|ld).*\.(b?f16|f32|f64)")
 _MOST_BOOKKEEPING = 128  # operations of a poll's round: its counter, and its masks of what has arrived
 
 
@@ -38,9 +38,9 @@ def mark_blocking_waits(operations: list[Operation]) -> None:
 
 
 def mark_progress(operations: list[Operation], runs: dict[int, range]) -> None:
-    """Flags the runs that compute something new each time round a loop, so that none is taken for a failed poll.
+    """Flags the runs that compute, so that none is taken for a failed poll.
 
-    Such a run works on values that an earlier round has left. What a load brings is not among them.
+    One progresses if it works on values that an earlier round of a loop has left. What a load brings is not among them.
     """
     last_write = {word: pc for pc, operation in enumerate(operations) for word in operation.results}
     carried = set[int]()
@@ -52,8 +52,12 @@ def mark_progress(operations: list[Operation], runs: dict[int, range]) -> None:
             if left and operation.op not in _ACCESSES:
                 carried.update(operation.results)
                 onward.append(operation.opcode)
-        if len(onward) > _MOST_BOOKKEEPING or any(map(_COMPUTES.match, onward)):
-            operations[run.start].flags |= _core.PROGRESSES
+        operations[run.start].flags |= _core.PROGRESSES * _is_work(onward)
+        operations[run.start].flags |= _core.COMPUTES * _is_work([operations[pc].opcode for pc in run])
+
+
+def _is_work(opcodes: list[str]) -> bool:
+    return len(opcodes) > _MOST_BOOKKEEPING or any(map(_COMPUTES.match, set(opcodes)))
 
 
 def successors(operations: list[Operation], runs: dict[int, range]) -> dict[int, list[int]]:

@@ -107,7 +107,8 @@ void bind_program(nb::module_& m) {
                         const std::vector<Slot>& guard, u16 form, u32 flags, Space space, Scope scope, u8 width,
                         u8 count, i64 offset, u32 target, u32 position) {
         const bool plain =
-            op == Op::Alu && guard.empty() && !(flags & ~(1u << int(Flag::Leader) | 1u << int(Flag::Progresses)));
+            op == Op::Alu && guard.empty() &&
+            !(flags & ~(1u << int(Flag::Leader) | 1u << int(Flag::Computes) | 1u << int(Flag::Progresses)));
         Instr in{op,
                  space,
                  scope,

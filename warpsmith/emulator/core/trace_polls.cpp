@@ -20,13 +20,23 @@ size_t drop_failed_polls(std::vector<TraceEntry>& entries, std::span<const Try> 
     next_failed[i] = tries[last[i]].found != tries[i].found ? i : next_failed[i + 1];
   }
 
-  const auto progresses = [&](const TraceEntry& entry) { return code[entry.pc].has(Flag::Progresses); };
+  const auto has = [&](Flag flag, size_t first, size_t end) {
+    return std::any_of(entries.begin() + tries[first].run, entries.begin() + tries[end].run,
+                       [&](const TraceEntry& entry) { return code[entry.pc].has(flag); });
+  };
+  // Where the tries end that can go with this one; at itself if it must stay.
+  const auto end_of_failure = [&](size_t i) {
+    if (again[i] == count || (i && tries[i - 1].run == tries[i].run)) return i;
+    if (next_kept[i] >= again[i] && next_failed[i] < again[i] && !has(Flag::Progresses, i, again[i])) return again[i];
+    size_t end = i;
+    while (end < count && tries[end].run == tries[i].run && next_failed[end] == end) ++end;
+    return end == count || tries[end].run == tries[i].run || has(Flag::Computes, i, end) ? i : end;
+  };
+
   size_t to = tries[0].run, from = to;
   for (size_t i = 0; i < count;) {
-    const size_t next = again[i];
-    const bool first_of_run = !i || tries[i - 1].run != tries[i].run;
-    if (next == count || next_kept[i] < next || next_failed[i] >= next || !first_of_run ||
-        std::any_of(entries.begin() + tries[i].run, entries.begin() + tries[next].run, progresses)) {
+    const size_t next = end_of_failure(i);
+    if (next == i) {
       ++i;
       continue;
     }

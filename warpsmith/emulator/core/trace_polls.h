@@ -13,8 +13,9 @@ struct Try {
   u64 asked, found;  // hashes of the addresses, and of who had written them
 };
 
-// A round of a loop goes only if every load of it is made again, one of them then finds a new write, and it carries no
-// computation on. So no work can hide in one. Returns how many entries went.
+// A round of a loop goes if every load of it is made again, one of them then finds a new write, and it carries no
+// computation on. Where a loop asks only for what is still missing, each failed load goes by itself, if nothing is
+// computed between it and the next. Returns how many entries went.
 size_t drop_failed_polls(std::vector<TraceEntry>& entries, std::span<const Try> tries, std::span<const Instr> code,
                          std::span<Counters> counters);
 

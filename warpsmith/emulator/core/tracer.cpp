@@ -86,7 +86,7 @@ void Tracer::add_launch(const Launch& launch) {
 }
 
 void Tracer::append(Warp& warp, const TraceEntry& entry) {
-  if (++entries_ <= kMaxEntries) warp.trace.get().entries.push_back(entry);
+  if (++entries_ <= most_entries()) warp.trace.get().entries.push_back(entry);
 }
 
 // What a failed poll cannot contain.
@@ -261,7 +261,7 @@ void Tracer::add_line(Warp& warp, const Span& line) {
       if (step == i64(last.stride) * last.count) return void(++last.count);
     }
   }
-  if (++entries_ <= kMaxEntries) spans.push_back(whole);
+  if (++entries_ <= most_entries()) spans.push_back(whole);
 }
 
 void Tracer::end_lines(Warp& warp) {

@@ -23,7 +23,7 @@ class Tracer {
   const Flow& flow() const { return flow_; }
   // The buffers that another rank has written to.
   const std::unordered_set<u32>& mailboxes() const { return mailboxes_; }
-  bool overflowed() const { return entries_ > kMaxEntries; }
+  bool overflowed() const { return entries_ > most_entries(); }
 
   void record_run(Warp& warp, u32 pc);
   void record(const Execution& exec, const TraceEntry& entry) {
@@ -62,6 +62,7 @@ class Tracer {
 
  private:
   LaunchTrace& trace_of(const Warp& warp) { return *traces_[warp.block->launch->id]; }
+  u64 most_entries() const { return kMaxEntries << first_rank_only_; }  // that is of several layers
   bool is_timed(const Launch& launch) const { return !first_rank_only_ || !launch.rank; }
   void append(Warp& warp, const TraceEntry& entry);
   void append_deed(Warp& warp, const TraceEntry& entry);

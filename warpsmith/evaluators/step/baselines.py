@@ -26,19 +26,24 @@ def recorder_for(model: Model, gpu: Gpu, cache_folder: Path) -> Recorder | None:
 
 
 def recorded_timing(recorder: Recorder, baseline: Baseline, gpu: Gpu, case: Case, moved_bytes: int) -> Timing:
-    """A role's launches are timed as a target's are: back to back, and cold. A layer's are timed between two others."""
-    tape = recorder.tape(baseline.recipe)
+    """A layer is timed between two others. A role gets the better of its time there and its time alone, as a target.
+
+    Alone, a launch that is made to run beside another would seem slow. In its layer, one finds its code cold.
+    """
+    tape, times = recorder.tape(baseline.recipe), list[dict[str, float]]()
     if baseline.role:
-        times = ranges(gpu, replace(tape, warm=()), moved_bytes, lambda node: (node.part, node.role) == baseline[1:])
-    else:
-        times = {name: _part_us(scenario, tape, baseline.part) for name, scenario in scenarios(gpu).items()}
+        times += [ranges(gpu, replace(tape, warm=()), moved_bytes, lambda n: (n.part, n.role) == baseline[1:])]
+    if baseline.part:
+        times += [{name: _in_layer(scenario, tape, baseline) for name, scenario in scenarios(gpu).items()}]
+    best = min(times, key=lambda each: each[CENTRE])
     floor = gpu.floor_us(moved_bytes)
     return Timing(
-        case=case.name, us=times[CENTRE], floor_us=floor, source="estimated", hardware=gpu.name, scenarios=times
+        case=case.name, us=best[CENTRE], floor_us=floor, source="estimated", hardware=gpu.name, scenarios=best
     )
 
 
-def _part_us(scenario: Scenario, tape: Tape, part: str) -> float:
+def _in_layer(scenario: Scenario, tape: Tape, baseline: Baseline) -> float:
     replay = Replay(scenario)
-    places = {number: (replay.nodes[number].part, "", "") for number in replay.add(tape)}
-    return sum(each.us for each in launches_by_part(replay, places)[part] if not each.stream)
+    places = {number: (replay.nodes[number].part, "", replay.nodes[number].role) for number in replay.add(tape)}
+    own = launches_by_part(replay, places)[baseline.part]
+    return sum(each.us for each in own if not each.stream and baseline.role in ("", each.target))

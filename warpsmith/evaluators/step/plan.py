@@ -67,6 +67,9 @@ class Plan(NamedTuple):
     """Records upstream's launches for the parts that have calls of ours, each under its part's name."""
     drafter: Collection[str] = ()
     """The parts that are the drafter's."""
+    lender: str = ""
+    lent: Collection[str] = ()
+    """To keep a recording small, only the part `lender` has these targets at their full size. They end each layer."""
 
     def repeated(self) -> Iterator[tuple[Call | Shared, int]]:
         """Each item of a part, with how often a step has that part."""

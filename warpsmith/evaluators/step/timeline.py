@@ -1,7 +1,8 @@
 """Plays a step's parts once each on the simulated GPU, and adds them up as often as the step has them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from warpsmith.evaluators.step.plan import Call, Part, Plan, Shared
@@ -66,6 +67,8 @@ def play(plan: Plan, tapes: Tapes, scenario: Scenario, upstream: bool = False) -
         for item in () if part.name in recorded else part.items:
             places |= {number: (part.name, *names) for number, *names in _add(replay, item, tapes)}  # type: ignore[misc]
     parts = launches_by_part(replay, places)
+    if layers and plan.lender:
+        parts = {name: _with_end_of(parts[plan.lender], own, plan.lent) for name, own in parts.items()}
     return Timeline(
         plan, {part.name: _no_faster_than_hbm(part, parts.get(part.name, []), tapes, scenario) for part in plan.parts}
     )
@@ -81,6 +84,15 @@ def launches_by_part(replay: Replay, places: Mapping[int, tuple[str, str, str]])
         times = outcome.start - origin, outcome.end - origin, ends[node.stream] - since
         parts.setdefault(part, []).append(Launch(name, target, node.stream, *times, isinstance(node.work, Assumed)))
     return parts
+
+
+def _with_end_of(lender: list[Launch], own: list[Launch], targets: Collection[str]) -> list[Launch]:
+    """`own`, with the lender's launches from the first of `targets` on."""
+    mine, theirs = (list(takewhile(lambda each: each.target not in targets, both)) for both in (own, lender))
+    if len(mine) == len(own):
+        return own
+    shift = sum(each.us for each in mine if not each.stream) - sum(each.us for each in theirs if not each.stream)
+    return mine + [each._replace(start=each.start + shift, end=each.end + shift) for each in lender[len(theirs) :]]
 
 
 def _add(replay: Replay, item: Call | Shared, tapes: Tapes) -> Iterator[tuple[int, str, str]]:

@@ -18,6 +18,7 @@ from warpsmith.models.kimi_k3.shapes import TOP
 from warpsmith.targets.target import find_target
 
 _MOST_DRAFTS, _MOST_CONTEXT = 7, 1 << 20
+_MOE, _MOST_RECORDED_EXPERTS = ("moe_front", EXPERTS, "moe_tail"), 128  # beyond it, one MoE stands for all
 # The six kinds of layer, each with one that is of that kind. A layer prefetches the next one's weights, so that counts.
 _DENSE, _SECOND, _KDA, _BEFORE_MLA, _MLA, _LAST = _KINDS = (
     "dense layer",
@@ -58,8 +59,9 @@ def plan(setting: Setting, experts: int, chosen: Collection[str] = ()) -> Plan:
     for part in after + drafter:
         order += [part.name] * (shapes.DRAFT_LAYERS if part.name == outside.DRAFT_LAYER else 1)
     kinds = [[name, "mla" if name in (_MLA, _LAST) else "kda", "dense" if name == _DENSE else "moe"] for name in _KINDS]
-    recipe = _layers(setting, kinds, [experts] * len(kinds))
-    return Plan([*before, *layers, *after, *drafter], order, recipe, [part.name for part in drafter])
+    lender = _KDA if experts > _MOST_RECORDED_EXPERTS else ""
+    recipe = _layers(setting, kinds, [experts if lender in ("", name) else TOP for name in _KINDS])
+    return Plan([*before, *layers, *after, *drafter], order, recipe, [part.name for part in drafter], lender, _MOE)
 
 
 def baseline(target: str, case: Case) -> Baseline | None:
