@@ -201,6 +201,25 @@ def test_a_loop_that_asks_only_for_what_is_missing_pays_once_for_each():
     assert profile(lines(start, poll, send), blocks=9).counts.round_trips <= 9
 
 
+@pytest.mark.parametrize("slow", [1, 32])
+def test_lanes_that_leave_a_poll_one_by_one_wait_once_for_the_slowest(slow):
+    poll = "mad.wide.u32 %d0, %t, 128, %a;\npoll: ld.relaxed.gpu.global.u32 %r0, [%d0];\nsetp.eq.u32 %p1, %r0, 0; @%p1 bra poll;"
+    send = lines(
+        f"send: setp.eq.u32 %p1, %cta, {slow}; selp.u32 %r1, 8192, 0, %p1; nanosleep.u32 %r1;",
+        "mad.wide.u32 %d0, %cta, 128, %a; @%first st.relaxed.gpu.global.u32 [%d0+-128], 1;",
+    )
+    body = lines("setp.ne.u32 %p0, %cta, 0; @%p0 bra send;", poll, "bar.sync 0; nanosleep.u32 4096; ret;", send)
+    found = profile(body, blocks=33)
+    assert found.counts.round_trips <= 2 and 8.192 + 4.096 < found.us < 8.192 + 4.096 + 2
+
+
+@pytest.mark.parametrize("count", ["", "add.u32 %r2, %r2, 1;"])
+def test_a_lane_may_poll_for_another_of_its_warp(count):
+    poll = f"poll: {count} ld.relaxed.gpu.global.u32 %r0, [%a];\nsetp.eq.u32 %p1, %r0, 0; @%p1 bra poll;"
+    send = "send: setp.eq.u32 %p0, %t, 1; @%p0 st.relaxed.gpu.global.u32 [%a], 1;"
+    assert estimated_us(lines("mov.u32 %r2, 0; @!%first bra send;", poll, send)) < 8
+
+
 def test_spills_and_code_beyond_the_caches_cost():
     def sums(count, turns):
         start = (f"ld.global.u32 %v{i}, [%mine+{128 * i}];" for i in range(count))

@@ -33,7 +33,7 @@ bool Interpreter::run(Warp& warp, u64 slice) {
     for (const Group& group : warp.groups)
       if (group.state == Group::Ready && (!next || warp.code[group.pc].position < warp.code[next->pc].position))
         next = &group;
-    if (!next) break;
+    if (!next || holds_back(warp, warp.code[next->pc].position)) break;
     Group group{next->pc, 0};
     std::erase_if(warp.groups, [&](const Group& other) {
       const bool joins = other.state == Group::Ready && other.pc == group.pc;
@@ -44,6 +44,19 @@ bool Interpreter::run(Warp& warp, u64 slice) {
   }
   budget_.tick();
   return passed || budget_.instructions() != before;
+}
+
+// On a GPU, lanes mostly reconverge after a poll. So in a trace they pass others that poll only if nothing else helps.
+bool Interpreter::holds_back(Warp& warp, u32 position) {
+  constexpr u8 kMostHolds = 2;
+  Cluster& cluster = *warp.block->cluster;
+  if (!warp.block->launch->traced || cluster.lanes_may_pass) return false;
+  for (const Group& group : warp.groups) {
+    if (warp.code[group.pc].position >= position) continue;
+    if (group.state == Group::Spinning) return warp.holds = 0, cluster.holds_lanes = true;
+    if (group.state == Group::Yielded) return warp.holds < kMostHolds && ++warp.holds;
+  }
+  return false;
 }
 
 // Makes ready the groups that may go on or try again. Returns whether any has passed its wait.

@@ -56,6 +56,7 @@ class Interpreter {
 
  private:
   bool wake(Warp& warp);
+  static bool holds_back(Warp& warp, u32 position);
   void run_group(Warp& warp, Group group, u64 until);
   bool branch(const Execution& exec, Group& group, u64 until);
   Group::State loop_back(Warp& warp, Group& group) const;

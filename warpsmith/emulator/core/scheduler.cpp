@@ -54,7 +54,7 @@ void Scheduler::shuffle(std::vector<T>& items) {
 void Scheduler::run() {
   std::vector<u32> ranks(gpus_.size());
   for (u32 rank = 0; rank < ranks.size(); ++rank) ranks[rank] = rank;
-  for (bool progress = true; progress || let_more_start();) {
+  for (bool progress = true; progress || let_more_start() || let_lanes_pass();) {
     progress = false;
     shuffle(ranks);
     // Each rank runs as far ahead as it can, which is when mailbox protocols break.
@@ -111,6 +111,14 @@ bool Scheduler::let_more_start() {
   bool any = false;
   for (auto& [id, residents] : residents_)
     any |= std::exchange(residents.held_back, false) && launches_.blocks_left(launches_.at(id));
+  return any;
+}
+
+bool Scheduler::let_lanes_pass() {
+  bool any = false;
+  for (auto& [id, residents] : residents_)
+    for (const auto& cluster : residents.clusters)
+      if (std::exchange(cluster->holds_lanes, false)) any = cluster->lanes_may_pass = true;
   return any;
 }
 

@@ -40,6 +40,7 @@ class Scheduler {
   bool take_turn(Worker& worker, Cluster& cluster, Random random);
   bool retire(Launch& launch);
   bool let_more_start();
+  bool let_lanes_pass();
   template <class T>
   void shuffle(std::vector<T>& items);
 

@@ -95,6 +95,7 @@ struct Warp {
   u32 poll = kNoOrigin, back_edges = 0;
   u64 loop_state = 0, arrivals = 0;
   Pause pause = Pause::None;
+  u8 holds = 0;  // turns in a row in which lanes have waited behind others that gave way
 
   Private<struct WarpCopyGroups> copy_groups;
   Private<struct WarpTensorLoads> tensor_loads;
@@ -217,7 +218,8 @@ struct Cluster : ClusterShape {
   std::vector<u16> sms;  // each block's, in each of the GPU's plausible layouts in turn
   bool finished = false;
   Pause pause = Pause::None;
-  std::vector<Block> blocks;  // made when it first runs
+  bool holds_lanes = false, lanes_may_pass = false;  // see Interpreter::holds_back
+  std::vector<Block> blocks;                         // made when it first runs
   u32 live_threads = 0;
   Private<struct ClusterBarrier> barrier;
 };

@@ -12,6 +12,14 @@ u32 Flow::add_link(const Link& link) {
   return u32(links_.size() - 1);
 }
 
+void Flow::add_found(u32& link, u32 other) {
+  if (!other) return;
+  const u32 first = u32(ids_.size());
+  for (const Writes& found : {links_[link].found, links_[other].found})
+    for (u32 i = 0; i < found.count; ++i) ids_.push_back(u32(ids_[found.first + i]));
+  link = add_link({links_[link].write, {first, u32(ids_.size()) - first}});
+}
+
 u32* Flow::word(const Access& access, u64 offset, bool make) {
   const u64 region = access.owner ? u64{1} << 63 | u64(access.owner->id) << 16 : u64(access.region.buffer) << 40;
   if (const u64 key = region | offset / 4 >> kPageShift; key != last_key_ || (make && !last_page_)) {

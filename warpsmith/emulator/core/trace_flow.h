@@ -29,6 +29,8 @@ class Flow {
   // These return numbers from 1 on.
   u32 add_write(const Execution& exec, bool leaves);
   u32 add_link(const Link& link);
+  // Makes `link` a new one, that has also found what `other` has.
+  void add_found(u32& link, u32 other);
 
   Writes found_by(const Access& access, Mask lanes);
   void mark(const Access& access, Mask lanes, u32 write);

@@ -4,17 +4,39 @@
 #include <unordered_map>
 
 namespace ws {
+namespace {
+
+// For each try, the one that makes it again; tries.size() if none does. Lanes that have what they wait for leave a
+// poll, so that can be the next with any of its lanes, if the others never ask again.
+std::vector<size_t> repeats_of(std::span<const Try> tries) {
+  const size_t count = tries.size();
+  std::vector<size_t> again(count);
+  std::unordered_map<u64, size_t> later;
+  std::unordered_map<u32, std::array<const Try*, kLanes>> later_by_pc;
+  for (size_t i = count; i--;) {
+    const Try& own = tries[i];
+    again[i] = std::exchange(later.try_emplace(own.asked, count).first->second, i);
+    auto& by_lane = later_by_pc[own.pc];
+    size_t rest = 0;
+    each_lane(own.lanes, [&](int lane) {
+      if (const Try* next = std::exchange(by_lane[lane], &own))
+        rest = std::max(rest, next->places[lane] == own.places[lane] ? size_t(next - tries.data()) : count);
+    });
+    if (again[i] == count && rest) again[i] = rest;
+  }
+  return again;
+}
+
+}  // namespace
 
 size_t drop_failed_polls(std::vector<TraceEntry>& entries, std::span<const Try> tries, std::span<const Instr> code,
-                         std::span<Counters> counters) {
+                         std::span<Counters> counters, Flow& flow) {
   const size_t count = tries.size();
-  std::unordered_map<u64, size_t> later;
-  std::vector<size_t> again(count), last(count);
+  const std::vector<size_t> again = repeats_of(tries);
+  std::vector<size_t> last(count);
   // Of the tries from each on: the first that is never made again, and the first that will find something new.
   std::vector<size_t> next_kept(count + 1, count), next_failed(count + 1, count);
   for (size_t i = count; i--;) {
-    size_t& seen = later.try_emplace(tries[i].asked, count).first->second;
-    again[i] = std::exchange(seen, i);
     last[i] = again[i] == count ? i : last[again[i]];
     next_kept[i] = again[i] == count ? i : next_kept[i + 1];
     next_failed[i] = tries[last[i]].found != tries[i].found ? i : next_failed[i + 1];
@@ -40,6 +62,10 @@ size_t drop_failed_polls(std::vector<TraceEntry>& entries, std::span<const Try> 
       ++i;
       continue;
     }
+    // The last try waits for what the lanes that left have found.
+    for (size_t k = i; k < next; ++k)
+      if (tries[k].lanes & ~tries[again[k]].lanes)
+        flow.add_found(entries[tries[last[k]].entry].amount, entries[tries[k].entry].amount);
     while (from < tries[i].run) entries[to++] = entries[from++];
     u64 slept = 0;
     for (; from < tries[next].run; ++from) slept += entries[from].kind == TraceEntry::Other ? entries[from].amount : 0;

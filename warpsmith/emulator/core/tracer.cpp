@@ -100,7 +100,7 @@ void Tracer::end_polls(Warp& warp) {
   WarpTrace& mine = warp.trace.get();
   if (mine.polls > 1 && !overflowed()) {
     const size_t dropped =
-        drop_failed_polls(mine.entries, mine.tries, warp.block->launch->kernel->code, trace_of(warp).counters);
+        drop_failed_polls(mine.entries, mine.tries, warp.block->launch->kernel->code, trace_of(warp).counters, flow_);
     mine.run -= dropped;
     entries_ -= dropped;
   }
@@ -219,7 +219,13 @@ void Tracer::link(const Access& access, bool leaves) {
   const bool polls = in.strong() && in.nd;
   if (polls || (mine.polls && !access.writes())) {
     Try made{access.pc, mine.round(), mix(access.pc + (u64(access.region.buffer) << 32)), 0};
-    each_lane(access.lanes, [&](int lane) { made.asked += mix(access.offsets[lane] * kLanes + lane); });
+    made.entry = mine.entries.size() - 1;
+    made.lanes = access.lanes;
+    each_lane(access.lanes, [&](int lane) {
+      const u64 place = mix(access.offsets[lane] * kLanes + lane);
+      made.asked += place;
+      made.places[lane] = u32(place) + access.region.buffer;
+    });
     const Flow::Writes found = polls ? flow_.found_by(access, access.lanes) : Flow::Writes{};
     for (const u32 write : flow_.ids(found)) made.found += mix(write);
     if (found.count) mine.entries.back().amount = flow_.add_link({0, found});
