@@ -203,7 +203,8 @@ def test_a_loop_that_asks_only_for_what_is_missing_pays_once_for_each():
 
 @pytest.mark.parametrize("slow", [1, 32])
 def test_lanes_that_leave_a_poll_one_by_one_wait_once_for_the_slowest(slow):
-    poll = "mad.wide.u32 %d0, %t, 128, %a;\npoll: ld.relaxed.gpu.global.u32 %r0, [%d0];\nsetp.eq.u32 %p1, %r0, 0; @%p1 bra poll;"
+    poll = "mad.wide.u32 %d0, %t, 128, %a;\npoll: ld.relaxed.gpu.global.u32 %r0, [%d0];\n"
+    poll += "setp.eq.u32 %p1, %r0, 0; @%p1 bra poll;"
     send = lines(
         f"send: setp.eq.u32 %p1, %cta, {slow}; selp.u32 %r1, 8192, 0, %p1; nanosleep.u32 %r1;",
         "mad.wide.u32 %d0, %cta, 128, %a; @%first st.relaxed.gpu.global.u32 [%d0+-128], 1;",
