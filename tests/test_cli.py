@@ -45,7 +45,7 @@ def test_targets():
     assert all(Path(each["kernel"]).is_file() for each in listed)
 
 
-@pytest.mark.parametrize(("turns", "inside"), [(5, True), (16, False)])
+@pytest.mark.parametrize(("turns", "inside"), [(7, True), (16, False)])
 def test_a_gain_inside_the_models_error_is_said_to_be(turns, inside, target_folder, evaluator, tmp_path):
     prologue = "range_constexpr(8)", f"range_constexpr({turns})"
     run = make_run(tmp_path / "run", evaluator, row_norm(prologue), [(row_norm(prologue, FASTER), "Early")], full=True)

@@ -19,7 +19,7 @@ def test_a_whole_session(optimize, api, tmp_path):
             call("search_dsl", query="launch dependents"),
             call("search_dsl", query="warpsmith.kernels.gemm"),
             call("profile"),
-            call("sass", first_line=23, last_line=23),
+            call("sass", first_line=25, last_line=25),
         ],
         [call("edit", old=BARRIER, new=""), call("evaluate", reason="No barrier")],
         [call("checkout", candidate="best"), *IMPROVE],
@@ -34,7 +34,7 @@ def test_a_whole_session(optimize, api, tmp_path):
     assert "  24 " + WAIT in read and "cute.arch.griddepcontrol_launch_dependents(" in found
     assert run.library.device["warpsmith.kernels.gemm"].strip() in module
     assert "memory latency" in profile and "values = load(x" in profile and "LDG.E.128" in sass
-    assert "fail at the sync gate" in racy and "kernel.py:26" in racy
+    assert "fail at the sync gate" in racy and "kernel.py:28" in racy
     assert "floor" in faster and "x as fast" in faster and "rows 2-8: warps=" in tuned
     assert [entry.outcome for entry in run.entries.values()] == ["pass", "fail", "pass", "pass", "pass"]
     assert (ending.status, run.best.id) == (0, "c4") and run.best.verdict.us < run.start.verdict.us

@@ -61,11 +61,10 @@ print(warpsmith.__file__, {"cutlass", "pydantic", "rich", "optuna"} & set(sys.mo
 
     assert "estimates were off by a median of" in shown and "pairs in the measured order" in shown
     verdict, shown = cli("evaluate", target_folder, "--gpu", "gb300", "--estimate", cwd=tmp_path)
-    launch = next(share for share in verdict["cases"][0]["profile"]["shares"] if share["cause"] == "launch")
-    assert (
-        launch["us"] == pytest.approx(result["ceilings"]["pdl_boundary_us"], rel=1e-3)
-        and result["calibration"] in shown
-    )
+    shipped, _ = cli("evaluate", target_folder, "--gpu", "gb300", "--estimate")
+    assert verdict["cases"][0]["timing"]["us"] != shipped["cases"][0]["timing"]["us"] and result["calibration"] in shown
+    constants = json.loads((tmp_path / result["calibration"]).read_text())["constants"]
+    assert constants["pdl_boundary_us"] == pytest.approx(result["ceilings"]["pdl_boundary_us"], rel=1e-3)
     (tmp_path / result["calibration"]).write_text('{"format": 1}')
     assert "card: Field required" in cli("evaluate", target_folder, cwd=tmp_path, status=2)[0]["error"]
 

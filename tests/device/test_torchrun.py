@@ -31,7 +31,7 @@ def test_a_kit_starts_its_ranks_by_the_users_command(tmp_path):
     )
     starter.chmod(0o755)
     done = run_kit(tmp_path / "kit", **fake_gpu_environment(), WARPSMITH_TORCHRUN=f"{starter} {{nodes}} {{per_node}}")
-    assert done.returncode == 0 and (tmp_path / "asked").read_text() == "1 2\n2 2\n", done.stdout
+    assert done.returncode == 0 and (tmp_path / "asked").read_text() == "1 2\n1 2\n2 2\n", done.stdout
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     times = [results[f"rank_sum tp{n} kernels"]["contenders"]["shipped"]["samples_us"][0] for n in (2, 4)]
     assert times == pytest.approx([4, 8])
