@@ -42,7 +42,8 @@ class Patterns {
   // The result stands until the next call.
   const Pattern& find(const Distances& distances, Mask lanes, u32 bytes) {
     const i64* d = distances.v;
-    const u64 key = d[1] + 3 * d[2] + 9 * d[4] + 27 * d[8] + 81 * d[16] + 243 * d[31] + (u64(lanes) << 24) + bytes;
+    const u64 key = u64(d[1]) + 3 * u64(d[2]) + 9 * u64(d[4]) + 27 * u64(d[8]) + 81 * u64(d[16]) + 243 * u64(d[31]) +
+                    (u64(lanes) << 24) + bytes;
     Pattern& pattern = recent_[key * 0x9E3779B97F4A7C15ull >> 56];
     Words differs{};
     for (int lane = 0; lane < kLanes; lane += 4) differs |= words_at(pattern.distances.v + lane) ^ words_at(d + lane);
