@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warpsmith.bundle.assembler import assemble
+from warpsmith.bundle.assembler import assemble, one_statement_a_line
 from warpsmith.bundle.format import Launch, Relocation
 from warpsmith.emulator import tensor_map
 from warpsmith.emulator.machine import Access, Machine
@@ -54,7 +54,7 @@ class _Pattern(NamedTuple):
 
 
 def _runs(gpu: Gpu, pattern: _Pattern) -> Runs:
-    text = _KERNEL.format(arch=gpu.arch, **pattern._asdict()).replace(";", ";\n")  # the SASS is matched to it by line
+    text = one_statement_a_line(_KERNEL.format(arch=gpu.arch, **pattern._asdict()))
     shape = (pattern.blocks, 1, 1), (pattern.threads, 1, 1), (pattern.cluster, 1, 1)
     parameters = (bytes(8), bytes(4)), (Relocation(0, 0, 8, "source"), Relocation(1, 0, 4, "turns"))
     bundle = assemble(text, [Launch("pattern", *shape, pattern.shared_bytes, False, False, *parameters)], gpu.arch)

@@ -15,7 +15,7 @@ from typing import Any
 Calls = tuple[tuple[str, int], ...]
 """Files and lines, from the kernel's own down to the innermost helper's."""
 _FIRST, _LAST = 1000, 0xFFFF  # of the numbers: past any real column, and within what LLVM keeps
-_PLACE = re.compile(r'"(?P<file>[^"\\]+)":(?P<line>\d+):(?P<column>\d+)\)+$')
+_PLACE = re.compile(r'"(?P<file>[^"\\]+)":(?P<line>\d+):\d+\)+$')
 _COMMENT = re.compile(r"(?m)^// calls (\d{4,5})((?: [^\s:]+:\d{1,9}){1,64})$")
 
 

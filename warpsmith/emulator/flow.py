@@ -9,9 +9,8 @@ from collections.abc import Iterator
 
 from warpsmith.emulator import _core
 from warpsmith.emulator._core import Op
-from warpsmith.emulator.program import Operation
+from warpsmith.emulator.program import ACCESSES, Operation
 
-_ACCESSES = _core.ops_with(_core.Trait.Accesses)
 _COMPUTES = re.compile(r"(mul|mad)\.hi|mma|(?!mov|selp|set|shfl|ld).*\.(b?f16|f32|f64)")
 _MOST_BOOKKEEPING = 128  # operations of a poll's round: its counter, and its masks of what has arrived
 
@@ -49,7 +48,7 @@ def mark_progress(operations: list[Operation], runs: dict[int, range]) -> None:
         for pc in run:
             operation = operations[pc]
             left = any(word in carried or last_write.get(word, -1) >= pc for word in operation.sources)
-            if left and operation.op not in _ACCESSES:
+            if left and operation.op not in ACCESSES:
                 carried.update(operation.results)
                 onward.append(operation.opcode)
         operations[run.start].flags |= _core.PROGRESSES * _is_work(onward)

@@ -9,6 +9,7 @@ from warpsmith.emulator import _core
 from warpsmith.emulator._core import Op, Scope, Space, Trait
 from warpsmith.emulator.machine_code import MachineCode
 
+ACCESSES = _core.ops_with(Trait.Accesses)
 ENDS_RUN = _core.ops_with(Trait.EndsRun)
 
 

@@ -11,11 +11,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from warpsmith.emulator._core import Op, Space, Trait, ops_with
-from warpsmith.emulator.program import Operation, Program
+from warpsmith.emulator.program import ACCESSES, Operation, Program
 from warpsmith.errors import ToolFault
 from warpsmith.evaluators.timing.pipes import MEMORY, SIGNALLING, TAKEN_BRANCH, cost_of
 
-ACCESSES = ops_with(Trait.Accesses)
 _WITH_ENTRIES = ACCESSES | ops_with(Trait.Syncs) | ops_with(Trait.Records)
 # Each of these becomes one machine instruction.
 _SINGLE = re.compile(

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from warpsmith.bundle.call_chains import Calls
 from warpsmith.emulator import _core
 from warpsmith.emulator._core import Op, Scope, Unit
-from warpsmith.emulator.program import ENDS_RUN, Operation, Program
-from warpsmith.evaluators.timing.attribution import ACCESSES, Attribution, has_entries
+from warpsmith.emulator.program import ACCESSES, ENDS_RUN, Operation, Program
+from warpsmith.evaluators.timing.attribution import Attribution, has_entries
 from warpsmith.evaluators.timing.pipes import cost_of, spilled_words
 
 _LONGEST = 32  # instructions: a scheduler serves a stage as a whole, so others must not wait long behind one
