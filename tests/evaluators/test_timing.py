@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support import cli
+from support.ptx import Bench
 from support.timing import GPU, KEEP, cycles, estimated_us, lines, loop, profile, tape
 
+from warpsmith.emulator.machine import Access
 from warpsmith.evaluators.timing.constants import centre, scenarios
-from warpsmith.evaluators.timing.estimate import estimate, ranges
+from warpsmith.evaluators.timing.estimate import Steady, estimate, ranges
 from warpsmith.evaluators.timing.replay import Replay
-from warpsmith.evaluators.timing.tape import Assumed, Node
+from warpsmith.evaluators.timing.tape import Assumed, Node, tape_of
 from warpsmith.evaluators.verdict import Timing, beats
 from warpsmith.hardware import blocks_per_sm
 from warpsmith.targets.target import find_target
@@ -184,6 +187,29 @@ def test_a_poll_ends_when_its_flag_has_landed_and_pays_for_its_sleep():
 
     assert relay(8192) - relay(4096) == pytest.approx(4.096, rel=0.05)
     assert relay(8192, "nanosleep.u32 2048;") > relay(8192) + 0.9
+
+
+def test_a_mirrored_rank_that_sends_from_another_block_does_not_wait_for_the_next_wave():
+    def us(senders):
+        bench, boxes = Bench(2, trace=True), [np.zeros(4096, np.uint8) for _ in senders]
+        places = [bench.machine.add_buffer("box", box, Access.READ_WRITE, rank) for rank, box in enumerate(boxes)]
+        for rank, sender in enumerate(senders):
+            bench.symbols = {"a": places[rank], "b": places[1 - rank]}
+            body = lines(
+                "shr.u32 %r1, %cta, 1; mad.wide.u32 %d0, %r1, 32, %a; mad.wide.u32 %d1, %r1, 32, %b;",
+                f"and.b32 %r2, %cta, 1; setp.eq.and.u32 %p0, %r2, {sender}, %first;",
+                "@%p0 st.relaxed.sys.global.u32 [%d1], 1;",
+                "setp.eq.u32 %p3, %cta, 2; @%p3 nanosleep.u32 16000;",
+                "poll: ld.relaxed.sys.global.u32 %r0, [%d0];\nsetp.eq.u32 %p1, %r0, 0; @%p1 bra poll;",
+                "setp.ne.u32 %p2, %cta, 0; @%p2 ret;\nnanosleep.u32 16000;",
+            )
+            bench.launch(body, rank, blocks=200, cluster=2, shared=200_000)
+        assert bench.run().errors == set()
+        return Steady(centre(GPU), tape_of(bench.machine, mirrored=True))
+
+    same, other = us((0, 0)), us((0, 1))
+    assert other.us == pytest.approx(same.us, rel=0.02)
+    assert other.replay.outcome(0).hops == same.replay.outcome(0).hops == 2
 
 
 def test_a_loop_that_asks_only_for_what_is_missing_pays_once_for_each():

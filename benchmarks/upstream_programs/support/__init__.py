@@ -27,9 +27,10 @@ from warpsmith.emulator.check.ranks import Ranks as Ranks
 from warpsmith.models.kimi_k3.upstream.step.imports import DEVICE as DEVICE
 from warpsmith.models.kimi_k3.upstream.step.imports import stand_in as stand_in
 from warpsmith.models.kimi_k3.upstream.step.imports import upstream as upstream
+from warpsmith.models.kimi_k3.upstream.step.modules import BETA as BETA
+from warpsmith.models.kimi_k3.upstream.step.modules import LINEAR_BETA as LINEAR_BETA
 
 HIDDEN, LATENT, EXPERTS, TOP = 7168, 3584, 896, 16
-BETA, LINEAR_BETA = 4.0, 25.0
 BF16, F32, FP8, I32, I64 = torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int32, torch.int64
 ARMED = -(1 << 31)
 """What a mailbox's words hold until they are published."""

@@ -50,7 +50,7 @@ void bind_code(nb::module_& m) {
 
 void bind_recording(nb::module_& m) {
   using namespace ws;
-  m.attr("MAX_TRACE_ENTRIES") = Tracer::kMaxEntries;
+  m.def("most_trace_entries", [](const Machine& machine) { return machine.tracer().most_entries(); });
   m.def("ranks_are_alike", [](const Machine& machine) { return ranks_are_alike(machine.tracer()); });
   m.def("trace_overflowed", [](const Machine& machine) { return machine.tracer().overflowed(); });
   nb::class_<Recording>(m, "Recording")

@@ -121,7 +121,8 @@ class Linker {
     return own_[id];
   }
 
-  // The same warp's same write in the twin. If it makes none, all that its nearest instruction sends to other ranks.
+  // The same warp's same write in the twin. If it makes none, all that the nearest instruction sends to other ranks
+  // from the same cluster, or else from any. Ranks that share out a row have other warps send it, but in the same wave.
   u32 mirrored(u32 id) {
     const Flow::Write& write = flow_.writes()[id];
     const auto twin = leaving_.find(twin_of(write));
@@ -130,10 +131,22 @@ class Linker {
     const auto& [pc, all] = *std::ranges::min_element(twin->second, {}, distance);
     const auto same = by_warp_.find({flow_.writes()[all[0]].launch, pc, write.block, write.warp});
     if (same != by_warp_.end()) return own(same->second[std::min<size_t>(ordinals_[id], same->second.size() - 1)]);
-    const auto [found, fresh] = every_.try_emplace(all[0]);
+    const auto [found, fresh] = every_.try_emplace({all[0], write.cluster});
     if (fresh) {
       std::vector<u32> inputs;
-      for (const u32 each : all) inputs.push_back(own(each));
+      for (const u32 each : all)
+        if (flow_.writes()[each].cluster == write.cluster) inputs.push_back(own(each));
+      if (inputs.empty()) inputs.push_back(joined_once(all));
+      found->second = joined(inputs, false);
+    }
+    return found->second;
+  }
+
+  u32 joined_once(const std::vector<u32>& writes) {
+    const auto [found, fresh] = every_.try_emplace({writes[0], Recording::kNone});
+    if (fresh) {
+      std::vector<u32> inputs;
+      for (const u32 each : writes) inputs.push_back(own(each));
       found->second = joined(inputs, false);
     }
     return found->second;
@@ -166,7 +179,8 @@ class Linker {
   std::vector<u32> place_;        // by the tracer's launch: its number in the recording
   std::vector<u32> own_, whole_;  // by write
   std::unordered_set<u32> done_;
-  std::unordered_map<u32, u32> ordinals_, every_, awaited_;
+  std::unordered_map<u32, u32> ordinals_, awaited_;
+  std::map<std::pair<u32, u32>, u32> every_;                // by an instruction's first write, and a cluster
   std::map<std::array<u32, 4>, std::vector<u32>> by_warp_;  // the writes that leave their rank
   std::map<u32, std::map<u32, std::vector<u32>>> leaving_;  // those of them that are kept, by twin and pc
   std::vector<std::pair<u32, u32>> edges_;

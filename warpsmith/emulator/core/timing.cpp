@@ -50,6 +50,7 @@ void Simulation::start() {
 }
 
 // In the emulator, a strong load may have found a write that on this GPU comes only after it. It was then no poll.
+// Real polls may be held up behind it, so all go on only from now: otherwise such a load would make them free.
 bool Simulation::excuse() {
   bool any = false;
   for (Call& call : calls_) {
@@ -58,7 +59,7 @@ bool Simulation::excuse() {
       if (latch.waiting.empty()) continue;
       latch.missing = 1;
       any = true;
-      call.land(i, {});
+      call.land(i, world_.paths.extend({}, world_.agenda.now(), Cause::Polling, {0}));
     }
     if (any) break;
   }

@@ -3,7 +3,9 @@
 namespace ws {
 
 u32 Flow::add_write(const Execution& exec, bool leaves) {
-  writes_.push_back({exec.launch().id, exec.block().linear, exec.warp.index, exec.pc, leaves});
+  const Block& block = exec.block();
+  const u32 cluster = block.cluster->blocks[0].linear;
+  writes_.push_back({exec.launch().id, cluster, block.linear, exec.warp.index, exec.pc, leaves});
   return u32(writes_.size() - 1);
 }
 

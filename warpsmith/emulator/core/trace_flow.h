@@ -15,10 +15,10 @@ class Flow {
   };
   // One execution of a store or an atomic by one warp.
   struct Write {
-    u32 launch, block, warp, pc;
-    bool leaves;            // for another rank
-    bool followed = false;  // the same instruction's next atomic has built on it
-    Writes built_on{};      // by an atomic
+    u32 launch, cluster, block, warp, pc;  // a cluster goes by its first block
+    bool leaves;                           // for another rank
+    bool followed = false;                 // the same instruction's next atomic has built on it
+    Writes built_on{};                     // by an atomic
   };
   // What one access of the trace has to do with others.
   struct Link {

@@ -23,6 +23,7 @@ class Tracer {
   const Flow& flow() const { return flow_; }
   // The buffers that another rank has written to.
   const std::unordered_set<u32>& mailboxes() const { return mailboxes_; }
+  u64 most_entries() const { return kMaxEntries << first_rank_only_; }  // that is of several layers
   bool overflowed() const { return entries_ > most_entries(); }
 
   void record_run(Warp& warp, u32 pc);
@@ -62,7 +63,6 @@ class Tracer {
 
  private:
   LaunchTrace& trace_of(const Warp& warp) { return *traces_[warp.block->launch->id]; }
-  u64 most_entries() const { return kMaxEntries << first_rank_only_; }  // that is of several layers
   bool is_timed(const Launch& launch) const { return !first_rank_only_ || !launch.rank; }
   void append(Warp& warp, const TraceEntry& entry);
   void append_deed(Warp& warp, const TraceEntry& entry);

@@ -82,7 +82,7 @@ def tape_of(machine: Machine, labels: Mapping[int, Label] | None = None, *, mirr
     Only rank 0 is kept if the others do no more than it does, or if they are to be `mirrored` anyway.
     """
     if _core.trace_overflowed(machine.core):
-        raise Untimeable(f"the trace for the timing model is over {_core.MAX_TRACE_ENTRIES:,} entries")
+        raise Untimeable(f"the trace for the timing model is over {_core.most_trace_entries(machine.core):,} entries")
     mirrored, labels = mirrored or _core.ranks_are_alike(machine.core), labels or {}
     nodes, places, streams, kept = list[Node](), dict[int, int](), dict[int, list[int]](), dict[int, QueuedLaunch]()
     codes = cache(code_of)
