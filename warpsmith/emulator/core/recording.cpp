@@ -44,6 +44,7 @@ Recording::Launch ordered(const LaunchTrace& trace, const Code& code, u32 number
       made.warp_starts.push_back(u32(made.entries.size()));
     }
   }
+  made.entries.shrink_to_fit();
   double issued = 0;
   for (const TraceEntry& entry : made.entries)
     if (entry.kind == TraceEntry::Stage) issued += code.stages[entry.item].demand[size_t(Unit::Issue)];

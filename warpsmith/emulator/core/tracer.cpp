@@ -86,7 +86,7 @@ void Tracer::add_launch(const Launch& launch) {
 }
 
 void Tracer::append(Warp& warp, const TraceEntry& entry) {
-  if (++entries_ <= most_entries()) warp.trace.get().entries.push_back(entry);
+  if (is_timed(*warp.block->launch) && ++entries_ <= most_entries()) warp.trace.get().entries.push_back(entry);
 }
 
 // What a failed poll cannot contain.
@@ -145,7 +145,7 @@ void Tracer::signal(const Execution& exec, Gate& gate, const Block& owner, Trace
 }
 
 void Tracer::test(const Execution& exec, u64 phase, Gate gate) {
-  if (!exec.launch().traced) return;
+  if (!exec.launch().traced || !is_timed(exec.launch())) return;
   WarpTrace& mine = exec.warp.trace.get();
   if (mine.polls || (!gate && !exec.in.has(Flag::Blocks)))
     mine.tries.push_back({exec.pc, mine.round(), mix(mix(phase) + exec.pc), gate}), ++mine.polls;
@@ -217,7 +217,7 @@ void Tracer::link(const Access& access, bool leaves) {
   WarpTrace& mine = access.warp.trace.get();
   const Instr& in = access.in;
   const bool polls = in.strong() && in.nd;
-  if (polls || (mine.polls && !access.writes())) {
+  if (is_timed(access.launch()) && (polls || (mine.polls && !access.writes()))) {
     Try made{access.pc, mine.round(), mix(access.pc + (u64(access.region.buffer) << 32)), 0};
     made.entry = mine.entries.size() - 1;
     made.lanes = access.lanes;
@@ -242,9 +242,12 @@ void Tracer::record_change(const Access& access, Mask changed) {
   end_polls(access.warp);
   if (!access.region.is_buffer() && !(access.owner && in.strong())) return;
   if (!write_) {  // a multimem access is one write to all the copies
-    u32& number = access.warp.trace.get().entries.back().amount;
-    number = number ? number : flow_.add_link({});
-    flow_.link(number).write = write_ = flow_.add_write(access, leaves_);
+    write_ = flow_.add_write(access, leaves_);
+    if (is_timed(access.launch())) {
+      u32& number = access.warp.trace.get().entries.back().amount;
+      number = number ? number : flow_.add_link({});
+      flow_.link(number).write = write_;
+    }
   }
   flow_.mark(access, changed, write_);
   if (in.strong() && access.region.is_buffer() && !leaves_)
@@ -325,9 +328,7 @@ void Tracer::keep(Block& block) {
   BlockTrace mine{block.id, block.cluster_rank, u32(block.cluster->blocks.size()), pace_of(block), {}};
   for (Warp& warp : block.warps) {
     end_polls(warp);
-    std::vector<TraceEntry> entries = std::move(warp.trace.get().entries);
-    if (is_timed(*block.launch)) mine.warps.push_back(std::move(entries));
-    else if (!overflowed()) entries_ -= entries.size();
+    if (is_timed(*block.launch)) mine.warps.emplace_back(std::move(warp.trace.get().entries)).shrink_to_fit();
   }
   traces_[block.launch->id]->blocks.push_back(std::move(mine));
 }
