@@ -5,6 +5,7 @@ comments at the end of the PTX list the chains.
 """
 
 import contextlib
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -45,13 +46,13 @@ def numbered_chains() -> Iterator[dict[Calls, int]]:
     from cutlass._mlir_helpers.op import loc_transform
 
     numbers: dict[Calls, int] = {}
-    plumbing = str(Path(cutlass.__file__).parent), str(Path(contextlib.__file__).with_suffix("")), __file__
+    stack = _Stack((str(Path(cutlass.__file__).parent), str(Path(contextlib.__file__).with_suffix("")), __file__))
 
     def with_chain(location: Any) -> Any:
         place = _PLACE.search(str(location))  # its fields differ between versions of the DSL
         if not place:
             return location
-        calls = _calls(sys._getframe(1), plumbing)
+        calls = stack.calls(sys._getframe(1))
         if (number := numbers.setdefault(calls, _FIRST + len(numbers))) > _LAST:
             return location
         return ir.Location.file(place["file"], int(place["line"]), number)
@@ -60,14 +61,26 @@ def numbered_chains() -> Iterator[dict[Calls, int]]:
         yield numbers
 
 
-def _calls(frame: FrameType | None, plumbing: tuple[str, ...]) -> Calls:
-    """The DSL makes each branch and loop a function of its own. The innermost stands for the one around them."""
-    calls, last = list[tuple[str, int]](), ("", "")
-    while frame and frame.f_code.co_name != "kernel_wrapper":
-        file, function = frame.f_code.co_filename, frame.f_code.co_qualname.partition(".<locals>")[0]
-        if not file.startswith(plumbing) and not file.endswith("kernels/tracing.py"):
-            if (file, function) != last:
-                calls.append((file, frame.f_lineno))
-            last = file, function
-        frame = frame.f_back
-    return tuple(calls[::-1])
+class _Stack:
+    """It is asked for every operation, so it remembers the callers of each frame, which stay while that runs."""
+
+    def __init__(self, plumbing: tuple[str, ...]) -> None:
+        self._plumbing = plumbing
+        self._callers: dict[FrameType, tuple[Calls, tuple[str, str]]] = {}
+
+    def calls(self, frame: FrameType | None) -> Calls:
+        return self._down_to(frame)[0]
+
+    def _down_to(self, frame: FrameType | None) -> tuple[Calls, tuple[str, str]]:
+        """With the innermost's file and function.
+
+        The DSL makes each branch and loop a function of its own. The innermost stands for the one around them.
+        """
+        while frame and (code := frame.f_code).co_name != "kernel_wrapper":
+            if not (file := code.co_filename).startswith(self._plumbing) and not file.endswith("kernels/tracing.py"):
+                if frame not in self._callers or code.co_flags & inspect.CO_GENERATOR:
+                    self._callers[frame] = self._down_to(frame.f_back)
+                (calls, caller), own = self._callers[frame], (file, code.co_qualname.partition(".<locals>")[0])
+                return (*(calls[:-1] if caller == own else calls), (file, frame.f_lineno)), own
+            frame = frame.f_back
+        return (), ("", "")

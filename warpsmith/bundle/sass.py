@@ -1,6 +1,7 @@
 """What ptxas really made of a kernel: its machine instructions, with the control bits that make a warp wait."""
 
 import re
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -34,13 +35,27 @@ class Instruction(NamedTuple):
     """Source registers that the instruction before has not kept for it."""
 
 
+@lru_cache(maxsize=1)
+def begin_disassembly(cubin: bytes) -> Future[str]:
+    """nvdisasm takes a fifth of a second to start, which other work can hide."""
+    pool = ThreadPoolExecutor(1)
+    listing = pool.submit(nvdisasm, cubin, "--print-instruction-encoding", "--print-line-info-ptx")
+    pool.shutdown(wait=False)
+    return listing
+
+
 @lru_cache(maxsize=1)  # the kernels of one binary are asked for one after another
 def read_sass(cubin: bytes) -> dict[str, list[Instruction]]:
     """By kernel, each with the functions that it calls."""
+    try:
+        listing = begin_disassembly(cubin).result()
+    except Exception:
+        begin_disassembly.cache_clear()  # the next try may succeed
+        raise
     kernels: dict[str, list[Instruction]] = {}
     code, labels = list[Instruction](), list[str]()
     line, kept = 0, set[tuple[int, str]]()
-    for match in _LINE.finditer(nvdisasm(cubin, "--print-instruction-encoding", "--print-line-info-ptx")):
+    for match in _LINE.finditer(listing):
         if match["kernel"]:
             code, labels = kernels.setdefault(match["kernel"], []), []
         elif match["line"]:

@@ -6,6 +6,7 @@ import random
 from dataclasses import asdict, replace
 
 from warpsmith.bundle.format import Bundle, BundleError
+from warpsmith.bundle.sass import begin_disassembly
 from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.draws import MOVES
 from warpsmith.contracts.inference import infer
@@ -79,6 +80,8 @@ def run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidat
 def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
     theirs = candidate if isinstance(candidate, UpstreamKernel) else None
+    if case.timed:
+        begin_disassembly(bundle.cubin)
     rng = random.Random(seed := case.seed_from(seed))
     workload, result.coverage = Workload(contract, case, seed), Coverage()
     # Ranks drift apart, so their calls all go into one run. One GPU's calls each get a run, at the same addresses.
