@@ -13,7 +13,7 @@ SHARED_PER_SM = 228 * 1024
 REGISTERS_PER_SM = 64 * 1024
 CARVEOUTS_KB = (0, 8, 16, 32, 64, 100, 132, 164, 196, 228)
 """The shares of an SM's L1 that can be made its shared memory."""
-MODEL_ERROR = 0.18
+MODEL_ERROR = 0.17
 """A smaller estimated gap is a tie. The model is this close on nine in ten of the times that it was not fitted to."""
 
 
@@ -118,17 +118,17 @@ _GB300 = Gpu(
     2.03,
     8.0,
     # From here on, as benchmarks/timing_model.py fits them.
-    sustained_tb_s=6.94,
-    l2_cycles=452,
-    dram_cycles=768,
-    boundary_us=0.824,
-    pdl_boundary_us=0.788,
-    hbm_write_cost=1.21,
-    hbm_queue_cycles=118,
-    bulk_copy_cycles=13.3,
+    sustained_tb_s=6.76,
+    l2_cycles=456,
+    dram_cycles=767,
+    boundary_us=0.818,
+    pdl_boundary_us=0.766,
+    hbm_write_cost=1.2,
+    hbm_queue_cycles=114,
+    bulk_copy_cycles=13.2,
     tensor_cycles=54.9,
-    nvlink_tb_s=0.871,
-    nvlink_cycles=2460,
+    nvlink_tb_s=0.885,
+    nvlink_cycles=2770,
 )
 _H100 = Gpu(
     "h100",
