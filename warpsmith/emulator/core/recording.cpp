@@ -94,6 +94,8 @@ class Linker {
   }
 
  private:
+  static constexpr u32 kAnyCluster = ~0u;
+
   u32 twin_of(const Flow::Write& write) const { return tracer_.of(write.launch).launch->twin; }
 
   template <class F>
@@ -132,22 +134,17 @@ class Linker {
     const auto& [pc, all] = *std::ranges::min_element(twin->second, {}, distance);
     const auto same = by_warp_.find({flow_.writes()[all[0]].launch, pc, write.block, write.warp});
     if (same != by_warp_.end()) return own(same->second[std::min<size_t>(ordinals_[id], same->second.size() - 1)]);
-    const auto [found, fresh] = every_.try_emplace({all[0], write.cluster});
-    if (fresh) {
-      std::vector<u32> inputs;
-      for (const u32 each : all)
-        if (flow_.writes()[each].cluster == write.cluster) inputs.push_back(own(each));
-      if (inputs.empty()) inputs.push_back(joined_once(all));
-      found->second = joined(inputs, false);
-    }
-    return found->second;
+    const u32 near = sent_from(all, write.cluster);
+    return near != Recording::kNone ? near : sent_from(all, kAnyCluster);
   }
 
-  u32 joined_once(const std::vector<u32>& writes) {
-    const auto [found, fresh] = every_.try_emplace({writes[0], Recording::kNone});
+  // Of those of one instruction's writes that a cluster makes. None if it makes none.
+  u32 sent_from(const std::vector<u32>& writes, u32 cluster) {
+    const auto [found, fresh] = every_.try_emplace({writes[0], cluster});
     if (fresh) {
       std::vector<u32> inputs;
-      for (const u32 each : writes) inputs.push_back(own(each));
+      for (const u32 each : writes)
+        if (cluster == kAnyCluster || flow_.writes()[each].cluster == cluster) inputs.push_back(own(each));
       found->second = joined(inputs, false);
     }
     return found->second;
