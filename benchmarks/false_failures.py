@@ -9,11 +9,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from warpsmith.buckets import DECODE_BUCKETS
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.hardware import GPUS
 from warpsmith.targets.candidate import Candidate
-from warpsmith.targets.space import BUCKETS
 from warpsmith.targets.target import find_target
 
 ORDERS = 4
@@ -24,7 +24,7 @@ def orders(evaluator: Evaluator) -> list[Candidate]:
     space = evaluator.space(own)
     configs = [each for each in space.configs() if not any(space.broken_constraint(each, shape) for shape in dims)]
     return [
-        replace(own, tuned={evaluator.gpu.name: {bucket: {"config": config} for bucket in BUCKETS}})
+        replace(own, tuned={evaluator.gpu.name: {bucket: {"config": config} for bucket in DECODE_BUCKETS}})
         for config in random.Random(0).sample(configs, min(ORDERS, len(configs)))
     ]
 

@@ -34,7 +34,7 @@ def their_input(bundle: Bundle, scalars: dict[str, int]) -> dict[str, Any]:
     [launch] = bundle.launches
     shape = {"grid_dim": launch.grid, "block_dim": launch.block, "dynamic_shared_bytes": launch.shared_bytes}
     pointers = {(at.parameter, at.offset): at.symbol for at in launch.relocations if at.symbol not in scalars}
-    values = launch.bind({**dict.fromkeys(pointers.values(), 0), **scalars})
+    values = launch.bind({**dict.fromkeys(pointers.values(), 0), **scalars}).parameters
     declared = {number: kind for kind, number in re.findall(r"\.param \.([a-z]\d+) \w+_param_(\d+)", bundle.ptx)}
     arguments = {}
     for count, bits, name, start in re.findall(_LOAD, bundle.ptx):

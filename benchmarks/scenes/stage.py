@@ -116,7 +116,7 @@ class Stage:
         types = {name: str(pointer.dtype).removeprefix("torch.") for name, pointer in pointers.items()}
         source, scalars = (
             read_text(MODEL.folder / "upstream" / f"{adapter}.py"),
-            [name for name in arguments if name not in pointers],
+            {name: "int" for name in arguments if name not in pointers},
         )
         bundle = self.compile(adapter, Request(source, GPU.arch, types, scalars, {**cfg, "sms": GPU.sms}), True)
         self.scalars |= {name: value for name, value in arguments.items() if isinstance(value, int)}

@@ -30,7 +30,7 @@ def launch(y, x, stride, cfg: cutlass.Constexpr, stream):
 def build():
     compiler = Compiler(Installation(), Limits())
     buffers = {"x": "float32", "y": "float32"}
-    yield lambda source: compiler.compile(Request(source, "sm_103a", buffers, ["stride"], {"rows": 4}))
+    yield lambda source: compiler.compile(Request(source, "sm_103a", buffers, {"stride": "int"}, {"rows": 4}))
     compiler.close()
 
 
@@ -38,7 +38,7 @@ def test_launches_and_relocations(build):
     bundle = build(SOURCE)
     shapes = [(each.grid, each.block, each.cluster, each.shared_bytes, each.pdl) for each in bundle.launches]
     assert shapes == [((4, 3, 1), (32, 2, 1), (1, 1, 1), 400, False), ((4, 1, 1), (32, 2, 1), (2, 1, 1), 400, True)]
-    tensor, y, factor = bundle.launches[1].bind({"x": 0x7F00_0000_1000, "y": 0x5000, "stride": 160})
+    tensor, y, factor = bundle.launches[1].bind({"x": 0x7F00_0000_1000, "y": 0x5000, "stride": 160}).parameters
     assert struct.unpack_from("Qi", tensor) == (0x7F00_0000_1000 + 32, 160)
     assert struct.unpack("Qf", y + factor) == (0x5000, 5.0)
     assert bundle.cubin.startswith(b"\x7fELF") and bundle.resources["kernel0"].registers > 0
@@ -55,9 +55,15 @@ def test_the_fingerprint_follows_the_code_and_not_its_text(build):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("cutlass.Int32(stride)", "stride * 2", "may only pass them on"),
-        ("x + 8", "x + stride", "may only pass them on"),
-        ("cfg.rows", "cutlass.Int32(stride) // 65536", "grids depend on"),
+        (
+            "    scale(tensor, y, 2.0)",
+            "    if stride > 5:\n        scale(tensor, y, 2.0)",
+            "branches or loops on a run-time value",
+        ),
+        ("cfg.rows", "cutlass.Int32(x.toint())", "not on an address"),
+        ("3, 1), block=(32, 2, 1)", "3, 1), block=(cutlass.Int32(stride), 2, 1)", "only the grid and the arguments"),
+        ("y, 2.0", "y, tensor[0, 0]", "reads or writes a buffer"),
+        ("y, 2.0", "y, cute.math.exp(cutlass.Float32(stride))", "do that in the kernel"),
         ("stream=stream)", "stream=CUstream(5))", "stream"),
         ("grid=(4, 1, 1)", "grid=(3, 1, 1)", "cluster"),
         ("def launch(y, x, stride,", "def launch(y, x, strides,", "did you mean 'stride'"),

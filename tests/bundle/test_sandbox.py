@@ -25,7 +25,7 @@ def compiler():
 
 def outcome(compiler, source):
     with pytest.raises(CandidateError) as raised:
-        compiler.compile(Request(f"import os, socket\n{source}\nraise SystemExit('allowed')", "sm_103a", {}, [], {}))
+        compiler.compile(Request(f"import os, socket\n{source}\nraise SystemExit('allowed')", "sm_103a", {}, {}, {}))
     return str(raised.value)
 
 

@@ -9,7 +9,7 @@ from warpsmith.device.driver import Device
 from warpsmith.device.rotation import Rotation
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
-from warpsmith.evaluators.measure import present_gpu
+from warpsmith.evaluators.measure import present_card, present_gpu
 from warpsmith.evaluators.placing import emulate
 from warpsmith.targets.target import built_in_targets, find_target
 
@@ -28,6 +28,8 @@ def first_bundle(target):
 
 @each_of(built_in_targets())
 def test_passes_and_is_measured(target):
+    if (ranks := min(case.ranks for case in target.contract.cases if case.timed)) > present_card()["count"]:
+        pytest.skip(f"needs {ranks} GPUs")
     with Evaluator(target, Options(present_gpu(), measure=True)) as evaluator:
         verdict = evaluator.evaluate(target.candidate(), full=True)
     assert verdict.verdict == "pass", verdict.failure

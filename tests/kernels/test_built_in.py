@@ -5,6 +5,7 @@ import torch
 from support import with_edit_anywhere
 
 from warpsmith.agent.replay import load_series
+from warpsmith.buckets import DECODE_BUCKETS
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
@@ -14,7 +15,6 @@ from warpsmith.evaluators.timing.tape import tape_of
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3.targets.attn_res import contract as attn_res
 from warpsmith.models.kimi_k3.targets.kda_decode import contract as kda
-from warpsmith.targets.space import BUCKETS
 from warpsmith.targets.target import built_in_targets, find_target
 
 # The larger targets' gates are in tests/targets.
@@ -50,9 +50,9 @@ def test_torch_passes_and_doing_nothing_or_writing_zeros_fails(target):
 
 @pytest.mark.parametrize("target", built_in_targets(), ids=lambda target: target.name)
 def test_hidden_cases_stay_in_their_bucket(target):
-    for rows in BUCKETS.values():
+    for rows in DECODE_BUCKETS.values():
         drawn = [target.contract.hidden_case(random.Random(seed), rows) for seed in range(30)]
-        assert all(case.dims["rows"] in rows for case in drawn)
+        assert all(case.rows in rows for case in drawn)
         assert len({str(case) for case in drawn}) > (15 if target.name in ("attn_res", "kda_decode") else len(rows) > 1)
 
 

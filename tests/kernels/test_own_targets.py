@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from support import cli, row_norm
 
+from warpsmith.contracts.workload import vet
 from warpsmith.errors import InputError
-from warpsmith.evaluators.gates import vet
 from warpsmith.targets.target import built_in_targets, find_target
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "add_rmsnorm"

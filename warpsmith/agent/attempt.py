@@ -9,7 +9,8 @@ from typing import Any
 
 from warpsmith.agent.briefing import Example, briefing
 from warpsmith.agent.models import ContextFull, EndpointError, Item, Model, Reply, ToolCall
-from warpsmith.agent.tools import WorkingCopy, call_tool
+from warpsmith.agent.tools import call_tool
+from warpsmith.agent.working_copy import WorkingCopy
 from warpsmith.runs import hints
 from warpsmith.runs.log import Log
 from warpsmith.targets.candidate import Candidate

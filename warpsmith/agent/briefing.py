@@ -7,19 +7,23 @@ from pathlib import Path
 
 import jinja2
 
-from warpsmith.agent.controller import RunController
+from warpsmith.agent import memory
 from warpsmith.agent.library_outline import outline
-from warpsmith.agent.tools import Refused, WorkingCopy, numbered
+from warpsmith.agent.shelf import numbered
+from warpsmith.agent.working_copy import Refused, WorkingCopy
 from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.layouts import layouts
+from warpsmith.contracts.spec import Buffer, Case
 from warpsmith.errors import InputError
 from warpsmith.evaluators import feedback
 from warpsmith.files import read_text
 from warpsmith.runs import hints
-from warpsmith.runs.entries import Entry
 from warpsmith.runs.progress import own_gain
 from warpsmith.runs.store import HEADER, Header, Run
+from warpsmith.targets.skeleton import is_skeleton
 
-TRIED, HINTS, EXAMPLES, EXAMPLE_BYTES = 12, 5, 2, 32 << 10
+HINTS, EXAMPLES, EXAMPLE_BYTES = 5, 2, 32 << 10
+CONTRACT_CHARACTERS = 16_000
 _PROMPTS = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "prompts"),
     undefined=jinja2.StrictUndefined,
@@ -89,12 +93,38 @@ def briefing(working: WorkingCopy, shown: Sequence[Example], replies: int | None
         "space": working.candidate.space,
         "base": working.base.id,
         "shape": working.shape,
-        "standing": working.standing(working.base) if working.base.verdict else "",
+        "standing": working.standing(working.base)
+        if working.base.verdict and not is_skeleton(working.candidate.kernel)
+        else "",
+        "first": not run.best,
+        "from_nothing": is_skeleton(run.candidate(run.start).kernel),
+        "cases": [_case(case) for case in evaluator.contract.cases],
+        "buffers": _buffers(evaluator.contract),
+        "operator": evaluator.contract.operator and evaluator.contract.source[:CONTRACT_CHARACTERS],
         "profile": profile,
-        "tried": [_lesson(working.controller, entry) for entry in _tried(run, working.base)],
+        "tried": memory.lessons(working.controller, working.base),
+        "notes": memory.notes(run),
         "hints": hints.read(run.folder)[-HINTS:],
     }
     return [_PROMPTS.get_template(f"{name}.md").render(values) for name in ("system", "task", "attempt")]
+
+
+def _case(case: Case) -> str:
+    values = " ".join(f"{name}={value}" for name, value in {**case.dims, **case.scalars}.items())
+    return f"{case.name} ({'quick' if case.quick else 'full'} tier{', timed' * case.timed}): {values}"
+
+
+def _buffers(contract: Contract) -> list[str]:
+    """Of the first case, as a launcher gets them."""
+    case = contract.cases[0]
+    known = layouts(contract, case)
+
+    def described(buffer: Buffer) -> str:
+        shape = known[buffer.name][0] if buffer.name in known else ()
+        sizes = f"({', '.join(map(str, shape))})" if buffer.name in known else "(only as a pointer)"
+        return f"{buffer.name}: {buffer.role}, {str(buffer.dtype).removeprefix('torch.')} {sizes}"
+
+    return [described(each) for each in contract.buffers(case)]
 
 
 def _domain(contract: Contract) -> list[str]:
@@ -111,25 +141,3 @@ def _domain(contract: Contract) -> list[str]:
         *(f"{', '.join(pool.buffers)}: up to {pool.slots} slots" for pool in domain.pools),
         *(f"{what}: {', '.join(which)}" for what, which in names.items() if which),
     ]
-
-
-def _tried(run: Run, base: Entry) -> list[Entry]:
-    """Edits of this kernel and of its nearest ancestors first, then the latest of the whole run."""
-    near = {entry.id for entry in run.ancestry(base)[:3]}
-    edits = [entry for entry in run.listed() if entry.parent and entry.summary and entry.author != "tuner"]
-    own = [entry for entry in edits if entry.parent in near][-(2 * TRIED // 3) :]
-    chosen = {entry.id for entry in own}
-    return [*[entry for entry in edits if entry.id not in chosen][len(own) - TRIED :], *own]
-
-
-def _lesson(controller: RunController, entry: Entry) -> str:
-    parent, failure = controller.run.parent(entry), entry.verdict and controller.for_the_model(entry.verdict).failure
-    if entry.failed_on_gpu:
-        result = "fail on the GPU"
-    elif failure:
-        result = f"{failure.outcome} at the {failure.gate} gate: {' '.join(failure.problem.split())[:160]}"
-    elif parent and parent.quick_us and entry.quick_us:
-        result = f"pass, {parent.quick_us / entry.quick_us:.3f}x as fast as {parent.id}"
-    else:
-        result = "pass"
-    return f"{entry.id}: {' '.join(entry.reason.split())[:200]} -> {result}"

@@ -16,7 +16,7 @@ from warpsmith.agent.controller import RunController
 from warpsmith.agent.lineages import Lineage, Lineages
 from warpsmith.agent.models import EndpointError, Model
 from warpsmith.agent.options import SearchOptions
-from warpsmith.agent.tools import WorkingCopy
+from warpsmith.agent.working_copy import WorkingCopy
 from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN
 from warpsmith.runs.entries import Entry
 

@@ -33,12 +33,16 @@ class Symbol(NamedTuple):
     doc: str
 
 
+def dsl_folder() -> Path:
+    """Of the `cutlass` package."""
+    spec = importlib.util.find_spec("nvidia_cutlass_dsl")  # under $PYTHONPATH, cutlass itself is not on the path
+    folders = (spec and spec.submodule_search_locations) or ()
+    return next(each for folder in folders for each in Path(folder).glob("*/cutlass"))
+
+
 @cache
 def symbols() -> list[Symbol]:
-    spec = importlib.util.find_spec("nvidia_cutlass_dsl")  # under $PYTHONPATH, cutlass itself is not on the path
-    root = next(
-        each for folder in (spec and spec.submodule_search_locations) or () for each in Path(folder).glob("*/cutlass")
-    )
+    root = dsl_folder()
     files = [(file, module) for module, file in device_library().items()]
     for place, module in _EXPORTED_AS.items():
         files += [

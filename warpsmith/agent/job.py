@@ -17,7 +17,7 @@ from warpsmith.errors import InputError
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.options import EvaluatorOptions
 from warpsmith.runs import hints
-from warpsmith.runs.store import Run, as_begun
+from warpsmith.runs.store import HEADER, Run, as_begun
 from warpsmith.targets.target import Target, find_target
 
 
@@ -75,6 +75,8 @@ class Job:
                 self._outage_minutes = model.outage_minutes
 
     def run(self, target: Target, folder: Path, limits: Limits, kernel: Path | None = None) -> Result:
+        if not (kernel or self._client or (folder / HEADER).exists()):
+            target.require_kernel()
         start = as_begun(target, folder).candidate(kernel)
         search, observer = self._search, self.observer
         with opened(target, folder, self.options, observer, search.trials, search.study_url) as controller:

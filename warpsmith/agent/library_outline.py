@@ -4,16 +4,20 @@ import ast
 from collections.abc import Iterator
 
 from warpsmith.sources import Sources, named_in, parse
+from warpsmith.targets.library import DEVICE_PACKAGE
+from warpsmith.targets.skeleton import is_skeleton
 
 HELPERS = "warpsmith.kernels.helpers"
 MOST_CHARACTERS = 8000
+_FOR_A_FIRST_KERNEL = ("tensors", "arithmetic", "activations", "warps", "ptx", "reduction", "mma", "cluster")
 
 
 def outline(modules: Sources, kernel: str) -> str:
     """Of the helpers and of what `kernel` imports, as far as they fit. Any other module gets one line."""
     shown = {name: _summary(name, source) for name, source in modules.items()}
     imported = sorted(modules.keys() & set(named_in(kernel)), key=lambda name: (-len(modules[name]), name))
-    for name in (HELPERS, *imported):  # the largest first: the kernel's structure comes from those
+    usual = [f"{DEVICE_PACKAGE}.{name}" for name in _FOR_A_FIRST_KERNEL if is_skeleton(kernel)]
+    for name in (HELPERS, *imported, *usual):  # the largest first: the kernel's structure comes from those
         longer = shown | {name: "\n".join([_summary(name, modules[name]), *_definitions(modules[name])])}
         if len("\n".join(longer.values())) <= MOST_CHARACTERS:
             shown = longer

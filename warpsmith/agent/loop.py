@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from warpsmith.agent.budget import Budget, Stop
 from warpsmith.agent.campaign import Campaign, Search
 from warpsmith.agent.controller import RunController
+from warpsmith.agent.first_kernel import needs_first_kernel, write_first_kernel
 from warpsmith.agent.models import EndpointError, Model
 from warpsmith.agent.replay import Series, load_series, replay
 from warpsmith.errors import GateFailure, ToolFault
@@ -73,7 +74,9 @@ def catch_up(controller: RunController) -> bool:
     controller.renew_best()
     for entry in run.listed():
         controller.judge(entry, full=entry is run.start, renew=entry is run.start)
-    if run.promoted and not run.best:  # today's gates refuse all that the run had, but its target may be mended
+    if (
+        run.promoted and not run.best and controller.evaluator.target.has_kernel
+    ):  # today's gates refuse all that the run had, but its target may be mended
         controller.submit(
             controller.evaluator.target.candidate(), run.start, "start", "The target's kernel of today", full=True
         )
@@ -86,16 +89,19 @@ def catch_up(controller: RunController) -> bool:
 def _work(
     controller: RunController, budget: Budget, model: Model | None, series: Series | None, search: Search
 ) -> tuple[str, str, int]:
-    if not catch_up(controller):
+    if not catch_up(controller) and not (model and needs_first_kernel(controller.run)):
         return "error", "the start does not pass the gates", 3 if controller.run.start.outcome == "error" else 1
     stop = Stop("done", "the kernel is tuned")
     try:
+        if model and not controller.run.best and (ended := write_first_kernel(model, controller, budget, search)):
+            return ended.cause, f"no kernel passes the full tier yet: {ended.reason}", 1
         if model:
             stop = Campaign(model, controller, budget, search).run()
         elif series:
             stop = replay(series, controller, budget)
     except EndpointError as error:
-        controller.settle(deadline=0)
+        if controller.run.best:
+            controller.settle(deadline=0)
         return "error", str(error), 2 if error.users_fault else 3
     controller.settle(budget.deadline)
     return *stop, 0

@@ -1,6 +1,8 @@
 """The model's tools over MCP, so that another agent can do the editing under the same gates, ledger and review."""
 
+import asyncio
 import contextlib
+import itertools
 import json
 import math
 import sys
@@ -14,12 +16,16 @@ from warpsmith import __version__
 from warpsmith.agent import briefing, loop
 from warpsmith.agent.budget import Budget
 from warpsmith.agent.controller import RunController
+from warpsmith.agent.first_kernel import furthest, needs_first_kernel
+from warpsmith.agent.observer import Observer
 from warpsmith.agent.options import Limits
-from warpsmith.agent.tools import WorkingCopy, call_tool, schemas
+from warpsmith.agent.tools import call_tool, schemas
+from warpsmith.agent.working_copy import WorkingCopy
 from warpsmith.bundle.compiler import plain
 from warpsmith.errors import GateFailure, InputError, ToolFault, unknown
 from warpsmith.evaluators import feedback
 from warpsmith.runs import hints
+from warpsmith.search_spaces.tuner import Trial
 from warpsmith.targets.target import Target, built_in_targets
 
 try:
@@ -30,7 +36,7 @@ try:
 except ImportError:
     raise InputError("this command needs the MCP library: pip install 'mcp>=2'") from None
 
-Opener = Callable[[Target], contextlib.AbstractContextManager[RunController]]
+Opener = Callable[[Target, Observer], contextlib.AbstractContextManager[RunController]]
 _INSTRUCTIONS = (
     "Optimize a CuTe DSL GPU kernel. Call `start` first: it gives the rules, the contract and the kernel. "
     "Edit only through these tools. Each evaluation is checked for races and numerics, and kept for a person to review."
@@ -44,17 +50,39 @@ class Start(pydantic.BaseModel, extra="forbid"):
     target: str | None = pydantic.Field(None, description="Only if the server was started without one.")
 
 
+class _Progress(Observer):
+    """Tells the client whose call is under way what is going on. The terminal hears the rest."""
+
+    def __init__(self, terminal: Observer) -> None:
+        self.report: Callable[[float, str], object] = lambda *_: None
+        self._steps, self._doing = itertools.count(1), ""
+        self.say, self.judged, self.tuned = terminal.say, terminal.judged, terminal.tuned  # type: ignore[method-assign]
+
+    def status(self, text: str) -> None:
+        self._doing = text
+        self.report(next(self._steps), text)
+
+    def progress(self, done: int, total: int) -> None:
+        self.report(next(self._steps), f"{self._doing}: {done} of {total} cases")
+
+    def tried(self, trial: Trial) -> None:
+        self.report(next(self._steps), f"{self._doing}: rows {trial.bucket}, {feedback.format_config(trial.config)}")
+
+
 class Service:
     """One run, and one call at a time."""
 
-    def __init__(self, target: Target | None, opener: Opener, stack: contextlib.ExitStack) -> None:
+    def __init__(self, target: Target | None, opener: Opener, terminal: Observer, stack: contextlib.ExitStack) -> None:
+        self._progress = _Progress(terminal)
         self._target, self._opener, self._stack = target, opener, stack
         self._controller: RunController | None = None
         self._working: WorkingCopy | None = None
         self._hints, self._turn = 0, threading.Lock()
 
-    def call(self, name: str, arguments: dict[str, Any], client: str) -> str:
+    def call(self, name: str, arguments: dict[str, Any], client: str, report: Callable[[float, str], object]) -> str:
         with self._turn:
+            self._progress.report = report
+            self._progress.status(name)
             try:
                 wanted = Start.model_validate(arguments).target if name == "start" else None
                 working = self._open(wanted, client)
@@ -87,31 +115,35 @@ class Service:
         if not (target := self._target or known.get((wanted or "").lower())):
             raise InputError(f"call start with a target: {', '.join(known)}")
         self._target = target
-        controller = self._controller = self._controller or self._stack.enter_context(self._opener(target))
+        controller = self._controller = self._controller or self._stack.enter_context(
+            self._opener(target, self._progress)
+        )
+        controller.evaluator.on_progress = self._progress.progress
         if not self._working:
             run = controller.run
             if not run.entries:
                 loop.add_start(run, target.candidate())
-            if not loop.catch_up(controller):
+            if not loop.catch_up(controller) and not needs_first_kernel(run):
                 assert run.start.verdict
                 said = feedback.describe(controller.for_the_model(run.start.verdict))
                 raise InputError(f"the start does not pass the gates: {said}")
-            assert run.best
+            head = run.best or furthest(run)
             unlimited = Budget(run, Limits(minutes=math.inf))
             self._working = WorkingCopy(
-                controller, unlimited, f"{plain(client)[:80]} over MCP", run.best, run.candidate(run.best)
+                controller, unlimited, f"{plain(client)[:80]} over MCP", head, run.candidate(head)
             )
         return self._working
 
     def _finish(self, working: WorkingCopy) -> str:
         working.finished = False
         working.keep_edits()
+        if not (run := working.controller.run).passed():
+            raise GateFailure("no candidate has passed yet")
         working.controller.settle(math.inf)
-        run = working.controller.run
         return f"{working.standing(run.require_best())}\nA person can now run: warpsmith review {run.folder}"
 
 
-def serve(target: Target | None, opener: Opener) -> None:
+def serve(target: Target | None, opener: Opener, terminal: Observer) -> None:
     """On standard input and output, until the client leaves."""
     start = {"name": "start", "description": Start.__doc__, "parameters": Start.model_json_schema()}
     tools = [
@@ -128,7 +160,12 @@ def serve(target: Target | None, opener: Opener) -> None:
 
     async def call(context: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
         client = getattr(getattr(context.session.client_params, "client_info", None), "name", "an agent")
-        text = await anyio.to_thread.run_sync(service.call, request.name, request.arguments or {}, client)
+        event_loop = asyncio.get_running_loop()
+
+        def report(step: float, message: str) -> None:
+            asyncio.run_coroutine_threadsafe(context.session.report_progress(step, None, message), event_loop)
+
+        text = await anyio.to_thread.run_sync(service.call, request.name, request.arguments or {}, client, report)
         return types.CallToolResult(content=[types.TextContent(text=text)], is_error=text.startswith("error: "))
 
     async def main() -> None:
@@ -140,7 +177,7 @@ def serve(target: Target | None, opener: Opener) -> None:
                 await server.run(incoming, outgoing, server.create_initialization_options())
 
     with contextlib.ExitStack() as stack:
-        service = Service(target, opener, stack)
+        service = Service(target, opener, terminal, stack)
         try:
             anyio.run(main)
         finally:

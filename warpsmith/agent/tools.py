@@ -3,104 +3,21 @@
 import json
 import re
 from abc import abstractmethod
-from collections import Counter
-from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from warpsmith.agent import dsl_search
-from warpsmith.agent.budget import Budget
-from warpsmith.agent.controller import RunController
-from warpsmith.bundle.assembler import disassemble
-from warpsmith.bundle.compiler import MAX_SOURCE_BYTES, plain
-from warpsmith.errors import CandidateError, ToolFault, unknown
-from warpsmith.evaluators import feedback
-from warpsmith.evaluators.verdict import CaseResult
-from warpsmith.runs.entries import Entry
-from warpsmith.targets.candidate import KERNEL, Candidate
+from warpsmith.agent import comparison, dsl_search, library_copy, memory
+from warpsmith.agent.shelf import Shelf
+from warpsmith.agent.working_copy import File, Refused, WorkingCopy
+from warpsmith.buckets import bucket_of
+from warpsmith.errors import CandidateError, InputError, ToolFault, unknown
+from warpsmith.evaluators import feedback, inspection
+from warpsmith.evaluators.verdict import GATES_VERSION, Verdict
+from warpsmith.targets.candidate import KERNEL
+from warpsmith.targets.space import Value
 
-File = Literal["kernel.py", "space.toml"]
-SASS_LINES = 150
-
-
-class Refused(Exception):
-    """The call makes no sense; the message goes back to the model."""
-
-
-@dataclass
-class WorkingCopy:
-    """The files that the model is editing, and the candidate that they began as."""
-
-    controller: RunController
-    budget: Budget
-    author: str
-    base: Entry
-    candidate: Candidate
-    attempt: str | None = None
-    shape: str | None = None
-    """The one case that it is working on."""
-    finished: bool = False
-
-    def text(self, file: File) -> str:
-        return self.candidate.kernel if file == KERNEL else self.candidate.space
-
-    def put(self, file: File, text: str) -> None:
-        if len(data := text.encode(errors="replace")) > MAX_SOURCE_BYTES:
-            raise Refused(f"{file} would be larger than {MAX_SOURCE_BYTES >> 10} KB")
-        self.candidate = (
-            replace(self.candidate, kernel=data.decode())
-            if file == KERNEL
-            else replace(self.candidate, space=data.decode())
-        )
-
-    def check_out(self, entry: Entry) -> None:
-        self.base, self.candidate = entry, self.controller.run.candidate(entry)
-
-    def submit(self, reason: str, *, full: bool = False) -> Entry:
-        reason = plain(reason).strip()[:2000] or "No reason given"
-        self.base = self.controller.submit(
-            self.candidate, self.base, self.author, reason, full=full, attempt=self.attempt
-        )
-        return self.base
-
-    def keep_edits(self) -> None:
-        if not self.controller.run.find(self.candidate):
-            self.submit("Edits that the model had not yet evaluated")
-
-    def passing(self) -> Entry:
-        entry = self.controller.run.find(self.candidate)
-        if not entry or entry.outcome != "pass":
-            raise Refused("the working copy has not passed; call evaluate first")
-        return entry
-
-    def timed_case(self, name: str | None) -> CaseResult:
-        """By default, the shape that it is working on, or the one that is furthest above its floor."""
-        verdict, name = self.passing().verdict, name or self.shape
-        timed = {case.case: case for case in (verdict.cases if verdict else ()) if case.timing}
-        if name and name not in timed:
-            raise Refused(f"{unknown('timed case', name, timed)} (evaluate with full=true for the larger ones)")
-        return (
-            timed[name]
-            if name
-            else max(timed.values(), key=lambda c: c.timing.us - c.timing.floor_us if c.timing else 0)
-        )
-
-    def standing(self, entry: Entry) -> str:
-        run = self.controller.run
-        verdict = entry.comparable("full") or entry.comparable("quick") or entry.verdict
-        assert verdict
-        lines = [f"{entry.id}: {feedback.describe(self.controller.for_the_model(verdict))}"]
-        lines += [feedback.OUTDATED] * run.outdated(entry) + [
-            "Since then it has failed on the GPU."
-        ] * entry.failed_on_gpu
-        if entry is run.best:
-            lines.append(f"{entry.id} is the best so far.")
-        elif entry.comparable(verdict.tier) and run.best and (best := run.best.comparable(verdict.tier)):
-            lines.append(
-                f"The best, {run.best.id}, takes {best.us:.2f} us: this is {best.us / verdict.us:.3f}x as fast."
-            )
-        return "\n".join(lines)
+CODE_LINES = 150
 
 
 class Tool(BaseModel, extra="forbid"):
@@ -109,12 +26,25 @@ class Tool(BaseModel, extra="forbid"):
 
 
 class Read(Tool):
-    """Show a file of the working copy, with line numbers."""
+    """Show a file with line numbers: of the working copy, an earlier candidate (c3/kernel.py), the device library, a
+    built-in kernel, or the DSL's source (cutlass/...). A folder, or "/", is listed."""
 
-    file: File = "kernel.py"
+    file: str = KERNEL
+    first_line: int = Field(1, ge=1)
+    last_line: int = 1_000_000
 
     def run(self, working: WorkingCopy) -> str:
-        return numbered(working.text(self.file))
+        return Shelf(working).read(self.file, self.first_line, self.last_line)
+
+
+class Grep(Tool):
+    """Find the lines that hold a text, in any letter case, in the files that `read` can show."""
+
+    text: str = Field(min_length=2, max_length=200)
+    under: str = Field("", description="Only files whose path begins so, such as warpsmith/ or cutlass/cute/arch.")
+
+    def run(self, working: WorkingCopy) -> str:
+        return Shelf(working).grep(self.text, self.under)
 
 
 class Edit(Tool):
@@ -143,6 +73,55 @@ class Write(Tool):
     def run(self, working: WorkingCopy) -> str:
         working.put(self.file, self.content)
         return f"Wrote {self.file}."
+
+
+class CopyFunction(Tool):
+    """Copy a function or class of the library into kernel.py, with its imports, so that you can edit it there."""
+
+    name: str = Field(description="Such as warpsmith.kernels.gemm.multiply, or only `multiply` if that is unique.")
+
+    def run(self, working: WorkingCopy) -> str:
+        kernel, said = library_copy.copied(working.candidate.kernel, self.name, Shelf(working).modules)
+        working.put("kernel.py", kernel)
+        return said
+
+
+class Experiment(Tool):
+    """Check, time and profile the working copy on one case. It is quicker than evaluate, and commits nothing."""
+
+    case: str | None = None
+    parameters: dict[str, Value] = Field({}, description="Values of space.toml's parameters, for this call alone.")
+
+    def run(self, working: WorkingCopy) -> str:
+        controller, case, candidate = working.controller, working.listed_case(self.case), working.candidate
+        evaluator = controller.evaluator
+        if self.parameters:
+            try:
+                space, config = evaluator.space(candidate), evaluator.config(candidate, case) | self.parameters
+            except InputError as error:
+                raise Refused(str(error)) from None
+            if problem := space.misfit(config, case.dims):
+                raise Refused(problem)
+            candidate = candidate.with_config(evaluator.gpu.name, bucket_of(case.rows), config, evaluator.source)
+        [result] = evaluator.check(candidate, [case], seed := evaluator.seed_for(candidate))
+        given = {"target": evaluator.target.name, "gpu": evaluator.gpu.name, "gates_version": GATES_VERSION}
+        verdict = controller.for_the_model(Verdict(tier="quick", seed=seed, cases=[result], **given))
+        memory.record_experiment(controller, working.base, verdict)
+        if verdict.failure:
+            return f"{result.outcome} at the {result.gate} gate {feedback.describe_failure(verdict.failure)}"
+        passed = f"pass; largest error: {result.worst_error or 0:.0%} of its bound"
+        if not result.timing:
+            return passed
+        beside = comparison.remarks(controller.run, working.base, verdict).get(case.name, "")
+        profile = [feedback.describe_profile(result, candidate.kernel)] if result.profile else []
+        return "\n".join(
+            [
+                passed,
+                f"{feedback.format_time(result.timing)} us {evaluator.source}{beside}",
+                *profile,
+                *feedback.notes(verdict),
+            ]
+        )
 
 
 class Evaluate(Tool):
@@ -181,23 +160,24 @@ class Profile(Tool):
 
 
 class Sass(Tool):
-    """Show the machine code of one timed case: the instruction mix, and the code of some lines of kernel.py."""
+    """Show the compiled code of one case: its registers and occupancy, its instruction mix, and some lines' code."""
 
     case: str | None = None
-    first_line: int = 0
+    first_line: int = Field(0, description="Of kernel.py.")
     last_line: int = 1_000_000
+    language: Literal["sass", "ptx"] = "sass"
 
     def run(self, working: WorkingCopy) -> str:
-        evaluator, name = working.controller.evaluator, working.timed_case(self.case).case
-        case = next(case for case in evaluator.contract.cases if case.name == name)
-        listing = disassemble(evaluator.bundle(working.candidate, case).cubin)
-        mix = Counter(
-            re.sub(r"^@\S+\s+", "", text).split()[0].split(".")[0] for _, text in listing if not text.endswith(":")
-        )
+        evaluator, case = working.controller.evaluator, working.listed_case(self.case)
+        try:
+            bundle = evaluator.bundle(working.candidate, case)
+        except InputError as error:
+            raise Refused(str(error)) from None
+        listing = inspection.listing(bundle, self.language)
         rows = [f"{line:4} {text}" for line, text in listing if self.first_line <= line <= self.last_line]
-        more = [f"and {len(rows) - SASS_LINES} more; narrow the lines"] * (len(rows) > SASS_LINES)
-        summary = f"{name}: {mix.total()} instructions: {', '.join(f'{n} {op}' for op, n in mix.most_common(14))}"
-        return "\n".join([summary, *rows[:SASS_LINES], *more])
+        more = [f"and {len(rows) - CODE_LINES} more; narrow the lines"] * (len(rows) > CODE_LINES)
+        launches = map(str, inspection.launches(evaluator.gpu, bundle, case))
+        return "\n".join([f"{case.name}: {inspection.mix(listing)}", *launches, *rows[:CODE_LINES], *more])
 
 
 class SearchDsl(Tool):
@@ -207,6 +187,30 @@ class SearchDsl(Tool):
 
     def run(self, working: WorkingCopy) -> str:
         return working.controller.run.library.device.get(self.query.strip()) or dsl_search.search(self.query)
+
+
+class Note(Tool):
+    """Keep what you have learned for all later attempts, which start from a fresh context."""
+
+    text: str = Field(min_length=1, max_length=memory.NOTE_CHARACTERS)
+
+    def run(self, working: WorkingCopy) -> str:
+        memory.add_note(working.controller.run, self.text, working.author)
+        return "Noted."
+
+
+class History(Tool):
+    """Show the run's notes, and what was tried with how it ended. For one candidate, show its whole verdict."""
+
+    candidate: str | None = None
+
+    def run(self, working: WorkingCopy) -> str:
+        run = working.controller.run
+        if not self.candidate:
+            return memory.history(working.controller)
+        if not (entry := run.entries.get(self.candidate)) or not entry.verdict:
+            raise Refused(unknown("judged candidate", self.candidate, [each.id for each in run.listed()[-20:]]))
+        return f"{entry.reason}\n{working.standing(entry)}"
 
 
 class Checkout(Tool):
@@ -235,7 +239,7 @@ TOOLS = {re.sub(r"\B([A-Z])", r"_\1", tool.__name__).lower(): tool for tool in T
 
 def schemas() -> list[dict[str, Any]]:
     return [
-        {"name": name, "description": tool.__doc__, "parameters": tool.model_json_schema()}
+        {"name": name, "description": " ".join(str(tool.__doc__).split()), "parameters": tool.model_json_schema()}
         for name, tool in TOOLS.items()
     ]
 
@@ -256,7 +260,3 @@ def call_tool(working: WorkingCopy, name: str, arguments: str) -> str:
         return f"error: {error}"
     except ToolFault as error:
         return f"error: {error}\nThis is a fault of the evaluator or the machine, not of the kernel. You may try again."
-
-
-def numbered(text: str) -> str:
-    return "\n".join(f"{number:4} {line}" for number, line in enumerate(text.split("\n"), 1))

@@ -11,13 +11,14 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from warpsmith.bundle import sandbox
 from warpsmith.bundle.assembler import assemble, one_statement_a_line
-from warpsmith.bundle.format import Bundle, BundleError, launches_from_json
+from warpsmith.bundle.format import Bundle, BundleError, Layout, launches_from_json
 from warpsmith.errors import CandidateError, InputError, ToolFault
 
 MAX_SOURCE_BYTES = 256 << 10
@@ -44,10 +45,13 @@ class Request:
     source: str
     arch: str
     buffers: dict[str, str]
-    scalars: list[str]
+    scalars: dict[str, str]
+    """Each is an `int`, a `float` or a `bool`."""
     constants: dict[str, Any]
     modules: dict[str, str] = field(default_factory=dict)
     """By name, the source of modules that it imports. They take the place of any that are installed."""
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    """Of the buffers that may be taken as tensors."""
 
 
 @dataclass(frozen=True)

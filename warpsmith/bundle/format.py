@@ -6,6 +6,7 @@ A bundle is untrusted input wherever it comes from. This module needs only the s
 import io
 import json
 import math
+import operator
 import re
 import zipfile
 import zlib
@@ -13,9 +14,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from warpsmith.bundle.formulas import OPERATIONS, Formula, evaluated
 from warpsmith.files import digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""It added formulas. A bundle of format 1 is one that has none."""
+MAX_FORMULAS = 4096
 MAX_MEMBER_BYTES = 32 << 20
 MAX_PTX_BYTES = 8 << 20
 MAX_LAUNCHES = 256
@@ -30,8 +34,28 @@ class BundleError(ValueError):
 
 
 @dataclass(frozen=True)
+class Extent:
+    """A size or a stride that is known only at run time: `factor` times the product of `scalars`, plus `offset`."""
+
+    scalars: tuple[str, ...]
+    factor: int = 1
+    offset: int = 0
+    divisor: int = 1
+    """Of every value that it takes."""
+
+    def __str__(self) -> str:
+        """As a Python expression."""
+        product = " * ".join([*[str(self.factor)] * (self.factor != 1), *self.scalars])
+        return product + f" {'-' if self.offset < 0 else '+'} {abs(self.offset)}" * bool(self.offset)
+
+
+Layout = tuple[tuple[int | Extent, ...], tuple[int | Extent, ...]]
+"""A tensor's shape, and its strides in elements."""
+
+
+@dataclass(frozen=True)
 class Relocation:
-    """`size` bytes of a parameter hold `addend` plus a buffer's address or a run-time scalar."""
+    """`size` bytes of a parameter hold `addend` plus a buffer's address, a run-time scalar or a formula's result."""
 
     parameter: int
     offset: int
@@ -51,19 +75,47 @@ class Launch:
     cooperative: bool
     parameters: tuple[bytes, ...]
     relocations: tuple[Relocation, ...] = ()
+    formulas: tuple[Formula, ...] = ()
+    grid_symbols: tuple[str, ...] = ()
+    """Of a grid that is known only at run time: for each axis a symbol, or "". Until then it has one cluster there."""
 
-    def bind(self, symbols: Mapping[str, int]) -> list[bytes]:
-        """The parameters for these buffer addresses and scalar values."""
+    @property
+    def symbols(self) -> set[str]:
+        """The buffers and scalars that it uses."""
+        operands = (each for formula in self.formulas for each in formula.operands if isinstance(each, str))
+        named = {*operands, *self.grid_symbols, *(at.symbol for at in self.relocations)}
+        return {name for name in named if name and not name.startswith("$")}
+
+    def with_symbols_renamed(self, names: Mapping[str, str]) -> "Launch":
+        return replace(
+            self,
+            relocations=tuple(replace(at, symbol=names.get(at.symbol, at.symbol)) for at in self.relocations),
+            formulas=tuple(formula.with_symbols_renamed(names) for formula in self.formulas),
+            grid_symbols=tuple(names.get(name, name) for name in self.grid_symbols),
+        )
+
+    def bind(self, symbols: Mapping[str, float]) -> "Launch":
+        """With the grid and the parameters for these buffer addresses and scalar values."""
+        if strangers := self.symbols - symbols.keys():
+            raise BundleError(f"a launch refers to {min(strangers)!r}, which the contract does not have")
+        try:
+            known: Mapping[str, Any] = evaluated(self.formulas, symbols)
+            grid = [
+                known[name] if name else n for n, name in zip(self.grid, self.grid_symbols or [""] * 3, strict=True)
+            ]
+            values = [operator.index(known[at.symbol]) + at.addend for at in self.relocations]
+        except (ArithmeticError, *_MALFORMED) as error:
+            raise BundleError(f"the launcher's arithmetic fails on this call: {error}") from None
         parameters = [bytearray(parameter) for parameter in self.parameters]
-        for at in self.relocations:
-            if at.symbol not in symbols:
-                raise BundleError(f"a launch refers to {at.symbol!r}, which the contract does not have")
+        for at, value in zip(self.relocations, values, strict=True):
             try:
-                value = (symbols[at.symbol] + at.addend).to_bytes(at.size, "little", signed=True)
+                parameters[at.parameter][at.offset : at.offset + at.size] = value.to_bytes(
+                    at.size, "little", signed=True
+                )
             except OverflowError:
                 raise BundleError(f"{at.symbol} does not fit the {at.size} bytes that the kernel takes") from None
-            parameters[at.parameter][at.offset : at.offset + at.size] = value
-        return [bytes(parameter) for parameter in parameters]
+        bound = replace(self, grid=_grid(grid, self.cluster), parameters=tuple(map(bytes, parameters)))
+        return replace(bound, relocations=(), formulas=(), grid_symbols=())
 
 
 @dataclass(frozen=True)
@@ -90,11 +142,7 @@ class Bundle:
         return digest(self.arch, code, [launch_to_json(launch) for launch in self.launches])
 
     def with_symbols_renamed(self, names: Mapping[str, str]) -> "Bundle":
-        def renamed(launch: Launch) -> Launch:
-            relocations = (replace(at, symbol=names.get(at.symbol, at.symbol)) for at in launch.relocations)
-            return replace(launch, relocations=tuple(relocations))
-
-        return replace(self, launches=tuple(map(renamed, self.launches)))
+        return replace(self, launches=tuple(launch.with_symbols_renamed(names) for launch in self.launches))
 
     def to_bytes(self) -> bytes:
         manifest = {
@@ -121,7 +169,7 @@ class Bundle:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 manifest, ptx, cubin = (_member(archive, name) for name in ("bundle.json", "code.ptx", "code.cubin"))
             fields = json.loads(manifest)
-            if fields["format"] != FORMAT_VERSION:
+            if fields["format"] not in (1, FORMAT_VERSION):
                 raise BundleError(f"bundle format {fields['format']!r} needs another version of warpsmith")
             launches = launches_from_json(fields["launches"])
             resources = {
@@ -145,7 +193,10 @@ _MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 
 
 def launch_to_json(launch: Launch) -> dict[str, Any]:
-    return asdict(launch) | {"parameters": [parameter.hex() for parameter in launch.parameters]}
+    fields = {
+        name: value for name, value in asdict(launch).items() if value or name not in ("formulas", "grid_symbols")
+    }
+    return fields | {"parameters": [parameter.hex() for parameter in launch.parameters]}
 
 
 def launches_from_json(items: Any) -> tuple[Launch, ...]:
@@ -185,20 +236,39 @@ def _dims(value: Any, what: str, limits: Dims, volume: int) -> Dims:
     return x, y, z
 
 
-def _launch(item: Any) -> Launch:
-    grid = _dims(item["grid"], "grid", (MAX_BLOCKS, 65535, 65535), MAX_BLOCKS)
-    block = _dims(item["block"], "block", (1024, 1024, 64), 1024)
-    cluster = _dims(item["cluster"], "cluster", (16, 16, 16), 16)
+def _grid(value: Any, cluster: Dims) -> Dims:
+    grid = _dims(value, "grid", (MAX_BLOCKS, 65535, 65535), MAX_BLOCKS)
     if any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
         raise BundleError(f"the grid {grid} is not a multiple of the cluster {cluster}")
+    return grid
+
+
+def _formula(item: Any) -> Formula:
+    if item["operation"] not in OPERATIONS or not 1 <= len(item["operands"]) <= 3:
+        raise BundleError(f"{item['operation']!r:.80} is no operation of a formula")
+    operands = (
+        _name(x) if isinstance(x, str) else _integer(x, "an operand", -(1 << 63), 1 << 128) for x in item["operands"]
+    )
+    widths = (_integer(item[key], "a formula's width", 1, 128) for key in ("operand_bits", "bits"))
+    return Formula(item["operation"], tuple(operands), *widths)
+
+
+def _launch(item: Any) -> Launch:
+    block = _dims(item["block"], "block", (1024, 1024, 64), 1024)
+    cluster = _dims(item["cluster"], "cluster", (16, 16, 16), 16)
+    grid, grid_symbols = _grid(item["grid"], cluster), tuple(x and _name(x) for x in item.get("grid_symbols", ()))
+    _integer(len(formulas := item.get("formulas", ())), "the number of formulas", 0, MAX_FORMULAS)
     parameters = tuple(bytes.fromhex(parameter) for parameter in item["parameters"])
     _integer(sum(map(len, parameters)), "the size of the parameters", 0, MAX_PARAMETER_BYTES)
     relocations = tuple(Relocation(**fields) for fields in item["relocations"])
     for at in relocations:
         parameter = parameters[_integer(at.parameter, "a relocation's parameter", 0, len(parameters) - 1)]
-        _integer(at.offset, "a relocation's offset", 0, len(parameter) - _integer(at.size, "a relocation's size", 4, 8))
+        _integer(
+            at.offset, "a relocation's offset", 0, len(parameter) - _integer(at.size, "a relocation's size", 1, 16)
+        )
         _integer(at.addend, "a relocation's addend", -(1 << 39), 1 << 39)
         _name(at.symbol)
     shared = _integer(item["shared_bytes"], "the dynamic shared memory in bytes", 0, 1 << 20)
     pdl, cooperative = bool(item["pdl"]), bool(item["cooperative"])
-    return Launch(_name(item["kernel"]), grid, block, cluster, shared, pdl, cooperative, parameters, relocations)
+    fixed = _name(item["kernel"]), grid, block, cluster, shared, pdl, cooperative, parameters
+    return Launch(*fixed, relocations, tuple(map(_formula, formulas)), grid_symbols)

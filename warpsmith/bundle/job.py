@@ -1,23 +1,20 @@
-"""What runs inside the sandbox: import the candidate, compile its launcher, record it twice."""
+"""What runs inside the sandbox: import the candidate, compile its launcher, trace its launches."""
 
 import importlib.util
-import inspect
 import re
 import sys
 import traceback
-from collections import namedtuple
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import cutlass
-
 from warpsmith.bundle import call_chains
+from warpsmith.bundle.arguments import Arguments
 from warpsmith.bundle.format import launch_to_json
-from warpsmith.bundle.recorder import Recorder, pointer
-from warpsmith.bundle.relocate import fake_values, relocated
-from warpsmith.errors import CandidateError, unknown
+from warpsmith.bundle.host_trace import traced_launches
+from warpsmith.bundle.recorder import Compiled
+from warpsmith.errors import CandidateError
 from warpsmith.sources import Sources, is_package, path_of
 
 _LIBRARY = "warpsmith.kernels"
@@ -62,34 +59,11 @@ def _supply(modules: Sources, folder: Path) -> None:
 
 def _build(request: dict[str, Any], path: Path) -> dict[str, Any]:
     _supply(request.get("modules", {}), path.parent / "imports")
-    module = _load("kernel", path)
-    if not callable(launcher := getattr(module, "launch", None)):
-        raise CandidateError("kernel.py must define `launch`, a @cute.jit function")
-
-    buffers, scalars = request["buffers"], request["scalars"]
-    config = namedtuple("Config", request["constants"])(**request["constants"])
-    *names, last = list(inspect.signature(launcher).parameters) or [""]
-    if last != "stream":
-        raise CandidateError("the last parameter of `launch` must be `stream`")
-    for name in names:
-        if name not in (offered := [*buffers, *scalars, "buffers", "cfg"]):
-            raise CandidateError(unknown("parameter of `launch`", name, offered))
-
-    everything = namedtuple("Buffers", [*buffers, *scalars], rename=True)  # type: ignore[misc]
-
-    def argument(name: str, values: dict[str, int]) -> Any:
-        if name == "cfg":
-            return config
-        if name == "buffers" and name not in values:
-            return everything(*(argument(each, values) for each in values))
-        return pointer(buffers[name], values[name]) if name in buffers else cutlass.Int64(values[name])
-
-    values = [fake_values(list(buffers), scalars, attempt) for attempt in range(2)]
-    arguments = [[argument(name, fakes) for name in names] for fakes in values]
+    given = Arguments(_load("kernel", path), request)
     with call_chains.numbered_chains() as chains:
-        recorder = Recorder(launcher, arguments[0], request["arch"], sms=request["constants"].get("sms", 0))
-    launches = relocated([recorder.record(each) for each in arguments], values)
-    ptx = re.sub(r'(\.file\s+\d+\s+")([^"]*)', lambda match: match[1] + _short(Path(match[2]), path), recorder.ptx)
+        compiled = Compiled(given.launcher, given.values, request["arch"], sms=request["constants"].get("sms", 0))
+    launches = traced_launches(compiled, given.inputs, request["buffers"])
+    ptx = re.sub(r'(\.file\s+\d+\s+")([^"]*)', lambda match: match[1] + _short(Path(match[2]), path), compiled.ptx)
     ptx += call_chains.comments(chains, ptx, lambda file: _short(file, path))
     return {"ptx": ptx, "launches": [launch_to_json(launch) for launch in launches]}
 

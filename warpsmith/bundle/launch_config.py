@@ -10,7 +10,7 @@ from warpsmith.bundle.format import Dims, Launch
 _COOPERATIVE, _CLUSTER, _PDL, _PREFERRED_CLUSTER, _CARVEOUT = 2, 4, 6, 11, 14
 _PROGRAMMATIC_EVENT, _LAUNCH_COMPLETION_EVENT = 7, 12
 _HINTS = {0, 1, 3, 5, 8, 9, 10, 16}  # caching, scheduling and priority
-_ATTRIBUTE_BYTES = 72  # an id, padding, and a value of which only the bytes in use are initialised
+ATTRIBUTE_BYTES = 72  # an id, padding, and a value of which only the bytes in use are initialised
 
 
 class _Config(ctypes.Structure):  # cudaLaunchConfig_t
@@ -49,7 +49,7 @@ def read_config(address: int) -> LaunchConfig:
     config = _Config.from_address(address)
     grid, block = config.grid, config.block
     shape = (grid[0], grid[1], grid[2]), (block[0], block[1], block[2])
-    attributes = [config.attributes + _ATTRIBUTE_BYTES * index for index in range(config.count)]
+    attributes = [config.attributes + ATTRIBUTE_BYTES * index for index in range(config.count)]
     return with_attributes(*shape, config.shared, config.stream or 0, attributes)
 
 

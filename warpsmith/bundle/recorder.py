@@ -1,7 +1,7 @@
 """Compiles a `@cute.jit` launcher with no GPU, and records the launches that its host code makes.
 
-This is the one file that uses private interfaces of the DSL: the compiled MLIR module, whose calls
-into the CUDA runtime are answered here. tests/bundle/test_recorder.py pins them.
+This file and host_trace.py use private interfaces of the DSL: the compiled MLIR module, whose calls into the CUDA
+runtime are answered here. tests/bundle/test_recorder.py pins them.
 """
 
 import contextlib
@@ -88,7 +88,14 @@ class UnknownCall(CandidateError):
     """The launcher's host code does more than launch kernels."""
 
 
-class Recorder:
+def require_plain(config: LaunchConfig) -> None:
+    if config.stream:
+        raise CandidateError("every launch must use the stream that the launcher is given")
+    if config.unknown_attributes or config.events or config.preferred_cluster:
+        raise CandidateError("a bundle cannot hold a launch with events, or with two sizes of cluster")
+
+
+class Compiled:
     """One compiled launcher. If its arguments leave out its stream, that is the default one."""
 
     def __init__(
@@ -103,7 +110,7 @@ class Recorder:
         more_options: str = "",
     ) -> None:
         """`lint` turns on the DSL's static checks, which also refuse some sound kernels."""
-        self._attributes = _device_attributes(arch, sms)
+        self.device_attributes = _device_attributes(arch, sms)
         self._signature, self._keywords = inspect.signature(launcher), dict(keywords or {})
         given = _with_stream(self._signature, arguments, self._keywords)
         # Each of the DSL's dialects has a compiler of its own, which the launcher's decorator chose.
@@ -123,9 +130,20 @@ class Recorder:
             raise CandidateError("the launcher launches no kernel")
         # The DSL's names spell out every argument, with object addresses. Ours make equal code equal text.
         entries = re.findall(r"\.entry\s+([\w$]+)", ptx)
-        self._names = {name: f"kernel{index}" for index, name in enumerate(entries)}
+        self.kernel_names = {name: f"kernel{index}" for index, name in enumerate(entries)}
         longest_first = "|".join(map(re.escape, sorted(entries, key=len, reverse=True)))
-        self.ptx: str = re.sub(longest_first, lambda match: self._names[match[0]], ptx.rstrip("\0"))
+        self.ptx: str = re.sub(longest_first, lambda match: self.kernel_names[match[0]], ptx.rstrip("\0"))
+        self.module, self.function_name = self._compiled.ir_module, self._compiled.function_name
+
+    def used_parameter_bytes(self, kernel: str) -> list[list[bool]]:
+        return _used_parameter_bytes(self.ptx, kernel)
+
+
+class Recorder(Compiled):
+    """It runs the host code natively, on real arguments."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self._kernels: list[str] = []
         self._launches: list[tuple[Launch, LaunchConfig]] = []
         self._failure: Exception | None = None
@@ -134,10 +152,8 @@ class Recorder:
     def record(self, arguments: Sequence[Any]) -> list[Launch]:
         """Runs the host code on these arguments, which must have the types of the compiled ones."""
         launches = self.record_configs(arguments)
-        if any(config.stream for _, config in launches):
-            raise CandidateError("every launch must use the stream that the launcher is given")
-        if any(config.unknown_attributes or config.events or config.preferred_cluster for _, config in launches):
-            raise CandidateError("a bundle cannot hold a launch with events, or with two sizes of cluster")
+        for _, config in launches:
+            require_plain(config)
         return [launch for launch, _ in launches]
 
     def record_configs(self, arguments: Sequence[Any]) -> list[tuple[Launch, LaunchConfig]]:
@@ -211,17 +227,17 @@ class Recorder:
         return call
 
     def _get_attribute(self, out: Any, attribute: int) -> None:
-        out[0] = self._attributes.get(attribute, 0)
+        out[0] = self.device_attributes.get(attribute, 0)
 
     def _get_kernel(self, handle: Any, _library: int, name: bytes) -> None:
-        self._kernels.append(self._names[name.decode()])
+        self._kernels.append(self.kernel_names[name.decode()])
         handle[0] = len(self._kernels)
 
     def _launch(self, config_address: int, handle: int, values: Any) -> None:
         config, kernel = read_config(config_address), self._kernels[handle - 1]
         parameters = tuple(
             bytes(byte * used for byte, used in zip(ctypes.string_at(values[index], len(mask)), mask, strict=True))
-            for index, mask in enumerate(_used_parameter_bytes(self.ptx, kernel))
+            for index, mask in enumerate(self.used_parameter_bytes(kernel))
         )
         self._launches.append((config.launch(kernel, parameters), config))
 

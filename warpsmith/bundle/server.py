@@ -47,7 +47,8 @@ def serve(preloaded: list[str], roots: list[str], hidden: list[str]) -> None:
     helpers = [Path(str(importlib.import_module(name).__file__)) for name in preloaded]
     del sys.path[len(sys.path) - len(roots) :]
     with tempfile.TemporaryDirectory() as folder:
-        request = {"source": _WARM_UP, "buffers": {"x": "float32"}, "scalars": [], "constants": {}, "arch": "sm_90a"}
+        request = {"source": _WARM_UP, "buffers": {"x": "float32"}, "arch": "sm_90a"}
+        request |= {"scalars": {}, "constants": {}, "layouts": {}}
         if error := job.build(request, Path(folder)).get("error"):
             sys.exit(f"the CuTe compiler does not work here: {error}")
     _installed_elsewhere()

@@ -24,6 +24,8 @@ def evaluate(
 ) -> None:
     """Give one verdict: compile, synchronization, numerics, time."""
     target = find_target(name)
+    if not kernel:
+        target.require_kernel()
     options = judging.resolve()
 
     from warpsmith.cli.terminal import Terminal

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,10 +11,24 @@ from warpsmith.errors import InputError, unknown
 from warpsmith.files import require_writable
 
 
+class Format(StrEnum):
+    vllm = "vllm"
+    torch = "torch"
+    solution = "solution"
+
+
 def export(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder that gets the wheel.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder that gets the wheel, or the solution.")],
     run_dirs: Annotated[
         list[Path] | None, typer.Argument(metavar="[RUN]...", help="Default: the built-in kernels.")
+    ] = None,
+    kind_of_export: Annotated[
+        Format,
+        typer.Option("--format", case_sensitive=False, help="A plugin for vLLM, torch operators, or a solution.json."),
+    ] = Format.vllm,
+    name: Annotated[
+        str | None,
+        typer.Option(help="With --format torch: the package, and its part of torch.ops. Default: warpsmith_ops."),
     ] = None,
     tp: Annotated[int | None, typer.Option(min=1, help="The server's tensor-parallel size. Default: 8.")] = None,
     model_config: Annotated[
@@ -34,10 +49,29 @@ def export(
     judging: common.EvaluatorGroup,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Build the wheel that puts the best approved kernels into vLLM."""
+    """Build the wheel that puts the best approved kernels into vLLM, or into torch."""
+    if name is not None and kind_of_export != Format.torch:
+        raise InputError("--name goes with --format torch")
+    if kind_of_export != Format.vllm:
+        from warpsmith.cli.export_operators import DEFAULT_NAME, export_operators
+
+        if any(each is not None for each in (tp, model_config, drafts, draft_plan)):
+            raise InputError("--tp, --model-config, --drafts and --draft-plan go with --format vllm")
+        require_writable(out)
+        return export_operators(
+            run_dirs or [],
+            target or [],
+            out,
+            as_solution=kind_of_export == Format.solution,
+            name=DEFAULT_NAME if name is None else name,
+            rows=common.whole_numbers("--rows", rows, 1 << 30) if rows is not None else (),
+            allow_estimated=allow_estimated,
+            judging=judging,
+            as_json=as_json,
+        )
+
     from warpsmith.export import selection
     from warpsmith.export.runtime.deployment import MAX_ROWS, default_rows
-    from warpsmith.runs.store import Run
     from warpsmith.serving.draft.plan import read_plan
 
     plan, gpu = read_plan(draft_plan) if draft_plan else None, judging.gpu
@@ -47,11 +81,7 @@ def export(
     tp, drafts = tp or 8, drafts or 0
     counts = common.whole_numbers("--rows", rows, MAX_ROWS) if rows is not None else tuple(plan.rows) if plan else ()
     require_writable(out)
-    contenders = []
-    for folder in run_dirs or ():
-        with Run(folder, writable=False) as run:
-            gpu = (gpu or run.header.gpu).strip().lower()
-            contenders += selection.approved(run, gpu)
+    contenders, gpu = selection.of_runs(run_dirs or (), gpu, for_vllm=True)
     names = list(dict.fromkeys(name.lower() for name in target or ()))
     model = selection.model_for(names or [each.target for each in contenders])
     kind, targets = selection.deployment_class(model), [name for name in names if name != model.name]
@@ -70,11 +100,12 @@ def export(
     from warpsmith.cli.terminal import Terminal
     from warpsmith.evaluators.feedback import UNCHECKED
     from warpsmith.export.exporter import Exporter
+    from warpsmith.export.verification import Verifier
 
     with Terminal(as_json) as terminal:
         if left_out:
             terminal.say(left_out, "yellow")
-        exporter = Exporter(model, deployment, options, terminal.status, terminal.progress, allow_estimated)
+        exporter = Exporter(model, deployment, Verifier(options, terminal.status, terminal.progress, allow_estimated))
         contenders = selection.completed(contenders, deployment)
         for contender in contenders:
             if plan and not contender.approval:  # an approval is of a kernel with its own tiles

@@ -25,10 +25,11 @@ def mcp(
     from warpsmith.agent.controller import RunController
     from warpsmith.agent.job import opened
     from warpsmith.agent.mcp_server import serve
+    from warpsmith.agent.observer import Observer
     from warpsmith.cli.terminal import Terminal
 
-    def open_run(target: Target) -> contextlib.AbstractContextManager[RunController]:
+    def open_run(target: Target, observer: Observer) -> contextlib.AbstractContextManager[RunController]:
         folder = (run_dir or common.new_folder(target.name)).absolute()
-        return opened(target, folder, options, Terminal(as_json=True), trials, study_url)
+        return opened(target, folder, options, observer, trials, study_url)
 
-    serve(target, open_run)
+    serve(target, open_run, Terminal(as_json=True))

@@ -27,6 +27,8 @@ def tune(
 ) -> None:
     """Find the best tile parameters for each bucket of row counts."""
     target = find_target(name)
+    if not kernel:
+        target.require_kernel()
     if save and kernel:
         raise InputError("--save stores parameters for the target's own kernel.py, so it cannot go with --kernel")
     if save:

@@ -1,6 +1,24 @@
 """What a target's contract.py is written with, and the numerical gate. Needs only torch, so it runs on a GPU node."""
 
 from warpsmith.contracts.domain import Domain, Pool, Range
+from warpsmith.contracts.operator import PER_WORKLOAD, Definition, Operator, Scalar, Slots, Tensor
 from warpsmith.contracts.spec import Buffer, Case, Write
+from warpsmith.contracts.values import (
+    Between,
+    Bits,
+    Into,
+    Normal,
+    Offsets,
+    Positions,
+    Probabilities,
+    Recorded,
+    Requests,
+    Routes,
+    Uniform,
+)
 
-__all__ = ["Buffer", "Case", "Domain", "Pool", "Range", "Write"]
+__all__ = [
+    "PER_WORKLOAD", "Between", "Bits", "Buffer", "Case", "Definition", "Domain", "Into", "Normal", "Offsets", "Operator",
+    "Pool", "Positions", "Probabilities", "Range", "Recorded", "Requests", "Routes", "Scalar", "Slots", "Tensor",
+    "Uniform", "Write",
+]  # fmt: skip

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from warpsmith.buckets import bucket_of, within_bucket
 from warpsmith.contracts import draws
 from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.domain import Domain
@@ -54,7 +55,11 @@ def drawn_call(contract: Contract, case: Case, inferred: Inferred, move: str, rn
         return inferred.added_to(contract.domain(case))
 
     for name in [name for name in domain_of(case).ranges if name in case.scalars]:
-        case = replace(case, scalars={**case.scalars, name: draws.scalar(domain_of(case).ranges[name], move, rng)})
+        within = domain_of(case).ranges[name]
+        if name == case.axis:  # another bucket has another configuration, and so another binary
+            counts = within_bucket(within.values, bucket_of(case.rows))
+            within = replace(within, low=counts[0], high=counts[-1], empty=())
+        case = replace(case, scalars={**case.scalars, name: draws.scalar(within, type(case.scalars[name]), move, rng)})
     buffers, drawn = {buffer.name: buffer for buffer in contract.buffers(case)}, dict[str, Any]()
     for name, within in domain_of(case).ranges.items():
         if (buffer := buffers.get(name)) and buffer.is_given:

@@ -33,7 +33,9 @@ def copy_to(target: Path, files: Mapping[str, Path]) -> None:
             Path(shutil.copyfile(path, copy.with_suffix(".part"))).replace(copy)
 
 
-def values(path: Path, buffers: Mapping[str, Buffer], rows: int, rng: torch.Generator) -> dict[str, torch.Tensor]:
+def values(
+    path: Path, buffers: Mapping[str, Buffer], rows: int | None, rng: torch.Generator
+) -> dict[str, torch.Tensor]:
     """An input or state that begins with the case's rows gets a random choice of the file's, the same for all."""
     found, chosen, stored = {}, None, 0
     given = {name: buffer for name, buffer in buffers.items() if buffer.is_given}
@@ -43,7 +45,12 @@ def values(path: Path, buffers: Mapping[str, Buffer], rows: int, rng: torch.Gene
         if tensor.is_floating_point() and not buffer.dtype.is_floating_point:
             raise InputError(f"{path}: {name} is {tensor.dtype}, and its buffer is {buffer.dtype}")
         axis = int(buffer.sharded)
-        if buffer.role != "constant" and buffer.shape[:1] == (rows,) and tensor.ndim == axis + len(buffer.shape):
+        if (
+            rows
+            and buffer.role != "constant"
+            and buffer.shape[:1] == (rows,)
+            and tensor.ndim == axis + len(buffer.shape)
+        ):
             if not tensor.shape[axis] or stored not in (0, tensor.shape[axis]):
                 raise InputError(f"{path}: {name} has {tensor.shape[axis]} rows; each token needs one in every tensor")
             stored = tensor.shape[axis]

@@ -3,6 +3,7 @@
 import random
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from warpsmith.contracts import captures
 from warpsmith.contracts.domain import Domain, Pool, Range
+from warpsmith.contracts.operator import Operator
 from warpsmith.contracts.spec import Buffer, Case, Tensors, Values, Write
 from warpsmith.errors import InputError, unknown
 from warpsmith.files import digest, read_text
@@ -37,14 +39,19 @@ class Contract:
         self.source = read_text(path) if source is None else source
         self.captures = dict(captures.files_in(path.parent) if files is None else files)
         name = f"warpsmith_contract_{digest(str(path), self.source, self.modules)[:16]}"
-        self._module = self.call(run_module, name, self.source, str(path), self.modules)
+        module = self.call(run_module, name, self.source, str(path), self.modules)
+        self._module = getattr(module, "OPERATOR", module)
+        self.operator = self._module if isinstance(self._module, Operator) else None
         needed = ("cases", "hidden_case", "buffers", "generate", "reference", "moved_bytes")
         if missing := [name for name in needed if not callable(getattr(self._module, name, None))]:
             raise InputError(f"{path} must define {', '.join(missing)}")
-        self.description = (self._module.__doc__ or "").strip()
+        self.description = (module.__doc__ or "").strip()
         self.cases: Sequence[Case] = list(self.call(self._module.cases))
-        if not all(isinstance(case, Case) and "rows" in case.dims for case in self.cases):
-            raise InputError(f"{path}: cases() must give Case objects, each with `rows` among its dims")
+        if not all(isinstance(case, Case) and case.axis in {*case.dims, *case.scalars} for case in self.cases):
+            raise InputError(f"{path}: cases() must give Case objects, each with `rows` among its dims or scalars")
+        kinds = {(name, type(value)) for case in self.cases for name, value in case.scalars.items()}
+        if odd := [name for name, kind in kinds if kind not in (int, float, bool) or dict(kinds)[name] is not kind]:
+            raise InputError(f"{path}: the scalar {odd[0]} must be of one type in all cases: int, float or bool")
         if len({case.name for case in self.cases}) != len(self.cases):
             raise InputError(f"{path}: two cases have the same name")
         if any(case.ranks < 2 and buffer.role == "mailbox" for case in self.cases for buffer in self.buffers(case)):
@@ -75,6 +82,11 @@ class Contract:
         if not hasattr(self._module, "cases_for"):
             raise InputError(f"{self.path} has no cases_for(), so it cannot be set against an export")
         return list(self.call(self._module.cases_for, dims, random.Random(f"{seed} {sorted(dims.items())}")))
+
+    def with_rows(self, case: Case, rows: int) -> Case:
+        """Of a compile-time row count."""
+        dims = {**case.dims, case.axis: rows}
+        return self.cases_for(dims, 0)[0] if hasattr(self._module, "cases_for") else replace(case, dims=dims)
 
     def parts(self, case: Case) -> Mapping[str, tuple[str, Mapping[str, int]]]:
         """For a chain of built-in targets: by step, the target and its dimensions."""
@@ -108,27 +120,38 @@ class Contract:
             raise InputError(f"{self.path}: in the domain of case {case.name}: {problem}")
         return domain
 
-    def signature(self, case: Case) -> tuple[dict[str, str], list[str]]:
-        """What a launcher may ask for: pointers with their element types, and scalars."""
-        pointers = {}
+    def declared_ranges(self, case: Case) -> dict[str, Range]:
+        """Of its run-time scalars, before an operator's constraints narrow them."""
+        ranges = self.operator.scalar_ranges(case) if self.operator else self.domain(case).ranges
+        return {name: within for name, within in ranges.items() if name in case.scalars}
+
+    def signature(self, case: Case) -> tuple[dict[str, str], dict[str, str]]:
+        """What a launcher may ask for: pointers with their element types, and scalars with their types."""
+        pointers, scalars = {}, {name: type(value).__name__ for name, value in case.scalars.items()}
         for buffer in self.buffers(case):
             pointers[buffer.name] = kind = str(buffer.dtype).removeprefix("torch.")
             if buffer.role == "mailbox":
                 pointers |= {f"{buffer.name}_multicast": kind, f"{buffer.name}_peers": "int64"}
-        return pointers, [*case.scalars, *["rank"] * (case.ranks > 1)]
+        return pointers, scalars | ({"rank": "int"} if case.ranks > 1 else {})
 
     def generate(self, case: Case, rng: torch.Generator) -> Values:
         values = self.call(self._module.generate, case, rng)
-        if not case.capture:
+        if not case.capture or (self.operator and not self.operator.uses_capture(case)):
             return values
         if not (file := self.captures.get(case.capture)):
             where = self.path.parent / captures.FOLDER
             raise InputError(f"case {case.name}: {unknown('capture', case.capture, self.captures)} in {where}")
         buffers = {buffer.name: buffer for buffer in self.buffers(case)}
-        return {**values, **captures.values(file, buffers, case.dims["rows"], rng)}
+        return {**values, **captures.values(file, buffers, None if self.operator else case.rows, rng)}
 
     def reference(self, case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
         return self.call(self._module.reference, case, tensors, dtype)
+
+    def references(self, case: Case, tensors: Tensors) -> list[tuple[Write, Write]]:
+        """Each write in float64, with the same in the kernel's precision."""
+        if self.operator:
+            return list(self.call(self.operator.references, case, tensors))
+        return list(zip(*(self.reference(case, tensors, each) for each in (torch.float64, torch.float32)), strict=True))
 
     def moved_bytes(self, case: Case) -> int:
         return int(self.call(self._module.moved_bytes, case))
@@ -170,10 +193,13 @@ def _misfits(domain: Domain, case: Case, buffers: Sequence[Buffer]) -> list[str]
     if strangers := [name for name in (*ranged, *pooled, *domain.padded, *domain.kept) if name not in named]:
         return [unknown("buffer or scalar", strangers[0], [*named, *case.scalars])]
     found = [
-        f"{name} is padded, so its first dimension must be the {case.dims['rows']} rows"
+        f"{name} is padded, so its first dimension must be the {case.rows} rows"
         for name in domain.padded
-        if named[name].shape[:1] != (case.dims["rows"],)
+        if named[name].shape[:1] != (case.rows,)
     ]
+    rows = domain.ranges.get(case.axis)
+    if rows and case.axis in case.scalars and not (rows.low >= 1 and case.rows in rows.values):
+        found.append(f"{case.axis} is {case.rows}; its range must begin at 1 or above and hold that, and it is {rows}")
     for name in ranged:
         within, buffer = domain.ranges[name], named[name]
         if within.distinct and (within.high - within.low) // within.step + 1 < buffer.shape[-1]:

@@ -34,6 +34,11 @@ class Range:
         if not self.low <= self.high or self.step < 1:
             raise ValueError(f"a Range needs low <= high and a step of 1 or more, and this is {self}")
 
+    @property
+    def values(self) -> range:
+        """Of a range of whole numbers, without the `empty` ones."""
+        return range(int(self.low), int(self.high) + 1, self.step)
+
     def __str__(self) -> str:
         steps, empty = f" in steps of {self.step}" * (self.step != 1), "".join(f", or {x}" for x in self.empty)
         return f"{self.low} to {self.high}{steps}{empty}" + ", distinct within a row" * self.distinct

@@ -27,8 +27,9 @@ _PADDED = {"mixed": 0.25, "lone": 1, "empty": 1}  # the share of the rows, but f
 _NOISE = 4093  # elements before it repeats: a prime, so that no two rows are alike
 
 
-def scalar(within: Range, move: str, rng: random.Random) -> int:
-    return int(tensor(within, (), True, move, rng))
+def scalar(within: Range, kind: type[float], move: str, rng: random.Random) -> float:
+    """`kind` is int, float or bool."""
+    return kind(tensor(within, (), kind is not float, move, rng))
 
 
 def tensor(within: Range, shape: Sequence[int], whole: bool, move: str, rng: random.Random) -> torch.Tensor:
@@ -87,7 +88,7 @@ def _real(low: float, high: float, rng: random.Random) -> float:
 
 def _distinct_rows(within: Range, rows: int, width: int, move: str, rng: random.Random) -> list[list[int]]:
     """From rows that all have the same values to rows that share as few as they can."""
-    values = range(int(within.low), int(within.high) + 1, within.step)
+    values = within.values
     if move == "far":
         order = rng.sample(values, min(len(values), rows * width))
         return [[order[(row * width + i) % len(order)] for i in range(width)] for row in range(rows)]

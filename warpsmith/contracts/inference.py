@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from warpsmith.buckets import bucket_of
 from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.domain import Domain, Range
 from warpsmith.contracts.spec import Buffer, Case
@@ -29,12 +30,17 @@ class Inferred(NamedTuple):
 
 def infer(contract: Contract, case: Case) -> Inferred:
     domain, buffers, ranges, notes = contract.domain(case), contract.buffers(case), dict[str, Range](), list[str]()
+    if contract.operator:  # each of its inputs says what it may hold
+        return Inferred({}, [], [], [])
     if not contract.has_domain:
         notes.append("it has no domain(), so no row is ever padding, and only the gaps between rows are undefined")
     for name, value in case.scalars.items():
         if name in domain.ranges:
             continue
-        if _is_outer_stride(contract, case, name, step := min(value & -value, 256)):
+        if type(value) is float and value:
+            ranges[name] = Range(min(value / 2, value), max(value / 2, value))
+            notes.append(f"the scalar {name} has no range: it is tried from {value:.6g} down to half of that")
+        elif type(value) is int and _is_outer_stride(contract, case, name, step := min(value & -value, 256)):
             ranges[name] = Range(value, value + 8 * step, step)
             notes.append(f"the stride {name} has no range: it gets a little padding, and no offset passes 32 bits")
         else:
@@ -61,10 +67,11 @@ def infer(contract: Contract, case: Case) -> Inferred:
 
 def _siblings(contract: Contract, case: Case, scalars: list[str]) -> list[Case]:
     """One kernel serves them all, so a deployment may call it for each in turn."""
-    rows, cases = case.dims["rows"], [case, *contract.cases]
+    rows, cases = case.rows, [case, *contract.cases]
     with contextlib.suppress(InputError):  # it need not be able to draw one with just these rows
         cases += [contract.hidden_case(random.Random(seed), range(rows, rows + 1)) for seed in range(8)]
-    alike = [each for each in reversed(cases) if (each.dims, each.capture) == (case.dims, case.capture)]
+    binaries = [(each.dims, each.capture, bucket_of(each.rows)) for each in cases]
+    alike = [each for each, binary in zip(cases, binaries, strict=True) if binary == binaries[0]][::-1]
     by_values = {tuple(each.scalars.get(name, 0) for name in scalars): each for each in alike}
     return [by_values[values] for values in sorted(by_values)]
 

@@ -44,13 +44,16 @@ def _compare(
         if call.move and buffer.dtype.is_floating_point and not contract.has_domain:
             # Inferred values may lie outside what the contract means, and then its reference overflows.
             return ~(write.value.double().abs() <= torch.finfo(buffer.dtype).max).expand_as(whole[write.index])
-        return None
+        return write.unspecified
+
+    def compared(pairs: list[tuple[Write, Write]]) -> tuple[list[Write], list[Comparison]]:
+        return [each for each, _ in pairs], [compare(left[a.buffer], a, b, ignored(a)) for a, b in pairs]
 
     with patches.undone_in(before):
-        exact = contract.reference(call.case, tensors, torch.float64)
-        faithful = contract.reference(call.case, tensors, torch.float32)
-        pairs = zip(exact, faithful, strict=True)
-        return exact, [compare(left[each.buffer], each, other, ignored(each)) for each, other in pairs]
+        exact, results = compared(pairs := contract.references(call.case, tensors))
+        if contract.operator and any(result.problem for result in results):
+            return compared(contract.call(contract.operator.reconsidered, call.case, tensors, pairs))
+        return exact, results
 
 
 def _broken_promise(call: Call, buffer: Buffer, data: torch.Tensor) -> str | None:
@@ -75,7 +78,8 @@ def _stray_change(buffer: Buffer, before: torch.Tensor, after: torch.Tensor, wri
     by_rank = buffer.by_rank(changed)
     for write in (write for write in writes if write.buffer == buffer.name):
         for part in [by_rank] if buffer.sharded else by_rank:
-            part[write.index if write.mask is None else _masked(write.index, write.mask)] = False
+            index = write.index if write.mask is None else _masked(write.index, write.mask)
+            part[index] = False if write.kept is None else part[index] & write.kept
     if not changed.view(torch.uint8).max():
         return None
     count, first = int(changed.sum()), int(changed.view(torch.uint8).argmax())

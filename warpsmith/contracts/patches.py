@@ -46,7 +46,7 @@ class Patches:
         self.padding: torch.Tensor | None = contract.call(domain.padding, tensors) if domain.padding else None
         """Which rows are padding."""
         if call.move and domain.padded and not domain.padding:
-            self.padding = draws.padding(call.case.dims["rows"], call.move, rng)
+            self.padding = draws.padding(call.case.rows, call.move, rng)
         if self.padding is not None:
             noisy += [(name, self.padding, True) for name in domain.padded if name in given]
         if call.move == "garbage":

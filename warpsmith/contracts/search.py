@@ -1,9 +1,10 @@
 """Which sequences of drawn calls a verdict has. They reuse the shapes of other cases, so they cost no compile."""
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from warpsmith.buckets import BUCKETS, bucket_of, within_bucket
 from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.spec import Case
 
@@ -17,9 +18,18 @@ _RANKS_TOUR = ("high", "low", "garbage", "lone")
 _WALKS = (("high", "mixed", "low"), ("garbage", "mixed", "lone"))
 
 
-def hidden_cases(contract: Contract, seed: int, buckets: Iterable[range]) -> list[Case]:
+def served_rows(contract: Contract) -> list[range]:
+    """By bucket: the range of a run-time row count, and otherwise the whole buckets that the cases are in."""
+    found = {bucket_of(case.rows): BUCKETS[bucket_of(case.rows)] for case in contract.cases}
+    for case in (case for case in contract.cases if case.axis in case.scalars):
+        if within := contract.declared_ranges(case).get(case.axis):
+            found |= {bucket: within_bucket(within.values, bucket) for bucket in BUCKETS}
+    return [found[bucket] for bucket in BUCKETS if found.get(bucket)]
+
+
+def hidden_cases(contract: Contract, seed: int) -> list[Case]:
     rng = random.Random(seed)
-    drawn = [contract.hidden_case(rng, rows) for rows in buckets for _ in range(HIDDEN_CASES_PER_BUCKET)]
+    drawn = [contract.hidden_case(rng, rows) for rows in served_rows(contract) for _ in range(HIDDEN_CASES_PER_BUCKET)]
     return [
         replace(_walk(case, _WALKS[index % len(_WALKS)], f"hidden{index}"), hidden=True)
         for index, case in enumerate(drawn)
@@ -30,13 +40,13 @@ def tours(contract: Contract) -> list[Case]:
     """Each quick shape goes through the whole domain. Then the most rows meet its far end."""
     by_shape: dict[str, list[Case]] = {}
     for case in contract.cases:
-        by_shape.setdefault(str(case.dims), []).extend([case] * case.quick)
+        by_shape.setdefault(f"{case.dims} {bucket_of(case.rows)}", []).extend([case] * case.quick)
     cases = [max(group, key=lambda case: case.epochs) for group in by_shape.values() if group]
-    if (most := max(cases, key=lambda case: case.dims["rows"])).ranks > 1 and _has_ends(contract, most):
+    if (most := max(cases, key=lambda case: case.rows)).ranks > 1 and _has_ends(contract, most):
         found = [_drawn(most, _RANKS_TOUR, "tour")]
     else:
         found = [_drawn(case, _TOUR if _has_ends(contract, case) else _SHORT_TOUR, "tour") for case in cases]
-    largest = min(contract.cases, key=lambda case: (case.ranks, -case.dims["rows"]))
+    largest = min(contract.cases, key=lambda case: (case.ranks, -case.rows))
     if contract.has_domain and _has_ends(contract, largest):
         costly = any(each.budget for each in contract.domain(largest).ranges.values())
         if largest.ranks == 1:
@@ -53,6 +63,11 @@ def variant_cases(contract: Contract, dims: Mapping[str, int], seed: int) -> lis
         return [*cases, _walk(cases[0], _WALKS[0], "walk")]
     longest = max(cases[1:], key=lambda case: case.epochs)  # several ranks' calls cost too much to add any
     return [_walk(case, _WALKS[0], "walk") if case is longest else case for case in cases]
+
+
+def operator_cases(case: Case) -> list[Case]:
+    """Of one variant of a torch operator: drawn calls at both ends of what it will accept, and between them."""
+    return [_drawn(case, _WALKS[0], "ends"), _walk(case, _WALKS[1], "walk")]
 
 
 def _has_ends(contract: Contract, case: Case) -> bool:

@@ -92,9 +92,9 @@ class Buffer:
 class Case:
     name: str
     dims: Mapping[str, int]
-    """Compile-time constants. `rows` chooses the tuned configuration, and `ranks` is the number of GPUs."""
-    scalars: Mapping[str, int] = field(default_factory=dict)
-    """Run-time values, such as the strides that a deployment decides."""
+    """Compile-time constants. `ranks` is the number of GPUs."""
+    scalars: Mapping[str, Any] = field(default_factory=dict)
+    """Run-time values, each an int, a float or a bool: strides, scales, and the sizes that one binary serves."""
     family: str = "normal"
     """Which kind of values the contract generates."""
     epochs: int = 1
@@ -109,10 +109,16 @@ class Case:
     """Set for one such call: the values of the domain's ranges, which `buffers` and `generate` can build on."""
     seed: int | None = None
     """Set for a counterexample: it repeats the values and schedules that this gave."""
+    axis: str = "rows"
+    """The dimension or scalar that counts the rows, and so chooses the tuned configuration."""
 
     def seed_from(self, verdict_seed: int) -> int:
         """Its lowest bit is set if the first call's blocks run in order, as they do to be timed."""
         return int(digest(verdict_seed, self.name)[:15], 16) * 2 + self.timed if self.seed is None else self.seed
+
+    @property
+    def rows(self) -> int:
+        return int({**self.scalars, **self.dims}[self.axis])
 
     @property
     def ranks(self) -> int:
@@ -133,3 +139,7 @@ class Write:
     sensitivity: torch.Tensor | None = None
     """Of the float64 version, in the shape of `value`: the usual effect of one allowed error that moves a whole row or
     head. The faithful version has a single draw of that error, which may be near zero by luck."""
+    unspecified: torch.Tensor | None = None
+    """Of the float64 version, in the shape of `value`: True where the kernel may write anything."""
+    kept: torch.Tensor | None = None
+    """Likewise: True where the buffer must keep its bits."""

@@ -1,8 +1,10 @@
 """One case's memory on the host, call after call."""
 
+import contextlib
 import copy
 import itertools
 import random
+from collections.abc import Iterator
 
 import torch
 
@@ -12,7 +14,7 @@ from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.inference import infer
 from warpsmith.contracts.numerics import Comparison
 from warpsmith.contracts.patches import Patches
-from warpsmith.contracts.spec import SENTINEL, Buffer, Case
+from warpsmith.contracts.spec import SENTINEL, Buffer, Case, Tensors
 from warpsmith.errors import InputError
 
 POISON = 0xFF  # a NaN in every floating-point type
@@ -79,6 +81,16 @@ class Workload:
             self.case, {each.name: each.tensor(self.memory[each.name]) for each in outputs}
         )
 
+    @contextlib.contextmanager
+    def as_the_reference_sees_it(self) -> Iterator[Tensors]:
+        with self._patches.undone_in(self.memory):
+            yield {name: each.tensor(self.memory[name]) for name, each in self.buffers.items()}
+
+    def play_reference(self) -> None:
+        """In the kernel's place, on one rank."""
+        with self.as_the_reference_sees_it() as tensors:
+            self.contract.call(self.contract.torch_step, self.case, tensors)
+
     def judge(self) -> Comparison:
         return judgement.judge(self.contract, self.call, self._patches, self._before, self.memory, self.adopted)
 
@@ -123,10 +135,27 @@ class Workload:
         if not isinstance(value, torch.Tensor) or value.shape != shape:
             raise InputError(f"{self.contract.path}: generate() must give {name} with shape {shape}")
         fits = value.dtype == buffer.dtype and value.is_contiguous() and value.nbytes == len(data)
-        if callable(given) and buffer.role == "constant" and fits:
+        unwritten = buffer.role == "constant" or (self.contract.operator and buffer.role == "input")
+        if callable(given) and unwritten and fits:
             self.memory[name] = value.view(-1).view(torch.uint8)
             self.adopted.add(name)
             return
         if (elements := buffer.by_rank(data.view(buffer.dtype))).nbytes < len(data):
             data.fill_(gap)
         elements.copy_(value)
+
+
+def vet(contract: Contract, case: Case) -> bytes:
+    """Raises InputError if the case would pass a kernel that does no work."""
+    workload = Workload(contract, case, 0)
+    workload.begin_epoch()
+    for lazy in ("does nothing", "only writes zeros"):
+        if not workload.judge().problem:
+            raise InputError(
+                f"{contract.path}: a kernel that {lazy} would pass case {case.name}. Its reference must write values "
+                "that depend on the inputs, and that differ from what was there by more than a rounding"
+            )
+        for name, buffer in workload.buffers.items():
+            for own in workload.copies(name) if buffer.role == "output" else ():
+                buffer.view(own).zero_()
+    return b""

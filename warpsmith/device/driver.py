@@ -91,9 +91,9 @@ class Launcher:
             call("cuFuncSetAttribute", function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
             call("cuFuncSetAttribute", function, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
 
-    def launch_on(self, stream: Any, bundle: Bundle, symbols: Mapping[str, int]) -> None:
-        for launch in bundle.launches:
-            values = [ctypes.create_string_buffer(value, len(value)) for value in launch.bind(symbols)]
+    def launch_on(self, stream: Any, bundle: Bundle, symbols: Mapping[str, float]) -> None:
+        for launch in [each.bind(symbols) for each in bundle.launches]:
+            values = [ctypes.create_string_buffer(value, len(value)) for value in launch.parameters]
             pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             function = self._functions[bundle.cubin, launch.kernel, launch.shared_bytes]
             call(
@@ -173,10 +173,10 @@ class Device(Launcher):
     def synchronize(self) -> None:
         call("cuStreamSynchronize", self.stream)
 
-    def launch(self, bundle: Bundle, symbols: Mapping[str, int]) -> None:
+    def launch(self, bundle: Bundle, symbols: Mapping[str, float]) -> None:
         self.launch_on(self.stream, bundle, symbols)
 
-    def launch_aside(self, bundle: Bundle, symbols: Mapping[str, int]) -> None:
+    def launch_aside(self, bundle: Bundle, symbols: Mapping[str, float]) -> None:
         """On a second stream, after the work so far. Later work waits for it only after `join`."""
         self._order(self.stream, self._side)
         self.launch_on(self._side, bundle, symbols)

@@ -69,7 +69,10 @@ def run_case(
     if not (case.timed and passed):
         return results
 
-    copies = copies_for_cold_l2(device, contract.moved_bytes(case))
+    # Each kernel has scratch of its own in every copy, and that may be far more than a call moves.
+    size = sum(each.size_bytes * (1 + len(passed) * (each.role == "scratch")) for each in contract.buffers(case))
+    room = 2 * max(1, int(MEMORY_SHARE * device.memory_bytes() / size / 2))
+    copies = min(room, copies_for_cold_l2(device, contract.moved_bytes(case)))
     rotation = Rotation(device, Workload(contract, case, seed + 1), copies, team)
     rotation.begin_epoch()
     turns = {name: rotation.with_own_scratch() for name in passed}

@@ -135,8 +135,8 @@ class Machine:
         self._buffers[index] = f"multicast memory ({name}, {size} bytes)"
         return address
 
-    def enqueue(self, bundle: Bundle, symbols: Mapping[str, int], rank: int = 0, traced: bool = True) -> None:
-        for launch in bundle.launches:
+    def enqueue(self, bundle: Bundle, symbols: Mapping[str, float], rank: int = 0, traced: bool = True) -> None:
+        for launch in (each.bind(symbols) for each in bundle.launches):
             require_room(self._gpu, launch, resources := bundle.resources[launch.kernel])
             try:
                 program = load_program(bundle.ptx, launch.kernel, bundle.cubin)
@@ -144,7 +144,7 @@ class Machine:
                 self.give_up(str(error))
             else:
                 queued = QueuedLaunch(launch, program, resources, rank, traced)
-                self.launch(queued, launch.bind(symbols), stream=rank)
+                self.launch(queued, launch.parameters, stream=rank)
 
     def launch(
         self, queued: QueuedLaunch, parameters: Sequence[bytes], stream: Hashable, order: Order | None = None

@@ -21,10 +21,11 @@ from warpsmith.bundle.compiler import Limits, Request
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.contracts import search
 from warpsmith.contracts.spec import Case
+from warpsmith.contracts.workload import vet
 from warpsmith.errors import CandidateError, InputError, describe
 from warpsmith.evaluators import coverage
 from warpsmith.evaluators.cache import Cache, code_version
-from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, undeclared, vet, with_counterexample
+from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, undeclared, with_counterexample
 from warpsmith.evaluators.measure import CANDIDATE
 from warpsmith.evaluators.requests import compile_request, with_current_names
 from warpsmith.evaluators.step.baselines import recorded_timing, recorder_for
@@ -34,7 +35,7 @@ from warpsmith.files import cache_folder, digest
 from warpsmith.hardware import Gpu
 from warpsmith.targets import upstream
 from warpsmith.targets.candidate import SPACE, Candidate, ExportedKernel, dims_key
-from warpsmith.targets.space import BUCKETS, Config, Space, bucket_of, parse_space
+from warpsmith.targets.space import Config, Space, parse_space
 from warpsmith.targets.target import Target
 from warpsmith.targets.upstream import RecordedKernel, UpstreamKernel
 
@@ -180,9 +181,7 @@ class Evaluator:
     def cases(self, full: bool, seed: int) -> list[Case]:
         if not full:
             return [case for case in self.contract.cases if case.quick]
-        used = {bucket_of(case.dims["rows"]) for case in self.contract.cases}
-        hidden = search.hidden_cases(self.contract, seed, [rows for name, rows in BUCKETS.items() if name in used])
-        return [*self.contract.cases, *hidden, *search.tours(self.contract)]
+        return [*self.contract.cases, *search.hidden_cases(self.contract, seed), *search.tours(self.contract)]
 
     def check(
         self, candidate: Candidate, cases: Sequence[Case], seed: int, rivals: Mapping[str, Candidate] = _NONE
@@ -289,7 +288,7 @@ class Evaluator:
         return parse_space(candidate.space, SPACE, [case.dims for case in self.contract.cases])
 
     def config(self, candidate: Candidate, case: Case) -> Config:
-        return candidate.config(self.gpu.name, case.dims)
+        return candidate.config(self.gpu.name, case.rows, case.dims)
 
     def bundle(self, candidate: Candidate, case: Case) -> Bundle:
         """Raises CandidateError if it does not compile."""

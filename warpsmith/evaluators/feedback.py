@@ -85,11 +85,15 @@ def without_captured_values(verdict: Verdict, has_captures: bool) -> Verdict:
     return verdict.model_copy(update={"cases": cases})
 
 
-def describe(verdict: Verdict) -> str:
-    """What the model reads after an evaluation."""
+def describe(verdict: Verdict, remarks: Mapping[str, str] | None = None) -> str:
+    """What the model reads after an evaluation. `remarks` are by case."""
     if verdict.failure:
         return f"{headline(verdict)}\n{describe_failure(verdict.failure, hide=True)}"
-    rows = [_timing_row(case.timing, case.profile) for case in verdict.cases if case.timing]
+    rows = [
+        _timing_row(case.timing, case.profile, (remarks or {}).get(case.case, ""))
+        for case in verdict.cases
+        if case.timing
+    ]
     worst = max(case.worst_error or 0 for case in verdict.cases)
     return "\n".join(
         [headline(verdict), *rows, f"largest error: {worst:.0%} of its bound", *unreached(verdict), *notes(verdict)]
@@ -150,11 +154,12 @@ def format_config(config: Mapping[str, object], prefix: str = "") -> str:
     return prefix + " ".join(f"{name}={value}" for name, value in config.items()) if config else ""
 
 
-def _timing_row(timing: Timing, profile: Profile | None) -> str:
+def _timing_row(timing: Timing, profile: Profile | None, remark: str) -> str:
+    row = f"  {timing.case}: {format_time(timing)} us, {timing.us / timing.floor_us:.1f}x its floor of {timing.floor_us:.3g}{remark}"
     if not profile:
-        return f"  {timing.case}: {format_time(timing)} us"
+        return row
     spills = sum(launch.spill_bytes for launch in profile.launches)
     return (
-        f"  {timing.case}: {format_time(timing)} us, {timing.us / timing.floor_us:.1f}x its floor; "
-        f"estimated shares: {causes(profile)}" + f"; spills {spills} bytes" * (spills > 0)
+        f"{row}\n    {profile.counts}, {profile.instructions} warp instructions; estimated shares: {causes(profile)}"
+        + f"; spills {spills} bytes" * (spills > 0)
     )

@@ -15,7 +15,6 @@ from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.findings import verdict_of
 from warpsmith.emulator.launches import require_room
 from warpsmith.emulator.machine import Machine
-from warpsmith.errors import InputError
 from warpsmith.evaluators.census import census
 from warpsmith.evaluators.coverage import coverage_of
 from warpsmith.evaluators.memory import trim
@@ -39,22 +38,6 @@ def check_resources(gpu: Gpu, bundle: Bundle) -> None:
 def instruction_budget(moved_bytes: int) -> int:
     """Warp instructions: some twenty times what a reasonable kernel needs."""
     return 10_000_000 + 2 * moved_bytes
-
-
-def vet(contract: Contract, case: Case) -> bytes:
-    """Raises InputError if the case would pass a kernel that does no work."""
-    workload = Workload(contract, case, 0)
-    workload.begin_epoch()
-    for lazy in ("does nothing", "only writes zeros"):
-        if not workload.judge().problem:
-            raise InputError(
-                f"{contract.path}: a kernel that {lazy} would pass case {case.name}. Its reference must write values "
-                "that depend on the inputs, and that differ from what was there by more than a rounding"
-            )
-        for name, buffer in workload.buffers.items():
-            for copy in workload.copies(name) if buffer.role == "output" else ():
-                buffer.view(copy).zero_()
-    return b""
 
 
 def undeclared(contract: Contract, case: Case) -> bytes:
@@ -116,7 +99,7 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
         profile, times, untimeable = None, {}, ""
         try:
             if traced:
-                tape, least = tape_of(machine), calls[0].moved_bytes()
+                tape, least = tape_of(machine), 0 if contract.operator else calls[0].moved_bytes()
                 profile = estimate(gpu, tape, least, None if theirs else KERNEL)
                 times = ranges(gpu, tape, least, us=profile.us)
                 del tape
@@ -134,6 +117,8 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
         if untimeable:
             return result.stopped("time", "incomplete", untimeable)
         if profile:
+            if contract.operator:  # it cannot say which inputs a call needs, but a right kernel shows what is enough
+                least = max(1, min(contract.moved_bytes(case), profile.counts.hbm_bytes))
             result.profile, floor = profile, gpu.floor_us(least)
             result.timing = Timing(
                 case=case.name, us=profile.us, floor_us=floor, source="estimated", hardware=gpu.name, scenarios=times

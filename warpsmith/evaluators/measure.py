@@ -29,6 +29,7 @@ from warpsmith.evaluators.verdict import CaseResult, Timing
 from warpsmith.hardware import Gpu, gpu_for_card
 
 CANDIDATE = "candidate"
+NOT_RUN = "did not run on the GPU"
 
 
 def present_card() -> dict[str, Any] | None:
@@ -83,7 +84,9 @@ def on_device(
         ]
         with contextlib.closing(cards.run(Path(name), jobs)) as replies:
             for case, result, reply in zip(cases, passed, replies, strict=True):
-                results.append(_with_reply(gpu, gpu.floor_us(contract.moved_bytes(case)), result, reply))
+                estimate = result.timing if contract.operator else None
+                floor_us = estimate.floor_us if estimate else gpu.floor_us(contract.moved_bytes(case))
+                results.append(_with_reply(gpu, floor_us, result, reply))
                 if results[-1].outcome != "pass":
                     return results
     if any(case.timed for case in cases) and not any(result.timing for result in results):
@@ -131,7 +134,7 @@ def _sanitize(
 
 def _with_reply(gpu: Gpu, floor_us: float, result: CaseResult, reply: Mapping[str, Any]) -> CaseResult:
     if "skipped" in reply:
-        warning = f"{result.case} did not run on the GPU: {reply['skipped']}"
+        warning = f"{result.case} {NOT_RUN}: {reply['skipped']}"
         return result.model_copy(update={"timing": None, "warnings": [*result.warnings, warning]})
     if "kernel_fault" in reply:
         return result.stopped("numerics", "fail", f"on the GPU: {reply['kernel_fault']}")

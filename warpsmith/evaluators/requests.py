@@ -3,6 +3,7 @@
 from warpsmith.bundle.compiler import Request
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.contract import Contract
+from warpsmith.contracts.layouts import layouts
 from warpsmith.contracts.spec import Case
 from warpsmith.hardware import Gpu
 from warpsmith.targets.candidate import Candidate
@@ -19,10 +20,13 @@ def compile_request(gpu: Gpu, contract: Contract, case: Case, candidate: Candida
         if constants.get(name, OWN) == OWN:
             constants[name] = value
     if isinstance(candidate, UpstreamKernel):  # it compiles its kernels for the strides that it meets
-        scalars, constants = scalars[len(case.scalars) :], {**constants, **case.scalars}
+        scalars, constants = (
+            {name: kind for name, kind in scalars.items() if name not in case.scalars},
+            {**constants, **case.scalars},
+        )
     buffers |= {name: kind for name, (kind, _) in candidate.library.dropped_buffers({*buffers, *scalars}).items()}
     modules = candidate.library.for_compiler(candidate.kernel)
-    return Request(candidate.kernel, gpu.arch, buffers, scalars, constants, modules)
+    return Request(candidate.kernel, gpu.arch, buffers, scalars, constants, modules, layouts(contract, case))
 
 
 def with_current_names(bundle: Bundle, contract: Contract, case: Case, candidate: Candidate) -> Bundle:
@@ -37,6 +41,6 @@ def with_current_names(bundle: Bundle, contract: Contract, case: Case, candidate
 def _step_constants(gpu: Gpu, contract: Contract, case: Case, candidate: Candidate) -> Config:
     constants: Config = {}
     for step, (target, dims) in contract.parts(case).items():
-        config = candidate.of_step(target).config(gpu.name, dims)
+        config = candidate.of_step(target).config(gpu.name, dims["rows"], dims)
         constants |= {f"{step}_{name}": value for name, value in {**dims, **config}.items()}
     return constants

@@ -13,7 +13,7 @@ from warpsmith.runs.store import Run
 from warpsmith.targets import registry
 from warpsmith.targets.candidate import Candidate
 from warpsmith.targets.model import Model
-from warpsmith.targets.target import find_target
+from warpsmith.targets.target import Target, find_target
 
 
 @dataclass
@@ -29,6 +29,14 @@ class Contender:
     """The folder that has its counterexamples."""
     measured_code: set[str] = field(default_factory=set)
     """The beginnings of the fingerprints of those of its bundles that have run on a GPU."""
+    base: Candidate | None = None
+    """The start of its run, whose unreached stores it may keep. By default, the target's own kernel."""
+    own_target: Target | None = None
+
+    @property
+    def problem(self) -> Target:
+        """Its run's target, or the built-in one."""
+        return self.own_target or find_target(self.target)
 
 
 def built_in(targets: Sequence[str]) -> list[Contender]:
@@ -56,10 +64,25 @@ def completed(contenders: Sequence[Contender], deployment: Deployment) -> list[C
     return [*contenders, *built_in(deployment.companions(contender.target for contender in contenders))]
 
 
+def of_runs(folders: Sequence[Path], gpu: str | None, for_vllm: bool = False) -> tuple[list[Contender], str | None]:
+    """Their approved candidates, and the GPU that they are for."""
+    contenders = []
+    for folder in folders:
+        with Run(folder, writable=False) as run:
+            gpu, name = (gpu or run.header.gpu).strip().lower(), run.header.target
+            if for_vllm and name not in (targets := deployment_class(model_for([name])).TARGETS):
+                raise InputError(
+                    f"{folder} is a run of {name}; vLLM has seams only for {', '.join(targets)}. "
+                    "--format torch makes an operator of any target"
+                )
+            own = approved(run, gpu)
+            start, target = run.candidate(run.start), run.target
+            contenders += own if for_vllm else (replace(each, base=start, own_target=target) for each in own)
+    return contenders, gpu
+
+
 def approved(run: Run, gpu: str) -> list[Contender]:
     """Those that a person approved as they are, and that have failed nothing since."""
-    if run.header.target not in (targets := deployment_class(model_for([run.header.target])).TARGETS):
-        raise InputError(f"{run.folder} is a run of {run.header.target}; vLLM has seams only for {', '.join(targets)}")
     if run.header.gpu != gpu:
         raise InputError(f"{run.folder} is a run for {run.header.gpu}, and this export is for {gpu}")
     reviews, contenders, refusals = Reviews(run), [], []

@@ -4,7 +4,7 @@ import ast
 import json
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from wheel.wheelfile import WheelFile
@@ -23,6 +23,7 @@ _OF_THE_FRAMEWORK = (
     "files.py",
     "schema.py",
     "bundle/format.py",
+    "bundle/formulas.py",
     "device/driver.py",
     "device/rounds.py",
     "export/runtime/*.py",
@@ -70,21 +71,34 @@ def _renamed(file: Path, names: Mapping[str, str], carried: set[str]) -> bytes:
 
 
 def write_wheel(folder: Path, model: Model, manifest: Manifest, files: Mapping[str, bytes]) -> Path:
-    """The wheel appears whole or not at all."""
     sealed, deployment = manifest.sealed(), manifest.deployment
     version = f"{__version__}+{deployment.gpu.replace('-', '.')}.tp{deployment.tp}.x{sealed['id'][:12]}"
-    info, name = f"{PACKAGE}-{version}.dist-info", f"{PACKAGE}-{version}-py3-none-any.whl"
     register = f"{module_at(f'{PACKAGE}/{_home(model)}')}.vllm:register"
-    members: dict[str, bytes | str] = {f"{PACKAGE}/{path}": data for path, data in files.items()}
+    summary = f"Verified {model.title} decode kernels for {deployment.gpu} at TP{deployment.tp}"
+    members = {**files, MANIFEST: json.dumps(sealed, indent=1).encode()}
+    entry_points = f"[vllm.general_plugins]\nwarpsmith = {register}\n"
+    return pack_wheel(folder, PACKAGE, version, summary, [f"vllm=={VLLM_VERSION}"], members, entry_points)
+
+
+def pack_wheel(
+    folder: Path,
+    package: str,
+    version: str,
+    summary: str,
+    needs: Sequence[str],
+    files: Mapping[str, bytes],
+    entry_points: str = "",
+) -> Path:
+    """The wheel appears whole or not at all."""
+    info, name = f"{package}-{version}.dist-info", f"{package}-{version}-py3-none-any.whl"
+    members: dict[str, bytes | str] = {f"{package}/{path}": data for path, data in files.items()}
     members |= {
-        f"{PACKAGE}/{MANIFEST}": json.dumps(sealed, indent=1),
         f"{info}/METADATA": (
-            f"Metadata-Version: 2.1\nName: {PACKAGE}\nVersion: {version}\n"
-            f"Summary: Verified {model.title} decode kernels for {deployment.gpu} at TP{deployment.tp}\n"
-            f"Requires-Python: >=3.11\nRequires-Dist: vllm=={VLLM_VERSION}\n"
+            f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\nSummary: {summary}\nRequires-Python: >=3.11\n"
+            + "".join(f"Requires-Dist: {each}\n" for each in needs)
         ),
         f"{info}/WHEEL": "Wheel-Version: 1.0\nGenerator: warpsmith\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{info}/entry_points.txt": f"[vllm.general_plugins]\nwarpsmith = {register}\n",
+        **({f"{info}/entry_points.txt": entry_points} if entry_points else {}),
     }
     with tempfile.TemporaryDirectory() as scratch:
         with _UndatedWheel(Path(scratch, name), "w") as wheel:

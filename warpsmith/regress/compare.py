@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
+from warpsmith.buckets import BUCKETS, bucket_of
 from warpsmith.contracts.search import variant_cases
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import InputError, ToolFault
@@ -13,7 +14,6 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.verdict import CaseResult, Source
 from warpsmith.regress.kernel_sets import EARLIER_GATES, KernelSet, Member
 from warpsmith.targets.candidate import Candidate
-from warpsmith.targets.space import BUCKETS, bucket_of
 
 Status = Literal["failed", "dropped", "slower", "faster", "same", "added", "passed", "unchanged"]
 REGRESSIONS = ("failed", "dropped", "slower")
@@ -107,7 +107,7 @@ def _target_rows(
     name, (cases, dropped) = evaluator.target.name, _cases(evaluator, old, new, seed)
     yield from (Row(target=name, case=case, status="dropped", detail=why) for case, why in dropped.items())
     for bucket in BUCKETS:
-        if own := [case for case in cases if bucket_of(case.dims["rows"]) == bucket]:
+        if own := [case for case in cases if bucket_of(case.rows) == bucket]:
             status(f"{name}, rows {bucket}")
             known = [case for case in own if old and (not old.shapes or case.dims in old.shapes)]
             rival, candidate = old.by_bucket.get(bucket) if old else None, new.by_bucket[bucket]

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from warpsmith.buckets import BUCKETS
 from warpsmith.errors import InputError
 from warpsmith.evaluators.verdict import GATES_VERSION
 from warpsmith.export.runtime.deployment import Dims
@@ -14,7 +15,6 @@ from warpsmith.regress import source_tree
 from warpsmith.runs.store import HEADER, Run
 from warpsmith.targets.candidate import KERNEL, SPACE, TUNED, Candidate, ExportedKernel, dims_key
 from warpsmith.targets.library import Library, released_library
-from warpsmith.targets.space import BUCKETS
 from warpsmith.targets.target import CONTRACT, Target, built_in_targets, find_target
 
 _TARGET_FILES = (KERNEL, CONTRACT, SPACE)

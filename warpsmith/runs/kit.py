@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from warpsmith.buckets import BUCKETS
 from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.spec import Case
 from warpsmith.contracts.workload import Workload
@@ -31,18 +32,19 @@ from warpsmith.runs.kit_instructions import instruction_check
 from warpsmith.runs.kit_probes import probe_bundle
 from warpsmith.runs.store import Run
 from warpsmith.targets.candidate import Candidate
-from warpsmith.targets.space import BUCKETS
 from warpsmith.targets.target import UPSTREAM, Target
 
 SHIPPED = "shipped"
 _PACKAGE = Path(__file__).parents[1]
 _CARRIED = (
     "__init__.py",
+    "buckets.py",
     "errors.py",
     "files.py",
     "sources.py",
     "bundle/__init__.py",
     "bundle/format.py",
+    "bundle/formulas.py",
     "contracts/*.py",
     "device/*.py",
 )

@@ -231,9 +231,12 @@ class Run:
         return {*kit, *(case.fingerprint[:CODE_DIGITS] for case in own if case.timing)} - {""}
 
     def baselines(self) -> dict[str, float]:
+        return {name: mean_us(timings) for name, timings in self.baseline_timings().items()}
+
+    def baseline_timings(self) -> dict[str, list[Timing]]:
         """By the quick tier."""
         records = [each for each in self.ledger.events("baseline") if each.get("timing_model", "") == self.timing_model]
-        return {record["name"]: mean_us(map(Timing.model_validate, record["timings"])) for record in records}
+        return {record["name"]: list(map(Timing.model_validate, record["timings"])) for record in records}
 
     def spent(self, what: str) -> float:
         return self._spent[what]

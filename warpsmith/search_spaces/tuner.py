@@ -14,6 +14,7 @@ from typing import Any
 import optuna
 from optuna.storages import RDBStorage
 
+from warpsmith.buckets import BUCKETS, bucket_of
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator
@@ -21,7 +22,7 @@ from warpsmith.evaluators.verdict import CaseResult, Source, beats, mean_us
 from warpsmith.files import digest
 from warpsmith.search_spaces.storage import using
 from warpsmith.targets.candidate import Candidate
-from warpsmith.targets.space import BUCKETS, Config, bucket_of
+from warpsmith.targets.space import Config
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 _ABANDONED = datetime.timedelta(minutes=30)
@@ -75,7 +76,7 @@ def tune(
     with using(storage) as studies:
         for bucket in BUCKETS:
             cases = [*also, *(only or evaluator.cases(True, seed))]
-            cases = [case for case in cases if bucket_of(case.dims["rows"]) == bucket]
+            cases = [case for case in cases if bucket_of(case.rows) == bucket]
             if not any(case.timed for case in cases):
                 continue
             neighbour = results[-1].best if results else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from warpsmith.buckets import BUCKETS, DECODE_BUCKETS, bucket_of
 from warpsmith.errors import InputError
 from warpsmith.files import digest, read_text
 from warpsmith.hardware import relatives
@@ -38,12 +39,13 @@ class Candidate:
         return cls(files[KERNEL], files[SPACE], parse_tuned(files.get(TUNED, "{}"), where))
 
     @classmethod
-    def from_folder(cls, folder: Path) -> Self:
+    def from_folder(cls, folder: Path, kernel: str | None = None) -> Self:
         """A person may have typed its tuned values, so they are checked against the space."""
         from warpsmith.targets.space import parse_space
         from warpsmith.targets.tuned import checked
 
-        files = {name: read_text(folder / name) for name in [KERNEL, SPACE] + [TUNED] * (folder / TUNED).exists()}
+        files = {SPACE: "", KERNEL: read_text(folder / KERNEL) if kernel is None else kernel}
+        files |= {name: read_text(folder / name) for name in (SPACE, TUNED) if (folder / name).exists()}
         if not (own := cls.from_files(files, where := str(folder / TUNED))).tuned:
             return own
         return replace(own, tuned=checked(files[TUNED], where, parse_space(own.space, str(folder / SPACE), [])))
@@ -67,13 +69,16 @@ class Candidate:
         return True
 
     def tuned_for(self, gpu: str, bucket: str) -> Mapping[str, Any]:
-        entries = (self.tuned.get(name, {}).get(bucket) for name in relatives(gpu))
+        """Above 64 rows, a bucket that is not tuned takes the parameters of the nearest smaller one that is."""
+        names = list(BUCKETS)
+        nearest = [bucket, *reversed(names[len(DECODE_BUCKETS) - 1 : names.index(bucket)])]
+        entries = (self.tuned.get(name, {}).get(each) for each in nearest for name in relatives(gpu))
         return next((dict(entry["config"]) for entry in entries if entry), {})
 
-    def config(self, gpu: str, dims: Mapping[str, int]) -> "Config":
-        from warpsmith.targets.space import bucket_of, parse_space
+    def config(self, gpu: str, rows: int, dims: Mapping[str, int]) -> "Config":
+        from warpsmith.targets.space import parse_space
 
-        return parse_space(self.space, SPACE, []).resolve(self.tuned_for(gpu, bucket_of(dims["rows"])), dims)
+        return parse_space(self.space, SPACE, []).resolve(self.tuned_for(gpu, bucket_of(rows)), dims)
 
     def with_config(self, gpu: str, bucket: str, config: Mapping[str, Any], source: str) -> Self:
         entry = {"config": dict(config), "source": source}

@@ -18,8 +18,6 @@ from warpsmith.schema import line_of, parse_toml
 Value = bool | int | float | str
 Config = dict[str, Value]
 MAX_CONFIGS = 100_000
-BUCKETS = {"1": range(1, 2), "2-8": range(2, 9), "9-32": range(9, 33), "33-64": range(33, 65)}
-"""Row counts that share one tuned configuration."""
 
 _OPERATORS = {
     kind: function
@@ -33,10 +31,6 @@ _PARSING = threading.Lock()  # in Python 3.11, threads that parse at once break 
 def _parsed(constraint: str) -> ast.AST:
     with _PARSING:
         return simpleeval.SimpleEval.parse(constraint)
-
-
-def bucket_of(rows: int) -> str:
-    return next((name for name, counts in BUCKETS.items() if rows in counts), list(BUCKETS)[-1])
 
 
 class Parameter(pydantic.BaseModel, extra="forbid", frozen=True, strict=True):
@@ -74,6 +68,15 @@ class Space(pydantic.BaseModel, extra="forbid", frozen=True, strict=True):
             except Exception as error:
                 raise InputError(f"constraint {constraint!r}: {error}") from None
         return None
+
+    def misfit(self, config: Mapping[str, Value], dims: Mapping[str, int]) -> str | None:
+        """Why that configuration is not in the space."""
+        for name, value in config.items():
+            if name not in self.parameters:
+                return unknown("parameter", name, self.parameters)
+            if not self.parameters[name].allows(value):
+                return f"{name} is {value!r}, and space.toml allows {self.parameters[name].values}"
+        return (broken := self.broken_constraint(config, dims)) and f"that breaks the constraint {broken!r}"
 
     def resolve(self, tuned: Mapping[str, Any], dims: Mapping[str, int]) -> Config:
         """The tuned values that this space still allows, and the defaults for the rest.

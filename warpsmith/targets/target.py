@@ -11,6 +11,7 @@ from warpsmith.targets import registry
 from warpsmith.targets.candidate import KERNEL, SPACE, Candidate
 from warpsmith.targets.library import INSTALLED, Library
 from warpsmith.targets.model import Model
+from warpsmith.targets.skeleton import skeleton
 from warpsmith.targets.upstream import RecordedKernel, UpstreamKernel, adapter, can_compile_for
 
 if TYPE_CHECKING:
@@ -40,18 +41,33 @@ class Target:
         same = model and read_text(model.target_folders[self.name] / CONTRACT) == read_text(self.folder / CONTRACT)
         return model if same else None
 
+    @property
+    def has_kernel(self) -> bool:
+        return (self.folder / KERNEL).exists()
+
+    def require_kernel(self) -> None:
+        if not self.has_kernel:
+            raise InputError(
+                f"{self.folder} has no {KERNEL} yet. Add one, or have a model write it with `warpsmith optimize --model`"
+            )
+
     def candidate(self, kernel: Path | None = None) -> Candidate:
         """The folder's own kernel, or another file in its place."""
         from warpsmith.targets.space import parse_space
 
-        own = replace(Candidate.from_folder(self.folder), library=self.library)
+        own = Candidate.from_folder(self.folder, None if self.has_kernel else skeleton(self.contract))
+        own = replace(own, library=self.library)
         parse_space(own.space, str(self.folder / SPACE), [case.dims for case in self.contract.cases])
         return replace(own, kernel=read_text(kernel)) if kernel else own
 
     def baselines(self, arch: str, measured: bool = False) -> dict[str, Candidate]:
         """The shipped kernel, the plain version that its series of patches starts from, and upstream's."""
         plain = Candidate.from_folder(self.series) if (self.series / KERNEL).exists() else None
-        found = {"shipped": self.candidate(), "plain": plain, UPSTREAM: self.upstream_for(arch)}
+        found = {
+            "shipped": self.candidate() if self.has_kernel else None,
+            "plain": plain,
+            UPSTREAM: self.upstream_for(arch),
+        }
         adapted = self.upstream()
         if (
             not measured
@@ -87,6 +103,6 @@ def find_target(name: str) -> Target:
         return built_in[name.lower()]
     if not folder.is_dir():
         raise InputError(f"{unknown('target', name, built_in)} (or give the path of a target's folder)")
-    if missing := [file for file in (KERNEL, CONTRACT, SPACE) if not (folder / file).is_file()]:
-        raise InputError(f"{folder} is not a target: it has no {', '.join(missing)}")
+    if not (folder / CONTRACT).is_file():
+        raise InputError(f"{folder} is not a target: it has no {CONTRACT}")
     return Target(folder.resolve().name, folder.resolve())

@@ -7,10 +7,11 @@ import sys
 from math import inf
 from typing import Any
 
+from warpsmith.buckets import BUCKETS
 from warpsmith.errors import InputError, unknown
 from warpsmith.hardware import gpu_named
 from warpsmith.schema import line_of, unique_keys
-from warpsmith.targets.space import BUCKETS, Parameter, Space, Value
+from warpsmith.targets.space import Parameter, Space, Value
 
 
 def parse_tuned(text: str, where: str) -> dict[str, Any]:

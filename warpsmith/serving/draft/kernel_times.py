@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from warpsmith.buckets import DECODE_BUCKETS, bucket_of
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import GateFailure, InputError, ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, Options
@@ -21,10 +22,9 @@ from warpsmith.serving.draft.plan import Tiles
 from warpsmith.serving.draft.step_times import Drafter
 from warpsmith.targets.candidate import Candidate
 from warpsmith.targets.model import Model
-from warpsmith.targets.space import BUCKETS, bucket_of
 from warpsmith.targets.target import find_target
 
-_ANCHORS = [rows[-1] for rows in BUCKETS.values()]
+_ANCHORS = [rows[-1] for rows in DECODE_BUCKETS.values()]
 _FINALISTS = 2
 
 

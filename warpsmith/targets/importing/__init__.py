@@ -1,0 +1,1 @@
+"""Makes a target from a definition in the FlashInfer Trace format, or from a plain torch function."""
