@@ -39,7 +39,14 @@ def test_another_agent_edits_under_the_same_gates_ledger_and_review(tmp_path):
         cli("hint", run, "Trigger early")
         assert "A hint from the user: Trigger early" in await ask("checkout", candidate="best")
         await ask("edit", old=FASTER[0], new=FASTER[1])
-        assert "x as fast" in await ask("evaluate", reason="Trigger early")
+        heard = []
+
+        async def hear(progress, total, message):
+            heard.append((progress, message))
+
+        result = await client.call_tool("evaluate", {"reason": "Trigger early"}, progress_callback=hear)
+        assert "x as fast" in result.content[0].text
+        assert heard == sorted(heard) and "c2: quick evaluation: 1 of 2 cases" in dict(heard).values()
         assert "is the best so far" in await ask("finish")
         await ask("edit", old="import cutlass\n", new="import cutlass  # left behind\n")
 

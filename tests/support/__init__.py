@@ -15,6 +15,7 @@ from warpsmith.targets.candidate import Candidate
 from warpsmith.targets.library import Library
 
 ROW_NORM, RANK_SUM, PAGED_SUM = (Path(__file__).parent / name for name in ("row_norm", "rank_sum", "paged_sum"))
+SCALED_ROWS = ROW_NORM.with_name("scaled_rows")
 BARRIER = "    cute.arch.sync_threads()\n"
 WAIT = "    cute.arch.griddepcontrol_wait()\n"
 FASTER = (WAIT, "    cute.arch.griddepcontrol_launch_dependents()\n" + WAIT)

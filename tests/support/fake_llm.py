@@ -27,7 +27,7 @@ class Streamed(NamedTuple):
     kind: str = "text/event-stream"
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return name, json.dumps(arguments)
 
 

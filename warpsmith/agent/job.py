@@ -75,7 +75,7 @@ class Job:
                 self._outage_minutes = model.outage_minutes
 
     def run(self, target: Target, folder: Path, limits: Limits, kernel: Path | None = None) -> Result:
-        if not (kernel or self._client or (folder / HEADER).exists()):
+        if not (kernel or self._client or target.series.is_dir() or (folder / HEADER).exists()):
             target.require_kernel()
         start = as_begun(target, folder).candidate(kernel)
         search, observer = self._search, self.observer

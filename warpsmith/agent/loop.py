@@ -12,6 +12,7 @@ from warpsmith.agent.replay import Series, load_series, replay
 from warpsmith.errors import GateFailure, ToolFault
 from warpsmith.runs.store import Run
 from warpsmith.targets.candidate import Candidate
+from warpsmith.targets.skeleton import is_skeleton
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,10 @@ def optimize(
     if model:
         controller.observer.say(f"Proposer: {model.endpoint.model}, through the {model.api} API.")
     elif series:
+        where = "on the kernel's plain first version" if target.has_kernel else "that begin with no kernel"
         controller.observer.say(
-            f"No --model, so this replays {len(series.steps)} shipped, model-written patches on the kernel's plain "
-            "first version. Only the proposals are replayed: every gate and the tuner run live."
+            f"No --model, so this replays {len(series.steps)} shipped, model-written patches {where}. "
+            "Only the proposals are replayed: every gate and the tuner run live."
         )
     else:
         controller.observer.say("No --model, and no series of patches to replay for this kernel, so it is only tuned.")
@@ -65,14 +67,14 @@ def optimize(
 
 
 def add_start(run: Run, candidate: Candidate) -> None:
-    run.add(candidate, None, "start", "The kernel to start from")
+    run.add(candidate, None, "start", "No kernel yet" if is_skeleton(candidate.kernel) else "The kernel to start from")
 
 
 def catch_up(controller: RunController) -> bool:
     """Gives the verdicts that a new or killed run lacks. Returns whether it has a kernel to go on from."""
     run = controller.run
     controller.renew_best()
-    for entry in run.listed():
+    for entry in (each for each in run.listed() if not is_skeleton(run.candidate(each).kernel)):
         controller.judge(entry, full=entry is run.start, renew=entry is run.start)
     if (
         run.promoted and not run.best and controller.evaluator.target.has_kernel
@@ -89,7 +91,7 @@ def catch_up(controller: RunController) -> bool:
 def _work(
     controller: RunController, budget: Budget, model: Model | None, series: Series | None, search: Search
 ) -> tuple[str, str, int]:
-    if not catch_up(controller) and not (model and needs_first_kernel(controller.run)):
+    if not catch_up(controller) and not ((model or series) and needs_first_kernel(controller.run)):
         return "error", "the start does not pass the gates", 3 if controller.run.start.outcome == "error" else 1
     stop = Stop("done", "the kernel is tuned")
     try:

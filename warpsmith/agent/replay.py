@@ -37,7 +37,10 @@ class Series:
 
 
 def load_series(target: Target) -> Series | None:
-    """None if the target has none, or if its kernel.py has been edited since: the series would ignore that."""
+    """None if the target has none, or if its kernel.py has been edited since: the series would ignore that.
+
+    For a target that has no kernel, the first patch applies to empty files.
+    """
     folder = target.series
     if not (index := folder / "series.toml").is_file():
         return None
@@ -45,13 +48,15 @@ def load_series(target: Target) -> Series | None:
         patches = [Patch.model_validate(item) for item in tomllib.loads(read_text(index))["patches"]]
     except (ValueError, KeyError) as error:
         raise InputError(f"{index}: {error}") from None
-    start = current = Candidate.from_folder(folder)
+    start = Candidate.from_folder(folder) if target.has_kernel else target.candidate()
+    current = start if target.has_kernel else Candidate("", "")
     steps = []
     for patch in patches:
         steps.append((patch, _apply(folder / patch.file, current)))
         current = current if patch.dead_end else steps[-1][1]
     shipped = target.candidate()
-    return Series(start, steps) if (current.kernel, current.space) == (shipped.kernel, shipped.space) else None
+    unedited = not target.has_kernel or (current.kernel, current.space) == (shipped.kernel, shipped.space)
+    return Series(start, steps) if unedited else None
 
 
 def _apply(patch: Path, candidate: Candidate) -> Candidate:

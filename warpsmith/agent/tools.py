@@ -104,7 +104,11 @@ class Experiment(Tool):
                 raise Refused(problem)
             candidate = candidate.with_config(evaluator.gpu.name, bucket_of(case.rows), config, evaluator.source)
         [result] = evaluator.check(candidate, [case], seed := evaluator.seed_for(candidate))
-        given = {"target": evaluator.target.name, "gpu": evaluator.gpu.name, "gates_version": GATES_VERSION}
+        given: dict[str, Any] = {
+            "target": evaluator.target.name,
+            "gpu": evaluator.gpu.name,
+            "gates_version": GATES_VERSION,
+        }
         verdict = controller.for_the_model(Verdict(tier="quick", seed=seed, cases=[result], **given))
         memory.record_experiment(controller, working.base, verdict)
         if verdict.failure:

@@ -44,13 +44,13 @@ class Arguments:
             raise CandidateError(
                 "kernel.py must define `launch`: a @cute.jit function, or a class with such a __call__"
             )
-        return launcher  # type: ignore[no-any-return]
+        return launcher
 
     def _value(self, parameter: inspect.Parameter) -> Any:
         offered = [*self._buffers, *self._scalars, "buffers", *self._fixed, "stream"]
         in_cute_style = {"m" + each.replace("_", "").lower(): each for each in (*self._fixed, *self._buffers)}
         name = parameter.name if parameter.name in offered else in_cute_style.get(parameter.name.lower())
-        if name in self._buffers or name in self._scalars:
+        if name and (name in self._buffers or name in self._scalars):
             return self._run_time(name, parameter.annotation)
         if name == "buffers":
             names = [*self._buffers, *self._scalars]

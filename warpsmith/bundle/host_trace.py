@@ -47,7 +47,8 @@ class _Trace:
                 raise CandidateError(f"the run-time scalar {given} must be a Float32 or a Float64")
             return compute(FLOAT, [given], 64, kind.bits) if kind.is_float else given
         value: Operand = given.scalars[0]
-        for factor in (*given.scalars[1:], *[given.factor] * (given.factor != 1)):
+        factors: list[Operand] = [*given.scalars[1:], given.factor]
+        for factor in (each for each in factors if each != 1):
             value = compute("mul", (value, factor), 64, 64)
         return compute("add", (value, given.offset), 64, 64) if given.offset else value
 

@@ -126,13 +126,13 @@ class Interpreter:
             case "extractvalue":
                 for index in attributes["position"]:
                     operands[0] = operands[0][index]
-                return operands[0]  # type: ignore[no-any-return]
+                return operands[0]
             case "insertvalue":
                 return _with_member(operands[0], list(attributes["position"]), operands[1])
             case "call":
                 return self.run(attributes["callee"].value, operands)
             case "select" if isinstance(operands[0], int):
-                return operands[1 if operands[0] else 2]  # type: ignore[no-any-return]
+                return operands[1 if operands[0] else 2]
         return self._arithmetic(name, operation, operands, kind)
 
     def _arithmetic(self, name: str, operation: Any, operands: list[Any], kind: Type) -> Value:
@@ -157,14 +157,14 @@ class Interpreter:
         for depth, index in enumerate(operation.attributes["rawConstantIndices"]):
             if index == _DYNAMIC_INDEX:
                 value, operand = next(dynamic)
-                index = self.compute("sext", [value], 8 * parse_type(str(operand.type)).size, 64)  # noqa: PLW2901
+                index = self.compute("sext", [value], 8 * parse_type(str(operand.type)).size, 64)
             if depth and isinstance(kind, Aggregate):
                 offset: Operand = kind.offsets[index]
                 kind = kind.members[index]
             else:
                 offset = self.compute("mul", (index, kind.size), 64, 64)
             address = self.compute("add", (address, offset), 64, 64) if offset else address
-        return address  # type: ignore[no-any-return]
+        return address
 
 
 def _constant(attribute: Any, kind: Type) -> Value:

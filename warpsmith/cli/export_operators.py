@@ -64,7 +64,8 @@ def export_operators(
         facts = [variant["facts"] for variant in each["variants"]]
         ran = sum(own["ran_on_gpu"] for own in facts)
         terminal.say(
-            f"{each['schema']}\n  {len(facts)} variants for {manifest['gpu']} passed the gates, and {ran} have run on a GPU."
+            f"{each['schema']}\n  {len(facts)} variants for {manifest['gpu']} passed the gates, "
+            f"and {ran} have run on a GPU."
         )
         if count := sum(bool(own["unchecked"]) for own in facts):
             terminal.say(f"  {count} of them: {UNCHECKED}", "yellow")

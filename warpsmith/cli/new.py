@@ -50,7 +50,10 @@ def new(
     path = shlex.quote(str(folder) if "/" in str(folder) else f"./{folder}")  # it may be a built-in's name
     if origin:
         notes = _imported(folder, origin, workloads, arg or [], axis or [], helpers or [])
-        advice = f"Add your {KERNEL} and run `warpsmith evaluate {path}`, or have a model write it: warpsmith optimize {path} --model NAME"
+        advice = (
+            f"Add your {KERNEL} and run `warpsmith evaluate {path}`, "
+            f"or have a model write it: warpsmith optimize {path} --model NAME"
+        )
     else:
         notes, advice = [], f"Put your own kernel in, then: warpsmith evaluate {path}"
         for name in names:

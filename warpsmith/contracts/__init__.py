@@ -18,7 +18,7 @@ from warpsmith.contracts.values import (
 )
 
 __all__ = [
-    "PER_WORKLOAD", "Between", "Bits", "Buffer", "Case", "Definition", "Domain", "Into", "Normal", "Offsets", "Operator",
-    "Pool", "Positions", "Probabilities", "Range", "Recorded", "Requests", "Routes", "Scalar", "Slots", "Tensor",
-    "Uniform", "Write",
+    "PER_WORKLOAD", "Between", "Bits", "Buffer", "Case", "Definition", "Domain", "Into", "Normal", "Offsets",
+    "Operator", "Pool", "Positions", "Probabilities", "Range", "Recorded", "Requests", "Routes", "Scalar", "Slots",
+    "Tensor", "Uniform", "Write",
 ]  # fmt: skip

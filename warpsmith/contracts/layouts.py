@@ -15,7 +15,7 @@ _Probe = tuple[Mapping[str, int], dict[str, tuple[int, ...]]]
 
 
 def layouts(contract: Contract, case: Case) -> dict[str, Layout]:
-    """Of the buffers in which each is a product of scalars, but for a factor and an offset. A pool has all its slots."""
+    """Of the buffers whose sizes and strides are all constants or Extents. A pool has all its slots."""
     domain, own = contract.domain(case), {name: value for name, value in case.scalars.items() if type(value) is int}
     ranges = contract.declared_ranges(case)
     steps = {name: ranges[name].step if name in ranges else math.gcd(value, _ALIGNMENT) for name, value in own.items()}
@@ -33,7 +33,7 @@ def layouts(contract: Contract, case: Case) -> dict[str, Layout]:
     tried = {
         name: (value + steps[name], 3 * value + 101 * steps[name], *ends.get(name, ())) for name, value in base.items()
     }
-    singles = {name: [found for value in tried[name] if (found := probe(base | {name: value}))] for name in own}
+    singles = {name: [each for value in tried[name] if (each := probe(base | {name: value}))] for name in own}
     first = probe(base) or probe({})
     assert first
     probes = [first, *(each for found in singles.values() for each in found)]

@@ -23,7 +23,7 @@ class Widened(TorchFunctionMode):
     """Whatever the function asks for in 16 or 32 bits, it gets in `dtype`."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._dtype = dtype
 
     def __torch_function__(self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -44,7 +44,7 @@ class RoundedProducts(TorchFunctionMode):
     """The operands of each matrix product are rounded to `dtype`, as tensor cores need them."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._dtype = dtype
 
     def __torch_function__(self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -61,7 +61,7 @@ class GivenUniforms(TorchFunctionMode):
     """
 
     def __init__(self, uniforms: torch.Tensor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._uniforms, self.used = uniforms.flatten(), 0
 
     def __torch_function__(self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

@@ -155,7 +155,8 @@ def format_config(config: Mapping[str, object], prefix: str = "") -> str:
 
 
 def _timing_row(timing: Timing, profile: Profile | None, remark: str) -> str:
-    row = f"  {timing.case}: {format_time(timing)} us, {timing.us / timing.floor_us:.1f}x its floor of {timing.floor_us:.3g}{remark}"
+    floor = f"{timing.us / timing.floor_us:.1f}x its floor of {timing.floor_us:.3g}"
+    row = f"  {timing.case}: {format_time(timing)} us, {floor}{remark}"
     if not profile:
         return row
     spills = sum(launch.spill_bytes for launch in profile.launches)

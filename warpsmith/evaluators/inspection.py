@@ -34,9 +34,10 @@ class LaunchFacts:
     def __str__(self) -> str:
         cluster = f" in clusters of {self.cluster}" * (math.prod(self.cluster) > 1)
         return (
-            f"{self.kernel}: grid {self.grid}{cluster}, block {self.block}{', PDL' * self.pdl}; {self.registers} registers, "
-            f"{self.spill_bytes} bytes spilled, {self.shared_bytes} bytes shared; {self.blocks_per_sm} blocks fit on an SM, "
-            f"limited by {self.limited_by}: {self.occupancy:.0%} occupancy, {self.waves:.2f} waves"
+            f"{self.kernel}: grid {self.grid}{cluster}, block {self.block}{', PDL' * self.pdl}; "
+            f"{self.registers} registers, {self.spill_bytes} bytes spilled, {self.shared_bytes} bytes shared; "
+            f"{self.blocks_per_sm} blocks fit on an SM, limited by {self.limited_by}: "
+            f"{self.occupancy:.0%} occupancy, {self.waves:.2f} waves"
         )
 
 

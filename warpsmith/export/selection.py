@@ -66,7 +66,7 @@ def completed(contenders: Sequence[Contender], deployment: Deployment) -> list[C
 
 def of_runs(folders: Sequence[Path], gpu: str | None, for_vllm: bool = False) -> tuple[list[Contender], str | None]:
     """Their approved candidates, and the GPU that they are for."""
-    contenders = []
+    contenders: list[Contender] = []
     for folder in folders:
         with Run(folder, writable=False) as run:
             gpu, name = (gpu or run.header.gpu).strip().lower(), run.header.target

@@ -1,4 +1,4 @@
-"""What every export asks of a kernel: a new full verdict, a pass for each variant, and consent to what has never run."""
+"""What every export asks of a kernel: a new full verdict, a pass for each variant, and consent if it never ran."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

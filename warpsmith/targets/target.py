@@ -48,7 +48,7 @@ class Target:
     def require_kernel(self) -> None:
         if not self.has_kernel:
             raise InputError(
-                f"{self.folder} has no {KERNEL} yet. Add one, or have a model write it with `warpsmith optimize --model`"
+                f"{self.folder} has no {KERNEL} yet. Add one, or have `warpsmith optimize --model` write it"
             )
 
     def candidate(self, kernel: Path | None = None) -> Candidate:

@@ -24,8 +24,8 @@ class Card:
         card = torch.cuda.get_device_properties(index)
         if (found := (f"sm_{card.major}{card.minor}a", card.multi_processor_count)) != (arch, sms):
             raise RuntimeError(
-                f"these kernels were checked for {arch} with {sms} SMs, and the {card.name} is {found[0]} with {found[1]}; "
-                "export them again with that --gpu"
+                f"these kernels were checked for {arch} with {sms} SMs, and the {card.name} is {found[0]} "
+                f"with {found[1]}; export them again with that --gpu"
             )
         self._index, self._launcher, self._loaded, self._loading = (
             index,

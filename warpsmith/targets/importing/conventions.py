@@ -149,4 +149,4 @@ def integer_values(name: str, argument: Argument, problem: Problem, caches: Coll
     if argument.dtype == "uint8" and re.search("scale|_sf", name):  # moderate both as E8M0 and as E4M3
         return "ws.Between(120, 126)"
     is_data = argument.dtype in ("uint8", "int8", "bool") or "pack" in (argument.description or "").lower()
-    return "ws.Bits()" if is_data else None
+    return "ws.Bits()" if is_data or name in problem.outputs else None

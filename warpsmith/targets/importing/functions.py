@@ -47,7 +47,8 @@ def function_import(path: Path, function: str, examples: Sequence[str], chosen: 
             inputs[name] = Argument(shape=None, dtype={bool: "bool", int: "int64", float: "float32"}[type(value)])
     if missing := [name for name in reference.parameters if name not in {*inputs, *reference.defaults}]:
         raise InputError(
-            f"{function} takes {missing[0]}: give an example, as --arg '{missing[0]}=bf16[rows, 4096]' or --arg {missing[0]}=0.5"
+            f"{function} takes {missing[0]}: give an example, "
+            f"as --arg '{missing[0]}=bf16[rows, 4096]' or --arg {missing[0]}=0.5"
         )
     axes = {
         size: Axis(type="var") for each in inputs.values() for size in map(str, each.shape or ()) if not size.isdigit()

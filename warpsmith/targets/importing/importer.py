@@ -41,9 +41,8 @@ def definition_import(
     problem = read_definition(path)
     own = Reference.parse(problem.reference or "", f"the reference of {path}", besides=problem.custom_inputs_entrypoint)
     source, found = with_helpers(own.source, path, helpers)
-    notes = [
-        f"The reference lacks {', '.join(found)}. They are copied from {', '.join(sorted({each.name for each in found.values()}))}."
-    ]
+    files = ", ".join(sorted({each.name for each in found.values()}))
+    notes = [f"The reference uses {', '.join(found)}, which it lacks. That code is copied from {files}."]
     calls = read_workloads(workloads, problem) if workloads else []
     return Import(problem, Reference(source, own.entry), calls, (workloads or path).parent, chosen, notes * bool(found))
 

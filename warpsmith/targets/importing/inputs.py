@@ -145,7 +145,7 @@ class Inputs:
             size
             for size in problem.inputs[name].shape or ()
             if size in problem.axes and problem.axes[size].value is None
-        )  # type: ignore[index]
+        )
         return problem.inputs[name].dtype != "unknown" and all(size in others or size == "one" for size in open_sizes)
 
     def _is_destination(self, name: str) -> bool:

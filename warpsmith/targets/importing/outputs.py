@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -44,15 +45,16 @@ def add_outputs(draft: Draft, problem: Problem, axes: Axes, found: Sequence[Samp
         count = fitted([each.uniforms for each in found], found, list(axes.ranges), "the count of random numbers")
         draft.inputs[UNIFORMS] = TensorDraft("float32", [count], "ws.Uniform()")
         draft.notes.append(
-            f"The reference draws random numbers. They are the input {UNIFORMS}, taken in turn. A draw of multinomial is "
-            "the first index at which the running sum of its weights passes its number times their total."
+            f"The reference draws random numbers. They are the input {UNIFORMS}, taken in turn. A draw of "
+            "multinomial is the first index at which the running sum of its weights passes its number "
+            "times their total."
         )
     return buffers
 
 
-def _own_names(result: object) -> list[str]:
+def _own_names(result: Any) -> list[str]:
     if isinstance(result, Mapping) or hasattr(result, "_fields"):
-        return list(getattr(result, "_fields", result))  # type: ignore[arg-type]
+        return list(getattr(result, "_fields", result))
     return ["out"] if (count := len(returned_values(result))) == 1 else [f"out{index}" for index in range(count)]
 
 

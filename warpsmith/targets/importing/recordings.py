@@ -57,13 +57,13 @@ def _tensor(given: Given, beside: Path) -> torch.Tensor:
         with safetensors.safe_open(path, "pt") as file:
             if given.tensor_key not in (keys := file.keys()):
                 raise InputError(f"{path}: {unknown('tensor_key', given.tensor_key, keys)}")
-            return file.get_tensor(given.tensor_key).clone()  # type: ignore[no-any-return]
+            return file.get_tensor(given.tensor_key).clone()
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is not a whole safetensors file ({error}); is it still a Git LFS pointer?") from None
 
 
 def _renumbered(tensors: dict[str, torch.Tensor], draft: Draft, axes: Axes) -> dict[str, torch.Tensor]:
-    """A contract keeps only the slots of a cache that a call uses, numbered from 0, and one more than it has indices."""
+    """A contract numbers from 0 the slots of a cache that a call uses. It has one more of them than of indices."""
     for axis in axes.caches:
         indices = [name for name in tensors if draft.tensors[name].values == f"ws.Into({axis!r})"]
         held = [name for name in tensors if draft.tensors[name].shape[:1] == [axis]]

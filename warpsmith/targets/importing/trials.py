@@ -65,7 +65,8 @@ def samples(contract: Contract, count: int) -> Iterator[Sample]:
 
 
 def _sample(contract: Contract, case: Case, tensors: Tensors) -> Sample:
-    assert (operator := contract.operator)
+    operator = contract.operator
+    assert operator
     known, drawing = operator.plain_call(case, tensors).arguments, GivenUniforms(torch.zeros(1))
     named = {name: known[name] for name in inspect.signature(operator.function).parameters if name in known}
     versions = {name: each._version for name, each in tensors.items()}
