@@ -7,7 +7,7 @@ MINUTES ?= 60
 # The tests start hundreds of interpreters, and vLLM's environment compiles only the modules that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo screenshot lint fuzz benchmarks test test-targets test-full test-install test-fleet test-model
+.PHONY: setup demo demo-operator screenshot lint fuzz benchmarks test test-targets test-full test-install test-fleet test-model
 .PHONY: test-processes test-sanitized test-aarch64 test-upstream test-vllm
 
 setup: .venv/installed
@@ -23,6 +23,17 @@ setup: .venv/installed
 
 demo: setup
 	$(BIN)/warpsmith optimize kda_decode
+
+# The patches are model-written. This approves them unread, and installs the operator into build/ alone.
+demo-operator: setup
+	rm -rf build/demo && mkdir -p build/demo && cp -r examples/silu_quant build/demo
+	$(BIN)/warpsmith new build/demo/silu_quant --from examples/silu_quant/definition.json \
+		--workloads examples/silu_quant/workload.jsonl
+	$(BIN)/warpsmith optimize build/demo/silu_quant --run-dir build/demo/run
+	$(BIN)/warpsmith review build/demo/run --approve best
+	$(BIN)/warpsmith export build/demo/run --format torch --out build/demo --allow-estimated
+	$(BIN)/pip install --quiet --no-deps --target build/demo/site build/demo/*.whl
+	PYTHONPATH=build/demo/site $(BIN)/python -c 'import warpsmith_ops; print(warpsmith_ops.silu_quant.default._schema)'
 
 screenshot: setup
 	$(BIN)/python docs/screenshot.py

@@ -1,4 +1,4 @@
-"""A warm evaluator on a kernel that it has not seen. Goals: quick 5 s, full 60 s, under 4 GB in all.
+"""A warm evaluator on a kernel that it has not seen. Goals: quick 2 s if it is small and else 5 s, full 60 s, under 4 GB in all.
 
 With targets as arguments: one full verdict of each, from an empty cache. Goals: 10 minutes and 8 GB.
 """
@@ -58,7 +58,7 @@ def cold(name: str) -> None:
 
 
 def warm() -> None:
-    for target in map(find_target, ("attn_res", "kda_decode")):
+    for target in map(find_target, (str(Path(__file__).parents[1] / "examples/add_rmsnorm"), "attn_res", "kda_decode")):
         shipped = target.candidate()
         with fresh_evaluator(target) as evaluator:
             evaluator.evaluate(shipped)

@@ -1,6 +1,4 @@
-"""Fused add + RMSNorm. Below `launch` stands an ordinary CuTe DSL kernel on tensors, as you may have one already."""
-
-from typing import Protocol
+"""Fused add + RMSNorm: an ordinary CuTe DSL kernel on tensors, as you may have one already."""
 
 import cutlass
 import cutlass.cute as cute
@@ -8,28 +6,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32
 
 
-class Config(Protocol):
-    rows: int
-    hidden: int
-    threads: int
-
-
 @cute.jit
 def launch(
-    x: cute.Pointer,
-    residual: cute.Pointer,
-    weight: cute.Pointer,
-    out: cute.Pointer,
-    cfg: Constexpr[Config],
-    stream: CUstream,
-) -> None:
-    rows = cute.make_layout((cfg.rows, cfg.hidden), stride=(cfg.hidden, 1))
-    mX, mResidual, mOut = cute.make_tensor(x, rows), cute.make_tensor(residual, rows), cute.make_tensor(out, rows)
-    add_rmsnorm(mX, mResidual, cute.make_tensor(weight, cute.make_layout(cfg.hidden)), mOut, cfg.threads, stream)
-
-
-@cute.jit
-def add_rmsnorm(
     mX: cute.Tensor,
     mResidual: cute.Tensor,
     mWeight: cute.Tensor,

@@ -62,6 +62,8 @@ def test_experiments_commit_nothing_and_notes_outlast_the_attempt(optimize):
             call("edit", old=FASTER[0], new=FASTER[1]),
             call("evaluate", reason="Trigger early"),
             call("history"),
+            call("sass", parameters={"warps": 2}, language="ptx", first_line=25, last_line=25),
+            call("edit", file="space.toml", old="[2, 4, 8]", new="[2]"),
         ]
     )
     run, _, _ = optimize(server, "chat")
@@ -71,6 +73,8 @@ def test_experiments_commit_nothing_and_notes_outlast_the_attempt(optimize):
     assert "% against c0" in faster and "round trips" in faster and "its floor of" in faster
     assert "race in shared memory" in history and "c1: Trigger early -> pass" in history
     assert [entry.reason for entry in run.listed()][1] == "Trigger early"
+    assert "block (64, 1, 1)" in server.results[9] and "ld.global" in server.results[9]
+    assert "it will not compile: space.toml" in server.results[10]
     assert "The barrier is needed" in server.requests[-1]["messages"][2]["content"]
 
 

@@ -1,7 +1,14 @@
 """These need a real GPU: pytest -m gpu."""
 
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
 import pytest
 import torch
+from support import cli
 
 from warpsmith.contracts.workload import Workload
 from warpsmith.device import executor
@@ -60,3 +67,16 @@ def test_the_torch_baseline_is_timed(target):
     bundles = {"ours": first_bundle(target)}
     results = executor.run_case(Device(), target.contract, target.contract.cases[0], bundles, 0, with_torch=True)
     assert all("samples_us" in result for result in results.values()) and len(results) == 2, results
+
+
+def test_an_exported_operator_works_under_graphs_and_torch_compile(tmp_path):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    target = shutil.copytree(Path(__file__).parents[2] / "examples/silu_quant", tmp_path / "silu_quant")
+    cli("new", target, "--from", target / "definition.json", "--workloads", target / "workload.jsonl")
+    cli("optimize", target, "--run-dir", tmp_path / "run", "--trials", 2)
+    cli("review", tmp_path / "run", "--approve", "best")
+    wheel = cli("export", tmp_path / "run", "--format", "torch", "--out", tmp_path)[0]["wheel"]
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    script = shutil.copy(Path(__file__).parents[1] / "support/operator_on_gpu.py", tmp_path / "site")
+    assert subprocess.run([sys.executable, script]).returncode == 0

@@ -64,6 +64,9 @@ def test_many_rows_have_buckets_of_their_own(tmp_path):
     ]
     tuning, _ = cli("tune", SCALED_ROWS, "--trials", 2, "--estimate", "--storage", tmp_path / "studies.log")
     assert [each["bucket"] for each in tuning["buckets"]] == ["2-8", "65-256"]
+    own = shutil.copytree(SCALED_ROWS, tmp_path / "own")
+    cli("tune", own, "--trials", 2, "--estimate", "--gpu", "gb300", "--save", "--storage", tmp_path / "studies.log")
+    assert set(Candidate.from_folder(own).tuned["gb300"]) == {"1", "2-8", "9-32", "33-64", "65-256", "257-1024"}
     stored = Candidate("", "", {"gb300": {"33-64": {"config": {"a": 1}}, "1": {"config": {"a": 2}}}})
     assert [stored.tuned_for("gb300", each) for each in ("257-1024", "9-32")] == [{"a": 1}, {}]
 

@@ -137,7 +137,7 @@ def _domain(contract: Contract) -> list[str]:
         "settled, and readable before the PDL wait": [each.name for each in buffers if each.role != each.kind],
     }
     return [
-        *(f"{name}: {within}, in case {case.name}" for name, within in ranges.items()),
+        *(f"{name}: {within}" + f", in case {case.name}" * (not contract.operator) for name, within in ranges.items()),
         *(f"{', '.join(pool.buffers)}: up to {pool.slots} slots" for pool in domain.pools),
         *(f"{what}: {', '.join(which)}" for what, which in names.items() if which),
     ]

@@ -1,23 +1,25 @@
 """The model's tools. Each is a class: its docstring and fields are what the model is told."""
 
 import json
+import math
 import re
 from abc import abstractmethod
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
 from warpsmith.agent import comparison, dsl_search, library_copy, memory
 from warpsmith.agent.shelf import Shelf
 from warpsmith.agent.working_copy import File, Refused, WorkingCopy
-from warpsmith.buckets import bucket_of
-from warpsmith.errors import CandidateError, InputError, ToolFault, unknown
+from warpsmith.errors import CandidateError, ToolFault, unknown
 from warpsmith.evaluators import feedback, inspection
 from warpsmith.evaluators.verdict import GATES_VERSION, Verdict
+from warpsmith.search_spaces.tuner import Trial
 from warpsmith.targets.candidate import KERNEL
 from warpsmith.targets.space import Value
 
-CODE_LINES = 150
+CODE_LINES = 250
+Parameters = Annotated[dict[str, Value], Field(description="Values of space.toml's parameters, for this call alone.")]
 
 
 class Tool(BaseModel, extra="forbid"):
@@ -61,7 +63,9 @@ class Edit(Tool):
                 f"`old` occurs {count} times in {self.file}; it must occur once. Read the file, or give more of it."
             )
         working.put(self.file, text.replace(self.old, self.new))
-        return f"Edited {self.file} at line {text.count(chr(10), 0, text.index(self.old)) + 1}."
+        return f"Edited {self.file} at line {text.count(chr(10), 0, text.index(self.old)) + 1}." + working.complaint(
+            self.file
+        )
 
 
 class Write(Tool):
@@ -72,7 +76,7 @@ class Write(Tool):
 
     def run(self, working: WorkingCopy) -> str:
         working.put(self.file, self.content)
-        return f"Wrote {self.file}."
+        return f"Wrote {self.file}." + working.complaint(self.file)
 
 
 class CopyFunction(Tool):
@@ -90,19 +94,11 @@ class Experiment(Tool):
     """Check, time and profile the working copy on one case. It is quicker than evaluate, and commits nothing."""
 
     case: str | None = None
-    parameters: dict[str, Value] = Field({}, description="Values of space.toml's parameters, for this call alone.")
+    parameters: Parameters = {}
 
     def run(self, working: WorkingCopy) -> str:
-        controller, case, candidate = working.controller, working.listed_case(self.case), working.candidate
-        evaluator = controller.evaluator
-        if self.parameters:
-            try:
-                space, config = evaluator.space(candidate), evaluator.config(candidate, case) | self.parameters
-            except InputError as error:
-                raise Refused(str(error)) from None
-            if problem := space.misfit(config, case.dims):
-                raise Refused(problem)
-            candidate = candidate.with_config(evaluator.gpu.name, bucket_of(case.rows), config, evaluator.source)
+        controller, case = working.controller, working.listed_case(self.case)
+        evaluator, candidate = controller.evaluator, working.configured(case, self.parameters)
         [result] = evaluator.check(candidate, [case], seed := evaluator.seed_for(candidate))
         given: dict[str, Any] = {
             "target": evaluator.target.name,
@@ -139,7 +135,8 @@ class Evaluate(Tool):
 
 
 class Tune(Tool):
-    """Search space.toml for the best parameters of the evaluated working copy, then evaluate the result in full."""
+    """Search space.toml for the best parameters of the evaluated working copy, then evaluate the result in full.
+    The winners are kept beside space.toml, by bucket of rows, and later edits inherit them."""
 
     trials: int = Field(6, ge=1, le=32, description="Configurations for each bucket of row counts.")
 
@@ -149,6 +146,9 @@ class Tune(Tool):
         rows = [
             f"rows {bucket.bucket}: {feedback.format_config(bucket.best.config) if bucket.best else 'nothing passes'}; "
             f"{sum(trial.us is None for trial in bucket.trials)} of {len(bucket.trials)} infeasible"
+            + "".join(
+                f"\n  {_trial(trial)}" for trial in sorted(bucket.trials, key=lambda each: each.us or math.inf)[:8]
+            )
             for bucket in tuning.buckets
         ]
         return "\n".join([*rows, working.standing(entry)])
@@ -170,18 +170,17 @@ class Sass(Tool):
     first_line: int = Field(0, description="Of kernel.py.")
     last_line: int = 1_000_000
     language: Literal["sass", "ptx"] = "sass"
+    parameters: Parameters = {}
 
     def run(self, working: WorkingCopy) -> str:
         evaluator, case = working.controller.evaluator, working.listed_case(self.case)
-        try:
-            bundle = evaluator.bundle(working.candidate, case)
-        except InputError as error:
-            raise Refused(str(error)) from None
+        bundle = evaluator.bundle(candidate := working.configured(case, self.parameters), case)
+        title = case.name + feedback.format_config(evaluator.config(candidate, case), " with ")
         listing = inspection.listing(bundle, self.language)
         rows = [f"{line:4} {text}" for line, text in listing if self.first_line <= line <= self.last_line]
         more = [f"and {len(rows) - CODE_LINES} more; narrow the lines"] * (len(rows) > CODE_LINES)
         launches = map(str, inspection.launches(evaluator.gpu, bundle, case))
-        return "\n".join([f"{case.name}: {inspection.mix(listing)}", *launches, *rows[:CODE_LINES], *more])
+        return "\n".join([f"{title}: {inspection.mix(listing)}", *launches, *rows[:CODE_LINES], *more])
 
 
 class SearchDsl(Tool):
@@ -239,6 +238,13 @@ class Finish(Tool):
 
 
 TOOLS = {re.sub(r"\B([A-Z])", r"_\1", tool.__name__).lower(): tool for tool in Tool.__subclasses__()}
+
+
+def _trial(trial: Trial) -> str:
+    """Of a failure only the gate: its message may show captured values."""
+    return f"{feedback.format_config(trial.config)}: " + (
+        f"{trial.us:.2f} us" if trial.us else f"fails the {trial.problem.partition(':')[0]}"
+    )
 
 
 def schemas() -> list[dict[str, Any]]:

@@ -1,18 +1,22 @@
 """The files that a model is editing, and how they stand against the run's other candidates."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from warpsmith.agent import comparison
 from warpsmith.agent.budget import Budget
 from warpsmith.agent.controller import RunController
+from warpsmith.buckets import bucket_of
 from warpsmith.bundle.compiler import MAX_SOURCE_BYTES, plain
 from warpsmith.contracts.spec import Case
-from warpsmith.errors import unknown
+from warpsmith.errors import InputError, unknown
 from warpsmith.evaluators import feedback
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.runs.entries import Entry
+from warpsmith.sources import parse
 from warpsmith.targets.candidate import KERNEL, Candidate
+from warpsmith.targets.space import Value
 
 File = Literal["kernel.py", "space.toml"]
 
@@ -46,6 +50,25 @@ class WorkingCopy:
             if file == KERNEL
             else replace(self.candidate, space=data.decode())
         )
+
+    def complaint(self, file: File) -> str:
+        """What is wrong with that file at a glance, so that no evaluation is spent on it."""
+        try:
+            parse(self.candidate.kernel) if file == KERNEL else self.controller.evaluator.space(self.candidate)
+        except (SyntaxError, InputError, ValueError, RecursionError, MemoryError) as error:
+            return f" As it stands, it will not compile: {error}"
+        return ""
+
+    def configured(self, case: Case, parameters: Mapping[str, Value]) -> Candidate:
+        """With those values of its parameters for that case."""
+        evaluator = self.controller.evaluator
+        try:
+            space, config = evaluator.space(self.candidate), {**evaluator.config(self.candidate, case), **parameters}
+        except InputError as error:
+            raise Refused(str(error)) from None
+        if problem := space.misfit(config, case.dims):
+            raise Refused(problem)
+        return self.candidate.with_config(evaluator.gpu.name, bucket_of(case.rows), config, evaluator.source)
 
     def check_out(self, entry: Entry) -> None:
         self.base, self.candidate = entry, self.controller.run.candidate(entry)
@@ -99,7 +122,7 @@ class WorkingCopy:
             lines.append(f"{entry.id} is the best so far.")
         elif entry.comparable(verdict.tier) and run.best and (best := run.best.comparable(verdict.tier)):
             lines.append(
-                f"The best, {run.best.id}, takes {best.us:.2f} us: this is {best.us / verdict.us:.3f}x as fast."
+                f"On these cases the best, {run.best.id}, takes {best.us:.2f} us: this is {best.us / verdict.us:.3f}x as fast."
             )
         elif entry.outcome == "pass" and not run.best:
             lines.append("No kernel has passed the full tier yet: evaluate with full=true.")

@@ -40,11 +40,11 @@ class Contract:
         self.captures = dict(captures.files_in(path.parent) if files is None else files)
         name = f"warpsmith_contract_{digest(str(path), self.source, self.modules)[:16]}"
         module = self.call(run_module, name, self.source, str(path), self.modules)
-        self._module = getattr(module, "OPERATOR", module)
-        self.operator = self._module if isinstance(self._module, Operator) else None
+        self.operator = found if isinstance(found := getattr(module, "OPERATOR", None), Operator) else None
+        self._module: Any = self.operator or module
         needed = ("cases", "hidden_case", "buffers", "generate", "reference", "moved_bytes")
         if missing := [name for name in needed if not callable(getattr(self._module, name, None))]:
-            raise InputError(f"{path} must define {', '.join(missing)}")
+            raise InputError(f"{path} must define OPERATOR, or {', '.join(missing)}")
         self.description = (module.__doc__ or "").strip()
         self.cases: Sequence[Case] = list(self.call(self._module.cases))
         if not all(isinstance(case, Case) and case.axis in {*case.dims, *case.scalars} for case in self.cases):

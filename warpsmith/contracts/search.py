@@ -19,8 +19,9 @@ _WALKS = (("high", "mixed", "low"), ("garbage", "mixed", "lone"))
 
 
 def served_rows(contract: Contract) -> list[range]:
-    """By bucket: the range of a run-time row count, and otherwise the whole buckets that the cases are in."""
-    found = {bucket_of(case.rows): BUCKETS[bucket_of(case.rows)] for case in contract.cases}
+    """By bucket: the range of a run-time row count, and otherwise the buckets that the cases are in."""
+    every = range(1, max(64, *(case.rows for case in contract.cases)) + 1)
+    found = {bucket_of(case.rows): within_bucket(every, bucket_of(case.rows)) for case in contract.cases}
     for case in (case for case in contract.cases if case.axis in case.scalars):
         if within := contract.declared_ranges(case).get(case.axis):
             found |= {bucket: within_bucket(within.values, bucket) for bucket in BUCKETS}

@@ -155,7 +155,7 @@ def format_config(config: Mapping[str, object], prefix: str = "") -> str:
 
 
 def _timing_row(timing: Timing, profile: Profile | None, remark: str) -> str:
-    floor = f"{timing.us / timing.floor_us:.1f}x its floor of {timing.floor_us:.3g}"
+    floor = f"{timing.us - timing.floor_us:.2f} above its floor of {timing.floor_us:.3g}"
     row = f"  {timing.case}: {format_time(timing)} us, {floor}{remark}"
     if not profile:
         return row

@@ -85,7 +85,26 @@ def tune(
             if result.best and result.best.config:
                 candidate = candidate.with_config(evaluator.gpu.name, bucket, result.best.config, evaluator.source)
             results.append(result)
+    if not only:
+        candidate = _lent_to_untimed(evaluator, candidate, results, [*also, *evaluator.cases(True, seed)], seed)
     return Tuning(candidate, results, evaluator.source, evaluator.gpu.name)
+
+
+def _lent_to_untimed(
+    evaluator: Evaluator, candidate: Candidate, results: Sequence[BucketResult], cases: Sequence[Case], seed: int
+) -> Candidate:
+    """A run-time row count also serves buckets that no timed case is in. Each takes a neighbour's winner that passes."""
+    winners = {each.bucket: each.best.config for each in results if each.best and each.best.config}
+    served = {bucket_of(case.rows) for case in cases if case.axis in case.scalars}
+    names = list(BUCKETS)
+    for bucket in (each for each in names if each in served - {result.bucket for result in results}):
+        own, place = [case for case in cases if bucket_of(case.rows) == bucket], names.index(bucket)
+        for neighbour in sorted(winners, key=lambda each: abs(names.index(each) - place - 0.1))[:2]:
+            lent = candidate.with_config(evaluator.gpu.name, bucket, winners[neighbour], evaluator.source)
+            if evaluator.check(lent, own, seed)[-1].outcome == "pass":
+                candidate = lent
+                break
+    return candidate
 
 
 class _Study:
