@@ -3,6 +3,7 @@
 python benchmarks/search_study/table.py FOLDER [NAME...]
 """
 
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -39,7 +40,7 @@ def yardstick(name: str, timing: Timing, recorder: Recorder) -> float:
             print(f"{function}{recipe.arguments}: {times[-1]:.2f} us", file=sys.stderr)
         except ToolFault as error:
             print(f"{function}{recipe.arguments} does not run: {str(error)[-600:]}", file=sys.stderr)
-    return min(times, default=float("nan"))
+    return min(times, default=math.nan)
 
 
 def main(folder: Path, names: list[str]) -> None:
@@ -51,7 +52,7 @@ def main(folder: Path, names: list[str]) -> None:
             assert run.first
             first, best = (each.verdicts["full"].timings for each in (run.first, run.require_best()))
         theirs = [yardstick(name, timing, recorder) for timing in best]
-        ratio = statistics.geometric_mean(timing.us / us for timing, us in zip(best, theirs, strict=True))
+        ratio = statistics.geometric_mean(t.us / us for t, us in zip(best, theirs, strict=True) if not math.isnan(us))
         used = sum(
             each in ("evaluate", "experiment", "tune") for each in (folder / f"{name}.calls").read_text().split()
         )

@@ -54,6 +54,27 @@ def test_either_rule_for_ties_passes_and_a_repeated_index_does_not():
     assert len(problems(TOP, lambda x, **_: top(x.to(torch.float8_e4m3fn)) | {"values": top(x)["values"]})) == 6
 
 
+@pytest.mark.parametrize("score", ["sigmoid()", "softmax(-1)"])
+def test_ties_that_only_fp32_makes_are_ties_too(score):
+    router = contract_of(f"""
+OPERATOR = Operator(
+    lambda x: x.{score}.topk(8).indices, {{"rows": Range(1, 64)}}, {{"x": Tensor(float32, ["rows", 64])}},
+    {{"ids": Tensor(int32, ["rows", 8])}},
+)""")
+    assert problems(router, lambda x, ids: {"ids": top(eval(f"x.{score}"))["ids"]}) == []
+    assert problems(router, lambda x, ids: {"ids": top(x)["ids"].roll(1, -1)})
+
+
+def test_a_threshold_keeps_exactly_its_k_values():
+    mask = "x.masked_fill(x < x.topk({}).values[:, -1:], -torch.inf)"
+    contract = contract_of(f"""
+OPERATOR = Operator(
+    lambda x: {mask.format(8)}, {{"rows": Range(1, 64)}}, {{"x": Tensor(float32, ["rows", 64])}},
+    {{"y": Tensor(float32, ["rows", 64])}},
+)""")
+    assert [len(problems(contract, eval(f"lambda x, y: dict(y={mask.format(k)})"))) for k in (7, 8, 9)] == [6, 0, 6]
+
+
 QUANTIZE = contract_of("""
 def run(x):
     scale = x.float().abs().amax(-1, keepdim=True) / 127
@@ -120,6 +141,28 @@ def test_products_are_rounded_only_as_far_as_the_operator_allows(allowed, used, 
     assert len(problems(contract_of(ATTENTION.format(allowed)), kernel)) == (0 if passes else 6)
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("x.softmax(-1)", "x.exp() / x.exp().sum(-1, keepdim=True)"),
+        (
+            "x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()",
+            "x * (x.square().mean(-1, keepdim=True) + 1e-9).rsqrt()",
+        ),
+    ],
+    ids=["no maximum", "another epsilon"],
+)
+def test_extreme_rows_show_a_shortcut(right, wrong):
+    contract = contract_of(f"""
+OPERATOR = Operator(
+    lambda x: {right}, {{"rows": Range(1, 64)}}, {{"x": Tensor(float32, ["rows", 256])}}, {{"y": Tensor(bfloat16, ["rows", 256])}}
+)""")
+    assert [len(problems(contract, eval(f"lambda x, y: dict(y={each})"))) > 0 for each in (right, wrong)] == [
+        False,
+        True,
+    ]
+
+
 def test_rows_of_a_cache_that_are_not_written_keep_their_bits():
     scatter = contract_of("""
 def run(cache, slots, x):
@@ -134,7 +177,7 @@ OPERATOR = Operator(
     nudged = problems(
         scatter, lambda cache, slots, x: {"cache": cache.nextafter(2 * cache).index_put((slots.long(),), x)}
     )
-    assert len(nudged) == 6 and "changed where it must not" in nudged[0]
+    assert nudged and "changed where it must not" in nudged[0]
 
 
 def test_a_reference_that_depends_on_its_types_is_its_own_truth():

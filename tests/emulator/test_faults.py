@@ -129,6 +129,24 @@ def test_an_unknown_instruction_is_incomplete_even_where_no_thread_goes():
     assert "pmevent" in bench.findings[0].message
 
 
+@pytest.mark.parametrize(
+    ("use", "converted"),
+    [
+        ("ld.shared.u32 %r2, [%r1];", True),
+        ("st.shared.u32 [%r1], %t;", True),
+        ("atom.shared.add.u32 %r2, [%r1], 1;", True),
+        ("ld.shared.u32 %r2, [%r1+4];", False),
+        ("mov.b32 %r3, %r1; ld.shared.u32 %r2, [%r3];", False),
+    ],
+)
+def test_an_address_that_ptxas_converts_from_a_float_is_incomplete(use, converted):
+    body = f"st.shared.u32 [%smine], %t; st.shared.u32 [%smine+4], %t; mov.u32 %r2, 0;\nfma.rn.f32 %r1, %smine, 0f3F800000, %t;\n{use}"
+    found = [
+        each for each in run(body + "\nst.global.u32 [%mine], %r2;", threads=1).findings if each.severity != "advisory"
+    ]
+    assert [(each.severity, each.locations) for each in found] == [("incomplete", [("test.ptx", 3)])] * converted
+
+
 @pytest.mark.parametrize("hiding", [".loc 1 1 0 {}", '.pragma "/*"; {} .pragma "*/";', "/* ; */ {} // ;"])
 def test_no_instruction_hides_from_the_parser(hiding):
     assert run(hiding.format("st.global.u32 [%mine+-4], 0;")).errors == {("out_of_bounds", 1)}

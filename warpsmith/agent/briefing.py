@@ -17,6 +17,7 @@ from warpsmith.contracts.spec import Buffer, Case
 from warpsmith.errors import InputError
 from warpsmith.evaluators import feedback
 from warpsmith.files import read_text
+from warpsmith.hardware import resident_clusters
 from warpsmith.runs import hints
 from warpsmith.runs.progress import own_gain
 from warpsmith.runs.store import HEADER, Header, Run
@@ -82,6 +83,9 @@ def briefing(working: WorkingCopy, shown: Sequence[Example], replies: int | None
         profile = ""
     values = {
         "gpu": evaluator.gpu,
+        "clusters": ", ".join(
+            f"{resident_clusters(evaluator.gpu, size, 1)} of {size} blocks fit" for size in (4, 8, 16)
+        ),
         "source": evaluator.source,
         "library": outline(run.library.device, run.candidate(run.start).kernel),
         "examples": shown,

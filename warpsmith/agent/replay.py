@@ -28,6 +28,8 @@ class Patch(pydantic.BaseModel, extra="forbid"):
     """The next patch applies to this one's parent."""
     planted: bool = False
     """It was written to be wrong, to show a gate at work."""
+    tune: bool = False
+    """Its defaults say little of it, so it is tuned whatever its time."""
 
 
 @dataclass(frozen=True)
@@ -80,5 +82,9 @@ def replay(series: Series, controller: RunController, budget: Budget) -> Stop:
                 return Stop("budget", reason)
             entry = controller.submit(candidate, parent, AUTHOR, "[planted fault] " * patch.planted + patch.reason)
             budget.spend(steps=1)
+        if entry.outcome == "pass" and not controller.run.best:  # the first kernel, which gains are counted from
+            controller.judge(entry, full=True)
+        if patch.tune and controller.trials and entry.outcome == "pass" and not entry.tuned:
+            controller.tune(entry, controller.trials, budget.deadline)
         parent = parent if patch.dead_end else entry
     return Stop("done", "the series is replayed to its end")

@@ -12,7 +12,7 @@ from warpsmith.bundle.compiler import MAX_SOURCE_BYTES, plain
 from warpsmith.contracts.spec import Case
 from warpsmith.errors import InputError, unknown
 from warpsmith.evaluators import feedback
-from warpsmith.evaluators.verdict import CaseResult
+from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, CaseResult
 from warpsmith.runs.entries import Entry
 from warpsmith.sources import parse
 from warpsmith.targets.candidate import KERNEL, Candidate
@@ -87,7 +87,7 @@ class WorkingCopy:
     def passing(self) -> Entry:
         entry = self.controller.run.find(self.candidate)
         if not entry or entry.outcome != "pass":
-            raise Refused("the working copy has not passed; call evaluate first")
+            raise Refused("the working copy has not passed; call evaluate first, or profile one case with experiment")
         return entry
 
     def listed_case(self, name: str | None) -> Case:
@@ -124,6 +124,8 @@ class WorkingCopy:
             lines.append(
                 f"On these cases the best, {run.best.id}, takes {best.us:.2f} us: this is {best.us / verdict.us:.3f}x as fast."
             )
+            if verdict.tier == "full" and best.us > verdict.us * MIN_ESTIMATED_GAIN:
+                lines.append("It is not promoted, since that gain does not hold across the whole range of the times.")
         elif entry.outcome == "pass" and not run.best:
             lines.append("No kernel has passed the full tier yet: evaluate with full=true.")
         return "\n".join(lines)

@@ -179,8 +179,8 @@ class Compiler:
             raise CandidateError(f"bad launch: {error}") from error
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise CandidateError("the kernel's Python ended the compiler early, or spoiled its reply") from error
-        output = plain(reply["output"]).strip()
-        warnings = [output] if re.search("(?i)warning", output) else []
+        found = re.findall(r"(?im)^(.*warning.*)(?:\s+--> ([^\s:]+:\d+))?", plain(reply["output"]))
+        warnings = list(dict.fromkeys(text.strip() + f" ({where})" * bool(where) for text, where in found))
         return assemble(one_statement_a_line(ptx), launches, request.arch, warnings)
 
     def close(self) -> None:

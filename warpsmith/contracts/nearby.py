@@ -14,15 +14,17 @@ from warpsmith.contracts.spec import Write
 
 DISTANCE = 2.0**-18
 """Of each input, as a share of it: 32 roundings of FP32."""
-_TIE_BREAK = 2.0**-40
+_TIE_BREAK = 2.0**-30
 _LEAST_SENSITIVITY, _JUMP = 2.0**-21, 2.0**-10
-_FIRST_RUNS, _MOST_RUNS = 4, 48
+_UNDERFLOW = 2.0**-112
+"""A kernel may flush a subnormal on its way, and that may then have been multiplied."""
+_FIRST_RUNS, _GROUPS = 6, 12
 Results = Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Nudge:
-    """Equal values move alike, and then the first or the last of them along a row becomes the largest."""
+    """Moves each value by up to `distance` of itself. Equal values move alike."""
 
     distance: float
     first_wins: bool
@@ -30,14 +32,19 @@ class Nudge:
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         noise = (values.float().view(torch.int32).long() * self.key >> 20 & 1023).to(values.dtype) / 1023
-        noise = torch.where(noise < 0.5, noise - 1, noise)  # none is near zero
-        ramp = torch.linspace(0, _TIE_BREAK, values.shape[-1], dtype=values.dtype) if values.ndim else 0.0
-        return values * (1 + self.distance * noise + values.sign() * (-ramp if self.first_wins else ramp))
+        return values * (1 + self.distance * torch.where(noise < 0.5, noise - 1, noise))  # none is near zero
+
+    def ranking(self, values: torch.Tensor, dim: int) -> torch.Tensor:
+        """To select by, as FP32 would: of equal values, the first or the last along `dim` becomes the largest."""
+        moved = self(values.float().double()).movedim(dim, -1)
+        ramp = torch.linspace(0, -_TIE_BREAK if self.first_wins else _TIE_BREAK, moved.shape[-1], dtype=torch.float64)
+        return (moved.clamp(-1e300, 1e300) + ramp * moved.abs().clamp(1e-200, 1e300)).movedim(-1, dim)
 
 
 def _nudges() -> Iterator[Nudge]:
     rng = random.Random(0)
-    for group in range(_MOST_RUNS // 4):
+    yield from (Nudge(0, first_wins, 1) for first_wins in (True, False))
+    for group in range(_GROUPS):
         distance, key = DISTANCE * 0.6**group, rng.getrandbits(31) | 1 << 30 | 1
         yield from (Nudge(sign * distance, first_wins, key) for first_wins in (True, False) for sign in (1, -1))
 
@@ -91,7 +98,7 @@ class _Opinion:
         if not self._is_float:
             return replace(self.exact, value=self._nearest.to(self.exact.value.dtype)), self._faithful
         usual = torch.stack(self._gaps).amax(0).nan_to_num(0, 0).maximum(_LEAST_SENSITIVITY * self._nearest.abs())
-        own = self._faithful.value
+        usual, own = usual.clamp(min=_UNDERFLOW), self._faithful.value
         faithful = torch.where(self._nearest == self._truth, own.double(), self._nearest).to(own.dtype)
         return replace(self.exact, value=self._nearest, sensitivity=usual), replace(self._faithful, value=faithful)
 

@@ -35,7 +35,8 @@ class PlainCall:
 
     def exactly(self, nudge: Nudge | None = None) -> Results:
         elements = sum(each.numel() for each in self.arguments.values() if isinstance(each, torch.Tensor))
-        wide = torch.float64 if elements <= _MOST_IN_FLOAT64 else torch.float32
+        as_a_kernel = nudge and not nudge.distance  # FP32 has ties of its own
+        wide = torch.float32 if as_a_kernel or elements > _MOST_IN_FLOAT64 else torch.float64
 
         def given(name: str, value: Any) -> Any:
             if isinstance(value, torch.Tensor) and value.dtype in (*NARROW, wide):
@@ -46,7 +47,7 @@ class PlainCall:
 
         arguments = {name: given(name, value) for name, value in self.arguments.items()}
         try:
-            with Widened(wide):
+            with Widened(wide, nudge.ranking if nudge else None):
                 results = self._run(arguments)
         except Exception:  # it depends on its types. Its own result is then the truth, which leaves a kernel less room
             return self.as_written()

@@ -1,6 +1,6 @@
 """Runs a plain torch function in another precision than it was written in, and on given random numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ NARROW = (torch.float32, torch.bfloat16, torch.float16)
 """A cast to 8 bits or fewer is a quantization. It belongs to the maths, and stays."""
 _CASTS = (torch.Tensor.float, torch.Tensor.bfloat16, torch.Tensor.half)
 _PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "mv", "einsum", "linear")
+_SELECTIONS = {"topk": 2, "sort": 1, "argsort": 1, "argmax": 1, "argmin": 1, "max": 1, "min": 1}
+"""Each with the place of its `dim`."""
 Function = Callable[..., Any]
 
 
@@ -20,11 +22,14 @@ def widened(value: Any, dtype: torch.dtype) -> Any:
 
 
 class Widened(TorchFunctionMode):
-    """Whatever the function asks for in 16 or 32 bits, it gets in `dtype`."""
+    """Whatever the function asks for in 16 or 32 bits, it gets in `dtype`.
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    With `ranking`, a sort or a top-k selects by what that makes of the values and their dimension.
+    """
+
+    def __init__(self, dtype: torch.dtype, ranking: Callable[[torch.Tensor, int], torch.Tensor] | None = None) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self._ranking = dtype, ranking
 
     def __torch_function__(self, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         dtype = self._dtype
@@ -32,12 +37,32 @@ class Widened(TorchFunctionMode):
             return args[0].to(dtype)
         if func is torch.Tensor.view and isinstance(args[-1], torch.dtype):  # it works on the bits of an FP32
             return widened(func(args[0].float() if args[0].dtype == dtype else args[0], args[-1]), dtype)
+        if self._ranking and (dim := _selected_dim(func, args, kwargs or {})) is not None:
+            return _selected(func, args, kwargs or {}, self._ranking(args[0], dim), dim)
         if func in (torch.finfo, torch.Tensor.dtype.__get__):  # type: ignore[attr-defined]
             return func(*args)
         args = [widened(each, dtype) if isinstance(each, torch.dtype) else each for each in args]
         kwargs = {name: widened(each, dtype) if name == "dtype" else each for name, each in (kwargs or {}).items()}
         result = func(*args, **kwargs)
         return widened(result, dtype) if isinstance(result, torch.Tensor) else result
+
+
+def _selected_dim(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
+    """None unless the call gives indices by the order of floating-point values."""
+    place = _SELECTIONS.get(name := getattr(func, "__name__", ""))
+    if not (place and args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point() and args[0].ndim):
+        return None
+    along_one = name not in ("max", "min") and (args[0].ndim == 1 or not name.startswith("argm"))
+    dim = kwargs.get("dim", args[place] if len(args) > place else -1 if along_one else None)
+    return dim if isinstance(dim, int) else None
+
+
+def _selected(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any], ranks: torch.Tensor, dim: int) -> Any:
+    """The values that it returns are the true ones."""
+    if isinstance(result := func(ranks, *args[1:], **kwargs), torch.Tensor):
+        return result
+    indices = result.indices if result.indices.ndim == ranks.ndim else result.indices.unsqueeze(dim)
+    return type(result)((args[0].gather(dim, indices).view_as(result.values), result.indices))
 
 
 class RoundedProducts(TorchFunctionMode):

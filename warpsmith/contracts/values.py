@@ -49,16 +49,26 @@ Values = Callable[[Draw], torch.Tensor]
 
 @dataclass(frozen=True)
 class Normal:
-    """In a varied call, each row has a scale of its own, from 1/`spread` to `spread`."""
+    """In a varied call, each row has a scale of its own, from 1/`spread` to `spread`.
+
+    Some rows are then far smaller, zero, or `outliers` times as large, which shows a missing epsilon or maximum. With a
+    `spread` of 1, none is.
+    """
 
     deviation: float | str = 1.0
     spread: float = 4.0
+    outliers: float = 64.0
 
     def __call__(self, draw: Draw) -> torch.Tensor:
         deviation = value_of(self.deviation, draw.known)
         if draw.varied and 0 < math.prod(draw.shape) <= _FRESH and len(draw.shape) > 1:
             scales = self.spread ** (2 * torch.rand(*draw.shape[:-1], 1, generator=draw.rng) - 1)
-            return torch.randn(draw.shape, generator=draw.rng) * deviation * scales
+            extremes = torch.tensor([self.outliers, 2.0**-10, 0, *[1] * 9])
+            scales *= extremes[torch.randint(len(extremes), scales.shape, generator=draw.rng)] if self.spread > 1 else 1
+            most = torch.finfo(draw.dtype).max
+            return (torch.randn(draw.shape, generator=draw.rng) * deviation * scales).clamp(
+                -min(most, 1e30), min(most, 1e30)
+            )
         return draw.tiled(lambda count: torch.randn(count, generator=draw.rng) * deviation)
 
 

@@ -1,6 +1,7 @@
 """Lowers one parsed kernel into a program for the core."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
 from warpsmith.emulator import _core, flow
 from warpsmith.emulator.builder import Builder
@@ -8,7 +9,9 @@ from warpsmith.emulator.control import Inliner
 from warpsmith.emulator.machine_code import MachineCode
 from warpsmith.emulator.pending_loads import mark_used_loads
 from warpsmith.emulator.program import Operation, Program, find_runs
-from warpsmith.emulator.ptx import Entry, Module, Variable
+from warpsmith.emulator.ptx import Address, Entry, Group, Module, Variable
+
+_FLOAT_TYPE = re.compile(r"\.(b?f16|f32|f64|tf32)")
 
 
 def lower(module: Module, entry: Entry, placed: Mapping[str, int], machine_code: MachineCode) -> Program:
@@ -35,6 +38,10 @@ def lower(module: Module, entry: Entry, placed: Mapping[str, int], machine_code:
     inliner = Inliner(code, module)
     inliner.lower_kernel(entry)
     operations = mark_used_loads(code.operations, machine_code)
+    for line in filter(machine_code.converts_to_integer, _float_addresses([entry, *module.functions.values()])):
+        what = "with a floating-point result as its address: ptxas converts the value, where the PTX means its bits"
+        found = [each for each in operations if each.ptx_line == line]
+        inliner.unsupported += [(each, f"{each.opcode} {what}") for each in found[:1]]
     for operation in operations:
         if operation.op == _core.Op.SetRegisters and not machine_code.reallocates_registers():
             operation.op = _core.Op.Nop
@@ -58,6 +65,18 @@ def lower(module: Module, entry: Entry, placed: Mapping[str, int], machine_code:
     offsets, sizes = [parameters[each.name] for each in entry.parameters], [each.size for each in entry.parameters]
     static_shared = shared_end - _core.SHARED_BASE
     return Program(operations, runs, offsets, sizes, inliner.unsupported, kernel, static_shared, machine_code, values)
+
+
+def _float_addresses(functions: Sequence[Entry]) -> list[int]:
+    """The PTX lines whose address is a register that a floating-point instruction writes."""
+    instructions = [each for function in functions for each in function.instructions if each.operands]
+    results = (each.operands[0] for each in instructions if _FLOAT_TYPE.search(each.opcode))
+    floats = {register for each in results for register in (each.items if isinstance(each, Group) else [each])}
+    return [
+        each.ptx_line
+        for each in instructions
+        if any(isinstance(operand, Address) and operand.base in floats for operand in each.operands)
+    ]
 
 
 def _append(kernel: "_core.Kernel", operation: Operation, slots: dict[int, int], flags: int, position: int) -> None:

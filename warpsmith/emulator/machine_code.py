@@ -1,4 +1,4 @@
-"""A kernel's machine code, and two things in it that the PTX leaves to ptxas and that decide whether it is safe."""
+"""A kernel's machine code, and what is in it that the PTX leaves to ptxas and that decides whether it is safe."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ _UNCOUNTED = 1 << 6  # stands for a load that has no scoreboard. Loads complete 
 
 
 class MachineCode:
-    """It is disassembled only if it is asked. With no binary, or no disassembler, both answers are False."""
+    """It is disassembled only if it is asked. With no binary, or no disassembler, every answer is False."""
 
     def __init__(self, cubin: bytes, kernel: str) -> None:
         self._cubin, self._kernel = cubin, kernel
@@ -27,6 +27,9 @@ class MachineCode:
     def reallocates_registers(self) -> bool:
         """ptxas drops `setmaxnreg` where the kernel does not fix its count of registers."""
         return any(each.opcode.startswith("USETMAXREG") for each in self.instructions)
+
+    def converts_to_integer(self, ptx_line: int) -> bool:
+        return any(each.opcode.startswith("F2I") and each.ptx_line == ptx_line for each in self.instructions)
 
     def awaits_tensor_loads(self) -> bool:
         """Whether on every path each `tcgen05.ld` is complete before the warp next synchronizes."""

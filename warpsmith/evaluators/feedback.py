@@ -90,7 +90,9 @@ def describe(verdict: Verdict, remarks: Mapping[str, str] | None = None) -> str:
     if verdict.failure:
         return f"{headline(verdict)}\n{describe_failure(verdict.failure, hide=True)}"
     rows = [
-        _timing_row(case.timing, case.profile, (remarks or {}).get(case.case, ""))
+        _timing_row(
+            case.timing, case.profile, format_config(case.config, "; with ") + (remarks or {}).get(case.case, "")
+        )
         for case in verdict.cases
         if case.timing
     ]

@@ -110,7 +110,9 @@ def float_values(name: str, argument: Argument, problem: Problem) -> str | None:
         return "ws.Between(0.5, 2.0)"
     if name == "k" and problem.op_type in ("gdn", "kda") and argument.shape:  # a longer key makes the state diverge
         return f"ws.Normal('{argument.shape[-1]} ** -0.5', spread=1)"
-    return None
+    # Outliers saturate a sigmoid or a softmax, and then no order of the scores is the right one.
+    selects = re.search(r"\b(topk|sort|argsort)\(", problem.reference or "") and re.search("scores|logits", name)
+    return "ws.Normal(outliers=1)" if selects and re.search("sigmoid|softmax|exp", problem.reference or "") else None
 
 
 def integer_values(name: str, argument: Argument, problem: Problem, caches: Collection[str], total: str) -> str | None:

@@ -55,7 +55,12 @@ def function_import(path: Path, function: str, examples: Sequence[str], chosen: 
     }
     ordered = {name: inputs[name] for name in reference.parameters if name in inputs}
     problem = Problem(
-        name=function, description=ast.get_docstring(reference.entry), axes=axes, inputs=ordered, outputs={}
+        name=function,
+        description=ast.get_docstring(reference.entry),
+        axes=axes,
+        inputs=ordered,
+        outputs={},
+        reference=reference.source,
     )
     return Import(problem, reference, chosen=chosen, examples=Workload(axes={}, inputs=scalars), values=bounds)
 
