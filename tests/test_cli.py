@@ -88,7 +88,7 @@ def test_tune_saves_and_a_target_without_a_series_is_only_tuned(target_folder, t
     ("arguments", "message"),
     [
         (["evaluate", "kda_decod"], "did you mean 'kda_decode'"),
-        (["evaluate", "."], "it has no kernel.py"),
+        (["evaluate", "."], "it has no contract.py"),
         (["evaluate", "attn_res", "--gpu", "gb30"], "did you mean 'gb300'"),
         (["evaluate", "attn_res", "--kernel", "missing.py"], "cannot read missing.py"),
         (["optimize", "attn_res", "--run-dir", "."], "is not a run"),

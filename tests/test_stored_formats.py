@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import BARRIER, cli, row_norm
+from support import BARRIER, ROW_NORM, SCALED_ROWS, cli, row_norm
 
 from warpsmith.bundle import format as bundle_format
 from warpsmith.evaluators.evaluator import Evaluator, Options
@@ -14,6 +14,7 @@ from warpsmith.evaluators.gates import run_gates
 from warpsmith.export.runtime import manifest
 from warpsmith.hardware import GPUS
 from warpsmith.runs import store
+from warpsmith.targets.target import find_target
 
 STORED = Path(__file__).parent / "stored"
 ESTIMATED = ("--estimate", "--gpu", "gb300")
@@ -103,10 +104,11 @@ def test_a_kernel_that_imports_other_kernels_and_names_a_dropped_buffer(tmp_path
     assert "counters" in symbols and "normed" not in symbols, "the plugin gives it today's buffers"
 
 
-@pytest.mark.parametrize("sample", sorted(STORED.glob("bundle-*")), ids=lambda path: path.name)
-def test_a_bundle_runs(sample, evaluator):
-    bundle, contract = bundle_format.Bundle.from_bytes(sample.read_bytes()), evaluator.contract
-    assert run_gates(contract, contract.cases[0], evaluator.gpu, bundle, row_norm(), 0).outcome == "pass"
+@pytest.mark.parametrize(("sample", "folder"), [("bundle-1.zip", ROW_NORM), ("bundle-2.zip", SCALED_ROWS)])
+def test_a_bundle_runs(sample, folder):
+    bundle, target = bundle_format.Bundle.from_bytes((STORED / sample).read_bytes()), find_target(str(folder))
+    for case in target.contract.cases:
+        assert run_gates(target.contract, case, GPUS["gb300"], bundle, target.candidate(), 0).outcome == "pass"
 
 
 @pytest.mark.parametrize("sample", sorted(STORED.glob("export-*")), ids=lambda path: path.name)

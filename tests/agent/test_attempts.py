@@ -72,7 +72,7 @@ def test_bad_replies_are_answered_and_survived(optimize, api):
         "not valid JSON",
         "did you mean 'evaluate'",
         "occurs 0 times",
-        "file: Input should be",
+        "unknown file",
         "unknown candidate",
     ]
     assert [text in result for text, result in zip(expected, server.results, strict=False)] == [True] * 5

@@ -12,9 +12,9 @@ from support.fake_llm import ScriptedServer, call, edits, error
 from support.runs import make_run
 
 from warpsmith.agent import archive, attempt
-from warpsmith.agent.briefing import TRIED
 from warpsmith.agent.campaign import Search
 from warpsmith.agent.lineages import STALLS, Lineages
+from warpsmith.agent.memory import TRIED_SHOWN
 from warpsmith.errors import ToolFault
 from warpsmith.runs import hints
 from warpsmith.runs.store import Run
@@ -27,12 +27,12 @@ BROKEN = ("import cutlass\n", "import cutlass\nundefined_{}\n")
 def test_each_attempt_starts_afresh_with_the_same_prefix_and_a_bounded_list(optimize):
     racy = [call("edit", old=BARRIER, new=""), call("evaluate", reason="No barrier"), call("finish")]
     server = ScriptedServer(racy, afterwards=edits(*BROKEN))
-    optimize(server, steps=2 * TRIED + 8, dollars=1000)
+    optimize(server, steps=2 * TRIED_SHOWN + 8, dollars=1000)
     first, second, *_, last = server.briefings
     assert first[:2] == last[:2] and "Already tried" not in first[2]["content"]
     assert "c1: No barrier -> fail at the sync gate: race in shared memory" in second[2]["content"]
     assert "critical path" in second[2]["content"] and BARRIER in second[2]["content"]
-    assert last[2]["content"].count(" -> fail") == TRIED and len(server.briefings) > TRIED + 2
+    assert last[2]["content"].count(" -> fail") == TRIED_SHOWN and len(server.briefings) > TRIED_SHOWN + 2
 
 
 def test_a_lineage_widens_then_stalls_and_a_new_one_takes_its_place(optimize):

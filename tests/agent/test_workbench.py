@@ -62,7 +62,7 @@ def test_experiments_commit_nothing_and_notes_outlast_the_attempt(optimize):
             call("edit", old=FASTER[0], new=FASTER[1]),
             call("evaluate", reason="Trigger early"),
             call("history"),
-            call("sass", parameters={"warps": 2}, language="ptx", first_line=25, last_line=25),
+            call("sass", parameters={"warps": 2}, language="ptx", first_line=26, last_line=26),
             call("edit", file="space.toml", old="[2, 4, 8]", new="[2]"),
         ]
     )

@@ -1,14 +1,13 @@
 """A bundle's formulas give what the launcher's own host code gives when it runs natively."""
 
 import random
-from pathlib import Path
 
 import cutlass
 import cutlass.cute as cute
 import pytest
 from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32
 
-from warpsmith.bundle.format import Bundle, BundleError, launch_to_json, launches_from_json
+from warpsmith.bundle.format import BundleError, launch_to_json, launches_from_json
 from warpsmith.bundle.host_trace import traced_launches
 from warpsmith.bundle.recorder import Recorder, pointer
 from warpsmith.kernels.tma import prefetch_map, row_major_map
@@ -66,9 +65,3 @@ def test_a_bad_formula_is_refused(compiled, change):
     fields = launch_to_json(compiled[1][0])
     with pytest.raises(BundleError):
         launches_from_json([fields | {"formulas": [fields["formulas"][0] | change]}])
-
-
-def test_a_stored_bundle_of_format_2_opens():
-    [launch] = Bundle.from_bytes((Path(__file__).parents[1] / "stored/bundle-2.zip").read_bytes()).launches
-    bound = launch.bind({"x": 16, "out": 32, "rows": 9, "stride": 64, "factor": 1.0, "flip": True})
-    assert (bound.grid, bound.parameters[2:]) == ((3, 1, 1), (b"\0\0\0\x40", b"\1"))

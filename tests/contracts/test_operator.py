@@ -217,6 +217,7 @@ def test_drawn_sizes_keep_to_the_constraints_and_to_their_bucket():
     ("axis", "more", "message"),
     [
         ('"stream": 4', "", "'stream' cannot name an axis"),
+        ('"n": Range(1, 64)', 'constraints=["n & (n - 1) == 0"]', "a range of evenly spaced values"),
         ("", 'workloads=[{"row": 4}]', "did you mean 'rows'"),
         ("", 'workloads=[{"rows": 65}]', "rows=65, and its range is 1 to 64"),
         ("", 'workloads=[{"rows": 3}], constraints=["rows > 4"]', "breaks the constraint rows > 4"),

@@ -1,7 +1,7 @@
 """The executor's logic, on the driver double. Its times are made up, so only their handling is tested."""
 
 import pytest
-from support import FASTER, PAGED_SUM, cli, edited, fake_cuda, row_norm
+from support import FASTER, PAGED_SUM, SCALED_ROWS, cli, edited, fake_cuda, row_norm
 
 from warpsmith.contracts import search
 from warpsmith.device import executor, rounds
@@ -36,6 +36,18 @@ def test_built_in_kernels_launch_with_their_clusters_and_strides(target, monkeyp
         bundle = evaluator.bundle(target.candidate(), case)
     assert bundle.launches[0].cluster[0] > 1
     assert executor.run_case(Device(), target.contract, case, {"it": bundle}, seed=0) == {"it": {}}
+
+
+def test_a_grid_that_follows_the_rows_reaches_the_card(monkeypatch):
+    fake_cuda.install(monkeypatch.setattr)
+    contract = (target := find_target(str(SCALED_ROWS))).contract
+    with Evaluator(target, Options(GPUS["gb300"])) as evaluator:
+        bundles = {"it": evaluator.bundle(target.candidate(), contract.cases[0])}
+    assert executor.run_case(Device(), contract, search.tours(contract)[0], bundles, seed=0) == {"it": {}}
+    assert (
+        len(executor.run_case(Device(), contract, contract.cases[1], bundles, seed=0)["it"]["samples_us"])
+        == rounds.ROUNDS
+    )
 
 
 def test_drawn_calls_reach_the_card_with_their_far_slots(monkeypatch):

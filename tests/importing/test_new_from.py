@@ -119,6 +119,19 @@ def test_workloads_give_the_ranges_and_the_timed_calls(new):
     assert search.served_rows(contract)[-1] == range(257, 301) and "bias" not in contract.operator.inputs
 
 
+def test_two_axes_are_not_both_at_their_largest(new):
+    shape = tensor("float32", "batch", "length")
+    definition = {
+        "name": "double",
+        "axes": {"batch": VAR, "length": VAR},
+        "inputs": {"x": shape},
+        "outputs": {"y": shape},
+    }
+    definition["reference"] = "def run(x):\n    return 2 * x"
+    contract = new(definition, [{"axes": {"batch": 64, "length": 16}}, {"axes": {"batch": 1, "length": 4096}}])
+    assert contract.operator.constraints == ["batch * length <= 4096"] and passes_its_own_full_tier(contract)
+
+
 def test_indices_are_valid_and_lie_anywhere_in_a_large_cache(new):
     contract = new(PAGED)
     workload = Workload(contract, replace(contract.cases[1], moves=("high",)), 0)

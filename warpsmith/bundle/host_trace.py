@@ -58,7 +58,7 @@ class _Trace:
         elif function in ("_cudaGetDevice", "_cuKernelGetAttribute", "_cudaDeviceGetAttribute"):
             answer = self._compiled.device_attributes.get(arguments[1], 0) if "DeviceGet" in function else 0
             self._host.store(arguments[0], answer, 4)
-        elif "SetAttribute" not in function:
+        elif "SetAttribute" not in function and function != "printf":
             raise UnknownCall(f"the launcher calls {function.lstrip('_')}; it may only launch kernels")
         return 0
 

@@ -121,6 +121,11 @@ class Interpreter:
                 for (at, leaf), value in zip(stored, _flat(operands[0]), strict=True):
                     self.store(operands[1] + at, value, leaf.size)
                 return []
+            case "memcpy" | "memset" if all(isinstance(each, int) for each in operands):
+                to, source, size = operands
+                cells = [self._memory.get(source + at, 0) if name == "memcpy" else source for at in range(size)]
+                self._memory.update(enumerate(cells, to))
+                return []
             case "getelementptr":
                 return self._element_address(operation, operands)
             case "extractvalue":

@@ -1,7 +1,8 @@
 """What a target's contract.py is written with, and the numerical gate. Needs only torch, so it runs on a GPU node."""
 
+from warpsmith.contracts.axes import PER_WORKLOAD, Slots
 from warpsmith.contracts.domain import Domain, Pool, Range
-from warpsmith.contracts.operator import PER_WORKLOAD, Definition, Operator, Scalar, Slots, Tensor
+from warpsmith.contracts.operator import Definition, Operator, Scalar, Tensor
 from warpsmith.contracts.spec import Buffer, Case, Write
 from warpsmith.contracts.values import (
     Between,

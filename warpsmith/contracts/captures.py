@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -34,12 +34,14 @@ def copy_to(target: Path, files: Mapping[str, Path]) -> None:
 
 
 def values(
-    path: Path, buffers: Mapping[str, Buffer], rows: int | None, rng: torch.Generator
+    path: Path, buffers: Mapping[str, Buffer], rows: int | None, rng: torch.Generator, absent: Collection[str] = ()
 ) -> dict[str, torch.Tensor]:
     """An input or state that begins with the case's rows gets a random choice of the file's, the same for all."""
     found, chosen, stored = {}, None, 0
     given = {name: buffer for name, buffer in buffers.items() if buffer.is_given}
     for name, tensor in _load(path, path.stat().st_mtime_ns).items():
+        if name in absent:
+            continue
         if not (buffer := given.get(name)):
             raise InputError(f"{path}: {unknown('constant, input or state', name, given)}")
         if tensor.is_floating_point() and not buffer.dtype.is_floating_point:
@@ -61,7 +63,7 @@ def values(
         if not tensor.to(buffer.dtype).double().isfinite().all():
             raise InputError(f"{path}: {name} holds values that are not finite as {buffer.dtype}")
         found[name] = tensor
-    if not found:
+    if not found and not absent:
         raise InputError(f"{path} holds no tensor")
     return found
 

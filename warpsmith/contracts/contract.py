@@ -122,7 +122,7 @@ class Contract:
 
     def declared_ranges(self, case: Case) -> dict[str, Range]:
         """Of its run-time scalars, before an operator's constraints narrow them."""
-        ranges = self.operator.scalar_ranges(case) if self.operator else self.domain(case).ranges
+        ranges = self.operator.scalar_ranges if self.operator else self.domain(case).ranges
         return {name: within for name, within in ranges.items() if name in case.scalars}
 
     def signature(self, case: Case) -> tuple[dict[str, str], dict[str, str]]:
@@ -142,7 +142,9 @@ class Contract:
             where = self.path.parent / captures.FOLDER
             raise InputError(f"case {case.name}: {unknown('capture', case.capture, self.captures)} in {where}")
         buffers = {buffer.name: buffer for buffer in self.buffers(case)}
-        return {**values, **captures.values(file, buffers, None if self.operator else case.rows, rng)}
+        if self.operator:  # its tensors belong together, so no rows are picked from them
+            return {**values, **captures.values(file, buffers, None, rng, set(self.operator.optional) - buffers.keys())}
+        return {**values, **captures.values(file, buffers, case.rows, rng)}
 
     def reference(self, case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
         return self.call(self._module.reference, case, tensors, dtype)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import math
 import random
 import secrets
 import shutil
@@ -162,6 +163,7 @@ def _target_jobs(
 ) -> Iterator[tuple[str, Job]]:
     target, cases = evaluator.target.name, evaluator.contract.cases
     estimates: dict[str, dict[str, float]] = defaultdict(dict)
+    floors: dict[str, float] = {}  # an operator's follows from what a right kernel moves
     if upstream := evaluator.target.upstream_for(evaluator.gpu.arch):
         contenders[UPSTREAM] = upstream
     for name, candidate in list(contenders.items()):
@@ -174,6 +176,8 @@ def _target_jobs(
         for result in results:
             if result.timing and name in contenders:
                 estimates[result.case][name] = result.timing.us
+                if evaluator.contract.operator:
+                    floors[result.case] = min(result.timing.floor_us, floors.get(result.case, math.inf))
     if contenders.keys() <= {UPSTREAM}:
         raise InputError(f"no kernel of {target} passes the gates, so there is nothing to measure")
 
@@ -181,7 +185,7 @@ def _target_jobs(
         bundles = {name: evaluator.bundle(contenders[name], case) for name in names if contenders[name].serves(case)}
         facts = {
             "target": target,
-            "floor_us": evaluator.gpu.floor_us(evaluator.contract.moved_bytes(case)),
+            "floor_us": floors.get(case.name) or evaluator.gpu.floor_us(evaluator.contract.moved_bytes(case)),
             "estimates": estimates[case.name],
         }
         fields = case_job(folder, evaluator.contract, case, bundles, secrets.randbits(32), evaluator.gpu.sms)
@@ -190,7 +194,9 @@ def _target_jobs(
     first = list(contenders)[:1]
     yield from (job("kernels", case, list(contenders)) for case in sorted(cases, key=lambda case: case.ranks))
     alone = [case for case in cases if case.ranks == 1]
-    yield from (job("torch", case, first, torch=True) for case in alone if case.timed)
+    yield from (
+        job("torch", case, first, torch=True) for case in alone if case.timed and not evaluator.contract.operator
+    )
     for case in [
         case for case in alone if case.timed and any(b.kind == "output" for b in evaluator.contract.buffers(case))
     ][:1]:

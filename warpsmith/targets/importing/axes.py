@@ -55,6 +55,7 @@ def sort_axes(
     """`tensors` are the inputs that the kernel takes, and `chosen` the user's own ranges."""
     used = [size for each in (*problem.outputs.values(), *tensors.values()) for size in each.shape or ()]
     in_inputs = {size for each in tensors.values() for size in each.shape or ()}
+    in_inputs |= problem.inputs.keys() & problem.axes.keys()  # a scalar that repeats an axis
     everything = list(dict.fromkeys([*(size for size in used if names_in(size)), *problem.axes]))
     for name in chosen.keys() - set(everything):
         raise InputError(f"--axis: {unknown('axis', name, map(str, everything))}")

@@ -16,7 +16,7 @@ from warpsmith.targets.importing.draft import Draft
 from warpsmith.targets.importing.formats import Problem, Workload, read_definition, read_workloads
 from warpsmith.targets.importing.inputs import Inputs
 from warpsmith.targets.importing.outputs import add_outputs
-from warpsmith.targets.importing.recordings import add_workloads
+from warpsmith.targets.importing.recordings import add_workloads, size_limits
 from warpsmith.targets.importing.reference_source import Reference, with_helpers
 
 _USUAL_BYTES = 64 << 20  # that the largest call of a guessed range moves beyond the smallest
@@ -136,6 +136,7 @@ class Import:
     def _finished(self, draft: Draft, axes: Axes, fixed: Mapping[str, object], scratch: Path) -> Draft:
         if self.workloads:
             add_workloads(draft, axes, self.workloads, self.beside, scratch)
+            axes.constraints += [] if axes.per_workload else size_limits(draft, axes, self.workloads)
         if axes.constraints:
             draft.options["constraints"] = repr(axes.constraints)
         self._fit_ranges(draft, axes)

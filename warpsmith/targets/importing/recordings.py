@@ -1,5 +1,6 @@
 """Turns a file's workloads into an operator's, and their recorded tensors into captures."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,16 @@ def add_workloads(draft: Draft, axes: Axes, workloads: Sequence[Workload], besid
             draft.captures[name] = scratch / f"{name}.safetensors"
             safetensors.torch.save_file(_renumbered(tensors, draft, axes), draft.captures[name])
         draft.workloads.append(call)
+
+
+def size_limits(draft: Draft, axes: Axes, workloads: Sequence[Workload]) -> list[str]:
+    """Constraints that keep a tensor within its largest workload. Its axes need not all be largest at once."""
+    limits = {}
+    for tensor in draft.tensors.values():
+        if len(own := [name for name in axes.ranges if name in tensor.shape and name in workloads[0].axes]) > 1:
+            most = max(math.prod(each.axes[name] for name in own) for each in workloads)
+            limits |= {" * ".join(own): most} if most < math.prod(axes.ranges[name][-1] for name in own) else {}
+    return [f"{product} <= {most}" for product, most in limits.items()]
 
 
 def _call(draft: Draft, axes: Axes, workload: Workload) -> dict[str, Any]:
