@@ -95,6 +95,7 @@ lint: setup
 
 benchmarks: setup .venv-vllm/installed
 	$(BIN)/python benchmarks/cutlass_examples.py "$${CUTLASS:?must name a checkout of NVIDIA/cutlass}"
+	$(BIN)/python benchmarks/definitions.py "$${FLASHINFER:?must name a checkout of flashinfer-ai/flashinfer}/tests/trace/fi_trace_out"
 	for script in emulator_speed flag_exchange all_reduce sentryward_ratio mutation wrong_kernels false_failures \
 		upstream_kernels timing_model kernels verdict_time throughput large_run kills demo; do \
 		$(BIN)/python benchmarks/$$script.py || exit; done

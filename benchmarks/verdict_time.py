@@ -1,4 +1,6 @@
-"""A warm evaluator on a kernel that it has not seen. Goals: quick 2 s if it is small and else 5 s, full 60 s, under 4 GB in all.
+"""A warm evaluator on a kernel that it has not seen.
+
+Goals: quick 2 s if it is small and else 5 s, full 60 s, under 4 GB in all.
 
 With targets as arguments: one full verdict of each, from an empty cache. Goals: 10 minutes and 8 GB.
 """

@@ -155,7 +155,8 @@ def test_products_are_rounded_only_as_far_as_the_operator_allows(allowed, used, 
 def test_extreme_rows_show_a_shortcut(right, wrong):
     contract = contract_of(f"""
 OPERATOR = Operator(
-    lambda x: {right}, {{"rows": Range(1, 64)}}, {{"x": Tensor(float32, ["rows", 256])}}, {{"y": Tensor(bfloat16, ["rows", 256])}}
+    lambda x: {right}, {{"rows": Range(1, 64)}}, {{"x": Tensor(float32, ["rows", 256])}},
+    {{"y": Tensor(bfloat16, ["rows", 256])}}
 )""")
     assert [len(problems(contract, eval(f"lambda x, y: dict(y={each})"))) > 0 for each in (right, wrong)] == [
         False,
@@ -194,7 +195,9 @@ OPERATOR = Operator(
     )
 
 
-SMALL = 'OPERATOR = Operator(lambda x: x + 1, {{"rows": Range(1, 64), {}}}, {{"x": Tensor(float32, ["rows"])}}, {{"y": Tensor(float32, ["rows"])}}, {})'
+SMALL = """OPERATOR = Operator(
+    lambda x: x + 1, {{"rows": Range(1, 64), {}}}, {{"x": Tensor(float32, ["rows"])}},
+    {{"y": Tensor(float32, ["rows"])}}, {})"""
 
 
 def test_drawn_sizes_keep_to_the_constraints_and_to_their_bucket():

@@ -26,7 +26,8 @@ DEFINITION = {
         "y": {"shape": ["batch", "width"], "dtype": "bfloat16"},
         "state": {"shape": ["batch", "width"], "dtype": "float32"},
     },
-    "reference": "def run(x, state, bias, scale, power=1):\n    y = x**power if bias is None else x + bias\n    return y.bfloat16(), state * scale\n",
+    "reference": "def run(x, state, bias, scale, power=1):\n"
+    "    y = x**power if bias is None else x + bias\n    return y.bfloat16(), state * scale\n",
 }
 KERNEL = """
 import cutlass

@@ -1,4 +1,4 @@
-"""Targets as people have them: tensors, a class, float and bool scalars, and a row count that is known only at run time."""
+"""Targets as people have them: tensors, a class, float and bool scalars, and a run-time row count."""
 
 import shutil
 

@@ -41,7 +41,9 @@ _INSTRUCTIONS = (
     "Optimize a CuTe DSL GPU kernel. Call `start` first: it gives the rules, the contract and the kernel. "
     "Edit only through these tools. Each evaluation is checked for races and numerics, and kept for a person to review."
 )
-_FINISH = "End the work. The fastest candidate is tuned and evaluated in full, unless it has been. That can take minutes."
+_FINISH = (
+    "End the work. The fastest candidate is tuned and evaluated in full, unless it has been. That can take minutes."
+)
 
 
 class Start(pydantic.BaseModel, extra="forbid"):

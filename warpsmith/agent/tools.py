@@ -170,6 +170,7 @@ class Sass(Tool):
     first_line: int = Field(0, description="Of kernel.py.")
     last_line: int = 1_000_000
     language: Literal["sass", "ptx"] = "sass"
+    skip: int = Field(0, ge=0, description="Instructions to leave out at the start, to read on in a long listing.")
     parameters: Parameters = {}
 
     def run(self, working: WorkingCopy) -> str:
@@ -177,8 +178,8 @@ class Sass(Tool):
         bundle = evaluator.bundle(candidate := working.configured(case, self.parameters), case)
         title = case.name + feedback.format_config(evaluator.config(candidate, case), " with ")
         listing = inspection.listing(bundle, self.language)
-        rows = [f"{line:4} {text}" for line, text in listing if self.first_line <= line <= self.last_line]
-        more = [f"and {len(rows) - CODE_LINES} more; narrow the lines"] * (len(rows) > CODE_LINES)
+        rows = [f"{line:4} {text}" for line, text in listing if self.first_line <= line <= self.last_line][self.skip :]
+        more = [f"and {len(rows) - CODE_LINES} more; skip {self.skip + CODE_LINES}"] * (len(rows) > CODE_LINES)
         launches = map(str, inspection.launches(evaluator.gpu, bundle, case))
         return "\n".join([f"{title}: {inspection.mix(listing)}", *launches, *rows[:CODE_LINES], *more])
 

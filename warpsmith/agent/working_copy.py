@@ -122,7 +122,8 @@ class WorkingCopy:
             lines.append(f"{entry.id} is the best so far.")
         elif entry.comparable(verdict.tier) and run.best and (best := run.best.comparable(verdict.tier)):
             lines.append(
-                f"On these cases the best, {run.best.id}, takes {best.us:.2f} us: this is {best.us / verdict.us:.3f}x as fast."
+                f"On these cases the best, {run.best.id}, takes {best.us:.2f} us: "
+                f"this is {best.us / verdict.us:.3f}x as fast."
             )
             if verdict.tier == "full" and best.us > verdict.us * MIN_ESTIMATED_GAIN:
                 lines.append("It is not promoted, since that gain does not hold across the whole range of the times.")

@@ -49,7 +49,7 @@ class Axes:
         return self._narrowed[key]
 
     def repaired(self, workload: Mapping[str, Any]) -> dict[str, Any]:
-        """With each run-time axis moved to the nearest value that the constraints allow. By default it is the largest."""
+        """With each run-time axis at the nearest value that the constraints allow, from its own or its largest."""
         found = {name: within.values[-1] for name, within in self.ranges.items()} | dict(workload)
         for name in self.ranges:
             values = self.narrowed(name, found).values

@@ -84,7 +84,7 @@ def run_case(
         try:
             baselines[torch_baseline.NAME] = torch_baseline.capture(rotation)
         except Exception as error:  # it needs a CUDA build of torch, Triton and a C compiler
-            results[torch_baseline.NAME] = {"problem": f"{type(error).__name__}: {error}"[:500]}
+            results[torch_baseline.NAME] = {"problem": f"{type(error).__name__}: {error}".partition("\n")[0][:500]}
     for name, samples in interleaved(device.time_us, graphs | baselines).items():
         slowest = map(max, zip(*team.everyones(samples), strict=True))
         results[name] = {"samples_us": [sample / rotation.count for sample in slowest]}

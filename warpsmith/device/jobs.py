@@ -121,7 +121,8 @@ def run_sanitized(folder: Path, job: Job, tool: str, deadline: float = float("in
         return {"skipped": "compute-sanitizer is not installed"}
     if ranks_of(job) > 1:
         return {"skipped": "compute-sanitizer is run on one rank only"}
-    [result] = run_jobs(folder, [job], deadline=deadline, wrapper=[program, "--tool", tool])
+    room = ["--num-cuda-barriers", "128"] * (tool == "synccheck")  # its own count overflows on a ring of mbarriers
+    [result] = run_jobs(folder, [job], deadline=deadline, wrapper=[program, "--tool", tool, *room])
     output = result.pop("output", None)
     if output is not None and "SUMMARY: 0 " not in output:
         result["sanitizer"] = output

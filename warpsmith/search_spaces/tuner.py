@@ -93,7 +93,7 @@ def tune(
 def _lent_to_untimed(
     evaluator: Evaluator, candidate: Candidate, results: Sequence[BucketResult], cases: Sequence[Case], seed: int
 ) -> Candidate:
-    """A run-time row count also serves buckets that no timed case is in. Each takes a neighbour's winner that passes."""
+    """A run-time row count also serves buckets with no timed case. Each takes a neighbour's winner that passes."""
     winners = {each.bucket: each.best.config for each in results if each.best and each.best.config}
     served = {bucket_of(case.rows) for case in cases if case.axis in case.scalars}
     names = list(BUCKETS)

@@ -42,7 +42,7 @@ def variant_cases(contract: Contract, rows: Sequence[int]) -> list[Case]:
         found.setdefault(
             str((case.dims, bucket_of(case.rows), loose)), replace(case, name=f"variant{len(found)}", timed=False)
         )
-    return list(found.values())
+    return sorted(found.values(), key=lambda case: case.rows)
 
 
 def _inferred_ranges(contract: Contract, case: Case) -> dict[str, Range]:

@@ -42,7 +42,7 @@ def add_workloads(draft: Draft, axes: Axes, workloads: Sequence[Workload], besid
 
 def size_limits(draft: Draft, axes: Axes, workloads: Sequence[Workload]) -> list[str]:
     """Constraints that keep a tensor within its largest workload. Its axes need not all be largest at once."""
-    limits = {}
+    limits: dict[str, int] = {}
     for tensor in draft.tensors.values():
         if len(own := [name for name in axes.ranges if name in tensor.shape and name in workloads[0].axes]) > 1:
             most = max(math.prod(each.axes[name] for name in own) for each in workloads)

@@ -219,8 +219,9 @@ def attend(kv: Cache, work: Work, cfg: Constexpr[Config]) -> None:
         if thread < stages:
             cute.arch.mbarrier_init(sFull + thread, 1)
             cute.arch.mbarrier_init_fence()
-            if first + thread < end:
-                fetch_page(kv, load(gTable + first + thread, 1)[0], sRing, sFull, thread)
+        cute.arch.sync_warp()  # without it, racecheck reports each copy against its mbarrier's initialisation
+        if (thread < stages) & (first + thread < end):
+            fetch_page(kv, load(gTable + first + thread, 1)[0], sRing, sFull, thread)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         stage_queries(work, sQ, request * count, group * own, tiles, cfg)
