@@ -63,7 +63,7 @@ def test_experiments_commit_nothing_and_notes_outlast_the_attempt(optimize):
             call("evaluate", reason="Trigger early"),
             call("history"),
             call("sass", parameters={"warps": 2}, language="ptx", first_line=26, last_line=26),
-            call("edit", file="space.toml", old="[2, 4, 8]", new="[2]"),
+            call("edit", file="space.toml", old="[2, 4, 8]", new="[4]"),
         ]
     )
     run, _, _ = optimize(server, "chat")
