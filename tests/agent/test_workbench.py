@@ -73,6 +73,7 @@ def test_experiments_commit_nothing_and_notes_outlast_the_attempt(optimize):
     assert "% against c0" in faster and "round trips" in faster and "its floor of" in faster
     assert "race in shared memory" in history and "c1: Trigger early -> pass" in history
     assert [entry.reason for entry in run.listed()][1] == "Trigger early"
+    assert run.entries["c1"].verdict.counterexamples == 1  # the experiment's failure
     assert "block (64, 1, 1)" in server.results[9] and "ld.global" in server.results[9]
     assert "it will not compile: space.toml" in server.results[10]
     assert "The barrier is needed" in server.requests[-1]["messages"][2]["content"]

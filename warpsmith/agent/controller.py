@@ -9,10 +9,11 @@ from typing import Any
 
 from warpsmith.agent.archive import approach_of, by_quick_tier, length_of
 from warpsmith.agent.observer import Observer
+from warpsmith.contracts.spec import Case
 from warpsmith.errors import ToolFault
 from warpsmith.evaluators.evaluator import Evaluator, kept_cases
 from warpsmith.evaluators.feedback import without_captured_values
-from warpsmith.evaluators.verdict import MIN_ESTIMATED_GAIN, Verdict, beats, worst_speedup
+from warpsmith.evaluators.verdict import GATES_VERSION, MIN_ESTIMATED_GAIN, Verdict, beats, worst_speedup
 from warpsmith.runs import counterexamples
 from warpsmith.runs.entries import Entry, StoredTrial
 from warpsmith.runs.patch import risks_between
@@ -71,6 +72,17 @@ class RunController:
                     self.observer.judged(entry, verdict, promoted)
                 if entry.verdicts.summaries[tier].outcome != "pass" or entry.failed_on_gpu:
                     return
+
+    def experiment(self, candidate: Candidate, case: Case) -> Verdict:
+        """Of one case, with nothing committed. A failure that no kept case shows is kept, as a verdict's would be."""
+        evaluator = self.evaluator
+        [result] = evaluator.check(candidate, [case], seed := evaluator.seed_for(candidate))
+        if result.counterexample:
+            kept = kept_cases(counterexamples.read(self.run.folder))
+            if not kept or evaluator.check_on_cpu(candidate, kept, seed)[-1].outcome == "pass":
+                counterexamples.keep(self.run.folder, [result.counterexample])
+        target, gpu = evaluator.target.name, evaluator.gpu.name
+        return Verdict(target=target, gpu=gpu, tier="quick", seed=seed, cases=[result], gates_version=GATES_VERSION)
 
     def renew_best(self) -> None:
         """If it fails now, the one promoted before it takes its place, and is judged in turn."""

@@ -13,7 +13,6 @@ from warpsmith.agent.shelf import Shelf
 from warpsmith.agent.working_copy import File, Refused, WorkingCopy
 from warpsmith.errors import CandidateError, ToolFault, unknown
 from warpsmith.evaluators import feedback, inspection
-from warpsmith.evaluators.verdict import GATES_VERSION, Verdict
 from warpsmith.search_spaces.tuner import Trial
 from warpsmith.targets.candidate import KERNEL
 from warpsmith.targets.space import Value
@@ -63,9 +62,8 @@ class Edit(Tool):
                 f"`old` occurs {count} times in {self.file}; it must occur once. Read the file, or give more of it."
             )
         working.put(self.file, text.replace(self.old, self.new))
-        return f"Edited {self.file} at line {text.count(chr(10), 0, text.index(self.old)) + 1}." + working.complaint(
-            self.file
-        )
+        line = text.count("\n", 0, text.index(self.old)) + 1
+        return f"Edited {self.file} at line {line}.{working.complaint(self.file)}"
 
 
 class Write(Tool):
@@ -99,13 +97,8 @@ class Experiment(Tool):
     def run(self, working: WorkingCopy) -> str:
         controller, case = working.controller, working.listed_case(self.case)
         evaluator, candidate = controller.evaluator, working.configured(case, self.parameters)
-        [result] = evaluator.check(candidate, [case], seed := evaluator.seed_for(candidate))
-        given: dict[str, Any] = {
-            "target": evaluator.target.name,
-            "gpu": evaluator.gpu.name,
-            "gates_version": GATES_VERSION,
-        }
-        verdict = controller.for_the_model(Verdict(tier="quick", seed=seed, cases=[result], **given))
+        verdict = controller.for_the_model(controller.experiment(candidate, case))
+        [result] = verdict.cases
         memory.record_experiment(controller, working.base, verdict)
         if verdict.failure:
             return f"{result.outcome} at the {result.gate} gate {feedback.describe_failure(verdict.failure)}"

@@ -162,11 +162,9 @@ class Import:
             contract = trials.load(draft)
             sizes = [contract.moved_bytes(case) for case in contract.cases]
             wide = [name for name in guessed if axes.ranges[name][-1] > USUAL_SHORT]
-            if (
-                not wide
-                or max(sizes) - min(sizes) * (not any(re.fullmatch(conventions.LONG_AXIS, n) for n in wide))
-                <= _USUAL_BYTES
-            ):
+            # The weights are as large in every call. A long axis is at its largest in all, so then everything counts.
+            steady = 0 if conventions.named(conventions.LONG_AXIS, wide) else min(sizes)
+            if not wide or max(sizes) - steady <= _USUAL_BYTES:
                 break
             widest = max(wide, key=lambda name: axes.ranges[name][-1])
             axes.ranges[widest] = range(axes.ranges[widest][0], axes.ranges[widest][-1] // 2 + 1)
