@@ -12,7 +12,7 @@ from warpsmith.targets.target import find_target
 
 UNKNOWN = '    cute.arch.inline_ptx("pmevent 0;")\n'
 SANITIZER = """#!/bin/sh
-tool=$2; shift 2; "$@"
+tool=$2; while [ "${1#--}" != "$1" ]; do shift 2; done; "$@"
 [ $tool = "$COMPLAINS" ] && echo "SUMMARY: 1 hazard" || echo "SUMMARY: 0 errors"
 """
 

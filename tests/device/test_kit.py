@@ -8,7 +8,7 @@ import pytest
 from support import cli, fake_gpu_environment
 
 SANITIZER = """#!/bin/sh
-tool=$2; shift 2; "$@"
+tool=$2; while [ "${1#--}" != "$1" ]; do shift 2; done; "$@"
 [ $tool = racecheck ] && echo "RACECHECK SUMMARY: 1 hazard" || echo "ERROR SUMMARY: 0 errors"
 """
 
