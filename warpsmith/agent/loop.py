@@ -74,7 +74,9 @@ def catch_up(controller: RunController) -> bool:
     """Gives the verdicts that a new or killed run lacks. Returns whether it has a kernel to go on from."""
     run = controller.run
     controller.renew_best()
-    for entry in (each for each in run.listed() if not is_skeleton(run.candidate(each).kernel)):
+    for entry in run.listed():
+        if entry is run.start and is_skeleton(run.candidate(entry).kernel):
+            continue
         controller.judge(entry, full=entry is run.start, renew=entry is run.start)
     if (
         run.promoted and not run.best and controller.evaluator.target.has_kernel

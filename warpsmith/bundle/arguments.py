@@ -20,7 +20,7 @@ _SCALAR_TYPES = {"int": cutlass.Int64, "float": cutlass.Float32, "bool": cutlass
 class Arguments:
     def __init__(self, module: Any, request: Mapping[str, Any]) -> None:
         self._buffers, self._scalars, self._layouts = request["buffers"], request["scalars"], request["layouts"]
-        self._constants = constants = request["constants"]
+        constants = request["constants"]
         absent = [name[4:] for name, value in constants.items() if name.startswith("has_") and not value]
         self._fixed = {**dict.fromkeys(absent), **constants, "cfg": namedtuple("Config", constants)(**constants)}
         self.launcher = self._launcher_in(module)

@@ -9,7 +9,6 @@ from functools import cache, cached_property
 class Scalar:
     bits: int
     is_float: bool = False
-    is_pointer: bool = False
 
     @property
     def size(self) -> int:
@@ -56,7 +55,7 @@ def parse_type(text: str) -> Type:
 def _take(tokens: list[str]) -> Type:
     match token := tokens.pop():
         case "ptr":
-            return Scalar(64, is_pointer=True)
+            return Scalar(64)
         case "array" | "vector":
             count = int(tokens.pop())
             return Aggregate((_take(tokens),) * count, is_vector=token == "vector")
