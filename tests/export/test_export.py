@@ -12,7 +12,8 @@ from support import cli
 from warpsmith.export import selection
 from warpsmith.export.runtime.deployment import DecodeStep, default_rows
 from warpsmith.models.kimi_k3.config import K3Config
-from warpsmith.models.kimi_k3.deployment import LAYER_STEPS, WHOLE_LAYERS, Deployment
+from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.deployment.layers import LAYER_STEPS, WHOLE_LAYERS
 from warpsmith.runs.store import Run
 from warpsmith.targets.target import find_target
 

@@ -44,7 +44,7 @@ def built_in(targets: Sequence[str]) -> list[Contender]:
 
 
 def deployment_class(model: Model) -> type[Deployment]:
-    if not (model.folder / "deployment.py").is_file():
+    if not any((model.folder / name).is_file() for name in ("deployment.py", "deployment/__init__.py")):
         raise InputError(f"{model.title} has no seams in vLLM: {model.folder} has no deployment.py")
     kind: type[Deployment] = model.module("deployment").Deployment
     return kind

@@ -28,7 +28,7 @@ _OF_THE_FRAMEWORK = (
     "device/rounds.py",
     "export/runtime/*.py",
 )
-_OF_A_MODEL = ("shapes.py", "config.py", "deployment.py", "vllm/**/*.py")
+_OF_A_MODEL = ("shapes.py", "config.py", "deployment.py", "deployment/*.py", "vllm/**/*.py")
 _MOVED = {"export/runtime/smoke.py": "serving/plugin/smoke.py"}  # users run it by that name
 
 

@@ -13,7 +13,8 @@ from warpsmith.evaluators.timing.recipes import Recipe
 from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.models.kimi_k3 import outside, shapes
 from warpsmith.models.kimi_k3.config import K3Config
-from warpsmith.models.kimi_k3.deployment import EXPERTS, MLA, MLA_LAYER, PROJECTION, WHOLE_LAYERS, Deployment
+from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.deployment.layers import EXPERTS, MLA, MLA_LAYER, PROJECTION, WHOLE_LAYERS
 from warpsmith.models.kimi_k3.shapes import TOP
 from warpsmith.targets.target import find_target
 

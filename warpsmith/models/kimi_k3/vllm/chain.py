@@ -10,7 +10,8 @@ from warpsmith.export.runtime.deployment import DecodeStep, Dims
 from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
 from warpsmith.export.runtime.ranks import Mailboxes, everyones
 from warpsmith.models.kimi_k3 import shapes
-from warpsmith.models.kimi_k3.deployment import EXPERTS, FRONT, LAYERS, OPROJ, PROJECTION, TAIL, Deployment
+from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.deployment.layers import EXPERTS, FRONT, LAYERS, OPROJ, PROJECTION, TAIL
 from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, SAVED_BLOCKS, TAIL_COUNTERS, TOP
 from warpsmith.models.kimi_k3.vllm import weights
 

@@ -10,7 +10,7 @@ from vllm.models.kimi_k3.nvidia.specialized_decode.runtime import decode
 
 from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.export.runtime.selfcheck import FP8_SLACK, Results, Seam, Trial
-from warpsmith.models.kimi_k3.deployment import LAYERS
+from warpsmith.models.kimi_k3.deployment.layers import LAYERS
 from warpsmith.models.kimi_k3.vllm import kda, mla
 from warpsmith.models.kimi_k3.vllm.chain import TOP, Chain
 from warpsmith.models.kimi_k3.vllm.weights import HIDDEN

@@ -8,7 +8,8 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from warpsmith.export.runtime.deployment import MAX_ROWS, DecodeStep
 from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
-from warpsmith.models.kimi_k3.deployment import KDA, Deployment
+from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.deployment.layers import KDA
 from warpsmith.models.kimi_k3.shapes import EPS
 
 _TRIAL_LAYERS, _TRIAL_BYTES = 4, 1 << 30

@@ -6,7 +6,8 @@ import torch
 
 from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
-from warpsmith.models.kimi_k3.deployment import MLA, Deployment
+from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.deployment.layers import MLA
 from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, HIDDEN, KV_RANK, PAGE, Q_RANK
 from warpsmith.models.kimi_k3.vllm.weights import input_projection, misfit
 

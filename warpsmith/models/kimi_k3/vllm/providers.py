@@ -10,7 +10,8 @@ from vllm.models.kimi_k3.nvidia.specialized_decode.cutedsl.kda.prepared import P
 from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
 from warpsmith.export.runtime.selfcheck import FP8_SLACK, Results, Trial
-from warpsmith.models.kimi_k3.deployment import KDA, MLA, PROJECTION, Deployment
+from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.deployment.layers import KDA, MLA, PROJECTION
 from warpsmith.models.kimi_k3.vllm import kda, mla
 from warpsmith.models.kimi_k3.vllm.weights import HIDDEN, misfit
 

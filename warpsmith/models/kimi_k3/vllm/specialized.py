@@ -11,7 +11,8 @@ from vllm.models.kimi_k3.nvidia.specialized_decode.runtime.decode import Special
 from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.export.runtime.dispatcher import Dispatcher
 from warpsmith.export.runtime.selfcheck import Seam
-from warpsmith.models.kimi_k3.deployment import LAYERS, MLA, PROJECTION, Deployment
+from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.deployment.layers import LAYERS, MLA, PROJECTION
 from warpsmith.models.kimi_k3.vllm import providers
 from warpsmith.models.kimi_k3.vllm.chain import Chain
 from warpsmith.models.kimi_k3.vllm.chain_trial import ChainSeam

@@ -19,7 +19,8 @@ from vllm.models.kimi_k3.nvidia.model import KimiDecoderLayer
 from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
 from warpsmith.export.runtime.selfcheck import Results, Seam, Trial
-from warpsmith.models.kimi_k3.deployment import ATTN_RES, KDA, Deployment
+from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.deployment.layers import ATTN_RES, KDA
 from warpsmith.models.kimi_k3.vllm import kda
 
 Tensor = torch.Tensor

@@ -1,4 +1,4 @@
-"""The kernel variants that a deployment of Kimi K3 calls, and the seams that they go into."""
+"""The kernel variants that Kimi K3's layers call, and the seams that they go into."""
 
 import math
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ _LAYER_FIELDS = (
 _SHARDED_FIELDS = ("num_heads", "num_attention_heads", "moe_intermediate_size")
 
 
-class Deployment(deployment.Deployment, frozen=True):
+class LayerDeployment(deployment.Deployment, frozen=True):
     TITLE: ClassVar = "Kimi K3"
     ARCHITECTURES: ClassVar = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration")
     TARGETS: ClassVar = (ATTN_RES, *LAYER_STEPS, *WHOLE_LAYERS)
