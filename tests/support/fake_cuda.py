@@ -110,6 +110,7 @@ class FakeDriver:
         attributes = {a.id.name.removeprefix("CU_LAUNCH_ATTRIBUTE_"): a.value for a in config.attrs[: config.numAttrs]}
         cluster = attributes["CLUSTER_DIMENSION"].clusterDim if "CLUSTER_DIMENSION" in attributes else None
         pdl = attributes.get("PROGRAMMATIC_STREAM_SERIALIZATION")
+        carveout = attributes.get("PREFERRED_SHARED_MEMORY_CARVEOUT")
         launch = Launch(
             kernel,
             (config.gridDimX, config.gridDimY, config.gridDimZ),
@@ -119,6 +120,7 @@ class FakeDriver:
             bool(pdl and pdl.programmaticStreamSerializationAllowed),
             False,
             tuple(ctypes.string_at(pointer, size) for pointer, size in zip(pointers, sizes, strict=True)),
+            carveout_percent=carveout and carveout.sharedMemCarveout,
         )
         work = replace(bundle, launches=(launch,))
         self.execute([work]) if self.capture is None else self.capture.append(work)

@@ -17,8 +17,8 @@ from typing import Any
 from warpsmith.bundle.formulas import OPERATIONS, Formula, evaluated
 from warpsmith.files import digest
 
-FORMAT_VERSION = 2
-"""It added formulas. A bundle of format 1 is one that has none."""
+FORMAT_VERSION = 3
+"""Format 2 added formulas, and format 3 carveouts. An older bundle is one that has none."""
 MAX_FORMULAS = 4096
 MAX_MEMBER_BYTES = 32 << 20
 MAX_PTX_BYTES = 8 << 20
@@ -78,6 +78,8 @@ class Launch:
     formulas: tuple[Formula, ...] = ()
     grid_symbols: tuple[str, ...] = ()
     """Of a grid that is known only at run time: for each axis a symbol, or "". Until then it has one cluster there."""
+    carveout_percent: int | None = None
+    """The share of the largest carveout that it asks for. By default, enough for as many blocks as can be resident."""
 
     @property
     def symbols(self) -> set[str]:
@@ -169,7 +171,7 @@ class Bundle:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 manifest, ptx, cubin = (_member(archive, name) for name in ("bundle.json", "code.ptx", "code.cubin"))
             fields = json.loads(manifest)
-            if fields["format"] not in (1, FORMAT_VERSION):
+            if fields["format"] not in range(1, FORMAT_VERSION + 1):
                 raise BundleError(f"bundle format {fields['format']!r} needs another version of warpsmith")
             launches = launches_from_json(fields["launches"])
             resources = {
@@ -193,9 +195,8 @@ _MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 
 
 def launch_to_json(launch: Launch) -> dict[str, Any]:
-    fields = {
-        name: value for name, value in asdict(launch).items() if value or name not in ("formulas", "grid_symbols")
-    }
+    unset = {"formulas": (), "grid_symbols": (), "carveout_percent": None}
+    fields = {name: value for name, value in asdict(launch).items() if (name, value) not in unset.items()}
     return fields | {"parameters": [parameter.hex() for parameter in launch.parameters]}
 
 
@@ -271,4 +272,6 @@ def _launch(item: Any) -> Launch:
     shared = _integer(item["shared_bytes"], "the dynamic shared memory in bytes", 0, 1 << 20)
     pdl, cooperative = bool(item["pdl"]), bool(item["cooperative"])
     fixed = _name(item["kernel"]), grid, block, cluster, shared, pdl, cooperative, parameters
-    return Launch(*fixed, relocations, tuple(map(_formula, formulas)), grid_symbols)
+    if (carveout := item.get("carveout_percent")) is not None:
+        _integer(carveout, "the carveout in percent", 0, 100)
+    return Launch(*fixed, relocations, tuple(map(_formula, formulas)), grid_symbols, carveout)

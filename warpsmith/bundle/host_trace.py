@@ -84,6 +84,7 @@ class _Trace:
             parameters.append(bytes(byte * wanted for byte, wanted in zip(data, used, strict=True)))
             found = (Relocation(index, at, size, symbol) for at, (symbol, size) in symbols.items())
             relocations += (self._simplified(at) for at in found if any(used[at.offset : at.offset + at.size]))
+        config = replace(config, carveout_percent=self._compiled.carveouts.get(kernel, config.carveout_percent))
         launch = config.launch(kernel, tuple(parameters))
         x, y, z = (least if name else n for name, least, n in zip(grid, launch.cluster, launch.grid, strict=True))
         launch = replace(launch, grid=(x, y, z), relocations=tuple(relocations), grid_symbols=tuple(grid) * any(grid))

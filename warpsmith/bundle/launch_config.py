@@ -41,7 +41,8 @@ class LaunchConfig:
 
     def launch(self, kernel: str, parameters: tuple[bytes, ...]) -> Launch:
         cluster = self.cluster or (1, 1, 1)
-        return Launch(kernel, self.grid, self.block, cluster, self.shared_bytes, self.pdl, self.cooperative, parameters)
+        fixed = kernel, self.grid, self.block, cluster, self.shared_bytes, self.pdl, self.cooperative, parameters
+        return Launch(*fixed, carveout_percent=self.carveout_percent)
 
 
 def read_config(address: int) -> LaunchConfig:

@@ -12,6 +12,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -134,6 +135,13 @@ class Compiled:
         longest_first = "|".join(map(re.escape, sorted(entries, key=len, reverse=True)))
         self.ptx: str = re.sub(longest_first, lambda match: self.kernel_names[match[0]], ptx.rstrip("\0"))
         self.module, self.function_name = self._compiled.ir_module, self._compiled.function_name
+        self.carveouts: dict[str, int] = {
+            self.kernel_names[name]: percent
+            for name, attributes in self._compiled.kernel_info.items()
+            for key, percent in attributes.items()
+            if key.name.endswith("PREFERRED_SHARED_MEMORY_CARVEOUT") and percent >= 0 and name in self.kernel_names
+        }
+        """By kernel. The DSL sets them as attributes when it loads the code, and not in the host function."""
 
     def used_parameter_bytes(self, kernel: str) -> list[list[bool]]:
         return _used_parameter_bytes(self.ptx, kernel)
@@ -239,6 +247,7 @@ class Recorder(Compiled):
             bytes(byte * used for byte, used in zip(ctypes.string_at(values[index], len(mask)), mask, strict=True))
             for index, mask in enumerate(self.used_parameter_bytes(kernel))
         )
+        config = replace(config, carveout_percent=self.carveouts.get(kernel, config.carveout_percent))
         self._launches.append((config.launch(kernel, parameters), config))
 
 

@@ -126,6 +126,8 @@ class Launcher:
             value_of("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
         if launch.cooperative:
             value_of("COOPERATIVE").cooperative = 1
+        if launch.carveout_percent is not None:
+            value_of("PREFERRED_SHARED_MEMORY_CARVEOUT").sharedMemCarveout = launch.carveout_percent
         if launch.cluster != (1, 1, 1):
             size = value_of("CLUSTER_DIMENSION").clusterDim
             size.x, size.y, size.z = launch.cluster

@@ -56,8 +56,6 @@ class QueuedLaunch:
     rank: int = 0
     traced: bool = False
     preferred_cluster: Dims | None = None
-    carveout_percent: int | None = None
-    """The share of the largest carveout that it asks for. By default, enough for as many blocks as can be resident."""
 
     @property
     def blocks_per_sm(self) -> int:
@@ -83,6 +81,6 @@ class QueuedLaunch:
         if hardware.blocks_per_sm(math.prod(self.launch.block), 1, shared - 1024) > blocks:
             # Registers are what limits it. Each scheduler has its own quarter, so some of them go unused.
             registers = max(registers, hardware.REGISTERS_PER_SM // (blocks + 1) + 1)
-        asked = self.carveout_percent
+        asked = self.launch.carveout_percent
         wanted = blocks * shared if asked is None else max(shared, min(asked, 100) * hardware.SHARED_PER_SM // 100)
         return _core.Footprint(registers, shared, next(kb << 10 for kb in hardware.CARVEOUTS_KB if kb << 10 >= wanted))

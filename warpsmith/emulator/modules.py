@@ -95,7 +95,7 @@ class Module:
                 f"the preferred cluster {large} must divide the grid, and be a multiple of {launch.cluster}"
             )
         require_room(gpu, launch, resources := self.resources(kernel))
-        return QueuedLaunch(launch, self._program(kernel), resources, rank, False, large, config.carveout_percent)
+        return QueuedLaunch(launch, self._program(kernel), resources, rank, False, large)
 
     def _program(self, kernel: str) -> Program:
         placed = tuple((name, address) for name, (address, _) in self.variables.items())

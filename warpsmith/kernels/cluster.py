@@ -38,8 +38,8 @@ def store_async(pointer: Pointer, mbar: Pointer, block: Index, values: list[Floa
 
 
 @at_call_site
-def wait_for_bytes(mbar: Pointer) -> None:
-    """Returns once all have come. It waits for the first phase, so an mbarrier serves once."""
+def wait_for_bytes(mbar: Pointer, parity: Index = 0) -> None:
+    """Returns once all have come. To use an mbarrier again, call `expect_bytes` and wait with the other parity."""
     # `cute.arch.mbarrier_wait` acquires only at the block's scope.
-    attempt = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], 0;"
-    asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", [], mbar)
+    attempt = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], $1;"
+    asm(f"{{ .reg .pred done; AGAIN: {attempt} @!done bra AGAIN; }}", [], mbar, parity)

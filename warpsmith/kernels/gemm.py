@@ -24,7 +24,7 @@ from warpsmith.kernels.gemm_tiling import SLAB, Tile
 from warpsmith.kernels.helpers import load, store
 from warpsmith.kernels.mma import Accumulator, Fragment, ldmatrix, mma
 from warpsmith.kernels.pipeline import Pipeline, consumer_release, consumer_wait, init_pipeline, producer_acquire
-from warpsmith.kernels.tma import TensorMap, copy_tile
+from warpsmith.kernels.tma import TensorMap, copy_tile, prefetch_tile
 from warpsmith.kernels.tracing import Index, at_call_site
 from warpsmith.kernels.warps import warp_index
 
@@ -72,9 +72,9 @@ def load_weights(s: Shared, weight: TensorMap, index: Index, tile: Tile) -> None
     first = cute.arch.block_idx()[0] * tile.steps * tile.k_warps
     if warp_index() == tile.m_warps * tile.k_warps + 1:
         for step in range(tile.steps):
-            # A long stream's first refills go behind x, so that HBM is busy while x is on its way.
-            if const_expr(tile.held and tile.steps > tile.stages + tile.held) and step == tile.stages:
-                cute.arch.griddepcontrol_wait()
+            if const_expr(tile.prefetched) and step == tile.stages:
+                for slab in range(first + step * tile.k_warps, first + (step + tile.prefetched) * tile.k_warps):
+                    prefetch_tile(weight, s.slabs, tile.m, (index, slab))
             _fill_stage(s, weight, index, first, step, tile, is_weight=True)
 
 
@@ -113,7 +113,7 @@ def _fill_stage(
     stage = producer_acquire(s.ring, step, tile.k_warps * height * SLAB * 2)
     for slab in range(tile.k_warps):
         to = s.slabs + stage * tile.stage_size + (slab * (tile.m + tile.tokens) + first_row) * SLAB
-        copy_tile(source, to, height, (index, first + step * tile.k_warps + slab), s.ring.full + stage)
+        copy_tile(source, to, height, (index, first + step * tile.k_warps + slab), s.ring.full + stage, once=is_weight)
 
 
 def _corner(warp: Int32, tile: Tile) -> tuple[Int32, Int32]:
@@ -134,7 +134,7 @@ def accumulate(s: Shared, warp: Int32, tile: Tile) -> list[Accumulator]:
         for early in range_constexpr(tile.held):
             consumer_wait(s.ring, early)
             rHeld.append(_weight_fragments(slabs + early * tile.stage_size + first_row * SLAB, m_tiles))
-            _release(s, early, tile)
+            _release(s, early, early, tile)
         if const_expr(tile.held):
             cute.arch.mbarrier_wait(s.held_mbar, 0)
         for early in range_constexpr(tile.held):
@@ -145,13 +145,14 @@ def accumulate(s: Shared, warp: Int32, tile: Tile) -> list[Accumulator]:
             slab = slabs + stage * tile.stage_size
             rX = _x_fragments(slab + tile.m * SLAB, n_tiles)
             rWeight = _weight_fragments(slab + first_row * SLAB, m_tiles)
-            _release(s, stage, tile)
+            _release(s, step, stage, tile)
             rSums = _multiply_slab(rSums, rWeight, rX)
     return rSums
 
 
-def _release(s: Shared, stage: Index, tile: Tile) -> None:
-    if tile.steps > tile.stages:  # or no stage is filled twice
+@cute.jit
+def _release(s: Shared, step: Index, stage: Index, tile: Tile) -> None:
+    if const_expr(tile.steps > tile.stages) and step + tile.stages < tile.steps:  # or it is not filled again
         consumer_release(s.ring, stage)
 
 

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from cuda.bindings.driver import CUstream
 
+from warpsmith.kernels.launching import overlapped
+
 SLAB = 64  # columns in the 128 bytes of a swizzled row
 SHARED_KB = 216  # at most, which leaves room for small blocks of other launches
 _HALF_SM_REGISTERS = 32768  # a block within these shares its SM with the next launch's
+_PREFETCH_KB = 256  # of a block: about what HBM brings during two hops between ranks
 _SUM_REGISTERS = 96  # of a thread
 
 
@@ -23,6 +26,7 @@ class Tile(NamedTuple):
     stages: int
     threads: int
     held: int = 0  # steps whose weights wait in registers
+    prefetched: int = 0  # steps beyond the ring, whose weights wait in the L2
 
     @property
     def stage_size(self) -> int:
@@ -64,7 +68,8 @@ def choose_tile(
         held = min(held, max(0, _HALF_SM_REGISTERS // tile.threads - 32) * m_warps // m)
     left = SHARED_KB * 1024 - tile._replace(held=held).shared_bytes
     stages = min(steps, max(2, min(room // k_warps, left // (2 * tile.stage_size))))
-    return tile._replace(stages=stages, held=min(held, stages))
+    prefetched = min(steps - stages, _PREFETCH_KB * 8 // (m * k_warps))
+    return tile._replace(stages=stages, held=min(held, stages), prefetched=prefetched)
 
 
 def _share_out(m_tiles: int, tokens: int, slabs: int, room: int) -> tuple[int, int]:
@@ -81,6 +86,4 @@ def _share_out(m_tiles: int, tokens: int, slabs: int, room: int) -> tuple[int, i
 
 def launch_options(tile: Tile, tiles: int, stream: CUstream) -> dict[str, object]:
     """For `.launch`: a grid of (tile.split, tiles), under PDL."""
-    cluster = (tile.split, 1, 1) if tile.split > 1 else None
-    shape = {"grid": (tile.split, tiles, 1), "block": (tile.threads, 1, 1), "cluster": cluster}
-    return {**shape, "stream": stream, "use_pdl": True}
+    return overlapped((tile.split, tiles, 1), tile.threads, stream, tile.split)

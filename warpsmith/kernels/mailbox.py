@@ -49,11 +49,27 @@ def send(to: Pointer, values: TensorSSA, *, multicast: bool = False) -> None:
 def receive(
     first: Pointer, slots: int = 1, pitch: int = 0, dtype: type[Numeric] = BFloat16, words: int = 4
 ) -> list[TensorSSA]:
-    """Polls `words` words in each of `slots` slots, `pitch` elements apart, until all have come. Then re-arms them."""
+    """`poll`, and then `rearm`."""
+    found = poll(first, slots, pitch, dtype, words)
+    rearm(first, slots, pitch, words)
+    return found
+
+
+@at_call_site
+def poll(
+    first: Pointer, slots: int = 1, pitch: int = 0, dtype: type[Numeric] = BFloat16, words: int = 4
+) -> list[TensorSSA]:
+    """Reads `words` words in each of `slots` slots, `pitch` elements apart, until all have come."""
     places = [f"[${words * slots}+{slot * pitch * first.dtype.width // 8}]" for slot in range(slots)]
-    form, empty = (f".v{words}", "{" + ", ".join(["empty"] * words) + "}") if words > 1 else ("", "empty")
-    rearm = "".join(f"st.relaxed.sys.global{form}.b32 {at}, {empty};" for at in places)
-    return _poll([first], places, words, dtype, rearm)
+    return _poll([first], places, words, dtype)
+
+
+@at_call_site
+def rearm(first: Pointer, slots: int = 1, pitch: int = 0, words: int = 4) -> None:
+    """Empties what `poll` has read. An SM's stores leave in order, so urgent ones should go before these."""
+    form, empty = (f".v{words}", "{" + ", ".join(["$1"] * words) + "}") if words > 1 else ("", "$1")
+    offsets = (slot * pitch * first.dtype.width // 8 for slot in range(slots))
+    asm("".join(f"st.relaxed.sys.global{form}.b32 [$0+{at}], {empty};" for at in offsets), [], first, SENTINEL)
 
 
 @at_call_site
@@ -66,7 +82,7 @@ def receive_sum(first: Pointer, slots: int = 1, pitch: int = 0) -> TensorSSA:
 def peek(pointers: Sequence[Pointer]) -> list[TensorSSA]:
     """Polls 16 bytes at each pointer until all have come, and leaves them there for other readers."""
     places = [f"[${4 * len(pointers) + i}]" for i in range(len(pointers))]
-    return _poll(pointers, places, 4, pointers[0].dtype, "")
+    return _poll(pointers, places, 4, pointers[0].dtype)
 
 
 @at_call_site
@@ -76,15 +92,16 @@ def wait_for_count(counter: Pointer, least: int) -> None:
     asm(f"{{ .reg .b32 seen; .reg .pred again; POLL: {attempt} @again bra POLL; }}", [], counter, least)
 
 
-def _poll(
-    pointers: Sequence[Pointer], places: list[str], words: int, dtype: type[Numeric], then: str
-) -> list[TensorSSA]:
+def _poll(pointers: Sequence[Pointer], places: list[str], words: int, dtype: type[Numeric]) -> list[TensorSSA]:
     count, forms = words * len(places), [vector_access(words * i, words) for i in range(len(places))]
     loads = "".join(
         f"ld.relaxed.sys.global{form}.b32 {to}, {at};" for (form, to), at in zip(forms, places, strict=True)
     )
     # The sentinel is the least integer, so one minimum finds it among all the words.
-    least = "mov.b32 least, $0;" + "".join(f"min.s32 least, least, ${i};" for i in range(1, count))
-    code = f".reg .b32 least, empty; .reg .pred again; mov.b32 empty, {SENTINEL}; POLL: {loads} {least}"
-    found = asm(f"{{ {code} setp.eq.b32 again, least, empty; @again bra POLL; {then} }}", [Int32] * count, *pointers)
+    chains = min(4, count)
+    least = "".join(f"mov.b32 least{i}, ${i};" for i in range(chains))
+    least += "".join(f"min.s32 least{i % chains}, least{i % chains}, ${i};" for i in range(chains, count))
+    least += "".join(f"min.s32 least0, least0, least{i};" for i in range(1, chains))
+    code = f".reg .b32 least<{chains}>; .reg .pred again; POLL: {loads} {least}"
+    found = asm(f"{{ {code} setp.eq.b32 again, least0, {SENTINEL}; @again bra POLL; }}", [Int32] * count, *pointers)
     return [pack(found[i : i + words]).bitcast(dtype) for i in range(0, count, words)]

@@ -53,7 +53,10 @@ def cluster_sums(parts: list[Float32], buffer: ReductionBuffer, group: Group) ->
     sum_pitch, warp_pitch = (warps, 1) if const_expr(count <= 4) else (1, count)
     for first in range_constexpr(0, count, 32):
         own = transposed_sum(parts[first : first + 32])
-        if first + lane < count:
+        if const_expr(group.blocks > 1 and count in (1, 2, 4) and count * group.blocks <= 32):
+            if lane < count * group.blocks:  # the lanes repeat the sums, so one store reaches every block
+                store_async(buffer.parts + lane % count * warps + group.warp, buffer.mbar, lane // count, [own])
+        elif first + lane < count:
             sPlace = buffer.parts + (first + lane) * sum_pitch + group.warp * warp_pitch
             if const_expr(group.blocks > 1):
                 for peer in range_constexpr(group.blocks):

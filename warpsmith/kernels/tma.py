@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Numeric
+from cutlass import Int32, Int64, Numeric
 from cutlass.cute import Pointer
 from cutlass.cute.nvgpu import cpasync
 
@@ -12,6 +12,7 @@ from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.tracing import Index, at_call_site
 
 _ROW_BITS = 128 * 8  # of a tile
+_EVICT_FIRST = 0x12F0 << 48  # the L2 policy that `createpolicy` makes for all of an access
 
 
 class TensorMap(NamedTuple):
@@ -47,19 +48,47 @@ def prefetch_map(source: TensorMap) -> None:
 
 
 @at_call_site
-def copy_tile(source: TensorMap, to: Pointer, tile_rows: int, tile: tuple[Index, Index], mbar: Pointer) -> None:
-    """A whole warp calls it. `to` is 1024-byte aligned; 16-byte chunk c of row r lands at chunk c ^ (r % 8)."""
-    layout = _swizzled(tile_rows, _ROW_BITS // to.dtype.width)
+def copy_tile(
+    source: TensorMap, to: Pointer, tile_rows: int, tile: tuple[Index, Index], mbar: Pointer, *, once: bool = False
+) -> None:
+    """A whole warp calls it. `to` is 1024-byte aligned; 16-byte chunk c of row r lands at chunk c ^ (r % 8).
+
+    What is read only `once` is the first to leave the L2, so that code and prefetched data stay there.
+    """
+    policy = {"cache_policy": Int64(_EVICT_FIRST)} if once else {}
+    tXsTile, tXgTile = _partition(source, to, tile_rows, tile)
+    cute.copy(source.atom, tXgTile, tXsTile, tma_bar_ptr=mbar, **policy)
+
+
+@at_call_site
+@cute.jit
+def prefetch_tile(source: TensorMap, like: Pointer, tile_rows: int, tile: tuple[Index, Index]) -> None:
+    """Into the L2: what `copy_tile` would copy to `like`. A whole warp calls it."""
+    _, tXgTile = _partition(source, like, tile_rows, tile)
+    with cute.arch.elect_one():  # unlike a copy, a prefetch is not elected by the DSL
+        cute.prefetch(source.atom, tXgTile)
+
+
+def _partition(source: TensorMap, to: Pointer, rows: int, tile: tuple[Index, Index]) -> tuple[cute.Tensor, cute.Tensor]:
+    layout = _swizzled(rows, _ROW_BITS // to.dtype.width)
     aligned = cute.make_ptr(to.dtype, to.toint(), cutlass.AddressSpace.smem, assumed_align=1024)
     sTile = cute.make_tensor(cute.recast_ptr(aligned, layout.inner), layout.outer)
     gTile = cute.local_tile(source.coordinates, layout.outer.shape, tile)
     grouped = [cute.group_modes(each, 0, 2) for each in (sTile, gTile)]
-    tXsTile, tXgTile = cpasync.tma_partition(source.atom, 0, cute.make_layout(1), *grouped)
-    cute.copy(source.atom, tXgTile, tXsTile, tma_bar_ptr=mbar)
+    return cpasync.tma_partition(source.atom, 0, cute.make_layout(1), *grouped)
 
 
 @at_call_site
-def copy_bytes(to: Pointer, source: Pointer, size: Index, mbar: Pointer) -> None:
+def copy_bytes(to: Pointer, source: Pointer, size: Index, mbar: Pointer, *, once: bool = False) -> None:
     """A contiguous run, which needs no tensor map. One thread calls it."""
-    code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
-    asm(code, [], to, source, size, mbar)
+    code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if once:
+        asm(f"{code}.L2::cache_hint [$0], [$1], $2, [$3], $4;", [], to, source, size, mbar, Int64(_EVICT_FIRST))
+    else:
+        asm(f"{code} [$0], [$1], $2, [$3];", [], to, source, size, mbar)
+
+
+@at_call_site
+def prefetch_bytes(source: Pointer, size: Index) -> None:
+    """Into the L2: a run of a multiple of 16 bytes. One thread calls it, and need not have passed the PDL wait."""
+    asm("cp.async.bulk.prefetch.L2.global [$0], $1;", [], source, size)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from warpsmith.contracts.spec import Case
+from warpsmith.models.kimi_k3.shapes import EXPERTS, TOP
 
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "zeros")
 OPPOSED = 400
@@ -46,6 +47,11 @@ def weights(shape: Sequence[int], rng: torch.Generator, fan_in: int = 0) -> torc
 def far_stride(rows: int) -> int:
     """It puts the last row more than 2^32 elements from the first."""
     return ((1 << 32) + (1 << 20)) // max(1, rows - 1)
+
+
+def touched(rows: int) -> int:
+    """The distinct experts that independent rows choose."""
+    return round(EXPERTS * (1 - (1 - TOP / EXPERTS) ** rows))
 
 
 def hidden_shape(rng: random.Random, rows: range) -> tuple[int, int]:

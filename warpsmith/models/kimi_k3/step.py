@@ -15,6 +15,7 @@ from warpsmith.models.kimi_k3 import outside, shapes
 from warpsmith.models.kimi_k3.config import K3Config
 from warpsmith.models.kimi_k3.deployment import Deployment
 from warpsmith.models.kimi_k3.deployment.layers import EXPERTS, MLA, MLA_LAYER, PROJECTION, WHOLE_LAYERS
+from warpsmith.models.kimi_k3.inputs import touched
 from warpsmith.models.kimi_k3.shapes import TOP
 from warpsmith.targets.target import find_target
 
@@ -43,7 +44,7 @@ def expert_counts(setting: Setting) -> list[int]:
         )
     if not setting.tokens <= setting.context <= _MOST_CONTEXT:
         raise InputError(f"the context must be from {setting.tokens} to {_MOST_CONTEXT:,} tokens")
-    return sorted({max(TOP, round(share * _touched(setting.rows))) for share in (0.5, 0.75, 1)})
+    return sorted({max(TOP, round(share * touched(setting.rows))) for share in (0.5, 0.75, 1)})
 
 
 def plan(setting: Setting, experts: int, chosen: Collection[str] = ()) -> Plan:
@@ -81,12 +82,8 @@ def baseline(target: str, case: Case) -> Baseline | None:
     tokens = dims.get("tokens", _MOST_DRAFTS + 1 if rows % (_MOST_DRAFTS + 1) == 0 else 1)
     context = case.scalars["attention_pages"] * shapes.PAGE if target == MLA_LAYER else Setting().context
     kinds = [[name, "mla" if target == MLA_LAYER else "kda", "moe"] for name in ("before", "timed", "after")]
-    recipe = _layers(Setting(tp, tokens - 1, rows // tokens, context), kinds, [TOP, _touched(rows), TOP])
+    recipe = _layers(Setting(tp, tokens - 1, rows // tokens, context), kinds, [TOP, touched(rows), TOP])
     return Baseline(recipe, "timed", "" if target in WHOLE_LAYERS else target)
-
-
-def _touched(rows: int) -> int:
-    return round(shapes.EXPERTS * (1 - (1 - TOP / shapes.EXPERTS) ** rows))
 
 
 def _kind(layer: int) -> str:

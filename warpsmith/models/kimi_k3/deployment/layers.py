@@ -14,6 +14,8 @@ ATTN_RES, KDA = STOCK_TARGETS = ("attn_res", "kda_decode")
 PROJECTION, MLA = "projection", "mla_decode"
 OPROJ, FRONT, EXPERTS, TAIL = COUPLED = ("oproj_allreduce", "moe_front", "moe_experts", "moe_tail")
 """vLLM's counterparts hand their results on in mailboxes, so they can be replaced only together."""
+MOE_BLOCK, BLOCK_ROWS = "moe_block", 8
+"""It is those four as one, for up to that many rows."""
 LAYER_STEPS = (PROJECTION, KDA, MLA, *COUPLED)
 KDA_LAYER, MLA_LAYER = WHOLE_LAYERS = ("kda_layer", "mla_layer")
 LAYERS = "layers"

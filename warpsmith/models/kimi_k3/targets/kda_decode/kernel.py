@@ -17,6 +17,7 @@ from warpsmith.kernels.activations import sigmoid, silu
 from warpsmith.kernels.arithmetic import fast_exp, fast_rsqrt, fma, fused_dot
 from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
 from warpsmith.kernels.helpers import lane_sum, load, pack, store, transposed_sum
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mma import Fragment, mma, row_fragments
 from warpsmith.kernels.tensors import at, view
 from warpsmith.kernels.tracing import Index
@@ -118,12 +119,8 @@ def launch(
         view(out, (cfg.requests, cfg.tokens, cfg.heads, DIM)),
         cfg,
     ).launch(
-        grid=(split(cfg), cfg.heads, cfg.requests),
-        cluster=(split(cfg), 1, 1) if split(cfg) > 1 else None,
-        block=(32 * cfg.warps, 1, 1),
+        **overlapped((split(cfg), cfg.heads, cfg.requests), 32 * cfg.warps, stream, split(cfg)),
         min_blocks_per_mp=2,  # leaves registers for the launches that overlap this one
-        stream=stream,
-        use_pdl=True,
     )
 
 

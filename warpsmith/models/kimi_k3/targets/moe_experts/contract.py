@@ -20,7 +20,7 @@ Any row of latent may be padding and hold anything, NaN too. It must not spoil t
 """
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 import torch
@@ -133,26 +133,38 @@ def mxfp8(x: torch.Tensor) -> torch.Tensor:
 
 
 def _product(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """With one expert's stored matrix, for as many columns as x has."""
-    by_row = scales.permute(0, 3, 2, 1, 4).flatten(0, 2).flatten(1)[: len(codes), : x.shape[1] // 32]
+    """With one expert's stored matrix, for as many columns as x has. Scales with a first dimension give one each."""
+    factors = scales.transpose(-4, -2).flatten(-5, -3).flatten(-2)[..., : len(codes), : x.shape[1] // 32]
+    factors = torch.exp2(factors.float() - 127)
     values = _PAIRS.to(x.device).index_select(0, codes[:, : x.shape[1] // 2].flatten().int()).view(torch.float32)
-    matrix = values.view(*by_row.shape, 32).mul_(torch.exp2(by_row.float() - 127)[..., None]).flatten(1)
-    return maths.linear(x, matrix).unflatten(1, (-1, 4, 8)).mT.flatten(1)
+    values = values.view(len(codes), -1, 32)
+    if factors.dim() == 2:
+        stored = maths.linear(x, values.mul_(factors[..., None]).flatten(1))
+    else:
+        blocks = x.unflatten(1, (-1, 32)).transpose(0, 1) @ values.to(x.dtype).permute(1, 2, 0)
+        stored = (blocks.transpose(0, 1) * factors.mT[:, None]).sum(2)
+    return stored.unflatten(-1, (-1, 4, 8)).mT.flatten(-3)
 
 
-def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
+def outputs(
+    width: int, tensors: Tensors, dtype: torch.dtype
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """For each chosen expert: its routes' rows and places, and its results. w2_scales may be one for each rank."""
     x, ids = mxfp8(tensors["latent"].to(dtype)), tensors["ids"]
-    routed = x.new_zeros(*ids.shape, LATENT)
     for expert in ids.unique().tolist():
         rows, places = (ids == expert).nonzero().T
         # In float64 for both versions, so that the faithful one's flips are away from the truth's roundings.
-        both = _product(
-            x[rows].double(), tensors["w13"][expert, : 2 * case.dims["width"]], tensors["w13_scales"][expert]
-        )
+        both = _product(x[rows].double(), tensors["w13"][expert, : 2 * width], tensors["w13_scales"][expert])
         hidden = maths.situ(both[:, 1::2], both[:, ::2])
         quantized = mxfp8(hidden)
         if dtype != torch.float64:  # each rounding that two tanh.approx can flip, flips
             low, high = (mxfp8(hidden * (1 + sign * 2 * TANH_ERROR)) for sign in (-1, 1))
             quantized = torch.where(low != quantized, low, high)
-        routed[rows, places] = _product(quantized.to(dtype), tensors["w2"][expert], tensors["w2_scales"][expert])
+        yield rows, places, _product(quantized.to(dtype), tensors["w2"][expert], tensors["w2_scales"].select(-6, expert))
+
+
+def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
+    routed = tensors["latent"].new_zeros(*tensors["ids"].shape, LATENT, dtype=dtype)
+    for rows, places, results in outputs(case.dims["width"], tensors, dtype):
+        routed[rows, places] = results
     return [Write("routed", routed)]

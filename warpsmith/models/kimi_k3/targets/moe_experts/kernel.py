@@ -14,26 +14,24 @@ from typing import NamedTuple, Protocol
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Numeric, Uint8, const_expr, range_constexpr
-from cutlass.cute import Pointer, TensorSSA
-from cutlass.pipeline import PipelineState, PipelineUserType, make_pipeline_state
+from cutlass import Constexpr, Float32, Int32, Numeric, const_expr, range_constexpr
+from cutlass.cute import Pointer
+from cutlass.pipeline import PipelineUserType, make_pipeline_state
 
 from warpsmith.kernels import tcgen05
 from warpsmith.kernels.cluster import expect_bytes, store_async, wait_for_bytes
-from warpsmith.kernels.helpers import greatest, load, pack, scalars, store
-from warpsmith.kernels.mma import Accumulator, mma
-from warpsmith.kernels.pipeline import advanced
-from warpsmith.kernels.ptx import asm
-from warpsmith.kernels.tma import TensorMap, copy_bytes, copy_tile, make_tensor_map, prefetch_map
+from warpsmith.kernels.helpers import load, pack, scalars, store
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.tracing import Index
 from warpsmith.kernels.warps import running_sum, warp_index, warp_maximum
+from warpsmith.models.kimi_k3.device import mxfp4
+from warpsmith.models.kimi_k3.device.mxfp4 import TILE, UNIT, Input, Maps, Matrix, Ring, Weights, own_place
 from warpsmith.models.kimi_k3.device.situ import situ
 from warpsmith.models.kimi_k3.shapes import LATENT, TOP
 
-UNIT, TILE = 8, 128  # a tile is 128 rows, and a chunk 128 columns
 GROUPS = 3  # of 128 workers, which take tiles and tokens in turn
 WORKERS, WORKER_WARPS = GROUPS * TILE, GROUPS * 4
-SCALE_BYTES, TENSOR_COLUMNS = 512, 512
+TENSOR_COLUMNS = 512
 COUNT, EXPERT, RECORD = UNIT, UNIT + 1, 12  # a unit's record has its routes, their count and the expert
 
 
@@ -51,8 +49,7 @@ class Config(Protocol):
 class Product(NamedTuple):
     tiles: int  # of a block
     chunks: int  # of a block
-    stored_tiles: int  # of an expert, with its padding
-    stored_chunks: int
+    stored: Matrix
     first_sum: int  # where its tiles come among those of both products
 
 
@@ -73,37 +70,13 @@ class Plan(NamedTuple):
 class Operands(NamedTuple):
     ids: Pointer
     latent: Pointer
-    w13: Pointer
-    w13_scales: Pointer
-    w2: Pointer
-    w2_scales: Pointer
+    weights: Weights
     routed: Pointer
 
 
-class Maps(NamedTuple):
-    w13: TensorMap
-    w2: TensorMap
-    w2_end: TensorMap  # the last 128 live columns: a tile of FP4 cannot be narrower, and this one skips the padding
-
-
-class Input(NamedTuple):
-    codes: Pointer  # [chunks, UNIT, 128] of E4M3, swizzled
-    scales: Pointer  # [chunks, UNIT, 16]
-    ready: Pointer
-
-
-class Descriptors(NamedTuple):
-    """Of an operand's first chunk in shared memory."""
-
-    codes: cutlass.Int64
-    scales: cutlass.Int64
-
-
 class Shared(NamedTuple):
-    weights: Pointer  # [stages, 128, 128]: each 16 weights take 8 bytes, then 8 of padding
-    scales: Pointer  # [stages, SCALE_BYTES]
-    full: Pointer  # not a PipelineTmaUmma: its serial init and its extra elections cost an estimated 1% at one row
-    empty: Pointer
+    ring: Ring
+    ready: Pointer  # two mbarriers, for x and for hidden
     done: Pointer  # for each tile of both products
     x: Input
     hidden: Input
@@ -117,8 +90,9 @@ def make_plan(cfg: Config) -> Plan:
     routes, across = cfg.rows * TOP, LATENT // TILE
     cluster = next((n for n in (7, 4, 2) if n <= cfg.expert_cluster and n * routes <= cfg.sms), 1)
     clusters, stages = min(routes, cfg.sms), cfg.stages * (cfg.arch != "sm_90a")
-    first = Product(2 * cfg.width // TILE, across // cluster, 2 * cfg.padded // TILE, across, 0)
-    second = Product(across // cluster, cfg.padded // TILE, across, cfg.padded // TILE, first.tiles)
+    w13, w2 = mxfp4.matrices(cfg.padded)
+    first = Product(2 * cfg.width // TILE, across // cluster, w13, 0)
+    second = Product(across // cluster, w2.chunks, w2, first.tiles)
     return Plan(
         rows=cfg.rows,
         tokens=min(cfg.rows, UNIT),
@@ -147,27 +121,10 @@ def launch(
     stream: CUstream,
 ) -> None:
     plan = make_plan(cfg)
-    experts(Operands(ids, latent, w13, w13_scales, w2, w2_scales, routed), make_maps(w13, w2, plan), plan).launch(
-        grid=(plan.cluster, plan.clusters, 1),
-        block=(plan.threads, 1, 1),
-        cluster=(plan.cluster, 1, 1) if plan.cluster > 1 else None,
-        stream=stream,
-        use_pdl=True,
+    maps = mxfp4.make_maps(w13, w2, cfg.experts, cfg.width, cfg.padded) if const_expr(plan.stages) else None
+    experts(Operands(ids, latent, Weights(w13, w13_scales, w2, w2_scales), routed), maps, plan).launch(
+        **overlapped((plan.cluster, plan.clusters, 1), plan.threads, stream, plan.cluster)
     )
-
-
-def make_maps(w13: Pointer, w2: Pointer, plan: Plan) -> Maps | None:
-    def map_of(weights: Pointer, product: Product, chunks: int) -> TensorMap:
-        shape = Int32(plan.experts * product.stored_tiles * TILE), chunks * TILE
-        layout = cute.make_layout(shape, stride=(product.stored_chunks * TILE, 1))
-        return make_tensor_map(
-            cute.make_tensor(cute.recast_ptr(weights, dtype=cutlass.Float4E2M1FN), layout), TILE, Uint8
-        )
-
-    if not plan.stages:
-        return None
-    end = map_of(w2 + (plan.width - TILE) // 2, plan.second, 1)
-    return Maps(map_of(w13, plan.first, plan.first.stored_chunks), map_of(w2, plan.second, plan.second.chunks), end)
 
 
 @cute.kernel
@@ -199,19 +156,14 @@ def allocate(plan: Plan) -> Shared:
     def array(dtype: type[Numeric], count: int, alignment: int = 16) -> Pointer:
         return smem.allocate_array(dtype, count, byte_alignment=alignment)
 
-    def make_input(chunks: int, ready: Pointer) -> Input:
-        return Input(array(Uint8, chunks * UNIT * TILE, 1024), array(Uint8, chunks * UNIT * 16), ready)
-
     barriers = array(cutlass.Int64, barrier_count(plan))
     return Shared(
-        weights=array(Uint8, max(1, plan.stages * TILE * TILE), 1024),
-        x=make_input(plan.first.chunks, barriers),
-        hidden=make_input(plan.second.chunks, barriers + 1),
-        scales=array(Uint8, max(1, plan.stages * SCALE_BYTES), 128),
+        ring=mxfp4.make_ring(smem, plan.stages, barriers + 3),
+        ready=barriers,
+        x=mxfp4.make_input(smem, plan.first.chunks),
+        hidden=mxfp4.make_input(smem, plan.second.chunks),
         sums=array(Float32, plan.tokens * plan.cluster * 2 * plan.width),
         summed=barriers + 2,
-        full=barriers + 3,
-        empty=barriers + 3 + plan.stages,
         done=barriers + 3 + 2 * plan.stages,
         units=array(Int32, plan.slots * RECORD),
         tensor=array(Int32, 1),
@@ -222,35 +174,23 @@ def allocate(plan: Plan) -> Shared:
 def set_up(s: Shared, maps: Maps | None, plan: Plan) -> None:
     thread = cute.arch.thread_idx()[0]
     if thread < barrier_count(plan):
-        cute.arch.mbarrier_init(s.x.ready + thread, Int32(cutlass.select_(thread < 2, WORKERS, 1)))
+        cute.arch.mbarrier_init(s.ready + thread, Int32(cutlass.select_(thread < 2, WORKERS, 1)))
     if const_expr(plan.stages):
         if warp_index() == WORKER_WARPS:
-            prefetch_maps(maps)
+            mxfp4.prefetch_maps(maps)
         if warp_index() == WORKER_WARPS + 1:
             cute.arch.alloc_tmem(TENSOR_COLUMNS, s.tensor)
             cute.arch.relinquish_tmem_alloc_permit()
-    else:  # the widened product runs over the padding too
-        clear(s.hidden.codes, plan.second.chunks * UNIT * TILE, plan)
-        clear(s.hidden.scales, plan.second.chunks * UNIT * 16, plan)
+    else:
+        mxfp4.clear_input(s.hidden, plan.second.chunks, plan.threads)
     if const_expr(plan.slots > 1):
-        clear(s.x.codes, 8 * plan.experts, plan)
+        mxfp4.clear(s.x.codes, 8 * plan.experts, plan.threads)
     cute.arch.mbarrier_init_fence()
     if const_expr(plan.cluster > 1):
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
     else:
         cute.arch.sync_threads()
-
-
-def prefetch_maps(maps: Maps | None) -> None:
-    for each in maps or ():
-        prefetch_map(each)
-
-
-@cute.jit
-def clear(start: Pointer, size: int, plan: Plan) -> None:
-    for word in range(4 * cute.arch.thread_idx()[0], size // 4, 4 * plan.threads):
-        store(cute.recast_ptr(start, dtype=Int32) + word, [Int32(0)] * 4)
 
 
 @cute.jit
@@ -332,7 +272,7 @@ def describe_unit(ids: Pointer, route: Int32, sUnit: Pointer, plan: Plan) -> Non
 
 def origin(product: Product, expert: Int32) -> tuple[Int32, Index]:
     """This block's first tile among all the experts', and its first chunk."""
-    part, tile = cute.arch.block_idx()[0], expert * product.stored_tiles
+    part, tile = cute.arch.block_idx()[0], expert * product.stored.tiles
     return (tile + part * product.tiles, 0) if product.first_sum else (tile, part * product.chunks)
 
 
@@ -343,169 +283,77 @@ def stream_weights(g: Operands, maps: Maps, s: Shared, units: Int32, plan: Plan)
         expert = load(s.units + slot * RECORD + EXPERT, 1)[0]
         first_tile, first_chunk = origin(plan.first, expert)
         for tile in range(first_tile, first_tile + plan.first.tiles):
-            for chunk in range(first_chunk, first_chunk + plan.first.chunks):
-                gScales = g.w13_scales + (tile * plan.first.stored_chunks + chunk) * SCALE_BYTES
-                fetch_chunk(maps.w13, (tile, chunk), gScales, s, state)
-                state = advanced(state)
+            state = mxfp4.fetch_first(g.weights, maps, tile, first_chunk, plan.first.chunks, s.ring, state)
         first_tile, _ = origin(plan.second, expert)
         for tile in range(first_tile, first_tile + plan.second.tiles):
-            for k in range_constexpr(plan.second.chunks):
-                gScales = g.w2_scales + (tile * plan.second.chunks + k) * SCALE_BYTES
-                if const_expr(k < plan.second.chunks - 1):
-                    fetch_chunk(maps.w2, (tile, k), gScales, s, state)
-                else:
-                    fetch_chunk(maps.w2_end, (tile, 0), gScales, s, state)
-                state = advanced(state)
-
-
-def fetch_chunk(
-    source: TensorMap,
-    tile: tuple[Index, Index],
-    gScales: Pointer,
-    s: Shared,
-    state: PipelineState,
-) -> None:
-    full = s.full + state.index
-    cute.arch.mbarrier_wait(s.empty + state.index, state.phase)
-    with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive_and_expect_tx(full, TILE * TILE // 2 + SCALE_BYTES)
-        copy_bytes(s.scales + state.index * SCALE_BYTES, gScales, SCALE_BYTES, full)
-    copy_tile(source, s.weights + state.index * TILE * TILE, TILE, tile, full)
-
-
-def describe(codes: Pointer, scales: Pointer, scale_group_bytes: int) -> Descriptors:
-    return Descriptors(
-        tcgen05.smem_descriptor(codes, 1024, swizzled=True),
-        tcgen05.smem_descriptor(scales, scale_group_bytes, swizzled=False),
-    )
+            state = mxfp4.fetch_second(g.weights, maps, tile, plan.second.chunks, s.ring, state)
 
 
 @cute.jit
 def issue_mmas(s: Shared, units: Int32, plan: Plan) -> None:
     tensor, state = load(s.tensor, 1)[0], make_pipeline_state(PipelineUserType.Consumer, plan.stages)
-    # With no step between groups, the 8 tokens' scales fill all 32 rows.
-    x, hidden = describe(s.x.codes, s.x.scales, 0), describe(s.hidden.codes, s.hidden.scales, 0)
-    weights = describe(s.weights, s.scales, 128)
+    m = mxfp4.make_mmas(s.ring, tensor + TENSOR_COLUMNS - mxfp4.SCALE_COLUMNS * plan.stages)
+    x, hidden = mxfp4.describe(s.x), mxfp4.describe(s.hidden)
     for slot in range(units):
-        cute.arch.mbarrier_wait(s.x.ready, slot % 2)
+        cute.arch.mbarrier_wait(s.ready, slot % 2)
         for tile in range(plan.first.tiles):
-            for chunk in range(plan.first.chunks):
-                multiply_chunk(s, weights, x, tensor, tile, chunk, state, TILE)
-                state = advanced(state)
-            with cute.arch.elect_one():
-                cute.nvgpu.tcgen05.commit(s.done + tile)
-        cute.arch.mbarrier_wait(s.hidden.ready, slot % 2)
+            state = mxfp4.multiply_first(m, x, plan.first.chunks, tensor + UNIT * tile, state)
+            mxfp4.commit(s.done + tile)
+        cute.arch.mbarrier_wait(s.ready + 1, slot % 2)
         for tile in range(plan.first.tiles, plan.first.tiles + plan.second.tiles):
-            for k in range_constexpr(plan.second.chunks):
-                multiply_chunk(s, weights, hidden, tensor, tile, k, state, min(TILE, plan.width - k * TILE))
-                state = advanced(state)
-            with cute.arch.elect_one():
-                cute.nvgpu.tcgen05.commit(s.done + tile)
-
-
-@cute.jit
-def multiply_chunk(
-    s: Shared,
-    weights: Descriptors,
-    x: Descriptors,
-    tensor: Int32,
-    tile: Int32,
-    chunk: Index,
-    state: PipelineState,
-    live: int,
-) -> None:
-    """The stage's last `live` columns by the first of x's chunk."""
-    stage = state.index
-    scales = tensor + TENSOR_COLUMNS - 8 - 8 * stage, tensor + TENSOR_COLUMNS - 4 - 8 * stage
-    # Descriptors count 16 bytes. Adding to a fixed one is cheaper than making each from its address.
-    a = weights.codes + (stage * (TILE * TILE // 16) + (TILE - live) // 16)
-    b = x.codes + chunk * (UNIT * TILE // 16)
-    cute.arch.mbarrier_wait(s.full + stage, state.phase)
-    tcgen05.fence_after_sync()
-    with cute.arch.elect_one():
-        tcgen05.copy_scales(scales[0], weights.scales + stage * (SCALE_BYTES // 16))
-        tcgen05.copy_scales(scales[1], x.scales + chunk * UNIT)
-        for k in range_constexpr(live // 32):
-            tcgen05.mma_fp4_fp8(tensor + UNIT * tile, a + 2 * k, b + 2 * k, scales, k, chunk + k)
-        cute.nvgpu.tcgen05.commit(s.empty + stage)
+            state = mxfp4.multiply_second(m, hidden, 0, plan.width, tensor + UNIT * tile, state)
+            mxfp4.commit(s.done + tile)
 
 
 @cute.jit
 def work(g: Operands, s: Shared, units: Int32, plan: Plan) -> None:
     if units > 0:
-        quantize_latents(g.latent, s.x, s.units, plan)
+        quantize_latents(g.latent, s, s.units, plan)
     for slot in range(units):
         sUnit = s.units + slot * RECORD
         share_sums(g, s, sUnit, slot, plan)
         activate(s, load(sUnit + COUNT, 1)[0], plan)
         if const_expr(plan.slots > 1):  # noqa: SIM102
             if slot + 1 < units:  # now, so that the MMAs need not pause between the units
-                quantize_latents(g.latent, s.x, sUnit + RECORD, plan)
+                quantize_latents(g.latent, s, sUnit + RECORD, plan)
         write_results(g, s, sUnit, slot, plan)
-
-
-def exponent_for(largest: Int32) -> Int32:
-    """From the bits of a magnitude: the E8M0 of the least power of two that brings it within 448."""
-    return cutlass.max(((largest + 0x1FFFFF) >> 23) - 8, 0)
-
-
-def encode(values: TensorSSA, exponent: Int32) -> TensorSSA:
-    return (values * ((254 - exponent) << 23).bitcast(Float32)).to(cutlass.Float8E4M3FN).bitcast(Uint8)
-
-
-@cute.jit
-def put(x: Input, token: Int32, column: Int32, codes: TensorSSA, exponent: Int32) -> None:
-    row = column // TILE * UNIT + token
-    store(x.codes + row * TILE + ((column % TILE) ^ (token * 16)), codes)
-    if column % 32 == 0:
-        store(x.scales + row * 16 + column % TILE // 32, Uint8(exponent))
 
 
 def sync_workers() -> None:
     cute.arch.barrier(barrier_id=1, number_of_threads=WORKERS)
 
 
-def publish(x: Input, plan: Plan) -> None:
+def publish(ready: Pointer, plan: Plan) -> None:
     if plan.stages:
         tcgen05.fence_before_sync()
         cute.arch.fence_proxy("async.shared", space="cta")
-        cute.arch.mbarrier_arrive(x.ready)
+        cute.arch.mbarrier_arrive(ready)
     else:
         sync_workers()
 
 
 @cute.jit
-def quantize_latents(latent: Pointer, x: Input, sUnit: Pointer, plan: Plan) -> None:
-    """This block's columns of the unit's tokens. Four lanes share a scale."""
+def quantize_latents(latent: Pointer, s: Shared, sUnit: Pointer, plan: Plan) -> None:
+    """This block's columns of the unit's tokens."""
     size = plan.first.chunks * TILE
     columns = [8 * (cute.arch.thread_idx()[0] % TILE) + first for first in range(0, size, 8 * TILE)]
     for token in range(warp_index() // 4, load(sUnit + COUNT, 1)[0], GROUPS):
         gRow = latent + load(sUnit + token, 1)[0] // TOP * LATENT + cute.arch.block_idx()[0] * size
         rInputs = [load(gRow + cutlass.min(column, size - 8), 8) for column in columns]
         for i in range_constexpr(len(columns)):
-            values = rInputs[i].to(Float32)
-            largest = cute.arch.warp_reduction_max(greatest(cute.math.absf(values)), threads_in_group=4)
-            exponent = exponent_for(largest.bitcast(Int32))
-            if columns[i] < size:
-                put(x, token, columns[i], encode(values, exponent), exponent)
-    publish(x, plan)
-
-
-def own_place() -> Int32:
-    """A thread has one stored row of a tile. This is that row before the loader's shuffle of each 32."""
-    thread = cute.arch.thread_idx()[0]
-    return thread % TILE // 32 * 32 + thread % 8 * 4 + thread % 32 // 8
+            mxfp4.quantize(s.x, token, columns[i], rInputs[i].to(Float32), columns[i] < size)
+    publish(s.ready, plan)
 
 
 def tile_sums(g: Operands, s: Shared, slot: Int32, tile: Int32, product: Product, plan: Plan) -> list[Float32]:
     """This thread's row of one of the block's tiles, for each token."""
     if plan.stages:
         cute.arch.mbarrier_wait(s.done + product.first_sum + tile, slot % 2)
-        quarter = cute.arch.thread_idx()[0] % TILE // 32 << 21
-        return tcgen05.load_columns(load(s.tensor, 1)[0] + quarter + UNIT * (product.first_sum + tile), UNIT)
+        return mxfp4.load_sums(load(s.tensor, 1)[0] + UNIT * (product.first_sum + tile))
     first_tile, first_chunk = origin(product, load(s.units + slot * RECORD + EXPERT, 1)[0])
-    factors = (g.w2, g.w2_scales, s.hidden) if product.first_sum else (g.w13, g.w13_scales, s.x)
-    return widened_product(*factors, first_tile + tile, first_chunk, product, plan.tokens)
+    w = g.weights
+    factors = (w.w2, w.w2_scales, s.hidden) if product.first_sum else (w.w13, w.w13_scales, s.x)
+    return mxfp4.widened_product(*factors, first_tile + tile, first_chunk, product.chunks, product.stored, plan.tokens)
 
 
 @cute.jit
@@ -538,9 +386,9 @@ def activate(s: Shared, count: Int32, plan: Plan) -> None:
         sPair = s.sums + 2 * (token * plan.cluster * plan.width + channel)
         up, gate = scalars(sum(load(sPair + 2 * part * plan.width, 2) for part in range(plan.cluster)))
         value = Float32(situ(gate, up))
-        exponent = exponent_for(warp_maximum(value.bitcast(Int32) & 0x7FFFFFFF))
-        put(s.hidden, token, channel, pack(scalars(encode(pack([value] * 4), exponent))[:1]), exponent)
-    publish(s.hidden, plan)
+        exponent = mxfp4.exponent_for(warp_maximum(value.bitcast(Int32) & 0x7FFFFFFF))
+        mxfp4.put(s.hidden, token, channel, pack(scalars(mxfp4.encode(pack([value] * 4), exponent))[:1]), exponent)
+    publish(s.ready + 1, plan)
 
 
 @cute.jit
@@ -552,49 +400,3 @@ def write_results(g: Operands, s: Shared, sUnit: Pointer, slot: Int32, plan: Pla
         for token in range_constexpr(plan.tokens):
             if token < count:
                 store(gColumn + routes[token] * LATENT + tile * TILE, rSums[token])
-
-
-@cute.jit
-def widened_product(
-    weights: Pointer, scales: Pointer, x: Input, tile: Int32, first_chunk: Index, product: Product, tokens: int
-) -> list[Float32]:
-    """Without tensor cores that take FP4, both operands widen to BF16. Lane 4g + c takes block c of each chunk."""
-    warp, lane = warp_index() % 4, cute.arch.lane_idx()
-    group, block, pitch = lane // 4, lane % 4, product.stored_chunks * TILE // 2
-    gRows = weights + cutlass.Int64(tile * TILE + 32 * warp + group) * pitch + first_chunk * TILE // 2 + 16 * block
-    gScales = scales + (tile * product.stored_chunks + first_chunk) * SCALE_BYTES + 16 * group + 4 * warp + block
-    rSums = [[Float32(0)] * 4 for _ in range(2)]
-    for chunk in cutlass.range(product.chunks, unroll=4):
-        rCodes = [load(gRows + 8 * i * pitch + chunk * TILE // 2, 16).bitcast(Int32) for i in range(4)]
-        rScales = [byte(gScales + chunk * SCALE_BYTES + 128 * i) * 0x800080 for i in range(4)]
-        x_scale = (byte(x.scales + (chunk * UNIT + group) * 16 + block) << 23).bitcast(Float32)
-        for word in range_constexpr(4):
-            codes = load(x.codes + (chunk * UNIT + group) * TILE + ((32 * block + 8 * word) ^ (group * 16)), 8)
-            values = scalars(codes.bitcast(cutlass.Float8E4M3FN).to(Float32) * x_scale)
-            b = scalars(pack([values[j // 2 + j % 2 * 4] for j in range(8)]).to(cutlass.BFloat16).bitcast(Int32))
-            for half in range_constexpr(2):
-                for k in range_constexpr(2):
-                    a = [
-                        widened(rCodes[2 * half + j % 2][word], 2 * k + j // 2, rScales[2 * half + j % 2])
-                        for j in range(4)
-                    ]
-                    rSums[half] = mma(rSums[half], a, b[2 * k : 2 * k + 2])
-    return [own_row(rSums, token) for token in range(tokens)]
-
-
-def byte(pointer: Pointer) -> Int32:
-    return Int32(scalars(load(pointer, 1))[0]) & 0xFF
-
-
-def widened(word: Int32, place: int, scales: Int32) -> Int32:
-    """Codes `place` and `place` + 4, scaled. With its bits moved, an E2M1 code is a BF16 that is 2^126 too small."""
-    bits = ((word >> 4 * place & 0x70007) << 6) | ((word >> 4 * place & 0x80008) << 12)
-    return asm("mul.bf16x2 $0, $1, $2; mul.bf16x2 $0, $0, $3;", [Int32], bits, 0x7E807E80, scales, pure=True)[0]
-
-
-def own_row(rSums: list[Accumulator], token: int) -> Float32:
-    lane, total = cute.arch.lane_idx(), Float32(0)
-    for i in range(4):
-        value = cute.arch.shuffle_sync(rSums[i // 2][i % 2 * 2 + token % 2], lane % 8 * 4 + token // 2)
-        total = Float32(cutlass.select_(lane // 8 == i, value, total))
-    return total

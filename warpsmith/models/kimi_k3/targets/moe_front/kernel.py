@@ -9,7 +9,6 @@ The first launch ends only once its multicasts have landed. With few rows the sh
 blocks that write its hidden values count themselves in the last row of the logits' mailbox, and the readers poll that.
 """
 
-from functools import reduce
 from typing import NamedTuple, Protocol
 
 import cutlass
@@ -20,21 +19,21 @@ from cutlass.cute import Pointer
 
 from warpsmith.kernels import gemm
 from warpsmith.kernels.gemm_tiling import Tile, choose_tile, launch_options
-from warpsmith.kernels.helpers import lane_sum, load, pack, scalars, store
+from warpsmith.kernels.helpers import load, pack, scalars, store
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import SENTINEL, receive, send, wait_for_count
 from warpsmith.kernels.mma import Fragment, fragment_product, row_fragments
 from warpsmith.kernels.tma import TensorMap, make_tensor_map, row_major_map
-from warpsmith.kernels.warps import warp_index, warp_maximum
+from warpsmith.kernels.warps import warp_index
+from warpsmith.models.kimi_k3.device import routing
+from warpsmith.models.kimi_k3.device.routing import THREADS, WARPS
 from warpsmith.models.kimi_k3.device.situ import situ
 from warpsmith.models.kimi_k3.shapes import EXPERTS, HIDDEN, LATENT, MAX_ROWS, TOP
 
 VECTOR = 8  # BF16 values in 16 bytes
-THREADS = EXPERTS // 4  # that choose a row's experts, with 16 bytes of logits each
-WARPS = THREADS // 32
 FINISHERS = HIDDEN // (8 * WARPS)  # blocks, with few rows
 FEW_ROWS = 16  # one MMA's
 SECOND_RING_KB = 96  # so that two blocks fit on an SM
-ROUTE_WORDS = 3 * EXPERTS + TOP + THREADS + 1  # of shared memory
 
 
 class Config(Protocol):
@@ -119,17 +118,17 @@ def launch(
         tile,
         cfg,
     ).launch(**launch_options(tile, sum(tile_counts(cfg, tile)), stream))
-    routing = Routing(logits, gathered, bias, ids, shares, latent)
+    chosen = Routing(logits, gathered, bias, ids, shares, latent)
     if const_expr(cfg.rows <= FEW_ROWS):
-        finish_few(w_shared, hidden, shared, routing, tile.split * tile_counts(cfg, tile)[2], cfg).launch(
-            grid=(cfg.rows + FINISHERS, 1, 1), block=(THREADS, 1, 1), stream=stream, use_pdl=True
+        finish_few(w_shared, hidden, shared, chosen, tile.split * tile_counts(cfg, tile)[2], cfg).launch(
+            **overlapped((cfg.rows + FINISHERS, 1, 1), THREADS, stream)
         )
     else:
         down = choose_tile([HIDDEN], cfg.shared_width, cfg.rows, cfg.sms, 1, SECOND_RING_KB)
         down = down._replace(threads=max(down.threads, THREADS))
         weight = row_major_map(w_shared, HIDDEN, cfg.shared_width, down.m)
         values = row_major_map(hidden, cfg.rows, cfg.shared_width, down.tokens)
-        finish_many(weight, values, shared, routing, down).launch(
+        finish_many(weight, values, shared, chosen, down).launch(
             **launch_options(down, cfg.rows + -(-HIDDEN // down.m), stream)
         )
 
@@ -196,7 +195,7 @@ def finish_few(
     weight: Pointer, hidden: Pointer, shared: Pointer, g: Routing, writers: Constexpr[int], cfg: Constexpr[Config]
 ) -> None:
     """Every block polls in place of the PDL wait. A warp makes 8 columns, with its weights in registers."""
-    size = max(cfg.rows * hidden_pitch(cfg) // 2, ROUTE_WORDS)
+    size = max(cfg.rows * hidden_pitch(cfg) // 2, routing.SHARED_WORDS)
     smem = cutlass.memory.SmemAllocator().allocate_array(Float32, size, byte_alignment=16)
     index = cute.arch.block_idx()[0] - cfg.rows
     cute.arch.griddepcontrol_launch_dependents()
@@ -249,68 +248,11 @@ def project_hidden(rWeight: list[Fragment], hidden: Pointer, sHidden: Pointer, g
             store(gColumns + rows[half] * HIDDEN + lane % 4 * 2, rSums[2 * half : 2 * half + 2])
 
 
-def sync_choosers() -> None:
-    cute.arch.barrier(barrier_id=1, number_of_threads=THREADS)
-
-
 @cute.jit
 def route(g: Routing, row: Int32, smem: Pointer) -> None:
-    """A bound that 16 keys reach leaves about 26 rivals. They are ranked by counting; a tie goes to the lower id."""
     thread = cute.arch.thread_idx()[0]
-    sRivals = cute.recast_ptr(smem, dtype=Int64)  # of each: its key, then its id inverted
-    sScores, sChosen = smem + 2 * EXPERTS, smem + 3 * EXPERTS
-    sMaxima = cute.recast_ptr(sChosen + TOP, dtype=Int32)
-    sCount = sMaxima + THREADS
-    store(sRivals + 4 * thread, [Int64(-1 << 63)] * 4)
-    if thread == 0:
-        store(sCount, Int32(0))
-    rBias = load(g.bias + 4 * thread, 4)
-    [rLogits] = receive(g.logits + row * EXPERTS + 4 * thread, dtype=Float32)
-    # Approximations would put the shares out of bounds.
-    rScores = pack([1.0 / each for each in scalars(1.0 + cute.math.exp(-rLogits))])
-    rKeys = rScores + rBias
-    keys = [bits ^ (bits >> 31 & 0x7FFFFFFF) for bits in scalars(rKeys.bitcast(Int32))]  # these order as the floats do
-    store(sMaxima + thread, reduce(cutlass.max, keys))
-    store(sScores + 4 * thread, rScores)
-    sync_choosers()
-    enter_rivals(keys, lower_bound(sMaxima), sRivals, sCount)
-    sync_choosers()
-    rank_rivals(sRivals, load(sCount, 1)[0], sScores, g.ids + row * TOP, sChosen)
-    sync_choosers()
-    if thread < 32:
-        score = load(sChosen + thread % TOP, 1)[0]
-        share = score / lane_sum(score, TOP)
-        if thread < TOP:
-            store(g.shares + row * TOP + thread, share)
-
-
-def lower_bound(sMaxima: Pointer) -> Int32:
-    """Each lane has the maximum of 28 keys. Eight lanes in each half of the warp reach the result."""
-    own = reduce(cutlass.max, [load(sMaxima + cute.arch.lane_idx() + 32 * i, 1)[0] for i in range(WARPS)])
-    above = sum(Int32(cute.arch.shuffle_sync_bfly(own, distance) > own) for distance in range(1, 16))
-    return ~warp_maximum(Int32(cutlass.select_(above < TOP // 2, ~own, Int32(-1 << 31))))
-
-
-@cute.jit
-def enter_rivals(keys: list[Int32], least: Int32, sRivals: Pointer, sCount: Pointer) -> None:
-    entries = sum(Int32(key >= least) for key in keys)
-    if entries > 0:
-        slot = cute.arch.atomic_add(sCount, entries, sem="relaxed", scope="cta")
-        for i in range_constexpr(4):
-            if keys[i] >= least:
-                store(cute.recast_ptr(sRivals + slot, dtype=Int32), [~(4 * cute.arch.thread_idx()[0] + i), keys[i]])
-            slot += Int32(keys[i] >= least)
-
-
-@cute.jit
-def rank_rivals(sRivals: Pointer, count: Int32, sScores: Pointer, gIds: Pointer, sChosen: Pointer) -> None:
-    """Four lanes share the comparisons of one rival. The slots beyond `count` lose to all."""
-    thread = cute.arch.thread_idx()[0]
-    for first in cutlass.range(0, count, THREADS // 4, unroll=1):
-        own, place = load(sRivals + first + thread // 4, 1)[0], Int32(0)
-        for others in cutlass.range(0, count, 32, unroll=1):
-            place += sum(Int32(other > own) for other in scalars(load(sRivals + others + thread % 4 * 8, 8)))
-        place = cute.arch.warp_reduction_sum(place, threads_in_group=4)
-        if (place < TOP) & (thread % 4 == 0):
-            store(gIds + place, ~Int32(own))
-            store(sChosen + place, load(sScores + ~Int32(own), 1))
+    expert, score = routing.choose(g.logits + row * EXPERTS, g.bias, smem)
+    share = routing.share_of(score)
+    if thread < TOP:
+        store(g.ids + row * TOP + thread, expert)
+        store(g.shares + row * TOP + thread, share)

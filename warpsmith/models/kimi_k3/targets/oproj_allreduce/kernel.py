@@ -61,8 +61,8 @@ def launch(
     tile = choose_tile([HIDDEN], cfg.k, cfg.rows, cfg.sms, 1, cfg.ring_kb, HELD_REGISTERS)
     maps = row_major_map(weight, HIDDEN, cfg.k, tile.m), row_major_map(x, cfg.rows, cfg.k, tile.tokens)
     project(*maps, sums, how, tile).launch(**launch_options(tile, -(-HIDDEN // tile.m), stream))
-    g = residual.Operands(prefix, blocks, norm_weight, qk_weight, output_weight, out)
-    add_and_mix(g, sums, how, cfg).launch(**residual.launch_options(cfg.rows, stream))
+    g = residual.Operands(prefix, prefix, blocks, norm_weight, qk_weight, output_weight, out, residual.place_of(cfg))
+    add_and_mix(g, sums, how, cfg.write_index >= 0).launch(**residual.launch_options(cfg.rows, stream))
 
 
 @cute.kernel
@@ -92,11 +92,14 @@ def publish(sums: Mailbox, row: Int32, column: Int32, values: TensorSSA, how: Al
 
 
 @cute.kernel
-def add_and_mix(g: residual.Operands, sums: Mailbox, how: Constexpr[AllReduce], cfg: Constexpr[Config]) -> None:
+def add_and_mix(g: residual.Operands, sums: Mailbox, how: Constexpr[AllReduce], saves: Constexpr[bool]) -> None:
     """It polls in place of the PDL wait."""
-    saved = residual.mix_saved(g, cfg)
+    saved = residual.mix_saved(g)
     rDelta = collect(sums, saved.row, saved.column, how)
-    residual.mix_prefix(g, saved, rDelta, cfg)
+    rOut, rPrefix = residual.mix_prefix(saved, rDelta)
+    residual.write_results(g, saved, rOut, rPrefix)
+    if const_expr(saves):
+        residual.save_block(g, saved, rPrefix)
     cute.arch.griddepcontrol_wait()  # so that the end of this launch stands for the one before too
 
 
