@@ -71,10 +71,10 @@ def load_weights(s: Shared, weight: TensorMap, index: Index, tile: Tile) -> None
     """The last warp streams tile `index` of the weight."""
     first = cute.arch.block_idx()[0] * tile.steps * tile.k_warps
     if warp_index() == tile.m_warps * tile.k_warps + 1:
-        for step in range(tile.steps):
+        for step in cutlass.range(tile.steps, unroll=1):
             if const_expr(tile.prefetched) and step == tile.stages:
-                for slab in range(first + step * tile.k_warps, first + (step + tile.prefetched) * tile.k_warps):
-                    prefetch_tile(weight, s.slabs, tile.m, (index, slab))
+                for slab in cutlass.range(tile.prefetched * tile.k_warps, unroll=1):
+                    prefetch_tile(weight, s.slabs, tile.m, (index, first + tile.stages * tile.k_warps + slab))
             _fill_stage(s, weight, index, first, step, tile, is_weight=True)
 
 
@@ -102,7 +102,7 @@ def load_x(s: Shared, x: TensorMap, tile: Tile, first_slab: Index = 0) -> None:
         cute.arch.griddepcontrol_launch_dependents()
         for slab in range_constexpr(tile.held * tile.k_warps):
             copy_tile(x, s.held_x + slab * tile.tokens * SLAB, tile.tokens, (0, first + slab), s.held_mbar)
-        for step in range(tile.held, tile.steps):
+        for step in cutlass.range(tile.held, tile.steps, unroll=1):
             _fill_stage(s, x, 0, first, step, tile, is_weight=False)
 
 
@@ -140,7 +140,7 @@ def accumulate(s: Shared, warp: Int32, tile: Tile) -> list[Accumulator]:
         for early in range_constexpr(tile.held):
             sX = s.held_x + (early * tile.k_warps + k_warp) * tile.tokens * SLAB
             rSums = _multiply_slab(rSums, rHeld[early], _x_fragments(sX, n_tiles))
-        for step in range(tile.held, tile.steps):
+        for step in cutlass.range(tile.held, tile.steps, unroll=1):
             stage = consumer_wait(s.ring, step)
             slab = slabs + stage * tile.stage_size
             rX = _x_fragments(slab + tile.m * SLAB, n_tiles)

@@ -6,11 +6,12 @@ choose their own order of K, so that a lane can load 16 bytes at a time.
 
 from typing import TypeAlias
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
-from cutlass.cute import Pointer
+from cutlass.cute import Pointer, TensorSSA
 
-from warpsmith.kernels.helpers import load, scalars
+from warpsmith.kernels.helpers import load, pack, scalars
 from warpsmith.kernels.ptx import asm, registers
 from warpsmith.kernels.tracing import at_call_site
 
@@ -33,6 +34,22 @@ def mma(total: Accumulator, a: Fragment, b: Fragment) -> Accumulator:
     operands = f"{registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(10, 4)}"
     code = f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {operands};"
     return asm(code, [Float32] * 4, *a, *b, *total, pure=True)
+
+
+@at_call_site
+def sum_vectors(vectors: list[TensorSSA]) -> TensorSSA:
+    """The FP32 sum of an even number of vectors, each with 8 BF16 values in a lane, in one instruction a vector.
+
+    Each product adds two of them, against two identity matrices. A NaN or an infinity spreads to other lanes.
+    """
+    lane, words = cute.arch.lane_idx(), [scalars(each.bitcast(Int32)) for each in vectors]
+    one = Int32(cutlass.select_(lane >> 3 == lane & 3, Int32(0x3F80) << (lane & 4) * 4, 0))
+    chains = [[Float32(0)] * 4 for _ in range(4)]
+    for step, (a, b) in enumerate(zip(words[::2], words[1::2], strict=True)):
+        for half in range(2):
+            own, chain = slice(2 * half, 2 * half + 2), 2 * (step % 2) + half
+            chains[chain] = mma(chains[chain], a[own] + b[own], [one, one])
+    return pack(chains[0] + chains[1]) + pack(chains[2] + chains[3])
 
 
 @at_call_site

@@ -53,9 +53,8 @@ def cluster_sums(parts: list[Float32], buffer: ReductionBuffer, group: Group) ->
     sum_pitch, warp_pitch = (warps, 1) if const_expr(count <= 4) else (1, count)
     for first in range_constexpr(0, count, 32):
         own = transposed_sum(parts[first : first + 32])
-        if const_expr(group.blocks > 1 and count in (1, 2, 4) and count * group.blocks <= 32):
-            if lane < count * group.blocks:  # the lanes repeat the sums, so one store reaches every block
-                store_async(buffer.parts + lane % count * warps + group.warp, buffer.mbar, lane // count, [own])
+        if const_expr(group.blocks > 1 and count in (1, 2, 4)):
+            scatter_sums(own, count, buffer, group)
         elif first + lane < count:
             sPlace = buffer.parts + (first + lane) * sum_pitch + group.warp * warp_pitch
             if const_expr(group.blocks > 1):
@@ -75,6 +74,17 @@ def cluster_sums(parts: list[Float32], buffer: ReductionBuffer, group: Group) ->
         else:
             totals.append(tree_sum([load(sOwn + other * warp_pitch, 1)[0] for other in range(warps)]))
     return [cute.arch.shuffle_sync(totals[j // 32], j % 32) for j in range(count)]
+
+
+@at_call_site
+@cute.jit
+def scatter_sums(own: Float32, count: int, buffer: ReductionBuffer, group: Group) -> None:
+    """The `transposed_sum` of 1, 2 or 4 parts goes to every block, as [count, warps]. Its lanes repeat the sums."""
+    lane = cute.arch.lane_idx()
+    for first in range_constexpr(0, group.blocks, 32 // count):
+        if first + lane // count < group.blocks:
+            sPlace = buffer.parts + lane % count * group.warps + group.warp
+            store_async(sPlace, buffer.mbar, first + lane // count, [own])
 
 
 @at_call_site

@@ -89,6 +89,12 @@ def copy_bytes(to: Pointer, source: Pointer, size: Index, mbar: Pointer, *, once
 
 
 @at_call_site
+def copy_vector(to: Pointer, source: Pointer) -> None:
+    """16 bytes for each thread, by `cp.async` and not by TMA. The thread commits a group, and waits for that."""
+    asm("cp.async.cg.shared.global [$0], [$1], 16;", [], to, source)
+
+
+@at_call_site
 def prefetch_bytes(source: Pointer, size: Index) -> None:
     """Into the L2: a run of a multiple of 16 bytes. One thread calls it, and need not have passed the PDL wait."""
     asm("cp.async.bulk.prefetch.L2.global [$0], $1;", [], source, size)

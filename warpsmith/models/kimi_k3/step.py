@@ -14,7 +14,15 @@ from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.models.kimi_k3 import outside, shapes
 from warpsmith.models.kimi_k3.config import K3Config
 from warpsmith.models.kimi_k3.deployment import Deployment
-from warpsmith.models.kimi_k3.deployment.layers import EXPERTS, MLA, MLA_LAYER, PROJECTION, WHOLE_LAYERS
+from warpsmith.models.kimi_k3.deployment.layers import (
+    COUPLED,
+    EXPERTS,
+    MLA,
+    MLA_LAYER,
+    MOE_BLOCK,
+    PROJECTION,
+    WHOLE_LAYERS,
+)
 from warpsmith.models.kimi_k3.inputs import touched
 from warpsmith.models.kimi_k3.shapes import TOP
 from warpsmith.targets.target import find_target
@@ -101,11 +109,10 @@ def _layers(setting: Setting, kinds: list[list[str]], experts: list[int]) -> Rec
 def _layer(setting: Setting, index: int, experts: int, chosen: Collection[str]) -> list[Call | Shared]:
     """As vllm/chain.py launches it."""
     deployment = Deployment(gpu="", arch="", tp=setting.tp, drafts=setting.drafts, rows=(), model=K3Config())
-    calls = deployment.layer_calls(index, DecodeStep(setting.requests, setting.tokens))
-    names = [name for name in calls if name in WHOLE_LAYERS and name in chosen] or [
-        n for n in calls if n not in WHOLE_LAYERS
-    ]
-    own = [Call(name, _case(name, calls[name], setting, experts)) for name in names]
+    # A kernel that the user has brought for one of its parts takes moe_block's place, as it does in an export.
+    available = {*chosen} if {*chosen} & {*COUPLED} else {*chosen, MOE_BLOCK}
+    calls = deployment.launched(index, DecodeStep(setting.requests, setting.tokens), available)
+    own = [Call(name, _case(name, dims, setting, experts)) for name, dims in calls.items()]
     if index:
         return [*own]
     return [outside.attn_res(setting, True), *own, *outside.dense_mlp(setting), outside.attn_res(setting, False)]
@@ -119,6 +126,8 @@ def _case(target: str, dims: Mapping[str, int], setting: Setting, experts: int) 
         return replace(
             case, name=f"{case.name}-{experts}", drawn={"ids": torch.tensor(shapes.routes(setting.rows, experts))}
         )
+    if target == MOE_BLOCK:  # it has the typical number of saved blocks
+        return replace(case, name=f"{case.name}-{experts}", drawn={"allowed": torch.tensor(experts)})
     if target not in WHOLE_LAYERS:
         return case
     # Its own router picks, from so many that about `experts` are touched.

@@ -1,7 +1,7 @@
 """The kernel variants that Kimi K3's layers call, and the seams that they go into."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import ClassVar
 
 from warpsmith.export.runtime import deployment
@@ -21,6 +21,7 @@ KDA_LAYER, MLA_LAYER = WHOLE_LAYERS = ("kda_layer", "mla_layer")
 LAYERS = "layers"
 """The seam that runs every layer on our kernels."""
 
+_BLOCK_DIMS = ("ranks", "rows", "k", "shared_width", "width", "padded")
 _KDA_FIELDS = ("head_dim", "short_conv_kernel_size", "gate_lower_bound", "use_full_rank_gate")
 _LAYER_FIELDS = (
     "hidden_size",
@@ -41,15 +42,15 @@ _SHARDED_FIELDS = ("num_heads", "num_attention_heads", "moe_intermediate_size")
 class LayerDeployment(deployment.Deployment, frozen=True):
     TITLE: ClassVar = "Kimi K3"
     ARCHITECTURES: ClassVar = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration")
-    TARGETS: ClassVar = (ATTN_RES, *LAYER_STEPS, *WHOLE_LAYERS)
-    STEP_TARGETS: ClassVar = LAYER_STEPS
+    TARGETS: ClassVar = (ATTN_RES, *LAYER_STEPS, MOE_BLOCK, *WHOLE_LAYERS)
+    STEP_TARGETS: ClassVar = (*LAYER_STEPS, MOE_BLOCK)
 
     model: K3Config
 
     @classmethod
     def default_targets(cls) -> list[str]:
         """A whole layer's built-in kernel only launches these one after another, as the plugin does."""
-        return [ATTN_RES, *LAYER_STEPS]
+        return [ATTN_RES, *LAYER_STEPS, MOE_BLOCK]
 
     def fitting_targets(self) -> tuple[list[str], str]:
         if not (misfits := self.misfits(OPROJ)):
@@ -63,7 +64,8 @@ class LayerDeployment(deployment.Deployment, frozen=True):
         return [name for name in LAYER_STEPS if name not in given and LAYERS in self.seams_of(given)]
 
     def seams_of(self, targets: Iterable[str]) -> list[str]:
-        return list(dict.fromkeys(LAYERS if target in (*COUPLED, *WHOLE_LAYERS) else target for target in targets))
+        together = *COUPLED, MOE_BLOCK, *WHOLE_LAYERS
+        return list(dict.fromkeys(LAYERS if target in together else target for target in targets))
 
     def launches(self, seam: str, target: str) -> bool:
         return target != ATTN_RES if seam == LAYERS else target == seam
@@ -75,14 +77,19 @@ class LayerDeployment(deployment.Deployment, frozen=True):
         return f"{seam}:{step.rows}" if seam in (ATTN_RES, PROJECTION) else super().choice_name(seam, step)
 
     def variants(self, target: str) -> list[Dims]:
+        return self.variants_among(target, [target])
+
+    def variants_among(self, target: str, exported: Collection[str]) -> list[Dims]:
+        """`moe_block` spares the coupled targets its rows, except in a dense layer."""
         layers = range(self.model.num_hidden_layers)
         if target == KDA:
             found = [self.kda_dims(step) for step in self.steps()]
         elif target == ATTN_RES:
             found = [self.attn_res_dims(rows, *call) for rows in self.rows for i in layers for call in self._mixes(i)]
         else:
-            calls = (call for step in self.steps() for i in layers for call in self.layer_calls(i, step).items())
-            found = [dims for name, dims in calls if name == target]
+            among = {*exported} & {MOE_BLOCK, target}  # a whole layer spares nothing: the single seams remain
+            calls = (self.launched(i, step, among) for step in self.steps() for i in layers)
+            found = [each[target] for each in calls if target in each]
         return list({tuple(dims.items()): dims for dims in found}.values())
 
     def kda_dims(self, step: DecodeStep) -> Dims:
@@ -113,6 +120,23 @@ class LayerDeployment(deployment.Deployment, frozen=True):
             calls[TAIL] = {**group, **place, "has_prefix": 1}
             calls[KDA_LAYER if is_kda else MLA_LAYER] = {**group, **step._asdict(), **place}
         return calls
+
+    def launched(self, layer: int, step: DecodeStep, available: Collection[str]) -> dict[str, Dims]:
+        """That layer's calls in their order, on the largest of these targets that serve it, and otherwise its steps."""
+        calls = self.layer_calls(layer, step)
+        if whole := {name: dims for name, dims in calls.items() if name in WHOLE_LAYERS and name in available}:
+            return whole
+        steps = {name: dims for name, dims in calls.items() if name not in WHOLE_LAYERS}
+        if MOE_BLOCK not in available or EXPERTS not in steps or step.rows > BLOCK_ROWS:
+            return steps
+        known = {name: value for target in COUPLED for name, value in steps.pop(target).items()}
+        return steps | {MOE_BLOCK: {name: known[name] for name in _BLOCK_DIMS}}
+
+    def place(self, layer: int) -> dict[str, int]:
+        """The run-time scalars of that layer's `moe_block`."""
+        calls = self.layer_calls(layer, DecodeStep(1))
+        saves = int(calls[TAIL]["write_index"] >= 0)
+        return {"num_blocks": calls[OPROJ]["num_blocks"], "has_prefix": calls[OPROJ]["has_prefix"], "saves": saves}
 
     def misfits(self, target: str) -> list[str]:
         """Where the model differs from what the target's contract describes."""

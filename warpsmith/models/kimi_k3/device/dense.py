@@ -27,6 +27,7 @@ SLICE = HIDDEN // SPLIT  # a block's share of K
 DEPTH = SLICE // WARPS
 PITCH = SLICE + 32  # in shared memory. The padding spreads a fragment's rows over the banks
 SUM_PITCH = ROWS + 4  # likewise its tokens
+SHARED_DEPTH = 192  # of the shared expert's last product, in registers at once
 TILE_SUMS = TOKENS * ROWS  # that a block receives
 Half = tuple[list[Fragment], list[Fragment]]
 """Sixteen rows of a tile."""
@@ -105,9 +106,9 @@ def project_hidden(weight: Pointer, hidden: Pointer, rows: int, width: int) -> l
     """Sixteen rows of the shared expert's last matrix, by one warp. Lane 4g + c gets columns 4c to 4c + 3 of token g."""
     group, rSums = cute.arch.lane_idx() // 4, [Float32(0)] * 4
     gRow = weight + (group // 2 * 4 + group % 2) * width
-    for k in cutlass.range(0, width, 128, unroll=1):
-        rWeights = [row_fragments(gRow + 2 * tile * width + k, 128) for tile in range(2)]
-        rHidden = token_fragments(hidden + k, width, rows, 128)
+    for k in cutlass.range(0, width, SHARED_DEPTH, unroll=1):
+        rWeights = [row_fragments(gRow + 2 * tile * width + k, SHARED_DEPTH) for tile in range(2)]
+        rHidden = token_fragments(hidden + k, width, rows, SHARED_DEPTH)
         for tile in range_constexpr(2):
             four = fragment_product(rHidden, rHidden, rWeights[tile])
             rSums[2 * tile], rSums[2 * tile + 1] = rSums[2 * tile] + four[0], rSums[2 * tile + 1] + four[1]

@@ -85,7 +85,7 @@ class Shared(NamedTuple):
 def arrivals(plan: Plan) -> list[int]:
     """Of each of the `Barriers`."""
     eaten = 1 if plan.stages else TILE
-    return [2 * TILE, *[TILE] * SLOTS, *[32] * (SLOTS + 2), *[1] * SLOTS, *[eaten] * SLOTS, 1, 1]
+    return [*[TILE] * (1 + SLOTS), *[32] * (SLOTS + 2), *[1] * SLOTS, *[eaten] * SLOTS, 1, 1]
 
 
 def allocate(smem: cutlass.memory.SmemAllocator, mbars: Pointer, ring_mbars: Pointer, plan: Plan) -> Shared:
@@ -155,8 +155,22 @@ def fill_tables(g: Handoffs, s: Shared, plan: Plan) -> None:
 def work_of(s: Shared, mbar: Pointer, plan: Plan) -> tuple[Int32, Int32]:
     """Waits for the list or the tables, and counts this block's jobs and units."""
     cute.arch.mbarrier_wait(mbar, 0)
-    (part, cluster, _), count = cute.arch.block_idx(), load(s.experts + ROUTES, 1)[0]
+    cute.arch.sync_warp()
+    (part, cluster, _), count = cute.arch.block_idx(), uniform(s.experts + ROUTES)
     return quotient(count * plan.tiles + CLUSTERS - 1 - cluster, CLUSTERS), quotient(count + SPLIT - 1 - part, SPLIT)
+
+
+def uniform(pointer: Pointer) -> Int32:
+    """Loops and descriptors that follow from it stay in the uniform registers, which TMA and tcgen05 take."""
+    return cute.arch.make_warp_uniform(load(pointer, 1)[0])
+
+
+def slot_of(number: Int32) -> Int32:
+    return number & SLOTS - 1
+
+
+def parity_of(number: Int32) -> Int32:
+    return quotient(number, SLOTS) & 1
 
 
 def quotient(a: Int32, b: int) -> Int32:
@@ -168,14 +182,17 @@ def job_of(s: Shared, number: Index, plan: Plan) -> tuple[Int32, Int32, Int32]:
     job = cute.arch.block_idx()[1] + number * CLUSTERS
     place = quotient(job, plan.tiles)
     tile = job - place * plan.tiles
-    return place, tile, load(s.experts + place, 1)[0] * (2 * plan.chunks) + tile
+    return place, tile, uniform(s.experts + place) * (2 * plan.chunks) + tile
 
 
-def unit_of(s: Shared, number: Index) -> tuple[Int32, Int32]:
-    """Its expert's place in the list, and its tile among all the experts'."""
-    part, cluster, _ = cute.arch.block_idx()
-    place = part + number * SPLIT
-    return place, load(s.experts + place, 1)[0] * CLUSTERS + cluster
+def place_of(unit: Index) -> Int32:
+    """Of its expert, in the list."""
+    return cute.arch.block_idx()[0] + unit * SPLIT
+
+
+def tile_of(s: Shared, unit: Index) -> Int32:
+    """Among all the experts'."""
+    return uniform(s.experts + place_of(unit)) * CLUSTERS + cute.arch.block_idx()[1]
 
 
 @cute.jit
@@ -188,7 +205,7 @@ def stream_weights(g: Weights, maps: Maps, s: Shared, plan: Plan) -> None:
         if const_expr(plan.early_units) and job == 0:
             prefetch_units(g, s, units, plan)
     for unit in cutlass.range(units, unroll=1):
-        state = mxfp4.fetch_second(g, maps, unit_of(s, unit)[1], plan.chunks, s.ring, state)
+        state = mxfp4.fetch_second(g, maps, tile_of(s, unit), plan.chunks, s.ring, state)
 
 
 @cute.jit
@@ -196,31 +213,33 @@ def prefetch_units(g: Weights, s: Shared, units: Int32, plan: Plan) -> None:
     """They are spread out, so that the ring is never full of L2 hits while HBM idles."""
     unit = cute.arch.lane_idx() * cutlass.max(quotient(units, plan.early_units), 1)
     if (cute.arch.lane_idx() < plan.early_units) & (unit < units):
-        tile, size = cutlass.Int64(unit_of(s, unit)[1]), TILE * plan.padded // 2
+        tile, size = (
+            cutlass.Int64(load(s.experts + place_of(unit), 1)[0] * CLUSTERS + cute.arch.block_idx()[1]),
+            TILE * plan.padded // 2,
+        )
         prefetch_bytes(g.w2 + tile * size, size)
         prefetch_bytes(g.w2_scales + tile * plan.chunks * SCALE_BYTES, plan.chunks * SCALE_BYTES)
 
 
-@cute.jit
 def wait_for_slot(mbars: Pointer, number: Int32) -> None:
-    if number >= SLOTS:
-        cute.arch.mbarrier_wait(mbars + number % SLOTS, (number // SLOTS - 1) % 2)
+    """In the first round it returns at once."""
+    cute.arch.mbarrier_wait(mbars + slot_of(number), parity_of(number) ^ 1)
 
 
 @cute.jit
 def issue_mmas(s: Shared, plan: Plan) -> None:
     jobs, units = work_of(s, s.mbars.listed, plan)
-    tensor, state = load(s.tensor, 1)[0], make_pipeline_state(PipelineUserType.Consumer, plan.stages)
+    tensor, state = uniform(s.tensor), make_pipeline_state(PipelineUserType.Consumer, plan.stages)
     m, x, hidden = mxfp4.make_mmas(s.ring, tensor + SLOTS * TOKENS), mxfp4.describe(s.x), mxfp4.describe(s.hidden)
     cute.arch.mbarrier_wait(s.mbars.x, 0)
     for job in cutlass.range(jobs, unroll=1):
         wait_for_slot(s.mbars.taken, job)
-        state = mxfp4.multiply_first(m, x, CHUNKS, tensor + job % SLOTS * TOKENS, state)
-        mxfp4.commit(s.mbars.done + job % SLOTS)
+        state = mxfp4.multiply_first(m, x, CHUNKS, tensor + slot_of(job) * TOKENS, state)
+        mxfp4.commit(s.mbars.done + slot_of(job))
     for unit in cutlass.range(units, unroll=1):
-        result, slot = (jobs + unit) % SLOTS, unit % SLOTS
+        result, slot = slot_of(jobs + unit), slot_of(unit)
         wait_for_slot(s.mbars.taken, jobs + unit)
-        cute.arch.mbarrier_wait(s.mbars.fed + slot, unit // SLOTS % 2)
+        cute.arch.mbarrier_wait(s.mbars.fed + slot, parity_of(unit))
         state = mxfp4.multiply_second(m, hidden, slot * plan.chunks, plan.width, tensor + result * TOKENS, state)
         mxfp4.commit(s.mbars.done + result)
         mxfp4.commit(s.mbars.eaten + slot)
@@ -235,12 +254,12 @@ def publish(mbar: Pointer, plan: Plan) -> None:
 
 @cute.jit
 def quantize_latent(gathered: Pointer, latent: Pointer, s: Shared, plan: Plan) -> None:
-    """Warp t of the summers and feeders takes the block's columns of token t. One cluster also copies them out."""
+    """A summer warp takes the block's columns of a token at a time. One cluster also copies them out."""
     part, cluster, _ = cute.arch.block_idx()
-    token, size = warp_index(), CHUNKS * TILE
-    if token < plan.rows:
+    size = CHUNKS * TILE
+    peek([gathered + part * size])  # one sector, so that the polls leave the L2 to the weights
+    for token in cutlass.range(warp_index(), plan.rows, TILE // 32, unroll=1):
         first, columns = token * LATENT + part * size, [k + 8 * cute.arch.lane_idx() for k in range(0, size, 256)]
-        peek([gathered + first + size - 8])  # one sector, so that the polls leave the L2 to the weights
         rValues = peek([gathered + first + cutlass.min(column, size - 8) for column in columns])
         for i in range_constexpr(len(columns)):
             mxfp4.quantize(s.x, token, columns[i], rValues[i].to(Float32), columns[i] < size)
@@ -253,9 +272,9 @@ def quantize_latent(gathered: Pointer, latent: Pointer, s: Shared, plan: Plan) -
 def feed_units(g: Handoffs, s: Shared, plan: Plan) -> None:
     """Lane 4t + c has 8 channels in each 32 of token t. A token that has not chosen the expert repeats one that has."""
     _, units = work_of(s, s.mbars.tabled, plan)
-    slot, token, first = warp_index() % SLOTS, cute.arch.lane_idx() // 4, cute.arch.lane_idx() % 4 * 8
+    slot, token, first = slot_of(warp_index()), cute.arch.lane_idx() // 4, cute.arch.lane_idx() % 4 * 8
     for unit in cutlass.range(slot, units, SLOTS, unroll=1):
-        route = load(s.routes + unit_of(s, unit)[0] * TOKENS + token, 1)[0]
+        route = load(s.routes + place_of(unit) * TOKENS + token, 1)[0]
         gHidden = g.hidden + Int32(cutlass.select_(route < 0, warp_maximum(route), route)) * plan.width
         for start in cutlass.range(first, plan.width, FED, unroll=1):
             rValues = peek([gHidden + start + k + half for k in range(0, FED, 32) for half in (0, 4)])
@@ -267,8 +286,8 @@ def feed_units(g: Handoffs, s: Shared, plan: Plan) -> None:
 
 
 def take_result(s: Shared, number: Int32) -> list[Float32]:
-    slot = number % SLOTS
-    cute.arch.mbarrier_wait(s.mbars.done + slot, number // SLOTS % 2)
+    slot = slot_of(number)
+    cute.arch.mbarrier_wait(s.mbars.done + slot, parity_of(number))
     rSums = mxfp4.load_sums(load(s.tensor, 1)[0] + slot * TOKENS)
     tcgen05.fence_before_sync()
     cute.arch.mbarrier_arrive(s.mbars.taken + slot)
@@ -285,11 +304,11 @@ def job_sums(g: Weights, s: Shared, job: Int32, plan: Plan) -> list[Float32]:
 def unit_sums(g: Weights, s: Shared, jobs: Int32, unit: Int32, plan: Plan) -> list[Float32]:
     if plan.stages:
         return take_result(s, jobs + unit)
-    slot, (_, w2) = unit % SLOTS, mxfp4.matrices(plan.padded)
+    slot, (_, w2) = slot_of(unit), mxfp4.matrices(plan.padded)
     first = slot * plan.chunks * TOKENS
-    cute.arch.mbarrier_wait(s.mbars.fed + slot, unit // SLOTS % 2)
+    cute.arch.mbarrier_wait(s.mbars.fed + slot, parity_of(unit))
     hidden = Input(s.hidden.codes + first * TILE, s.hidden.scales + first * 16)
-    rSums = mxfp4.widened_product(g.w2, g.w2_scales, hidden, unit_of(s, unit)[1], 0, plan.chunks, w2, plan.rows)
+    rSums = mxfp4.widened_product(g.w2, g.w2_scales, hidden, tile_of(s, unit), 0, plan.chunks, w2, plan.rows)
     cute.arch.mbarrier_arrive(s.mbars.eaten + slot)
     return rSums
 
@@ -303,13 +322,13 @@ def own_pair() -> tuple[Int32, Int32]:
 @cute.jit
 def sum_over_cluster(rSums: list[Float32], s: Shared, turn: Int32, plan: Plan) -> TensorSSA:
     """Of this summer's `own_pair`. Warp w's rows go to block w. A buffer is free once the turn between has come."""
-    thread, sTurn, mbar = cute.arch.thread_idx()[0], s.sums + turn % 2 * TOKENS * TILE, s.mbars.summed + turn % 2
+    thread, sTurn, mbar = cute.arch.thread_idx()[0], s.sums + (turn & 1) * TOKENS * TILE, s.mbars.summed + (turn & 1)
     sOwn = sTurn + cute.arch.block_idx()[0] * TOKENS * 32 + mxfp4.own_place() % 32
     for token in range_constexpr(plan.rows):
         store_async(sOwn + token * 32, mbar, warp_index(), [rSums[token]])
     if thread == 0:
         expect_bytes(mbar, 4 * plan.rows * TILE)
-    wait_for_bytes(mbar, turn // 2 % 2)
+    wait_for_bytes(mbar, turn >> 1 & 1)
     rPair = tree_sum([load(sTurn + part * TOKENS * 32 + 2 * thread, 2) for part in range(SPLIT)])
     cute.arch.barrier(barrier_id=3, number_of_threads=TILE)
     return rPair
@@ -330,7 +349,7 @@ def sum_experts(g: Weights, hidden: Pointer, s: Shared, plan: Plan) -> tuple[lis
             send(hidden + route * plan.width + (tile * TILE + row) // 2, pack([Float32(situ(gate, up))]))
     rTotals = [Float32(0)] * plan.rows
     for unit in cutlass.range(units, unroll=1):
-        shares = scalars(load(s.shares + unit_of(s, unit)[0] * TOKENS, TOKENS))
+        shares = scalars(load(s.shares + place_of(unit) * TOKENS, TOKENS))
         terms = zip(rTotals, shares, unit_sums(g, s, jobs, unit, plan), strict=False)
         rTotals = [Float32(cutlass.select_(share == 0.0, old, old + share * new)) for old, share, new in terms]
     return rTotals, jobs

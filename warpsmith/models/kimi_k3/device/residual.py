@@ -1,6 +1,6 @@
 """The AttnRes that follows an all-reduce, in two stages, so that most of it runs while the sums are on their way.
 
-A cluster takes one row, and a thread 8 of its columns. The kernel calls `mix_saved`, polls for its columns of the
+A cluster takes one row, and a thread 8 of its columns. The kernel calls `set_up` and `mix_saved`, polls for its columns of the
 sum, calls `mix_prefix` and `write_results`, and ends with the PDL wait. It may start without that wait, if a launch
 before it has triggered only once all older data was there.
 """
@@ -10,13 +10,15 @@ from typing import NamedTuple, Protocol
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Float32, Int32
+from cutlass import BFloat16, Float32, Int32, Int64, range_constexpr
 from cutlass.cute import Pointer, TensorSSA
 
-from warpsmith.kernels.arithmetic import fast_exp, fused_dot, tree_sum
-from warpsmith.kernels.helpers import load, pack, store
+from warpsmith.kernels.arithmetic import fast_exp, fma, fused_dot, tree_sum
+from warpsmith.kernels.cluster import init_mbarrier, wait_for_bytes
+from warpsmith.kernels.helpers import load, pack, scalars, store, transposed_sum
 from warpsmith.kernels.launching import overlapped
-from warpsmith.kernels.reduction import Group, ReductionBuffer, cluster_sums, make_reduction_buffer
+from warpsmith.kernels.reduction import Group, ReductionBuffer, cluster_sums, make_reduction_buffer, scatter_sums
+from warpsmith.kernels.tma import prefetch_bytes
 from warpsmith.kernels.tracing import at_call_site
 from warpsmith.models.kimi_k3.device.mixture import (
     Row,
@@ -24,14 +26,12 @@ from warpsmith.models.kimi_k3.device.mixture import (
     mix,
     mix_square,
     norm_scale,
-    source_pairs,
-    weigh,
 )
 from warpsmith.models.kimi_k3.shapes import HIDDEN, SAVED_BLOCKS
 
 VECTOR = 8  # BF16 values in 16 bytes
-CLUSTER = 7  # blocks that share a row
-THREADS = HIDDEN // VECTOR // CLUSTER
+CLUSTER = 7  # blocks that share a row, or twice as many
+WARPS = HIDDEN // VECTOR // 32  # in all of those
 
 
 class Config(Protocol):
@@ -60,14 +60,19 @@ class Operands(NamedTuple):
     place: Place
 
 
+class Shared(NamedTuple):
+    group: Group
+    saved: ReductionBuffer
+    last: ReductionBuffer
+    squares: Pointer
+
+
 class Saved(NamedTuple):
     """What the first stage leaves for the second, and this thread's `row` and first `column`."""
 
     row: Int32
     column: Int32
-    group: Group
-    buffer: ReductionBuffer
-    sSquares: Pointer
+    shared: Shared
     rQuery: Row
     rWeight: TensorSSA
     rOldPrefix: TensorSSA
@@ -81,58 +86,73 @@ def place_of(cfg: Config) -> Place:
     return Place(Int32(cfg.num_blocks), Int32(cfg.has_prefix), Int32(cfg.write_index))
 
 
-def launch_options(rows: int, stream: CUstream) -> dict[str, object]:
+def launch_options(rows: int, stream: CUstream, cluster: int = CLUSTER) -> dict[str, object]:
     """For `.launch`: a cluster for each row, under PDL."""
-    return overlapped((CLUSTER, rows, 1), THREADS, stream, CLUSTER)
+    return overlapped((cluster, rows, 1), 32 * WARPS // cluster, stream, cluster)
 
 
 @at_call_site
-def mix_saved(g: Operands) -> Saved:
-    """Triggers the next launch, and mixes the saved blocks. That leaves a softmax of two sources."""
-    part, row, _ = cute.arch.block_idx()
-    thread = part * THREADS + cute.arch.thread_idx()[0]
-    column, group = thread * VECTOR, Group(CLUSTER, CLUSTER * THREADS // 32, thread // 32)
-    smem = cutlass.memory.SmemAllocator()
-    buffer = make_reduction_buffer(smem, 2 * SAVED_BLOCKS, group)
-    second_buffer = make_reduction_buffer(smem, 4, group)
-    sSquares = smem.allocate_array(Float32, group.warps, byte_alignment=16)
+@cute.jit
+def set_up(g: Operands, cluster: int = CLUSTER) -> Shared:
+    """Every thread of the cluster calls it. It triggers the next launch."""
+    smem, thread = cutlass.memory.SmemAllocator(), cute.arch.thread_idx()[0]
+    group = Group(cluster, WARPS, cute.arch.block_idx()[0] * (WARPS // cluster) + thread // 32)
+    parts = smem.allocate_array(Float32, 2 * SAVED_BLOCKS * WARPS, byte_alignment=16)
+    saved, last = ReductionBuffer(parts, smem.allocate_array(Int64, 1)), make_reduction_buffer(smem, 4, group)
+    if thread == 0:
+        init_mbarrier(saved.mbar, (g.place.num_blocks + 1 >> 1) * 4 * WARPS * 4)
     cute.arch.cluster_arrive_relaxed()
     cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.cluster_wait()
+    return Shared(group, saved, last, smem.allocate_array(Float32, WARPS, byte_alignment=16))
+
+
+@at_call_site
+@cute.jit
+def mix_saved(g: Operands, s: Shared, row: Int32) -> Saved:
+    """Mixes the saved blocks, which leaves a softmax of two sources. It is off the path, so its code is kept small."""
+    lane, count = cute.arch.lane_idx(), g.place.num_blocks
+    column = (s.group.warp * 32 + lane) * VECTOR
+    gBlocks = g.blocks + row * SAVED_BLOCKS * HIDDEN + column
+    if lane < count:
+        prefetch_bytes(gBlocks + lane * (HIDDEN - VECTOR), 2 * 32 * VECTOR)
     rQuery = [load(g.norm_weight + column, VECTOR).to(Float32) * load(g.qk_weight + column, VECTOR).to(Float32)]
     rWeight = load(g.output_weight + column, VECTOR)
-    # A block that is not saved yet repeats the last, and gets no weight.
-    gBlocks, last = g.blocks + row * SAVED_BLOCKS * HIDDEN + column, g.place.num_blocks - 1
-    rBlocks = [[load(gBlocks + cutlass.min(j, last) * HIDDEN, VECTOR).to(Float32)] for j in range(SAVED_BLOCKS)]
-    rOldPrefix = _load_if(g.place.has_prefix, g.old_prefix + row * HIDDEN + column)
-    cute.arch.cluster_wait()
-    softmax = weigh(rBlocks, rQuery, source_pairs(SAVED_BLOCKS, crossed=False), buffer, group, HIDDEN)
-    weights = [Float32(cutlass.select_(j <= last, each, 0.0)) for j, each in enumerate(softmax.weights)]
-    rMix = mix(rBlocks, weights)
-    mixed = rMix, fused_dot(rMix, rMix), softmax.highest, tree_sum(weights)
-    return Saved(row, column, group, second_buffer, sSquares, rQuery, rWeight, rOldPrefix, *mixed)
-
-
-@cute.jit
-def _load_if(wanted: Int32, source: Pointer) -> TensorSSA:
-    values = pack([BFloat16(0)] * VECTOR)
-    if wanted != 0:
-        values = load(source, VECTOR)
-    return values
+    rOldPrefix = load(g.old_prefix + row * HIDDEN + column, VECTOR)
+    for j in cutlass.range(0, count, 2, unroll=1):
+        rPair = [[load(gBlocks + cutlass.min(j + i, count - 1) * HIDDEN, VECTOR).to(Float32)] for i in range(2)]
+        own = transposed_sum([fused_dot(rBlock, other) for rBlock in rPair for other in (rQuery, rBlock)])
+        scatter_sums(own, 4, ReductionBuffer(s.saved.parts + 2 * j * WARPS, s.saved.mbar), s.group)
+    # Lane 2j gets the dot product of block j, and its neighbour the square. Lanes beyond repeat the last block's.
+    wait_for_bytes(s.saved.mbar)
+    total = tree_sum(scalars(load(s.saved.parts + (cutlass.min(lane & 14, 2 * count - 2) + (lane & 1)) * WARPS, WARPS)))
+    own = logit(cute.arch.shuffle_sync(total, lane & 14), cute.arch.shuffle_sync(total, lane | 1), HIDDEN)
+    highest = cute.arch.warp_reduction_max(own, threads_in_group=16)
+    weights = Float32(cutlass.select_(lane < 2 * count, fast_exp(own - highest), 0.0))
+    denominator, rMix = Float32(0), pack([Float32(0)] * VECTOR)
+    for j in cutlass.range(0, count, 4, unroll=1):
+        rFour = [load(gBlocks + cutlass.min(j + i, count - 1) * HIDDEN, VECTOR) for i in range(4)]
+        for i in range_constexpr(4):
+            weight = cute.arch.shuffle_sync(weights, 2 * (j + i))
+            rMix, denominator = fma(rFour[i].to(Float32), weight, rMix), denominator + weight
+    words = [Int32(cutlass.select_(g.place.has_prefix != 0, word, 0)) for word in scalars(rOldPrefix.bitcast(Int32))]
+    rOldPrefix = pack(words).bitcast(BFloat16)
+    return Saved(row, column, s, rQuery, rWeight, rOldPrefix, [rMix], fused_dot([rMix], [rMix]), highest, denominator)
 
 
 @at_call_site
 def mix_prefix(saved: Saved, rDelta: TensorSSA) -> tuple[TensorSSA, TensorSSA]:
     """Adds the BF16 `rDelta` to the prefix, and mixes that in. It gives the norm and the new prefix, in BF16."""
     rPrefix = (rDelta.to(Float32) + saved.rOldPrefix.to(Float32)).to(BFloat16)
-    rNew = [rPrefix.to(Float32)]
+    rNew, s = [rPrefix.to(Float32)], saved.shared
     parts = [*(fused_dot(rNew, each) for each in (saved.rQuery, rNew, saved.rMix)), saved.square]
-    dot, square, crossed, saved_square = cluster_sums(parts, saved.buffer, saved.group)
+    dot, square, crossed, saved_square = cluster_sums(parts, s.last, s.group)
     logits = saved.highest, logit(dot, square, HIDDEN)
     weights = [fast_exp(x - cute.arch.fmax(*logits)) for x in logits]
     rMix = mix([saved.rMix, rNew], weights)
     gram = {(0, 0): saved_square, (0, 1): crossed, (1, 1): square}
     denominator = weights[0] * saved.denominator + weights[1]
-    scale = norm_scale(mix_square(rMix, weights, gram, saved.sSquares, saved.group), denominator, HIDDEN)
+    scale = norm_scale(mix_square(rMix, weights, gram, s.squares, s.group), denominator, HIDDEN)
     return (rMix[0] * saved.rWeight.to(Float32) * scale).to(BFloat16), rPrefix
 
 

@@ -74,12 +74,8 @@ def make_plan(rows: int, ranks: int, two_shot: bool) -> Plan:
     return Plan(rows, ranks, two_shot, width, m * CLUSTERS, m, min(2, m // M_WARPS // 8), -(-rows // SPLIT))
 
 
-def launch_options(stream: CUstream) -> dict[str, object]:
-    return overlapped((SPLIT, CLUSTERS, 1), THREADS, stream, SPLIT)
-
-
-def launch_mix(g: residual.Operands, sums: Pointer, rows: int, stream: CUstream) -> None:
-    add_and_mix(g, sums + rows * HIDDEN).launch(**residual.launch_options(rows, stream))
+def launch_options(stream: CUstream, more_clusters: int = 0) -> dict[str, object]:
+    return overlapped((SPLIT, CLUSTERS + more_clusters, 1), THREADS, stream, SPLIT)
 
 
 @cute.jit
@@ -253,12 +249,9 @@ def finish(s: Shared, mail: Mailbox, plan: Plan) -> None:
         send(gResult, (rUp * scale + rShared).to(BFloat16), multicast=True)
 
 
-@cute.kernel
-def add_and_mix(g: residual.Operands, finished: Pointer) -> None:
-    """The next layer's AttnRes. It polls in place of the PDL wait."""
-    saved = residual.mix_saved(g)
-    gDelta = finished + saved.row * HIDDEN + saved.column
-    rOut, rPrefix = residual.mix_prefix(saved, *receive(gDelta))
+def add_and_mix(g: residual.Operands, s: residual.Shared, sums: Pointer, row: Int32, plan: Plan) -> None:
+    """The next layer's AttnRes, by the first four warps of each block of a cluster."""
+    saved = residual.mix_saved(g, s, row)
+    rOut, rPrefix = residual.mix_prefix(saved, *receive(sums + (plan.rows + row) * HIDDEN + saved.column))
     residual.write_results(g, saved, rOut, rPrefix)
     residual.save_block(g, saved, rPrefix)
-    cute.arch.griddepcontrol_wait()  # so that the end of this launch stands for the one before too

@@ -1,17 +1,27 @@
 """A decode step with every layer on our kernels. Upstream keeps the dense MLP, and the AttnRes before and after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from vllm.logger import init_logger
 
 from warpsmith.export.runtime.deployment import DecodeStep, Dims
-from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
+from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall, Scratch
 from warpsmith.export.runtime.ranks import Mailboxes, everyones
 from warpsmith.models.kimi_k3 import shapes
 from warpsmith.models.kimi_k3.deployment import Deployment
-from warpsmith.models.kimi_k3.deployment.layers import EXPERTS, FRONT, LAYERS, OPROJ, PROJECTION, TAIL
+from warpsmith.models.kimi_k3.deployment.layers import (
+    BLOCK_ROWS,
+    COUPLED,
+    EXPERTS,
+    FRONT,
+    LAYERS,
+    MOE_BLOCK,
+    OPROJ,
+    PROJECTION,
+    TAIL,
+)
 from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, SAVED_BLOCKS, TAIL_COUNTERS, TOP
 from warpsmith.models.kimi_k3.vllm import weights
 
@@ -85,12 +95,16 @@ class Chain:
 
     def _calls(self, step: DecodeStep, plan: Any, index: int, g: Tensors, x: Tensor, out: Tensor) -> list[KernelCall]:
         """One layer's, or none if one of them does not fit."""
-        dims = self._dispatcher.deployment.layer_calls(index, step)
+        dispatcher, deployment = self._dispatcher, self._dispatcher.deployment
+        dims = deployment.layer_calls(index, step)
         calls = self._attention(step, plan, index, dims, g, x)
         if calls and index in self.moes:
             calls += self._moe(step, index, dims, g, out)
-            if self._dispatcher.has(*(whole := [*dims.items()][-1])):
+            block = deployment.launched(index, step, [MOE_BLOCK]).get(MOE_BLOCK)
+            if dispatcher.has(*(whole := [*dims.items()][-1])):
                 calls = [self._as_one(step, *whole, calls)]
+            elif block and dispatcher.has(MOE_BLOCK, block):
+                calls = [*calls[: -len(COUPLED)], self._as_block(step, index, block, calls[-len(COUPLED) :])]
         return calls if all(map(self._dispatcher.fits, calls)) else []
 
     def _attention(
@@ -142,6 +156,21 @@ class Chain:
         mailboxes, scalars = self._mailboxes.arguments(index, *names)
         return KernelCall(target, dims[target], tensors | mailboxes, scalars)
 
+    def _as_block(self, step: DecodeStep, index: int, dims: Dims, calls: list[KernelCall]) -> KernelCall:
+        """The call of `moe_block`, in place of the coupled steps."""
+        oproj, front, experts, tail = (call.tensors for call in calls)
+        moe, rows = self.moes[index], step.rows
+        wanted: Scratch = {"middle": (BF16, (rows, HIDDEN)), "mixed": (BF16, (rows, LATENT))}
+        wanted = {**wanted, "counters": (torch.int32, (TAIL_COUNTERS,))}
+        tensors = {**moe.front, **moe.experts, **moe.tail, "w_router": moe.router}
+        tensors |= {"x": oproj["x"], "w_o": oproj["weight"], "attended": front["x"], "latent": experts["latent"]}
+        tensors |= _pick(front, "ids", "shares", "shared") | _pick(tail, "prefix", "blocks", "out")
+        for which, own in {"mlp": oproj, "next": tail}.items():
+            tensors |= {f"{which}_{name}": own[name] for name in ("norm_weight", "qk_weight", "output_weight")}
+        tensors |= self._dispatcher.scratch(step, MOE_BLOCK, wanted, tail["out"].device)
+        mailboxes, scalars = self._mailboxes.arguments(index, "mailbox", "gathered", "latents", "sums", "handoffs")
+        return KernelCall(MOE_BLOCK, dims, tensors | mailboxes, scalars | self._dispatcher.deployment.place(index))
+
     def _as_one(self, step: DecodeStep, target: str, dims: Dims, calls: list[KernelCall]) -> KernelCall:
         """The call of a whole layer's kernel, in place of its steps."""
         steps = list(zip(_STEP_NAMES, calls, strict=True))
@@ -160,8 +189,9 @@ def _mailbox_words(ranks: int) -> dict[str, int]:
         "gathered": LATENT // 2,
         "latents": ranks * LATENT // 2,
         "sums": 2 * HIDDEN // 2,
+        "handoffs": 4 * HIDDEN // 2 * BLOCK_ROWS // shapes.MAX_ROWS,
     }
 
 
-def _pick(tensors: Tensors, *names: str) -> Tensors:
+def _pick(tensors: Mapping[str, Tensor], *names: str) -> Tensors:
     return {name: tensors[name] for name in names}

@@ -28,8 +28,9 @@ class Moe:
 
     def __init__(self, moe: Any, rank: int, ranks: int) -> None:
         self._moe, self._ranks, routed = moe, ranks, moe.experts.routed_experts
+        self.router = moe.gate.weight
         self.front = {
-            "w_router": moe.gate.weight.chunk(ranks)[rank],
+            "w_router": self.router.chunk(ranks)[rank],
             "bias": moe.gate.e_score_correction_bias,
             "w_down": moe.routed_expert_down_proj.weight.chunk(ranks)[rank],
             "w_gate_up": moe.shared_experts.gate_up_proj.weight,

@@ -1,16 +1,18 @@
 """KDA decode: a cluster of blocks takes one head of one request, and keeps its state in registers.
 
 Each block owns some value rows of the state, and prepares the inputs of all the request's tokens in its own shared
-memory. The delta rule then runs token by token. Block t % split gets the outputs of token t, and applies the gated
-norm. It also writes that token's part of the conv history, behind a cluster barrier that shows that all have read it.
+memory. The delta rule then runs token by token. Block t % split gets the outputs of token t, and applies the gated norm.
+All but the new tokens is loaded before the PDL wait. The loops stay rolled: within a step, fetching an instruction for the
+first time takes longer than running it.
 """
 
+import math
 from typing import NamedTuple, Protocol
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, Numeric, Uint32, const_expr, range_constexpr
 from cutlass.cute import Pointer, Tensor, TensorSSA
 
 from warpsmith.kernels.activations import sigmoid, silu
@@ -18,13 +20,17 @@ from warpsmith.kernels.arithmetic import fast_exp, fast_rsqrt, fma, fused_dot
 from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
 from warpsmith.kernels.helpers import lane_sum, load, pack, store, transposed_sum
 from warpsmith.kernels.launching import overlapped
-from warpsmith.kernels.mma import Fragment, mma, row_fragments
+from warpsmith.kernels.mma import Fragment, fragment_product, row_fragments
 from warpsmith.kernels.tensors import at, view
+from warpsmith.kernels.tma import copy_vector
 from warpsmith.kernels.tracing import Index
 from warpsmith.models.kimi_k3.shapes import EPS
 from warpsmith.models.kimi_k3.shapes import KDA_DIM as DIM
 
 Q, K, V, Z = range(4)  # the kinds of a token's inputs
+OLD = 3  # raw inputs that the conv takes from before the first token
+VECTOR = 8  # BF16 values in 16 bytes
+PIECES = DIM // VECTOR
 SLOTS = 1 << 17  # more than any cache has; only the stride between them is used
 
 
@@ -36,14 +42,14 @@ class Config(Protocol):
     warps: int
     lanes: int
     max_blocks: int
+    unroll: int
+    arch: str
 
 
 class Head(NamedTuple):
     """What one head of one request has in global memory."""
 
-    qkvz: Tensor  # (token, kind, channel)
-    f_a: Tensor  # (token, rank)
-    b: Tensor  # (token,)
+    projected: Tensor  # (token, column), of all the heads
     w_fb: Tensor  # (channel, rank)
     conv_weight: Tensor  # (kind, tap, channel)
     dt_bias: Tensor  # (channel,)
@@ -53,14 +59,15 @@ class Head(NamedTuple):
 
 
 class Shared(NamedTuple):
+    taps: Tensor  # (kind, tap, channel)
+    raw: Tensor  # (OLD + token, kind, channel)
     qkv: Tensor  # (token, kind, channel)
     decay: Tensor  # (token, channel)
-    o: Tensor  # (token, channel)
+    o: Tensor  # (token // split, channel)
     mbar: Pointer  # counts the bytes of o
 
 
 class Constants(NamedTuple):
-    taps: list[list[TensorSSA]]  # by conv job
     w_fb: list[list[Fragment]]  # by decay channel
     dt_bias: list[Float32]
     a_log: Float32
@@ -68,15 +75,15 @@ class Constants(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    pieces: list[TensorSSA]  # of q, k and v
     f_a: list[Fragment]
-    windows: list[list[TensorSSA]]  # by conv job, without its old taps
     b: BFloat16  # of token `lane`
-    z: list[TensorSSA]
+    z: list[TensorSSA]  # by norm token
 
 
 def split(cfg: Config) -> int:
     """Blocks to a head: as many as keep the grid within cfg.max_blocks."""
-    most = min(8, cfg.max_blocks // (cfg.heads * cfg.requests))
+    most = min(16 if cfg.arch != "sm_90a" else 8, cfg.max_blocks // (cfg.heads * cfg.requests))
     return 1 << max(0, most.bit_length() - 1)
 
 
@@ -142,7 +149,7 @@ def kda_decode(
     part, head, request = cute.arch.block_idx()
     s = allocate(cfg)
     g = Head(
-        *slice_projected(mProjected, request, head, cfg),
+        projected=cute.domain_offset((request * cfg.tokens, 0), mProjected),
         w_fb=mWfb[head, None, None],
         conv_weight=mConvWeight[None, None, head, None],
         dt_bias=mDtBias[head, None],
@@ -150,77 +157,51 @@ def kda_decode(
         state=mState[None, head, None, None],
         out=mOut[request, None, head, None],
     )
-    gSlot = at(mSlots, request, clamp_token(cute.arch.lane_idx(), cfg))
-
-    # The weights do not depend on the kernel before, so they load while it still runs.
-    c = load_constants(g, mALog[head], mNormWeight, cfg)
-    if const_expr(split(cfg) > 1):
-        if cute.arch.thread_idx()[0] == 0:
-            init_mbarrier(s.mbar, (cfg.tokens + split(cfg) - 1 - part) // split(cfg) * DIM * 4)
-        cute.arch.cluster_arrive_relaxed()  # a block's shared memory exists only once it has started
-        cute.arch.cluster_wait()
-    cute.arch.griddepcontrol_wait()
-    # Two trips to memory in all: this one for what needs no slot, and one for the history and the state.
-    rSlots = load(gSlot, 1)[0]
+    # Two trips to memory come before the wait: one for what needs no slot, and one for the history and the state.
+    rSlots = mSlots[request, clamp_token(cute.arch.lane_idx(), cfg)]
     last = mAccepted[request] - 1 if const_expr(cfg.tokens > 1) else 0
-    x = load_inputs(g, cfg)
-    # Not before the wait: the kernel after may rely on all but this one having ended.
-    cute.arch.griddepcontrol_launch_dependents()
+    c = load_constants(g, s, mALog[head], mNormWeight, cfg)
     slot = of_token(rSlots, 0, cfg)
-    first_slot = of_token(rSlots, last, cfg)
     if slot > 0:
         gHistory = g.history[slot, None, None, None]
-        # The history goes first, or it would queue behind the state.
-        rOld = load_old_taps(g, gHistory, last, cfg)
-        rWindows = [old + new for old, new in zip(rOld, x.windows, strict=True)]
-        if const_expr(cfg.tokens > 1):  # it frees w_fb's registers, and the conv still hides the state's trip
-            project_decay(s, c, x.f_a, cfg)
-        rState = load_state(g, first_slot, cfg)
-        if const_expr(cfg.tokens == 1):
-            project_decay(s, c, x.f_a, cfg)
-        rBeta = sigmoid(Float32(x.b))
-        convolve(s, c, rWindows, cfg)
+        stage_history(gHistory, s, last, cfg)
+        rState = load_state(g, of_token(rSlots, last, cfg), cfg)
+        meet_cluster(s, cfg)
+        cute.arch.griddepcontrol_wait()
+        # Not before the wait: the kernel after may rely on all but this one having ended.
+        cute.arch.griddepcontrol_launch_dependents()
+        x = load_inputs(g, cfg)
+        stage_tokens(s, x.pieces, cfg)
         cute.arch.sync_threads()
-        if const_expr(split(cfg) > 1):
-            # A release stalls its warp. After the block's barrier, one warp's stands for all.
-            if warp_and_lane()[0] == cfg.warps - 1:
-                cute.arch.cluster_arrive()
-            else:
-                cute.arch.cluster_arrive_relaxed()
+        project_decay(s, c, x.f_a, cfg)
+        convolve(s, cfg)
+        cute.arch.sync_threads()
         if const_expr(state_warps(cfg) == cfg.warps) or warp_and_lane()[0] < state_warps(cfg):
-            delta_rule(g, s, rState, rSlots, rBeta, cfg)
-        if const_expr(split(cfg) > 1):
-            cute.arch.cluster_wait()
-        else:
+            delta_rule(g, s, rState, rSlots, sigmoid(Float32(x.b)), cfg)
+        write_history(gHistory, s, cfg)
+        if const_expr(split(cfg) == 1):
             cute.arch.sync_threads()
-        write_history(gHistory, rWindows, cfg)
         gated_norm(g, s, c, x.z, cfg)
-    elif part == 0:
-        write_zeros(g, cfg)
+    else:
+        cute.arch.griddepcontrol_wait()
+        if part == 0:
+            write_zeros(g, cfg)
 
 
 def allocate(cfg: Config) -> Shared:
     smem = cutlass.memory.SmemAllocator()
 
-    def floats(count: int) -> Pointer:
-        return smem.allocate_array(Float32, count, byte_alignment=16)
+    def array(shape: tuple[int, ...], padding: int = 0, dtype: type[Numeric] = Float32) -> Tensor:
+        pitch = math.prod(shape[1:]) + padding  # it spreads a fragment's tokens over the banks
+        return view(smem.allocate_array(dtype, shape[0] * pitch, byte_alignment=16), shape, pitch)
 
-    pitch = DIM + 4  # the padding spreads a fragment's tokens over the banks
     return Shared(
-        qkv=view(floats(len(conv_jobs(cfg)) * cfg.warps * DIM), (cfg.tokens, 3, DIM)),  # with room for every job
-        decay=view(floats(8 * pitch), (8, DIM), pitch),
-        o=view(floats(cfg.tokens * DIM), (cfg.tokens, DIM)),
+        taps=array((3, 4, DIM)),
+        raw=array((OLD + cfg.tokens, 3, DIM), dtype=BFloat16),
+        qkv=array((cfg.tokens, 3, DIM)),
+        decay=array((8, DIM), 4),
+        o=array((-(-cfg.tokens // split(cfg)), DIM)),
         mbar=smem.allocate_array(Int64, 1),
-    )
-
-
-def slice_projected(mProjected: Tensor, request: Int32, head: Int32, cfg: Config) -> tuple[Tensor, Tensor, Tensor]:
-    """A row holds q, k, v and z of every head, then f_a, then each head's b."""
-    first, row_stride, width = at(mProjected, request * cfg.tokens, 0), mProjected.stride[0], cfg.heads * DIM
-    return (
-        view(first + head * DIM, (cfg.tokens, 4, DIM), row_stride, width),
-        view(first + 4 * width, (cfg.tokens, DIM), row_stride),
-        view(first + 4 * width + DIM + head, (cfg.tokens,), row_stride),
     )
 
 
@@ -233,38 +214,29 @@ def clamp_token(t: Index, cfg: Config) -> Index:
     return cutlass.min(t, cfg.tokens - 1) if cfg.tokens > 1 else 0
 
 
-def of_token(value: Int32 | Float32, t: Index, cfg: Config) -> Int32 | Float32:
+def of_token(value: Numeric, t: Index, cfg: Config) -> Numeric:
     """Lane t holds token t's."""
     return cute.arch.shuffle_sync(value, t) if cfg.tokens > 1 else value
-
-
-def conv_jobs(cfg: Config) -> list[tuple[Index, Int32]]:
-    """This warp's tokens, each with a kind: Q, K or V. The last job may be one too many."""
-    jobs = [first + warp_and_lane()[0] for first in range(0, 3 * cfg.tokens, cfg.warps)]
-    return [(job // 3 if cfg.tokens > 1 else 0, job % 3) for job in jobs]
-
-
-def old_taps(job: int, cfg: Config) -> int:
-    """How many taps of each warp's `job`-th conv may lie before the first token."""
-    return max(0, 3 - job * cfg.warps // 3)
 
 
 def decay_channels(cfg: Config) -> list[Int32]:
     """Each two are this lane's rows of a 16-row tile of w_fb."""
     warp, lane = warp_and_lane()
-    return [warp * (DIM // cfg.warps) + first + (lane >> 2) for first in range(0, DIM // cfg.warps, 8)]
+    warps = min(cfg.warps, DIM // 16)
+    return [warp % warps * (DIM // warps) + first + (lane >> 2) for first in range(0, DIM // warps, 8)]
 
 
-def norm_tokens(cfg: Config) -> list[Int32]:
-    """The tokens that this warp finishes, counted from the block's end. The last may be beyond the request's."""
-    own = cute.arch.block_idx()[0] + (cfg.warps - 1 - warp_and_lane()[0]) * split(cfg)
-    return [first + own for first in range(0, cfg.tokens, cfg.warps * split(cfg))]
+def last_warp_first(cfg: Config) -> Int32:
+    """The last warps have no state and perhaps no decay, so they get the other work first."""
+    return cfg.warps - 1 - warp_and_lane()[0]
 
 
-def load_constants(g: Head, a_log: Float32, mNormWeight: Tensor, cfg: Config) -> Constants:
-    lane, channels = cute.arch.lane_idx(), decay_channels(cfg)
+@cute.jit
+def load_constants(g: Head, s: Shared, a_log: Float32, mNormWeight: Tensor, cfg: Config) -> Constants:
+    (warp, lane), channels = warp_and_lane(), decay_channels(cfg)
+    for tap in cutlass.range(warp, 3 * 4, cfg.warps, unroll=1):
+        copy_vector(at(s.taps, tap >> 2, tap & 3, lane * 4), at(g.conv_weight, tap >> 2, tap & 3, lane * 4))
     return Constants(
-        taps=[[load(at(g.conv_weight, kind, tap, lane * 4), 4) for tap in range(4)] for _, kind in conv_jobs(cfg)],
         w_fb=[row_fragments(at(g.w_fb, channel, 0), DIM) for channel in channels],
         dt_bias=[g.dt_bias[channel] for channel in channels],
         a_log=a_log,
@@ -272,90 +244,122 @@ def load_constants(g: Head, a_log: Float32, mNormWeight: Tensor, cfg: Config) ->
     )
 
 
-def load_inputs(g: Head, cfg: Config) -> Inputs:
-    lane, jobs = cute.arch.lane_idx(), enumerate(conv_jobs(cfg))
+def locate(piece: Int32) -> tuple[Int32, Int32, Int32]:
+    """Of 16 bytes of the raw inputs: their position, kind and first channel."""
+    row = Int32(Uint32(piece) // PIECES)
+    return Int32(Uint32(row) // 3), Int32(Uint32(row) % 3), (piece & PIECES - 1) * VECTOR
 
-    def vector(t: Index, kind: Index) -> TensorSSA:
-        return load(at(g.qkvz, clamp_token(t, cfg), kind, lane * 4), 4)
+
+@cute.jit
+def stage_history(gHistory: Tensor, s: Shared, last: Index, cfg: Config) -> None:
+    """The request's raw inputs are three of the history, from position `last` on, and then its tokens'."""
+    for piece in cutlass.range(cute.arch.thread_idx()[0], OLD * 3 * PIECES, 32 * cfg.warps, unroll=1):
+        position, kind, channel = locate(piece)
+        gPiece = at(gHistory, last + position, kind, channel)
+        copy_vector(at(s.raw, position, kind, channel), gPiece)
+    cute.arch.cp_async_commit_group()
+
+
+@cute.jit
+def meet_cluster(s: Shared, cfg: Config) -> None:
+    """Afterwards every block has started, and has read the history that each will overwrite a part of."""
+    cute.arch.cp_async_wait_group(0)
+    if const_expr(split(cfg) > 1):
+        if cute.arch.thread_idx()[0] == 0:
+            init_mbarrier(s.mbar, (cfg.tokens + split(cfg) - 1 - cute.arch.block_idx()[0]) // split(cfg) * DIM * 4)
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+
+
+def token_pieces(cfg: Config) -> list[Int32]:
+    """This thread's. The last may be one too many."""
+    return [first + cute.arch.thread_idx()[0] for first in range(0, cfg.tokens * 3 * PIECES, 32 * cfg.warps)]
+
+
+def norm_tokens(cfg: Config) -> list[Int32]:
+    """Those that this warp finishes. The last may be beyond the request's."""
+    own = cute.arch.block_idx()[0] + last_warp_first(cfg) * split(cfg)
+    return [first + own for first in range(0, cfg.tokens, cfg.warps * split(cfg))]
+
+
+def load_inputs(g: Head, cfg: Config) -> Inputs:
+    """A row holds q, k, v and z of every head, then f_a, then each head's b."""
+    lane, head, width = cute.arch.lane_idx(), cute.arch.block_idx()[1], cfg.heads * DIM
+
+    def vector(t: Index, kind: Index, channel: Int32, count: int) -> TensorSSA:
+        return load(at(g.projected, clamp_token(t, cfg), kind * width + head * DIM + channel), count)
 
     return Inputs(
-        f_a=row_fragments(at(g.f_a, clamp_token(lane >> 2, cfg), 0), DIM),
-        windows=[[vector(t + tap - 3, kind) for tap in range(old_taps(i, cfg), 4)] for i, (t, kind) in jobs],
-        b=g.b[clamp_token(lane, cfg)],
-        z=[vector(t, Z) for t in norm_tokens(cfg)],
+        pieces=[vector(*locate(piece), VECTOR) for piece in token_pieces(cfg)],
+        f_a=row_fragments(at(g.projected, clamp_token(lane >> 2, cfg), 4 * width), DIM),
+        b=g.projected[clamp_token(lane, cfg), 4 * width + DIM + head],
+        z=[vector(t, Z, lane * 4, 4) for t in norm_tokens(cfg)],
     )
 
 
-def load_old_taps(g: Head, gHistory: Tensor, last: Index, cfg: Config) -> list[list[TensorSSA]]:
-    """The request's raw inputs are three of the history, from position `last` on, and then its tokens'."""
-    lane, gOld = cute.arch.lane_idx(), cute.domain_offset((last, 0, 0), gHistory)
-
-    def vector(index: Index, kind: Int32) -> TensorSSA:
-        gRow = at(gOld, index, 0, 0)
-        if cfg.tokens > 1:  # a select keeps all the loads in one trip, where a branch would not
-            gNew = at(g.qkvz, clamp_token(index - 3, cfg), 0, 0)
-            address = Int64(cutlass.select_(index < 3, gRow.toint(), gNew.toint()))
-            gRow = cute.make_ptr(BFloat16, address, cutlass.AddressSpace.gmem)
-        return load(gRow + (kind * cfg.heads * DIM + lane * 4), 4)
-
-    return [[vector(t + tap, kind) for tap in range(old_taps(i, cfg))] for i, (t, kind) in enumerate(conv_jobs(cfg))]
-
-
-def project_decay(s: Shared, c: Constants, f_a: list[Fragment], cfg: Config) -> None:
-    """On the tensor cores, with the tokens as the 8 columns."""
-    channels, rate = decay_channels(cfg), fast_exp(c.a_log)
-    for tile in range(0, len(channels), 2):
-        f = [Float32(0)] * 4
-        for upper, lower, tokens in zip(c.w_fb[tile], c.w_fb[tile + 1], f_a, strict=True):
-            for k in (0, 2):
-                f = mma(f, [upper[k], lower[k], upper[k + 1], lower[k + 1]], tokens[k : k + 2])
-        for i in range(0, 4, 1 if cfg.tokens > 1 else 2):
-            decay = fast_exp(-5.0 * sigmoid(rate * (f[i] + c.dt_bias[tile + i // 2])))
-            t = (cute.arch.lane_idx() & 3) * 2 + i % 2
-            store(at(s.decay, t, channels[tile + i // 2]), decay)
+@cute.jit
+def stage_tokens(s: Shared, rPieces: list[TensorSSA], cfg: Config) -> None:
+    pieces = token_pieces(cfg)
+    for i in range_constexpr(len(pieces)):
+        t, kind, channel = locate(pieces[i])
+        if t < cfg.tokens:
+            store(at(s.raw, OLD + t, kind, channel), rPieces[i])
 
 
 @cute.jit
-def convolve(s: Shared, c: Constants, rWindows: list[list[TensorSSA]], cfg: Config) -> None:
-    """The later tokens go first: they need not wait for the history."""
-    jobs = conv_jobs(cfg)
-    for i in range_constexpr(len(jobs)):
-        if const_expr(not old_taps(i, cfg)):
-            convolve_job(s, c.taps[i], rWindows[i], *jobs[i])
-    if warp_and_lane()[0] < 3 * cfg.tokens:
+def project_decay(s: Shared, c: Constants, rTokens: list[Fragment], cfg: Config) -> None:
+    """On the tensor cores, with the tokens as the 8 columns."""
+    (warp, lane), channels, rate = warp_and_lane(), decay_channels(cfg), fast_exp(c.a_log)
+    if const_expr(cfg.warps <= DIM // 16) or warp < DIM // 16:
+        for tile in range_constexpr(0, len(channels), 2):
+            f = fragment_product(c.w_fb[tile], c.w_fb[tile + 1], rTokens)
+            for i in range_constexpr(0, 4, 1 if const_expr(cfg.tokens > 1) else 2):
+                decay = fast_exp(-5.0 * sigmoid(rate * (f[i] + c.dt_bias[tile + i // 2])))
+                store(at(s.decay, (lane & 3) * 2 + i % 2, channels[tile + i // 2]), decay)
+
+
+@cute.jit
+def convolve(s: Shared, cfg: Config) -> None:
+    """A job is q, k or v of one token. Those of a warp hide each other's latency."""
+    jobs = [first + last_warp_first(cfg) for first in range(0, 3 * cfg.tokens, cfg.warps)]
+    if jobs[0] < 3 * cfg.tokens:
+        rResults = [convolve_job(s, cutlass.min(job, 3 * cfg.tokens - 1)) for job in jobs]
         for i in range_constexpr(len(jobs)):
-            if const_expr(old_taps(i, cfg)):
-                convolve_job(s, c.taps[i], rWindows[i], *jobs[i])
+            if jobs[i] < 3 * cfg.tokens:
+                store(s.qkv.iterator + jobs[i] * DIM + cute.arch.lane_idx() * 4, rResults[i])
 
 
-def convolve_job(s: Shared, rTaps: list[TensorSSA], rWindow: list[TensorSSA], t: Index, kind: Int32) -> None:
-    """Four channels a lane. A warp holds a whole head, so it can normalize too."""
-    y = rTaps[3] * rWindow[3].to(Float32)
-    for tap in (2, 1, 0):
-        y = fma(rTaps[tap], rWindow[tap].to(Float32), y)
+def convolve_job(s: Shared, job: Int32) -> TensorSSA:
+    """Four channels a lane. A warp holds one kind of a token, so it can normalize too."""
+    column, kind = cute.arch.lane_idx() * 4, Int32(Uint32(job) % 3)
+    rTaps = [load(at(s.taps, kind, tap, column), 4) for tap in range(4)]
+    rWindow = [load(s.raw.iterator + (job + 3 * tap) * DIM + column, 4).to(Float32) for tap in range(4)]
+    y = rTaps[3] * rWindow[3]
+    for tap in range(3):
+        y = fma(rTaps[tap], rWindow[tap], y)
     y = silu(y)
     scale = fast_rsqrt(lane_sum(fused_dot([y], [y])) + 1e-6) * Float32(cutlass.select_(kind == Q, DIM**-0.5, 1.0))
-    store(at(s.qkv, t, kind, cute.arch.lane_idx() * 4), y * Float32(cutlass.select_(kind == V, 1.0, scale)))
+    return y * Float32(cutlass.select_(kind == V, 1.0, scale))
 
 
 @cute.jit
-def write_history(gHistory: Tensor, rWindows: list[list[TensorSSA]], cfg: Config) -> None:
-    jobs, column = conv_jobs(cfg), cute.arch.lane_idx() * 4
-    for i in range_constexpr(len(jobs)):
-        t, kind = jobs[i]
-        if (warp_and_lane()[0] + i * cfg.warps < 3 * cfg.tokens) & (t % split(cfg) == cute.arch.block_idx()[0]):
-            store(at(gHistory, t + 2, kind, column), rWindows[i][3])
-            if const_expr(i == 0) and t == 0:
-                store(at(gHistory, 0, kind, column), rWindows[i][1])
-                store(at(gHistory, 1, kind, column), rWindows[i][2])
+def write_history(gHistory: Tensor, s: Shared, cfg: Config) -> None:
+    """All the raw inputs but the oldest. The cluster's blocks share them out."""
+    first = (last_warp_first(cfg) * split(cfg) + cute.arch.block_idx()[0]) * 32 + cute.arch.lane_idx()
+    for piece in cutlass.range(first, (cfg.tokens + OLD - 1) * 3 * PIECES, 32 * cfg.warps * split(cfg), unroll=1):
+        position, kind, channel = locate(piece)
+        store(at(gHistory, position, kind, channel), load(at(s.raw, position + 1, kind, channel), VECTOR))
+
+
+def rows_at_once(cfg: Config) -> int:
+    return 32 * state_warps(cfg) // cfg.lanes
 
 
 def state_tile(cfg: Config) -> tuple[list[Int32], list[Int32]]:
     """The value rows and the key columns that this thread holds: cfg.lanes lanes a row, 16 bytes a column."""
-    threads = 32 * state_warps(cfg)
-    thread, rows_at_once = cute.arch.thread_idx()[0] & threads - 1, threads // cfg.lanes
-    first = cute.arch.block_idx()[0] * (DIM // split(cfg)) + thread // cfg.lanes
-    rows = [first + i * rows_at_once for i in range(DIM // split(cfg) // rows_at_once)]
+    thread, count = cute.arch.thread_idx()[0] & 32 * state_warps(cfg) - 1, DIM // split(cfg)
+    first = cute.arch.block_idx()[0] * count + thread // cfg.lanes
+    rows = [first + i for i in range(0, count, rows_at_once(cfg))]
     return rows, [(thread % cfg.lanes + j * cfg.lanes) * 4 for j in range(32 // cfg.lanes)]
 
 
@@ -369,41 +373,45 @@ def load_state(g: Head, slot: Int32, cfg: Config) -> list[list[TensorSSA]]:
     return rState
 
 
+@cute.jit
 def delta_rule(g: Head, s: Shared, rState: list[list[TensorSSA]], rSlots: Int32, rBeta: Float32, cfg: Config) -> None:
+    """The next token does not need a token's outputs, so their shuffles go beside its own."""
     rows, columns = state_tile(cfg)
-    rOutputs = []
-    for t in range(cfg.tokens):
-        gState = g.state[of_token(rSlots, t, cfg), None, None]
+    rParts, gState = [Float32(0) for _ in rows], at(g.state, 0, rows[0], columns[0])
+    gSlots = Int64(rSlots) * g.state.stride[0]
+    for t in cutlass.range(cfg.tokens, unroll=cfg.unroll):
         rDecay = [load(at(s.decay, t, column), 4) for column in columns]
-        rK = [load(at(s.qkv, t, K, column), 4) for column in columns]
-        rQ = [load(at(s.qkv, t, Q, column), 4) for column in columns]
-        rV = [s.qkv[t, V, row] for row in rows]
-        beta = of_token(rBeta, t, cfg)
+        rK, rQ = [[load(at(s.qkv, t, kind, column), 4) for column in columns] for kind in (K, Q)]
+        rV, beta = [s.qkv[t, V, row] for row in rows], of_token(rBeta, t, cfg)
+        gNew = gState + of_token(gSlots, t, cfg)
         rState = [[old * decay for old, decay in zip(rRow, rDecay, strict=True)] for rRow in rState]
         rSeen = [lane_sum(fused_dot(rRow, rK), cfg.lanes) for rRow in rState]
-        for i, row in enumerate(rows):
-            update = beta * (rV[i] - rSeen[i])
-            rState[i] = [fma(k, update, old) for k, old in zip(rK, rState[i], strict=True)]
-            for column, new in zip(columns, rState[i], strict=True):
-                store(at(gState, row, column), new)
-            rOutputs.append(fused_dot(rState[i], rQ))
-            # The next token does not need the outputs, so they wait until each lane can sum one.
-            if len(rOutputs) == cfg.lanes or (t + 1 == cfg.tokens and i + 1 == len(rows)):
-                send_outputs(s, rOutputs, t * len(rows) + i + 1 - len(rOutputs), cfg)
-                rOutputs = []
+        earlier = transposed_sum(rParts, cfg.lanes)
+        rUpdates = [beta * (v - seen) for v, seen in zip(rV, rSeen, strict=True)]
+        rState = [
+            [fma(k, u, old) for k, old in zip(rK, rRow, strict=True)] for u, rRow in zip(rUpdates, rState, strict=True)
+        ]
+        rParts = [fused_dot(rRow, rQ) for rRow in rState]
+        write_state(gNew, rState, cfg)
+        if const_expr(cfg.tokens > 1):
+            send_output(s, earlier, t - 1, cfg)
+    send_output(s, transposed_sum(rParts, cfg.lanes), Int32(cfg.tokens - 1), cfg)
+
+
+def write_state(gFirst: Pointer, rState: list[list[TensorSSA]], cfg: Config) -> None:
+    for i, rRow in enumerate(rState):
+        for j, values in enumerate(rRow):
+            store(gFirst + (i * rows_at_once(cfg) * DIM + j * cfg.lanes * 4), values)
 
 
 @cute.jit
-def send_outputs(s: Shared, rOutputs: list[Float32], first: int, cfg: Config) -> None:
-    """They are the lanes' parts of outputs `first` and on, counted by token and then by this thread's row."""
-    rows, _ = state_tile(cfg)
-    o = transposed_sum(rOutputs, cfg.lanes)
-    own = cute.arch.thread_idx()[0] % cfg.lanes
-    t = (first + own) // len(rows)
-    sPlace = at(s.o, t, rows[0] + (first + own) % len(rows) * (32 * state_warps(cfg) // cfg.lanes))
-    if own < len(rOutputs):
+def send_output(s: Shared, o: Float32, t: Int32, cfg: Config) -> None:
+    """Lane i of those that share some rows has the output of the i-th."""
+    (rows, _), own = state_tile(cfg), cute.arch.thread_idx()[0] & cfg.lanes - 1
+    sPlace = at(s.o, Int32(Uint32(t) // split(cfg)), rows[0] + own * rows_at_once(cfg))
+    if (own < len(rows)) & (t >= 0):
         if const_expr(split(cfg) > 1):
-            store_async(sPlace, s.mbar, t % split(cfg), [o])
+            store_async(sPlace, s.mbar, t & split(cfg) - 1, [o])
         else:
             store(sPlace, o)
 
@@ -411,19 +419,20 @@ def send_outputs(s: Shared, rOutputs: list[Float32], first: int, cfg: Config) ->
 @cute.jit
 def gated_norm(g: Head, s: Shared, c: Constants, rZ: list[TensorSSA], cfg: Config) -> None:
     """A warp a token."""
-    lane, tokens = cute.arch.lane_idx(), norm_tokens(cfg)
+    column, tokens = cute.arch.lane_idx() * 4, norm_tokens(cfg)
     for i in range_constexpr(len(tokens)):
-        if tokens[i] < cfg.tokens:
+        t = tokens[i]
+        if t < cfg.tokens:
             rGate = c.norm_weight * sigmoid(rZ[i].to(Float32))
             if const_expr(split(cfg) > 1):
                 wait_for_bytes(s.mbar)
-            o = load(at(s.o, tokens[i], lane * 4), 4)
+            o = load(at(s.o, Int32(Uint32(t) // split(cfg)), column), 4)
             scale = fast_rsqrt(lane_sum(fused_dot([o], [o])) * (1 / DIM) + EPS)
-            store(at(g.out, tokens[i], lane * 4), o * rGate * scale)
+            store(at(g.out, t, column), o * rGate * scale)
 
 
 @cute.jit
 def write_zeros(g: Head, cfg: Config) -> None:
     warp, lane = warp_and_lane()
-    for t in range(warp, cfg.tokens, cfg.warps):
+    for t in cutlass.range(warp, cfg.tokens, cfg.warps, unroll=1):
         store(at(g.out, t, lane * 4), [BFloat16(0)] * 4)

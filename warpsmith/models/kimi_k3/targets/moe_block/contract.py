@@ -15,7 +15,7 @@ rank, num_blocks (1 to 8), has_prefix (0 or 1) and saves (0, or 1 with under 8 b
 Each of those results is judged on the ones that the kernel wrote before it. They need not be written before their use.
 
   counters  i32 [128], scratch, as in moe_tail
-  mailboxes as in oproj_allreduce, to lay out as you like, all bf16: partials [ranks, rows, 7168], gathered [rows, 3584],
+  mailboxes as in oproj_allreduce, to lay out as you like, all bf16: mailbox [ranks, rows, 7168], gathered [rows, 3584],
             latents [ranks + 1, rows, 3584], sums [2, rows, 7168] and handoffs [4, rows, 7168]
 
 Every rank must end with the same bits in all but shared and mixed. Any row may be padding and hold anything, NaN too. It
@@ -39,7 +39,6 @@ from warpsmith.models.kimi_k3.targets.moe_front import contract as front
 from warpsmith.models.kimi_k3.targets.moe_tail import contract as tail
 from warpsmith.models.kimi_k3.targets.oproj_allreduce import contract as oproj
 
-MOST_ROWS = 8
 FEW_EXPERTS = 20  # that the router may choose from, in every family but `normal`
 _MIX_WEIGHTS = ("norm_weight", "qk_weight", "output_weight")
 _SURE_LOGIT = 10  # beside others of size 1
@@ -87,7 +86,7 @@ def buffers(case: Case) -> list[Buffer]:
     known = {each.name: each for part in (oproj, front, experts, tail) for each in reversed(part.buffers(_dims(case)))}
     weights = "bias", "w_down", "w_gate_up", "w_shared", "w13", "w13_scales", "w2", "latent_norm", "w_up"
     mailboxes = {
-        "partials": (ranks, rows, HIDDEN),
+        "mailbox": (ranks, rows, HIDDEN),
         "gathered": (rows, LATENT),
         "latents": (ranks + 1, rows, LATENT),
         "sums": (2, rows, HIDDEN),
@@ -147,7 +146,9 @@ def generate(case: Case, rng: torch.Generator) -> Values:
     first, second, last = (part.generate(_dims(case), rng) for part in (oproj, front, tail))
     weights = experts.expert_weights(_dims(case), used, rng)
     values = {**last, **second, **weights, **first, "w_o": functools.cache(first["weight"])}
-    values |= {f"mlp_{name}": first[name] for name in _MIX_WEIGHTS} | {f"next_{name}": last[name] for name in _MIX_WEIGHTS}
+    values |= {f"mlp_{name}": first[name] for name in _MIX_WEIGHTS} | {
+        f"next_{name}": last[name] for name in _MIX_WEIGHTS
+    }
 
     def router() -> torch.Tensor:
         matrix = second["w_router"]().flatten(0, 1)

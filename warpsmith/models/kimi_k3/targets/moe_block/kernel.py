@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr
 from cutlass.cute import Pointer
 
 from warpsmith.kernels import gemm, tcgen05
@@ -24,7 +24,7 @@ from warpsmith.kernels.gemm_tiling import Tile, choose_tile, launch_options
 from warpsmith.kernels.helpers import load, pack, store
 from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import Mailbox, peek, poll, rearm, send
-from warpsmith.kernels.mma import Fragment
+from warpsmith.kernels.mma import Fragment, sum_vectors
 from warpsmith.kernels.tma import TensorMap, copy_bytes, prefetch_bytes, row_major_map
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import dense, expert_stream, handoffs, mxfp4, residual, routing, tail
@@ -49,6 +49,7 @@ class Config(Protocol):
     stages: int
     early_units: int
     ring_kb: int
+    mix_cluster: int
 
 
 class Plan(NamedTuple):
@@ -67,6 +68,7 @@ class Operands(NamedTuple):
     w_down: Pointer
     w_gate_up: Pointer
     w_shared: Pointer
+    w_up: Pointer
     weights: mxfp4.Weights
     ids: Pointer
     shares: Pointer
@@ -97,7 +99,7 @@ def make_plan(cfg: Config) -> Plan:
 def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> None:
     b, plan = buffers, make_plan(cfg)
     handed = handoffs.lay_out(b.handoffs, cfg.rows, cfg.width, cfg.shared_width)
-    partials, gathered, latents, sums = [mailbox(b, name) for name in ("partials", "gathered", "latents", "sums")]
+    partials, gathered, latents, sums = [mailbox_named(b, name) for name in ("mailbox", "gathered", "latents", "sums")]
 
     tile = choose_tile([HIDDEN], cfg.k, cfg.rows, cfg.sms, 1, cfg.ring_kb, HELD_REGISTERS)
     factors = row_major_map(b.w_o, HIDDEN, cfg.k, tile.m), row_major_map(b.x, cfg.rows, cfg.k, tile.tokens)
@@ -106,24 +108,27 @@ def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> Non
     place = residual.Place(Int32(b.num_blocks), Int32(b.has_prefix), Int32(-1))
     weights = b.mlp_norm_weight, b.mlp_qk_weight, b.mlp_output_weight
     first = residual.Operands(b.prefix, b.middle, b.blocks, *weights, b.attended, place)
-    add_and_mix(first, b.partials, handed, cfg).launch(**residual.launch_options(cfg.rows, stream))
+    add_and_mix(first, b.mailbox, handed, cfg).launch(**residual.launch_options(cfg.rows, stream, cfg.mix_cluster))
 
-    weights = b.w_router, b.bias, b.w_down, b.w_gate_up, b.w_shared, mxfp4.Weights(b.w13, b.w13_scales, b.w2, b.w2_scales)
+    weights = b.w_router, b.bias, b.w_down, b.w_gate_up, b.w_shared, b.w_up
+    weights += (mxfp4.Weights(b.w13, b.w13_scales, b.w2, b.w2_scales),)
     g = Operands(*weights, b.ids, b.shares, b.latent, b.shared, b.mixed, handed, gathered, latents, sums)
     maps = mxfp4.make_maps(b.w13, b.w2, EXPERTS, cfg.width, cfg.padded) if const_expr(plan.experts.stages) else None
     moe(g, maps, plan).launch(
         **overlapped((SPLIT, CLUSTERS + -(-cfg.rows // SPLIT), 1), THREADS, stream, SPLIT),
-        min_blocks_per_mp=1 if const_expr(plan.experts.stages) else 2,  # a small Hopper has fewer SMs than it has blocks
+        min_blocks_per_mp=1
+        if const_expr(plan.experts.stages)
+        else 2,  # a small Hopper has fewer SMs than it has blocks
     )
 
     last = tail.Operands(b.latent_norm, b.w_up, b.counters, latents, sums)
-    finish(last, handed, b.gathered, plan).launch(**tail.launch_options(stream))
     place = residual.Place(place.num_blocks, Int32(1), Int32(b.saves * (b.num_blocks + 1) - 1))
     weights = b.next_norm_weight, b.next_qk_weight, b.next_output_weight
-    tail.launch_mix(residual.Operands(b.middle, b.prefix, b.blocks, *weights, b.out, place), b.sums, cfg.rows, stream)
+    after = residual.Operands(b.middle, b.prefix, b.blocks, *weights, b.out, place)
+    finish(last, after, handed, b.gathered, plan).launch(**tail.launch_options(stream, cfg.rows))
 
 
-def mailbox(buffers: NamedTuple, name: str) -> Mailbox:
+def mailbox_named(buffers: NamedTuple, name: str) -> Mailbox:
     return Mailbox(*(getattr(buffers, each) for each in (name, f"{name}_multicast", f"{name}_peers", "rank")))
 
 
@@ -141,12 +146,12 @@ def project(weight: TensorMap, x: TensorMap, partials: Mailbox, tile: Constexpr[
 
 @cute.kernel
 def add_and_mix(g: residual.Operands, partials: Pointer, handed: Handoffs, cfg: Constexpr[Config]) -> None:
-    saved = residual.mix_saved(g)
+    saved = residual.mix_saved(g, residual.set_up(g, cfg.mix_cluster), cute.arch.block_idx()[1])
     place = saved.row * HIDDEN + saved.column
     rParts = poll(partials + place, cfg.ranks, cfg.rows * HIDDEN)
     if place == 0:
         send(handed.soon, pack([Int32(1)] * 4))
-    rOut, rPrefix = residual.mix_prefix(saved, sum(part.to(Float32) for part in rParts).to(BFloat16))
+    rOut, rPrefix = residual.mix_prefix(saved, sum_vectors(rParts).to(BFloat16))
     send(handed.x + place, rOut)
     residual.write_results(g, saved, rOut, rPrefix)
     rearm(partials + place, cfg.ranks, cfg.rows * HIDDEN)
@@ -163,8 +168,8 @@ def moe(g: Operands, maps: mxfp4.Maps | None, plan: Constexpr[Plan]) -> None:
             route(g, row, cute.recast_ptr(s.experts.ring.weights, dtype=Float32))
     elif warp < dense.WARPS:
         multiply_dense(g, s, plan)
-        expert_stream.quantize_latent(g.gathered.own, g.latent, s.experts, plan.experts)
         if warp < dense.WARPS // 2:
+            expert_stream.quantize_latent(g.gathered.own, g.latent, s.experts, plan.experts)
             send_latent(g, s.experts, plan)
         else:
             send_shared(g, plan)
@@ -176,10 +181,10 @@ def moe(g: Operands, maps: mxfp4.Maps | None, plan: Constexpr[Plan]) -> None:
         if const_expr(plan.experts.stages):
             expert_stream.stream_weights(g.weights, maps, s.experts, plan.experts)
     else:
+        cute.arch.griddepcontrol_wait()  # the launch after this one relies on the two before it having ended
         expert_stream.fill_tables(g.handoffs, s.experts, plan.experts)
         if const_expr(plan.experts.stages):
             expert_stream.issue_mmas(s.experts, plan.experts)
-        cute.arch.griddepcontrol_wait()  # the launches after this one rely on the two before it having ended
     cute.arch.sync_threads()
     if const_expr(plan.experts.stages) and warp == ISSUER:
         tcgen05.free_columns(load(s.experts.tensor, 1)[0], expert_stream.TENSOR_COLUMNS)
@@ -224,7 +229,7 @@ def router_in_ring(s: Shared) -> Pointer:
 @cute.jit
 def fetch_dense(g: Operands, maps: mxfp4.Maps | None, s: Shared, plan: Plan) -> None:
     """The router's weights go to shared memory if there is a ring. The others wait in the L2."""
-    (part, cluster, _), lane = cute.arch.block_idx(), cute.arch.lane_idx()
+    cluster, lane = cute.arch.block_idx()[1], cute.arch.lane_idx()
     gRow = own_slice(g.w_router, cluster * dense.ROWS + lane)
     if const_expr(plan.experts.stages):
         if lane == 0:
@@ -233,12 +238,17 @@ def fetch_dense(g: Operands, maps: mxfp4.Maps | None, s: Shared, plan: Plan) -> 
         copy_bytes(router_in_ring(s) + lane * dense.PITCH, gRow, 2 * dense.SLICE, s.router_full, once=True)
     else:
         prefetch_bytes(gRow, 2 * dense.SLICE)
-    sizes = CLUSTERS * plan.down_rows * HIDDEN, 2 * plan.shared_width * HIDDEN, plan.shared_width * HIDDEN
     with cute.arch.elect_one():
-        for i in range_constexpr(3):
-            share = sizes[i] // (CLUSTERS * SPLIT)
-            prefetch_bytes((g.w_down, g.w_gate_up, g.w_shared)[i] + (cluster * SPLIT + part) * share, 2 * share)
+        prefetch_share(g.w_down, CLUSTERS * plan.down_rows * HIDDEN)
+        prefetch_share(g.w_gate_up, 2 * plan.shared_width * HIDDEN)
+        prefetch_share(g.w_shared, plan.shared_width * HIDDEN)
+        prefetch_share(g.w_up, plan.tail.owned * LATENT)
     mxfp4.prefetch_maps(maps)
+
+
+def prefetch_share(weight: Pointer, size: int) -> None:
+    (part, cluster, _), share = cute.arch.block_idx(), size // (CLUSTERS * SPLIT)
+    prefetch_bytes(weight + (cluster * SPLIT + part) * share, 2 * share)
 
 
 @cute.jit
@@ -317,10 +327,11 @@ def send_shared(g: Operands, plan: Plan) -> None:
     (part, cluster, _), lane = cute.arch.block_idx(), cute.arch.lane_idx()
     first = ((cluster * SPLIT + part) * 4 + warp_index() % 4) * 16
     gWeight = g.w_shared + first * plan.shared_width
-    rSums = pack(dense.project_hidden(gWeight, g.handoffs.shared_hidden, plan.rows, plan.shared_width)).to(BFloat16)
     token, column = lane // 4, first + lane % 4 * 4
+    gSum = tail.owners_slot(g.sums, token, column, plan.tail.owned, plan.tail)
+    rSums = pack(dense.project_hidden(gWeight, g.handoffs.shared_hidden, plan.rows, plan.shared_width)).to(BFloat16)
     if token < plan.rows:
-        send(tail.owners_slot(g.sums, token, column, plan.tail.owned, plan.tail), rSums)
+        send(gSum, rSums)
         store(g.shared + token * HIDDEN + column, rSums)
 
 
@@ -328,6 +339,7 @@ def send_shared(g: Operands, plan: Plan) -> None:
 def send_latent(g: Operands, s: expert_stream.Shared, plan: Plan) -> None:
     """The summers' whole work, and then this rank's part of the latent goes to every rank."""
     rTotals, turn = expert_stream.sum_experts(g.weights, g.handoffs.hidden, s, plan.experts)
+    cute.arch.griddepcontrol_launch_dependents()  # any earlier, its blocks would crowd onto the SMs that are idle
     rPair = expert_stream.sum_over_cluster(rTotals, s, turn, plan.experts).to(BFloat16)
     token, row = expert_stream.own_pair()
     place = token * LATENT + cute.arch.block_idx()[1] * mxfp4.TILE + row
@@ -337,11 +349,23 @@ def send_latent(g: Operands, s: expert_stream.Shared, plan: Plan) -> None:
 
 
 @cute.kernel
-def finish(g: tail.Operands, handed: Handoffs, gathered: Pointer, plan: Constexpr[Plan]) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
-    tail.project_up(g, tail.set_up(plan.tail), plan.tail)
-    cute.arch.griddepcontrol_wait()
+def finish(
+    g: tail.Operands, after: residual.Operands, handed: Handoffs, gathered: Pointer, plan: Constexpr[Plan]
+) -> None:
     part, cluster, _ = cute.arch.block_idx()
+    if cluster >= tail.CLUSTERS:
+        s = residual.set_up(after)
+        if warp_index() < residual.WARPS // residual.CLUSTER:
+            tail.add_and_mix(after, s, g.sums.own, cluster - tail.CLUSTERS, plan.tail)
+    else:
+        cute.arch.griddepcontrol_launch_dependents()
+        tail.project_up(g, tail.set_up(plan.tail), plan.tail)
+        cute.arch.griddepcontrol_wait()
+        rearm_handoffs(handed, gathered, part, cluster, plan)
+
+
+@cute.jit
+def rearm_handoffs(handed: Handoffs, gathered: Pointer, part: Int32, cluster: Int32, plan: Plan) -> None:
     word = 4 * ((warp_index() * tail.CLUSTERS + cluster) * tail.SPLIT + part) * 32 + 4 * cute.arch.lane_idx()
     if word < handoffs.words_of(plan.rows, plan.experts.width, plan.shared_width):
         rearm(handed.soon + word)

@@ -160,7 +160,11 @@ def outputs(
         if dtype != torch.float64:  # each rounding that two tanh.approx can flip, flips
             low, high = (mxfp8(hidden * (1 + sign * 2 * TANH_ERROR)) for sign in (-1, 1))
             quantized = torch.where(low != quantized, low, high)
-        yield rows, places, _product(quantized.to(dtype), tensors["w2"][expert], tensors["w2_scales"].select(-6, expert))
+        yield (
+            rows,
+            places,
+            _product(quantized.to(dtype), tensors["w2"][expert], tensors["w2_scales"].select(-6, expert)),
+        )
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:

@@ -64,9 +64,15 @@ def launch(
     plan = tail.make_plan(cfg.rows, cfg.ranks, two_shot(cfg))
     moe_tail(Parts(routed, shares, shared), g, plan).launch(**tail.launch_options(stream))
     weights = norm_weight, qk_weight, output_weight
-    tail.launch_mix(
-        residual.Operands(prefix, prefix, blocks, *weights, out, residual.place_of(cfg)), sums, cfg.rows, stream
-    )
+    after = residual.Operands(prefix, prefix, blocks, *weights, out, residual.place_of(cfg))
+    add_and_mix(after, sums, plan).launch(**residual.launch_options(cfg.rows, stream))
+
+
+@cute.kernel
+def add_and_mix(g: residual.Operands, sums: Pointer, plan: Constexpr[tail.Plan]) -> None:
+    """It polls in place of the PDL wait."""
+    tail.add_and_mix(g, residual.set_up(g), sums, cute.arch.block_idx()[1], plan)
+    cute.arch.griddepcontrol_wait()  # so that the end of this launch stands for the one before too
 
 
 @cute.kernel

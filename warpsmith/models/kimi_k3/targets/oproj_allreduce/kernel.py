@@ -18,6 +18,7 @@ from warpsmith.kernels import gemm
 from warpsmith.kernels.gemm_tiling import Tile, choose_tile, launch_options
 from warpsmith.kernels.helpers import load, store
 from warpsmith.kernels.mailbox import Mailbox, mailbox_of, receive, receive_sum, send
+from warpsmith.kernels.mma import sum_vectors
 from warpsmith.kernels.tma import TensorMap, row_major_map
 from warpsmith.models.kimi_k3.device import residual
 from warpsmith.models.kimi_k3.shapes import HIDDEN, MAX_ROWS
@@ -94,7 +95,7 @@ def publish(sums: Mailbox, row: Int32, column: Int32, values: TensorSSA, how: Al
 @cute.kernel
 def add_and_mix(g: residual.Operands, sums: Mailbox, how: Constexpr[AllReduce], saves: Constexpr[bool]) -> None:
     """It polls in place of the PDL wait."""
-    saved = residual.mix_saved(g)
+    saved = residual.mix_saved(g, residual.set_up(g), cute.arch.block_idx()[1])
     rDelta = collect(sums, saved.row, saved.column, how)
     rOut, rPrefix = residual.mix_prefix(saved, rDelta)
     residual.write_results(g, saved, rOut, rPrefix)
@@ -107,7 +108,7 @@ def add_and_mix(g: residual.Operands, sums: Mailbox, how: Constexpr[AllReduce], 
 def collect(sums: Mailbox, row: Int32, column: Int32, how: AllReduce) -> TensorSSA:
     """The whole sum of these 8 columns. All the threads of the row's cluster call it."""
     if const_expr(not how.two_shot):
-        return receive_sum(sums.own + row * HIDDEN + column, how.ranks, MAX_ROWS * HIDDEN).to(BFloat16)
+        return sum_vectors(receive(sums.own + row * HIDDEN + column, how.ranks, MAX_ROWS * HIDDEN)).to(BFloat16)
     gathered = (MAX_ROWS + row) * HIDDEN
     thread, share = cute.arch.thread_idx()[0], how.owned // residual.CLUSTER
     if thread * residual.VECTOR < share:
