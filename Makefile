@@ -8,7 +8,7 @@ MINUTES ?= 60
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo demo-operator screenshot lint fuzz benchmarks test test-targets test-full test-install test-fleet test-model
-.PHONY: test-processes test-sanitized test-aarch64 test-upstream test-vllm
+.PHONY: test-processes test-sanitized test-aarch64 test-upstream test-vllm test-vllm-newest
 
 setup: .venv/installed
 
@@ -85,6 +85,17 @@ test-upstream: setup .venv-vllm/installed
 
 test-vllm: setup .venv-vllm/installed
 	.venv-vllm/bin/pytest -c tests/vllm/pytest.ini tests/vllm
+
+# It borrows torch and whatever else still fits from .venv-vllm, which saves 8 GB.
+.venv-vllm-newest/installed: tests/vllm/requirements-newest.txt .venv-vllm/installed
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	.venv-vllm/bin/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(@D)/bin/pip install --quiet --no-compile --requirement $<
+	touch $@
+
+test-vllm-newest: setup .venv-vllm-newest/installed
+	.venv-vllm-newest/bin/python -m pytest -c tests/vllm/pytest.ini tests/vllm -k '$(ONLY)'
 
 lint: setup
 	$(BIN)/ruff check .

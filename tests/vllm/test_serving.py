@@ -1,5 +1,6 @@
 """`compare`, `draft` and `cost` against a real `vllm serve` on loopback, with a small random K3."""
 
+import importlib.metadata
 import json
 import os
 import shlex
@@ -11,6 +12,7 @@ import pytest
 from conftest import HERE, WARPSMITH_PYTHON
 from rig.models import write_config, write_tokenizer
 
+RELEASE = importlib.metadata.version("vllm")
 NGRAM = {"method": "ngram", "prompt_lookup_max": 1}
 
 
@@ -56,7 +58,7 @@ def test_a_fixed_load_on_two_launch_commands(serve, tmp_path):
     )
     assert (load["baseline"]["requests"], load["baseline"]["failed"], load["baseline"]["input_tokens"]) == (2, 0, 32)
     assert load["differences"] == {"drafts": "0 against 2"} and load["speedups"]["decode_tps"]["value"] > 0
-    assert (facts["vllm"], facts["context"], facts["gpus"], facts["precision"]) == ("0.35.0", 512, 1, "bfloat16")
+    assert (facts["vllm"], facts["context"], facts["gpus"], facts["precision"]) == (RELEASE, 512, 1, "bfloat16")
     assert facts["weights"] and facts["acceptance"] == "real" and found["candidate"]["gpu_hours"] > 0
     assert warpsmith("cost", tmp_path)["speedup"] == pytest.approx(load["speedups"]["total_decode_tps"]["value"])
 

@@ -15,6 +15,7 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
+from warpsmith import vllm_releases
 from warpsmith.errors import NEEDS_LINUX, InputError
 
 _MEMORY_GB = 8
@@ -45,8 +46,8 @@ def examine() -> Iterator[Check]:
     yield optional(
         "vLLM",
         _vllm,
-        "For upstream's baselines and fixed loads, install vllm==0.35.0 in another environment, and name its Python "
-        "in WARPSMITH_VLLM_PYTHON.",
+        f"For upstream's baselines and fixed loads, install vLLM {vllm_releases.NAMED} in another environment, and "
+        "name its Python in WARPSMITH_VLLM_PYTHON.",
     )
     for name, use in (("mcp", "`warpsmith mcp`"), ("ray", "--ray")):
         yield optional(name, partial(_package, name), f"For {use}: pip install '{_requirement(name)}'")

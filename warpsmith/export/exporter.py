@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from warpsmith import __version__
+from warpsmith import __version__, vllm_releases
 from warpsmith.buckets import bucket_of
 from warpsmith.contracts.search import variant_cases
 from warpsmith.device.jobs import CODE_DIGITS
 from warpsmith.errors import InputError
 from warpsmith.evaluators.evaluator import Evaluator
 from warpsmith.evaluators.verdict import Verdict
-from warpsmith.export.runtime.deployment import VLLM_VERSION, Deployment, Dims
+from warpsmith.export.runtime.deployment import Deployment, Dims
 from warpsmith.export.runtime.manifest import Kernel, Manifest, Time, Variant
 from warpsmith.export.selection import Contender, fastest
 from warpsmith.export.verification import Verifier, summary_of
@@ -42,7 +42,7 @@ class Exporter:
                 self._add_target(evaluator, [contender for contender in contenders if contender.target == target])
         tools = {name: importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "nvidia-cuda-nvcc")}
         manifest = Manifest(
-            versions={"warpsmith": __version__, "vllm": VLLM_VERSION, **tools},
+            versions={"warpsmith": __version__, "vllm": vllm_releases.NAMED, **tools},
             deployment=self._deployment,
             kernels=self._kernels,
             variants=self._variants,

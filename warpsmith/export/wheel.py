@@ -9,9 +9,8 @@ from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
-from warpsmith import __version__
+from warpsmith import __version__, vllm_releases
 from warpsmith.errors import InputError
-from warpsmith.export.runtime.deployment import VLLM_VERSION
 from warpsmith.export.runtime.manifest import MANIFEST, PACKAGE, Manifest
 from warpsmith.files import read_text, write_atomically
 from warpsmith.sources import module_at
@@ -22,6 +21,7 @@ _OF_THE_FRAMEWORK = (
     "errors.py",
     "files.py",
     "schema.py",
+    "vllm_releases.py",
     "bundle/format.py",
     "bundle/formulas.py",
     "device/driver.py",
@@ -77,7 +77,7 @@ def write_wheel(folder: Path, model: Model, manifest: Manifest, files: Mapping[s
     summary = f"Verified {model.title} decode kernels for {deployment.gpu} at TP{deployment.tp}"
     members = {**files, MANIFEST: json.dumps(sealed, indent=1).encode()}
     entry_points = f"[vllm.general_plugins]\nwarpsmith = {register}\n"
-    return pack_wheel(folder, PACKAGE, version, summary, [f"vllm=={VLLM_VERSION}"], members, entry_points)
+    return pack_wheel(folder, PACKAGE, version, summary, [vllm_releases.REQUIREMENT], members, entry_points)
 
 
 def pack_wheel(

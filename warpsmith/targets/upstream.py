@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from warpsmith import vllm_releases
 from warpsmith.errors import InputError
 from warpsmith.files import read_text
 from warpsmith.targets import registry
@@ -54,8 +55,8 @@ def versions(python: Path) -> str:
         found = subprocess.run([python, "-EP", "-c", code], capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         raise InputError(f"{python} is not a Python with vLLM installed; check ${VARIABLE}") from None
-    if found.split("+")[0].split()[0] != "0.35.0":
-        raise InputError(f"{python} has vLLM {found.split()[0]}, and the adapters are for 0.35.0")
+    if not vllm_releases.is_tested(version := found.split()[0]):
+        raise InputError(f"{python} has vLLM {version}, and the adapters are for {vllm_releases.NAMED}")
     return found
 
 

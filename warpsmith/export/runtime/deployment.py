@@ -12,7 +12,6 @@ import pydantic
 
 from warpsmith.export.runtime.config import ModelConfig
 
-VLLM_VERSION = "0.35.0"
 MAX_ROWS = 64
 _BLACKWELL_REQUESTS = (*range(1, 7), *range(8, 16, 2), *range(16, 48, 4), *range(48, MAX_ROWS + 1, 8))
 _HOPPER_ROWS = (1, 2, 4, *range(8, MAX_ROWS + 1, 8))

@@ -8,8 +8,9 @@ import pydantic
 
 from warpsmith.errors import InputError, unknown
 from warpsmith.export.runtime import KEY, card
-from warpsmith.export.runtime.deployment import VLLM_VERSION, Deployment, ModelDeployment
+from warpsmith.export.runtime.deployment import Deployment, ModelDeployment
 from warpsmith.export.runtime.manifest import Export
+from warpsmith.vllm_releases import NAMED, is_tested
 
 
 class Settings(pydantic.BaseModel, extra="forbid", strict=True):
@@ -34,8 +35,8 @@ def require(
 ) -> tuple[Export, ModelDeployment, Settings]:
     """Raises UnmetRequirements with all of them at once."""
     settings, problems = _settings(config.additional_config[KEY])
-    if (version := importlib.metadata.version("vllm")).split("+")[0] != VLLM_VERSION:
-        problems.append(f"vLLM is {version}, and this export is for {VLLM_VERSION}")
+    if not is_tested(version := importlib.metadata.version("vllm")):
+        problems.append(f"vLLM is {version}, and this export is for {NAMED}")
     if config.model_config.architecture not in kind.ARCHITECTURES:
         problems.append(f"the model is a {config.model_config.architecture}, not {kind.TITLE}")
     if str(config.model_config.dtype) != "torch.bfloat16":
