@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -73,6 +73,21 @@ class Workload:
         self._patches = Patches(self.contract, call, self.memory, filling, self._random)
         judged = {name: self.memory[name] for name, buffer in self.buffers.items() if buffer.is_judged}
         self._before = {name: data if name in self.adopted else data.clone() for name, data in judged.items()}
+
+    def continue_in(self, other: "Workload", used: Collection[str]) -> bool:
+        """Moves this call into the memory of another, whose launches so far could address only the `used` buffers.
+
+        False, having changed nothing, unless those launches would have met the same values here.
+        """
+        if (self.buffers, self.case.scalars) != (other.buffers, other.case.scalars):
+            return False
+        own = [name for name, data in self._before.items() if not _same_bytes(data, other._before[name])]
+        if any(name in used or not _same_bytes(other.memory[name], other._before[name]) for name in own):
+            return False
+        for name in own:
+            other.memory[name].copy_(self.memory[name])
+        self.memory = other.memory
+        return True
 
     def moved_bytes(self) -> int:
         """After the kernel has run."""
@@ -143,6 +158,11 @@ class Workload:
         if (elements := buffer.by_rank(data.view(buffer.dtype))).nbytes < len(data):
             data.fill_(gap)
         elements.copy_(value)
+
+
+def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    word = torch.uint8 if len(one) % 8 else torch.int64  # eight times as fast
+    return torch.equal(one.view(word), other.view(word))
 
 
 def vet(contract: Contract, case: Case) -> bytes:

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from warpsmith import sources
 from warpsmith.bundle.compiler import Limits, Request
@@ -28,6 +28,7 @@ from warpsmith.evaluators.cache import Cache, code_version
 from warpsmith.evaluators.gates import check_resources, excuse_unknown, run_gates, undeclared, with_counterexample
 from warpsmith.evaluators.measure import CANDIDATE
 from warpsmith.evaluators.requests import compile_request, with_current_names
+from warpsmith.evaluators.siblings import RESULTS, run_siblings
 from warpsmith.evaluators.step.baselines import recorded_timing, recorder_for
 from warpsmith.evaluators.verdict import GATES_VERSION, CaseResult, Source, Timing, Verdict
 from warpsmith.evaluators.workers import COMPILER_CODE, GATE_CODE, LocalWorkers, Workers
@@ -39,6 +40,8 @@ from warpsmith.targets.space import Config, Space, parse_space
 from warpsmith.targets.target import Target
 from warpsmith.targets.upstream import RecordedKernel, UpstreamKernel
 
+Item = TypeVar("Item")
+Done = TypeVar("Done")
 _NONE: Mapping[str, Candidate] = MappingProxyType({})
 
 
@@ -262,6 +265,43 @@ class Evaluator:
             results.append(result)
         return results
 
+    def bundles(self, candidate: Candidate, cases: Sequence[Case]) -> list[Bundle | None]:
+        """Compiled side by side. None for one that does not compile, of which the gates say more."""
+
+        def compiled(case: Case) -> Bundle | None:
+            with contextlib.suppress(CandidateError):
+                return self.bundle(candidate, case)
+            return None
+
+        return self._in_parallel(compiled, cases)
+
+    def check_siblings(self, candidate: Candidate, groups: Sequence[Sequence[Case]], seed: int) -> list[CaseResult]:
+        """As `check_on_cpu`, for groups of timed cases whose bundles begin with the same launches."""
+        abandoned = threading.Event()
+
+        def check(group: Sequence[Case]) -> list[CaseResult]:
+            if abandoned.is_set():
+                return []
+            for case in group:
+                self._vet(case)
+            bundles, bare = (
+                [self.bundle(candidate, case) for case in group],
+                Candidate(candidate.kernel, candidate.space),
+            )
+            code, values = [self._code(candidate, bundle) for bundle in bundles], group[0].seed_from(seed)
+            key = digest("siblings", self.version(), list(map(asdict, group)), code, values)
+            arguments = self.contract, group[0], self.gpu, list(zip(group, bundles, strict=True)), bare, values
+            results = RESULTS.validate_json(
+                self._cache.get(key, lambda: self._workers.on_cpu(run_siblings, *arguments))
+            )
+            if results[-1].outcome != "pass":
+                abandoned.set()
+            configs = (self.config(candidate, case) for case in group)
+            return [each.model_copy(update={"config": config}) for each, config in zip(results, configs, strict=False)]
+
+        results = [each for group in self._in_parallel(check, groups) for each in group]
+        return next(([each] for each in results if each.outcome != "pass"), results)
+
     def with_same_code(self, one: Candidate, other: Candidate, cases: Sequence[Case]) -> list[Case]:
         """The cases for which both have the same PTX and launches. Equal sources and parameters are not compiled."""
 
@@ -326,6 +366,23 @@ class Evaluator:
     def _request(self, candidate: Candidate, case: Case) -> Request:
         return compile_request(self.gpu, self.contract, case, candidate, self.config(candidate, case))
 
+    def _in_parallel(self, function: Callable[[Item], Done], items: Sequence[Item]) -> list[Done]:
+        results: list[Done] = []
+        for future in [self._pool.submit(function, item) for item in items]:
+            self.on_progress(len(results), len(items))
+            results.append(future.result())
+        return results
+
+    def _code(self, candidate: Candidate, bundle: Bundle) -> tuple[object, ...]:
+        """By the code and not by the configuration: many configurations compile to the same."""
+        imports = candidate.library.imported_by_kernel(candidate.kernel)  # findings name their lines
+        return bundle.fingerprint(), bundle.warnings, candidate.kernel, imports, self._tools(candidate)
+
+    def _vet(self, case: Case) -> None:
+        if case.timed and not self._vetted:
+            key = digest("vet", self.version(), asdict(case))
+            self._cache.get(key, lambda: self._workers.on_cpu(vet, self.contract, case))
+
     def _undeclared(self) -> list[str]:
         if self._vetted:
             return []
@@ -357,9 +414,7 @@ class Evaluator:
         compiled = False
 
         def run() -> bytes:
-            if case.timed and not self._vetted:
-                vetting = digest("vet", self.version(), asdict(case))
-                self._cache.get(vetting, lambda: self._workers.on_cpu(vet, self.contract, case))
+            self._vet(case)
             bare = candidate if isinstance(candidate, UpstreamKernel) else Candidate(candidate.kernel, candidate.space)
             result = self._workers.on_cpu(run_gates, self.contract, case, self.gpu, bundle, bare, seed)
             return bytes(result.model_dump_json().encode())
@@ -367,10 +422,7 @@ class Evaluator:
         try:
             bundle = self.bundle(candidate, case)
             compiled = True
-            # By the code and not by the configuration: many configurations compile to the same.
-            imports = candidate.library.imported_by_kernel(candidate.kernel)  # findings name their lines
-            code = bundle.fingerprint(), bundle.warnings, candidate.kernel, imports, self._tools(candidate)
-            key = digest("case", self.version(), asdict(case), *code, case.seed_from(seed))
+            key = digest("case", self.version(), asdict(case), *self._code(candidate, bundle), case.seed_from(seed))
             result = CaseResult.model_validate_json(self._cache.get(key, run))
         except CandidateError as error:
             result = CaseResult(case=case.name).stopped("compile", "fail", str(error))

@@ -3,7 +3,9 @@
 import json
 import math
 import random
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from warpsmith.bundle.format import Bundle, BundleError
 from warpsmith.bundle.sass import begin_disassembly
@@ -12,7 +14,7 @@ from warpsmith.contracts.draws import MOVES
 from warpsmith.contracts.inference import infer
 from warpsmith.contracts.spec import Case
 from warpsmith.contracts.workload import Workload
-from warpsmith.emulator.findings import verdict_of
+from warpsmith.emulator.findings import Finding, verdict_of
 from warpsmith.emulator.launches import require_room
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.census import census
@@ -27,6 +29,8 @@ from warpsmith.targets.candidate import KERNEL, Candidate
 from warpsmith.targets.upstream import UpstreamKernel
 
 _DRAWN_TOGETHER = 3  # calls of several ranks: enough to reuse a mailbox, and each has weights of its own
+Shortcut = Callable[[Workload], tuple[Machine, list[Finding]] | None]
+"""Emulates a case's only call on a machine that has run part of it already, or gives None if it cannot."""
 
 
 def check_resources(gpu: Gpu, bundle: Bundle) -> None:
@@ -49,18 +53,46 @@ def with_counterexample(result: CaseResult, case: Case, seed: int) -> CaseResult
     any_values = result.gate == "compile" or any(each.kind == "unsupported" for each in result.findings)
     if result.outcome in ("pass", "error") or case.seed is not None or (any_values and not case.hidden):
         return result
-    again = replace(case, seed=case.seed_from(seed), timed=False)
-    return result.model_copy(update={"counterexample": json.loads(json.dumps(asdict(again)))})
+    return result.model_copy(update={"counterexample": counterexample(case, seed)})
 
 
-def run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
+def counterexample(case: Case, seed: int) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(asdict(replace(case, seed=case.seed_from(seed), timed=False)))))
+
+
+def run_gates(
+    contract: Contract,
+    case: Case,
+    gpu: Gpu,
+    bundle: Bundle,
+    candidate: Candidate,
+    seed: int,
+    shortcut: Shortcut | None = None,
+) -> CaseResult:
     try:
-        return _run_gates(contract, case, gpu, bundle, candidate, seed)
+        return _run_gates(contract, case, gpu, bundle, candidate, seed, shortcut)
     finally:
         trim(case)
 
 
-def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int) -> CaseResult:
+def machine_for(
+    gpu: Gpu, calls: Sequence[Workload], candidate: Candidate, rng: random.Random, *, in_order: bool
+) -> Machine:
+    ranks = calls[0].case.ranks
+    return Machine(
+        gpu,
+        ranks,
+        schedule_seed=0 if in_order else rng.getrandbits(63),
+        value_seed=rng.getrandbits(32),
+        budget=sum(instruction_budget(_moved_bytes(call)) for call in calls) * ranks,
+        trace=in_order,
+        sources=None if isinstance(candidate, UpstreamKernel) else {KERNEL: candidate.kernel},
+    )
+
+
+def _run_gates(
+    contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int, shortcut: Shortcut | None
+) -> CaseResult:
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
     theirs = candidate if isinstance(candidate, UpstreamKernel) else None
     if case.timed:
@@ -73,23 +105,17 @@ def _run_gates(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candida
         # A counterexample of a timed case is traced too, since that decides the order of the blocks.
         in_order = bool(seed % 2 or case.timed) and epoch == 0
         traced, calls = case.timed and epoch == 0, workload.begin_calls(min(together, case.epochs - epoch))
-        machine = Machine(
-            gpu,
-            case.ranks,
-            schedule_seed=0 if in_order else rng.getrandbits(63),
-            value_seed=rng.getrandbits(32),
-            budget=sum(instruction_budget(_moved_bytes(call)) for call in calls) * case.ranks,
-            trace=in_order,
-            sources=None if theirs else {KERNEL: candidate.kernel},
-        )
         try:
-            findings = emulate(machine, bundle, calls, theirs.complete_at_launch if theirs else ())
+            if shortcut and (taken := shortcut(workload)):
+                machine, findings = taken
+            else:
+                machine = machine_for(gpu, calls, candidate, rng, in_order=in_order)
+                findings = emulate(machine, bundle, calls, theirs.complete_at_launch if theirs else ())
         except BundleError as error:
             return result.stopped("compile", "fail", str(error))
         if traced:
-            result.census = census(
-                operation for each in machine.launches[: len(bundle.launches)] for operation in each.program.operations
-            )
+            first_call = [each for each in machine.launches if each.rank == 0][: len(bundle.launches)]
+            result.census = census(operation for each in first_call for operation in each.program.operations)
         result.findings = findings or result.findings
         if (verdict := verdict_of(findings)) != "clean":
             result.call = _which(case, range(epoch, epoch + len(calls)))

@@ -12,6 +12,7 @@ from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.findings import Finding
 from warpsmith.emulator.machine import Access, Machine
 
+Symbols = dict[str, float]
 _ACCESS = {
     "constant": Access.READ_ONLY,
     "input": Access.READ_ONLY | Access.PRODUCED,
@@ -44,6 +45,17 @@ def enqueue(
     machine: Machine, bundle: Bundle, calls: Sequence[Workload], complete_at_launch: Collection[str] = ()
 ) -> list[Callable[[], None]]:
     """Only the first call is traced. After the run, each of the results brings a spread buffer back to the host."""
+    symbols, fetches = add_buffers(machine, calls, complete_at_launch)
+    for number, by_rank in enumerate(symbols):
+        for rank, own in enumerate(by_rank):
+            machine.enqueue(bundle, own, rank, traced=not number)
+    return fetches
+
+
+def add_buffers(
+    machine: Machine, calls: Sequence[Workload], complete_at_launch: Collection[str] = ()
+) -> tuple[list[list[Symbols]], list[Callable[[], None]]]:
+    """By call and rank, what a launch is bound to. And the functions that bring the spread buffers back."""
     ranks, placed, fetches = calls[0].case.ranks, dict[int, int](), list[Callable[[], None]]()
 
     def place(call: Workload, buffer: Buffer, data: torch.Tensor, home: int) -> int:
@@ -59,8 +71,8 @@ def enqueue(
                 fetches.append(partial(spread.gather, space, data))
         return placed[data.data_ptr()]
 
-    for number, call in enumerate(calls):
-        symbols = [{**call.case.scalars, "rank": rank} for rank in range(ranks)]
+    by_call = [[{**call.case.scalars, "rank": rank} for rank in range(ranks)] for call in calls]
+    for call, symbols in zip(calls, by_call, strict=True):
         for name, buffer in call.buffers.items():
             copies = call.copies(name)
             copies = copies[call.number % 2 * ranks :][:ranks] if buffer.role == "mailbox" else copies
@@ -72,6 +84,4 @@ def enqueue(
                 shared[f"{name}_peers"] = machine.add_buffer(f"{name}_peers", table, Access.READ_ONLY)
             for rank, own in enumerate(symbols):
                 own |= {name: addresses[rank % len(addresses)], **shared}
-        for rank, own in enumerate(symbols):
-            machine.enqueue(bundle, own, rank, traced=not number)
-    return fetches
+    return by_call, fetches
