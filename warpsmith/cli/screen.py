@@ -5,6 +5,7 @@ import time
 from typing import Self
 
 from rich.console import Console
+from rich.progress_bar import ProgressBar
 from rich.status import Status
 from rich.table import Table
 from rich.text import Text
@@ -12,6 +13,7 @@ from rich.text import Text
 from warpsmith.bundle.compiler import plain
 
 _QUIET_SECONDS = 30  # after which a log or a pipe, which has no spinner, gets a line
+_BAR_WIDTH = 24
 
 
 class Screen:
@@ -39,10 +41,11 @@ class Screen:
         self.status(text)
 
     def progress(self, done: int, total: int) -> None:
-        self._show(f"{self._doing}, case {done + 1} of {total}")
+        self._show(f"{self._doing}, {done + 1} of {total}", ProgressBar(total, done, _BAR_WIDTH))
 
-    def _show(self, status: str) -> None:
-        self._spinner.update(Text(status))
+    def _show(self, status: str, *bar: ProgressBar) -> None:
+        (line := Table.grid(padding=(0, 1))).add_row(*bar, Text(status))
+        self._spinner.update(line)
         if not self._console.is_terminal and time.monotonic() > self._said_at + _QUIET_SECONDS:
             self.say(status)
 

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,11 @@ class Exporter:
         if misfits := [problem for target in targets for problem in self._deployment.misfits(target)]:
             raise InputError("the kernels do not fit this model:\n  " + "\n  ".join(misfits))
         self._verifier.require_measured(contenders)
-        for target in targets:
+        for number, target in enumerate(targets, 1):
+            verifier = self._verifier.labelled(f"[{number}/{len(targets)}]")
             # Always the built-in contract: it is the one that the plugin's seam keeps.
-            with self._verifier.evaluator(find_target(target)) as evaluator:
-                self._add_target(evaluator, [contender for contender in contenders if contender.target == target])
+            with verifier.evaluator(find_target(target)) as evaluator:
+                self._add_target(verifier, evaluator, [each for each in contenders if each.target == target])
         tools = {name: importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "nvidia-cuda-nvcc")}
         manifest = Manifest(
             versions={"warpsmith": __version__, "vllm": vllm_releases.NAMED, **tools},
@@ -51,8 +53,8 @@ class Exporter:
         )
         return write_wheel(folder, self._model, manifest, self._files), manifest
 
-    def _add_target(self, evaluator: Evaluator, contenders: list[Contender]) -> None:
-        verdicts = self._verifier.verdicts(evaluator, contenders)
+    def _add_target(self, verifier: Verifier, evaluator: Evaluator, contenders: list[Contender]) -> None:
+        verdicts, won = verifier.verdicts(evaluator, contenders), dict[str, list[Dims]]()
         by_bucket: dict[str, list[Dims]] = {}
         for dims in self._deployment.variants(evaluator.target.name):
             by_bucket.setdefault(bucket_of(dims["rows"]), []).append(dims)
@@ -60,8 +62,9 @@ class Exporter:
             cases = {case.name for case in evaluator.contract.cases if bucket_of(case.rows) == bucket}
             winner = fastest(contenders, cases)
             self._kernel_of(winner, verdicts[winner.origin]).buckets.append(bucket)
-            self._verifier.status(f"{winner.target}: checking {len(shapes)} variants for rows {bucket}")
-            self._add_variants(evaluator, winner, shapes)
+            won.setdefault(winner.origin, []).extend(shapes)
+        for origin, shapes in won.items():  # all of a kernel's buckets at once, which keeps the workers busy
+            self._add_variants(verifier, evaluator, next(each for each in contenders if each.origin == origin), shapes)
 
     def _kernel_of(self, contender: Contender, verdict: Verdict) -> Kernel:
         content = contender.candidate.content
@@ -84,11 +87,13 @@ class Exporter:
         )
         return self._kernels[-1]
 
-    def _add_variants(self, evaluator: Evaluator, contender: Contender, shapes: list[Dims]) -> None:
+    def _add_variants(self, verifier: Verifier, evaluator: Evaluator, contender: Contender, shapes: list[Dims]) -> None:
         candidate, seed = contender.candidate, evaluator.seed_for(contender.candidate)
-        groups = [variant_cases(evaluator.contract, dims, seed) for dims in shapes]
-        checked = self._verifier.variants(evaluator, contender, groups, stores_too=True)
-        for dims, cases, own in zip(shapes, groups, checked, strict=True):
+        variants = [variant_cases(evaluator.contract, dims, seed) for dims in shapes]
+        checked = verifier.variants(evaluator, contender, variants, share=True)
+        for _, bucket in groupby(zip(shapes, checked, strict=True), lambda pair: bucket_of(pair[0]["rows"])):
+            verifier.stores(evaluator, contender, [result for _, own in bucket for result in own])
+        for dims, cases, own in zip(shapes, variants, checked, strict=True):
             bundle = evaluator.bundle(candidate, cases[0])
             self._files[path := f"bundles/{bundle.fingerprint()[:CODE_DIGITS]}.zip"] = bundle.to_bytes()
             timing = next(result.timing for result in own if result.timing)
@@ -103,7 +108,7 @@ class Exporter:
                     bundle=path,
                     verdict="pass",
                     seed=seed,
-                    cases=[case.name for case in cases],
+                    cases=[result.case for result in own],
                     worst_error=max(result.worst_error or 0 for result in own),
                     triggers_early=any(result.triggers_early for result in own),
                     time=Time(**timing.model_dump()),

@@ -48,7 +48,6 @@ class Builder:
             for bucket in dict.fromkeys(bucket_of(case.rows) for case in cases):
                 winner = fastest(contenders, {case.name for case in contract.cases if bucket_of(case.rows) == bucket})
                 own = [pair for pair in zip(cases, described, strict=True) if bucket_of(pair[0].rows) == bucket]
-                self._verifier.status(f"{winner.target}: checking {len(own)} variants for rows {bucket}")
                 variants += self._checked(evaluator, winner, own)
                 facts = {"origin": winner.origin, "approval": winner.approval}
                 kernels[content := winner.candidate.content] = facts | {
