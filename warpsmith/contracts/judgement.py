@@ -19,7 +19,7 @@ def judge(
     exact, results = ([], []) if call.move == "garbage" else _compare(contract, call, patches, before, after)
     problems = [result.problem for result in results]
     for name, buffer in call.buffers.items():
-        if buffer.role == "mailbox" and (unarmed := int((after[name].view(torch.int32) != SENTINEL).sum())):
+        if buffer.role == "mailbox" and (unarmed := _unarmed(after[name].view(torch.int32))):
             problems.append(f"{unarmed} words of {name} do not hold the sentinel again")
         elif name in before and name not in unwritable:
             stray = call.move != "garbage" or buffer.kind in ("constant", "input")
@@ -54,6 +54,11 @@ def _compare(
         if contract.operator and any(result.problem for result in results):
             return compared(contract.call(contract.operator.reconsidered, call.case, tensors, pairs))
         return exact, results
+
+
+def _unarmed(words: torch.Tensor) -> int:
+    """The sentinel is the lowest int32, so the usual answer needs no copy of sixteen ranks' mailboxes."""
+    return int((words != SENTINEL).count_nonzero()) if words.max() > SENTINEL else 0
 
 
 def _broken_promise(call: Call, buffer: Buffer, data: torch.Tensor) -> str | None:

@@ -31,6 +31,9 @@ _WORKER_ENVIRONMENT = _SAFE_PATH | {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # loky would restart a worker that has grown by 300 MB
+    # Or glibc gives a reference's temporaries back to the system, and faults them in again, slice after slice.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
 
 
