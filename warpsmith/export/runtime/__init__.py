@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 KEY = "warpsmith"
+WRONG, UNCHECKED, MISLAID = FAULTS = ("WRONG NUMBERS", "the check failed", "the tensors are laid out otherwise")
+"""The reasons for which the start-up check leaves a kernel out, and that are no matter of settings."""
 replaced: dict[str, Any] = {}
 """What vLLM's registry held before us. While we are switched off, that class is the one that is built."""
 

@@ -13,6 +13,7 @@ from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
 from warpsmith.device.rounds import interleaved, median_interval
+from warpsmith.export.runtime import MISLAID, UNCHECKED, WRONG
 from warpsmith.export.runtime.deployment import MAX_ROWS, DecodeStep, Deployment
 from warpsmith.export.runtime.dispatcher import Dispatcher
 from warpsmith.export.runtime.ranks import everyones
@@ -23,7 +24,6 @@ Results = dict[str, torch.Tensor]
 # Both sides round to BF16, in different places. These catch a wrong kernel; the gates hold the tight bound.
 MAX_NORM_ERROR, MAX_ELEMENT_ERROR = 2**-5, 2**-4
 FP8_SLACK = 4  # where the sides round to FP8 in different places: each such rounding is off by up to 6%
-WRONG, UNCHECKED, MISLAID = FAULTS = ("WRONG NUMBERS", "the check failed", "the tensors are laid out otherwise")
 KEPT = "NOT FASTER than vLLM's, and kept so that replicas agree"
 
 

@@ -7,7 +7,7 @@ import math
 import sys
 from typing import Any
 
-from warpsmith.export.runtime import KEY
+from warpsmith.export.runtime import FAULTS, KEY
 
 
 class Reporter:
@@ -24,8 +24,6 @@ class Reporter:
 def main() -> int:
     from vllm import LLM, EngineArgs, SamplingParams
     from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    from warpsmith.export.runtime.selfcheck import FAULTS
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(description=__doc__))
     parser.set_defaults(load_format="dummy", skip_tokenizer_init=True)
