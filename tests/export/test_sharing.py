@@ -38,7 +38,8 @@ def verify(evaluator, *edits, run=None):
 
 
 def test_each_member_runs_and_the_busiest_on_each_path_gets_every_case(tmp_path, monkeypatch):
-    variants = placed_model.export(tmp_path, monkeypatch)["manifest"]["variants"]
+    placed_model.install(tmp_path, monkeypatch)
+    variants = placed_model.export(tmp_path)["manifest"]["variants"]
     assert [each["cases"] for each in variants] == [
         ["1--1-normal"],
         ["2--1-normal"],

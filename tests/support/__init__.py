@@ -56,9 +56,9 @@ def command(*arguments):
     return [sys.executable, "-m", "warpsmith", *map(str, arguments)]
 
 
-def warpsmith(*arguments, cwd=None, status=0):
+def warpsmith(*arguments, cwd=None, status=0, last=()):
     """Runs the command line with --json. Returns its value, and what it showed on the terminal."""
-    done = subprocess.run(command(*arguments, "--json"), cwd=cwd, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command(*arguments, "--json", *last), cwd=cwd, capture_output=True, text=True, timeout=900)
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stderr + done.stdout[-2000:]
     return json.loads(done.stdout), done.stderr

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import entry_points
 
 
 def scrape_text(accepted, verified, drafts, model="tiny", engine=0, started=1.0, generated=0):
@@ -183,6 +184,7 @@ def main():
     parser.add_argument("--refuse-drafts", type=int)
     parser.add_argument("--additional-config", type=json.loads, default={})
     parser.add_argument("--plugin", default="ACTIVE", help="what its log says of our kernels; none for no plugin")
+    parser.add_argument("--headless", action="store_true")
     flags, _ = parser.parse_known_args()
     drafts = flags.speculative_config.get("num_speculative_tokens", 0)
     if drafts == flags.refuse_drafts:
@@ -191,9 +193,10 @@ def main():
     if "warpsmith" in flags.additional_config and flags.plugin != "none":
         print(f"warpsmith export 0123abcd\n  layers is {flags.plugin}, why: rows 1x8 (1.25x measured), 2x8", flush=True)
     synthetic = flags.speculative_config.get("rejection_sample_method") == "synthetic"
-    with FakeServer(0.004, drafts, keeps, port=flags.port, word=f"any{os.getpid()}"[::-1] if synthetic else "ok"):
+    word, plugins = f"any{os.getpid()}"[::-1] if synthetic else "ok", entry_points(group="vllm.general_plugins").names
+    with FakeServer(0.004, drafts, keeps, port=0 if flags.headless else flags.port, word=word):
         with open(flags.diary, "a") as file:
-            print(json.dumps({"pid": os.getpid(), "argv": sys.argv}), file=file)
+            print(json.dumps({"pid": os.getpid(), "argv": sys.argv, "plugins": sorted(plugins)}), file=file)
         time.sleep(600)
 
 

@@ -12,12 +12,17 @@ PLACES = [(1, -1), (2, -1), (3, -1), (1, 1), (2, 2)]
 VARIANTS = [{"rows": 1, "ranks": 2, "count": count, "slot": slot} for count, slot in PLACES]
 
 
-def export(folder, monkeypatch):
-    """Returns the result. Every process that is started from now on has the model installed."""
+def install(folder, monkeypatch):
+    """For every process that is started from now on."""
     package = shutil.copytree(HERE / "tiny_site", folder / "site") / "tiny_model"
     shutil.copytree(PLACED_SUM, package / "targets/placed_sum")
     text = (package / "deployment.py").read_text().replace("tiny_gate", "placed_sum")
-    (package / "deployment.py").write_text(text[: text.index("return [")] + f"return {VARIANTS}\n")
+    (package / "deployment.py").write_text(
+        text[: text.index("return [")] + f'return [x | {{"ranks": self.tp}} for x in {VARIANTS}]\n'
+    )
     monkeypatch.setenv("PYTHONPATH", str(package.parent), prepend=os.pathsep)
-    options = ["--tp", 2, "--drafts", 7, "--rows", 8, "--gpu", "gb300", "--estimate", "--allow-estimated"]
+
+
+def export(folder, drafts=7):
+    options = ["--tp", 2, "--drafts", drafts, "--gpu", "gb300", "--estimate", "--allow-estimated"]
     return warpsmith("export", "--target", "tiny", "--out", folder / "dist", *options)[0]

@@ -11,6 +11,7 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
+from warpsmith.export.runtime import FAULTS
 from warpsmith.files import digest, read_text
 from warpsmith.serving.ab.endpoint import Endpoint, ServerFault
 from warpsmith.serving.ab.launcher import Command
@@ -55,7 +56,7 @@ def with_real_acceptance(command: Command) -> Command | None:
     return command.replaced(real, SPECULATIVE[0]) if speculation.get("rejection_sample_method") == "synthetic" else None
 
 
-def active_plugin(command: Command, log: Path) -> str | None:
+def active_plugin(command: Command, log: Path, *, strict: bool = False) -> str | None:
     """vLLM ignores a setting that no plugin takes, and would then be measured against itself."""
     if command.json_flag("--additional-config").get("warpsmith", False) is False:
         return None
@@ -65,6 +66,8 @@ def active_plugin(command: Command, log: Path) -> str | None:
             f"the server started without warpsmith's plugin: {log} has no word of it. Install an export beside vLLM. "
             "If they are set, $VLLM_PLUGINS must name warpsmith, and $VLLM_LOGGING_LEVEL must let INFO through"
         )
+    if strict and (fault := re.search(rf"\w+ is off, ({'|'.join(FAULTS)}).*", text)):
+        raise ServerFault(f"the plugin's start-up check found a fault, in {log}: {fault[0][:500]}")
     active = sorted(
         f"{seam}:{rows.split()[0]}"
         for seam, listed in set(re.findall(r"(\w+) is ACTIVE, .*?: rows (.*)", text))

@@ -76,3 +76,5 @@ class ServerOptions:
     """Where a launched server answers."""
     bench_arguments: Sequence[str] = ()
     """For `vllm bench serve`."""
+    strict_plugin: bool = False
+    """Stop if the plugin's start-up check found any of its kernels at fault, even if others are active."""

@@ -36,6 +36,7 @@ class Side:
     bench_arguments: tuple[str, ...] = ()
     quality_prompts: int = 0
     """With none, its quality is not checked."""
+    strict_plugin: bool = False
 
     @property
     def origin(self) -> str:
@@ -102,7 +103,8 @@ class Runner:
         log = self._path.with_name(f"{self._path.stem}-{label}.log")
         try:
             with launch.running(side.endpoint, log) if launch else contextlib.nullcontext() as started:
-                yield started or replace(side.endpoint), facts.active_plugin(launch.command, log) if launch else None
+                plugin = facts.active_plugin(launch.command, log, strict=side.strict_plugin) if launch else None
+                yield started or replace(side.endpoint), plugin
         finally:
             self.result.held_seconds += time.monotonic() - began
             self.result.save(self._path)

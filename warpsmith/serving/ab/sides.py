@@ -28,7 +28,7 @@ def live_side(
     endpoint = Endpoint(text, read_key(server.key_env), server.model, server.timeout)
     name, command = (role, None) if is_address(text) else _command(role, text, server.serve, load.defaults)
     launch = Launch(command, server.host, server.start_timeout) if command else None
-    return Side(name, endpoint, launch, facts, tuple(server.bench_arguments), quality_prompts)
+    return Side(name, endpoint, launch, facts, tuple(server.bench_arguments), quality_prompts, server.strict_plugin)
 
 
 def _command(role: str, text: str, serve: str | None, preset: Preset) -> tuple[str, Command]:
