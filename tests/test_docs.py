@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *s
 def test_commands_and_links(page):
     text, commands = page.read_text(), typer.main.get_command(app).commands
     code = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", " ")
-    for line in re.findall(r"(?m)^warpsmith (.*)", code):
+    for line in re.findall(r"(?m)^warpsmith (.*)", code) + re.findall(r"'warpsmith (.*)'", code):
         name, *arguments = shlex.split(line, comments=True)
         assert commands[name].make_context(name, arguments).params, line
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", text)):

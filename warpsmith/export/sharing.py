@@ -25,12 +25,12 @@ class Member(NamedTuple):
 
 
 def groups_of(contract: Contract, members: Sequence[Member]) -> list[list[Member]]:
-    """By their PTX, the shapes of their launches, and their buffers."""
+    """By their PTX, the shapes of their launches, and their buffers. The most rows come first, as they take longest."""
     groups: dict[object, list[Member]] = {}
     for member in members:
         code = replace(member.bundle, launches=tuple(map(_without_constants, member.bundle.launches))).fingerprint()
         groups.setdefault((code, member.timed.ranks, *contract.buffers(member.timed)), []).append(member)
-    return list(groups.values())
+    return sorted(groups.values(), key=lambda group: -group[0].timed.rows)
 
 
 def begin_alike(group: Sequence[Member]) -> bool:
