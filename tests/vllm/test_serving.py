@@ -4,12 +4,13 @@ import importlib.metadata
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from conftest import HERE, WARPSMITH_PYTHON
+from conftest import HERE, WARPSMITH_PYTHON, succeed
 from rig.models import write_config, write_tokenizer
 
 RELEASE = importlib.metadata.version("vllm")
@@ -106,3 +107,12 @@ def test_vllms_own_counters_give_a_dspark_plan_that_it_accepts(bench, model, tmp
     assert plan["best"]["points"][0]["tokens_a_step"] == pytest.approx(1 + 0.8 + 0.5 + 0.4)
     taken = json.loads(rig("accept", tmp_path / "draft.json", model).splitlines()[-1])
     assert (taken["method"], taken["drafts"], taken["sizes"][:4]) == ("dspark", [3] + [0] * 15, [1, 2, 4, 8])
+
+
+def test_one_server_spans_two_nodes_as_headline_starts_it(bench, tmp_path):
+    model = write_tokenizer(write_config(bench.folder("spread"), 256, 2, 2, 2, max_position_embeddings=512))
+    flags = "-tp 2 --host 127.0.0.1 --load-format random --enforce-eager --max-num-seqs 2 --no-enable-prefix-caching"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        flags += f" --kv-cache-memory-bytes {128 << 20} --master-port {probe.getsockname()[1]}"
+    serve = [Path(sys.executable).with_name("vllm"), "serve", model, *flags.split()]
+    assert succeed(WARPSMITH_PYTHON, "-P", HERE / "rig/two_nodes.py", tmp_path, *serve).split() == ["2", "3"]
