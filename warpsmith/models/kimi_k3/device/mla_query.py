@@ -1,0 +1,211 @@
+"""The stages of MLA's first launch: the query's norm, q_b and W_UK, and the new entries of the cache.
+
+A block has 16 rows of q_b, and holds them in registers from before the PDL wait. So it needs little shared memory, and
+can start beside the input projection. Its warps share out K. The norm's weight is folded into those rows, and its scale
+is applied to their sums, so the input goes to the tensor cores as it is.
+
+A cluster has the 128 rows of one head that W_UK absorbs. Its blocks send each other their results, and each makes 64 of
+the latent columns. Other clusters have the 64 last rows of two heads, which need no exchange.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import BFloat16, Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass.cute import Pointer
+
+from warpsmith.kernels.arithmetic import fast_rsqrt
+from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
+from warpsmith.kernels.helpers import dot, lane_sum, load, pack, scalars, store
+from warpsmith.kernels.mma import Accumulator, Fragment, ldmatrix, mma, row_fragments
+from warpsmith.kernels.ptx import asm
+from warpsmith.kernels.warps import warp_index
+from warpsmith.models.kimi_k3.device.mla_splits import Cache
+from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, KV_RANK, NOPE, Q_RANK, QUERY, mla_projection_width
+
+CLUSTER, WARPS = 8, 8
+HEIGHT, DEPTH = NOPE // CLUSTER, Q_RANK // WARPS  # a block's rows of q_b, and a warp's columns
+STEP = 8  # tokens in one MMA
+# The padding spreads each access over the banks.
+TOKEN_PITCH = HEIGHT + 4  # a token's sums, and then its sum of squares
+WARP_PITCH = STEP * TOKEN_PITCH + 8
+NOPE_PITCH = NOPE // 2 + 4  # pairs of BF16
+
+
+class Tile(NamedTuple):
+    heads: int
+    rows: int
+    steps: int  # of a cluster
+
+    @property
+    def clusters(self) -> int:
+        """Of a group of rows: one for each head, one for each two heads, and one for the entries."""
+        return self.heads + self.heads // 2 + 1
+
+    @property
+    def row_groups(self) -> int:
+        return -(-self.rows // (STEP * self.steps))
+
+
+class Shared(NamedTuple):
+    sums: Pointer  # [1 or 2, WARPS, WARP_PITCH]
+    nope: Pointer  # [steps * STEP, NOPE_PITCH]
+    arrived: Pointer
+
+
+def allocate(tile: Tile) -> Shared:
+    smem = cutlass.memory.SmemAllocator()
+    return Shared(
+        smem.allocate_array(Float32, min(2, tile.steps) * WARPS * WARP_PITCH, byte_alignment=16),
+        smem.allocate_array(Float32, tile.steps * STEP * NOPE_PITCH, byte_alignment=16),
+        smem.allocate_array(Int64, 1),
+    )
+
+
+@cute.jit
+def set_up(s: Shared, tile: Tile) -> None:
+    """A `cluster_wait` must follow."""
+    if cute.arch.thread_idx()[0] == 0:
+        init_mbarrier(s.arrived, tile.steps * STEP * NOPE * 2)
+    cute.arch.cluster_arrive_relaxed()
+
+
+def first_weight_row(cluster: Int32, tile: Tile) -> Int32:
+    """This block's, in q_b."""
+    block, blocks_a_head = cute.arch.block_idx()[0], (QUERY - NOPE) // HEIGHT
+    head = 2 * (cluster - tile.heads) + block // blocks_a_head
+    unabsorbed = head * QUERY + NOPE + block % blocks_a_head * HEIGHT
+    return Int32(cutlass.select_(cluster < tile.heads, cluster * QUERY + block * HEIGHT, unabsorbed))
+
+
+def load_weights(gRows: Pointer, q_norm: Pointer) -> list[Fragment]:
+    """The first operand of each of the warp's MMAs, times the norm's weight."""
+    first = warp_index() * DEPTH
+    gRow = gRows + cute.arch.lane_idx() // 4 * Q_RANK + first
+    rRows = [row_fragments(gRow + 8 * half * Q_RANK, DEPTH) for half in range(2)]
+    rNorm = row_fragments(q_norm + first, DEPTH)
+    # Not pure, or the compiler would move the products behind the PDL wait.
+    return [
+        [asm("mul.bf16x2 $0, $1, $2;", [Int32], row[k + i], norm[k + i])[0] for i in range(2) for row in rows]
+        for *rows, norm in zip(*rRows, rNorm, strict=True)
+        for k in (0, 2)
+    ]
+
+
+def load_absorber(gHead: Pointer) -> list[Fragment]:
+    """The warp's 8 rows of a head's W_UK."""
+    return row_fragments(gHead + (first_latent() + cute.arch.lane_idx() // 4) * NOPE, NOPE)
+
+
+def first_latent() -> Int32:
+    return 8 * (cute.arch.block_idx()[0] * WARPS + warp_index())
+
+
+def load_tokens(projected: Pointer, first: Int32, tile: Tile) -> list[Fragment]:
+    """The warp's columns of 8 rows. Those beyond the last repeat it."""
+    row = cutlass.min(first + cute.arch.lane_idx() // 4, tile.rows - 1)
+    return row_fragments(projected + row * mla_projection_width(tile.heads) + warp_index() * DEPTH, DEPTH)
+
+
+@cute.jit
+def multiply(rWeights: list[Fragment], rTokens: list[Fragment], sSums: Pointer) -> None:
+    """Leaves the warp's part of each sum. The sums of squares are the diagonal of the tokens' product with themselves."""
+    lane, rSums = cute.arch.lane_idx(), [[Float32(0)] * 4 for _ in range(4)]
+    for i in range_constexpr(len(rTokens)):
+        x = rTokens[i]
+        for k in range_constexpr(2):
+            rSums[k] = mma(rSums[k], rWeights[2 * i + k], x[2 * k : 2 * k + 2])
+            rSums[2 + k] = mma(rSums[2 + k], x, x[k::2])
+    sToken = sSums + warp_index() * WARP_PITCH + lane % 4 * 2 * TOKEN_PITCH
+    for i in range_constexpr(4):
+        store(sToken + i % 2 * TOKEN_PITCH + i // 2 * 8 + lane // 4, rSums[0][i] + rSums[1][i])
+    if lane % 4 == lane // 8:
+        square = cutlass.select_(lane // 4 % 2 == 0, rSums[2][0] + rSums[3][2], rSums[2][1] + rSums[3][3])
+        store(sToken + lane // 4 % 2 * TOKEN_PITCH + HEIGHT, Float32(square))
+
+
+def normed_pair(sSums: Pointer) -> Float32:
+    """Warp w has token w, and lane l its results 2 (l % 8) and the next, as the bits of two BF16."""
+    lane = cute.arch.lane_idx()
+    sToken = sSums + lane // 8 * 2 * WARP_PITCH + warp_index() * TOKEN_PITCH
+    rPair = load(sToken + lane % 8 * 2, 2) + load(sToken + WARP_PITCH + lane % 8 * 2, 2)
+    totals = [*scalars(rPair), load(sToken + HEIGHT, 1)[0] + load(sToken + WARP_PITCH + HEIGHT, 1)[0]]
+    for distance in (8, 16):
+        totals = [each + cute.arch.shuffle_sync_bfly(each, distance) for each in totals]
+    scale = fast_rsqrt(totals[2] * (1 / Q_RANK) + EPS)
+    return scalars((pack(totals[:2]) * scale).to(BFloat16).bitcast(Float32))[0]
+
+
+def send_pair(s: Shared, step: Int32, pair: Float32) -> None:
+    """To every block. Each 16 pairs are transposed, so that `ldmatrix` reads them in the order of `row_fragments`."""
+    lane, block = cute.arch.lane_idx(), cute.arch.block_idx()[0]
+    place = block // 2 * 16 + lane % 4 * 4 + block % 2 * 2 + lane // 4 % 2
+    for i in range(2):
+        store_async(s.nope + (step * STEP + warp_index()) * NOPE_PITCH + place, s.arrived, lane // 8 * 2 + i, [pair])
+
+
+@cute.jit
+def project(
+    projected: Pointer, rWeights: list[Fragment], s: Shared, gQ: Pointer, absorbs: cutlass.Boolean, tile: Tile
+) -> None:
+    """The results go to the cluster if it `absorbs`, and otherwise to `gQ`, which is the block's part of row 0."""
+    lane, first = cute.arch.lane_idx(), cute.arch.block_idx()[2] * tile.steps * STEP
+    rTokens = load_tokens(projected, first, tile)
+    for step in cutlass.range(tile.steps, unroll=1):
+        sSums, row = s.sums + step % 2 * WARPS * WARP_PITCH, first + step * STEP + warp_index()
+        multiply(rWeights, rTokens, sSums)
+        if const_expr(tile.steps > 1):
+            rTokens = load_tokens(projected, first + cutlass.min(step + 1, tile.steps - 1) * STEP, tile)
+        cute.arch.sync_threads()
+        pair = normed_pair(sSums)
+        if absorbs:
+            send_pair(s, step, pair)
+        elif (lane < 8) & (row < tile.rows):
+            store(cute.recast_ptr(gQ + row * tile.heads * QUERY, dtype=Float32) + lane, pair)
+
+
+def absorbed_sums(sRow: Pointer, rAbsorber: list[Fragment]) -> Accumulator:
+    chains = [[Float32(0)] * 4 for _ in range(2)]
+    for i, b in enumerate(rAbsorber):
+        chains = [mma(chains[k], ldmatrix(sRow + 16 * i + 8 * k), b[2 * k : 2 * k + 2]) for k in range(2)]
+    return [a + b for a, b in zip(*chains, strict=True)]
+
+
+@cute.jit
+def absorb(s: Shared, rAbsorber: list[Fragment], gAbsorbed: Pointer, tile: Tile) -> None:
+    """W_UK, for up to 16 tokens at a time. `gAbsorbed` is the head's part of row 0."""
+    lane, tokens = cute.arch.lane_idx(), STEP * min(2, tile.steps)
+    wait_for_bytes(s.arrived)
+    for first in cutlass.range(0, tile.steps * STEP, tokens, unroll=1):
+        rSums = absorbed_sums(s.nope + (first + lane % tokens) * NOPE_PITCH + lane // 16 * 4, rAbsorber)
+        for half in range_constexpr(tokens // STEP):
+            row = cute.arch.block_idx()[2] * tile.steps * STEP + first + STEP * half + lane // 4
+            if row < tile.rows:
+                gPair = gAbsorbed + row * tile.heads * KV_RANK + first_latent() + lane % 4 * 2
+                store(gPair, rSums[2 * half : 2 * half + 2])
+
+
+@cute.jit
+def insert_entries(projected: Pointer, slots: Pointer, kv_norm: Pointer, kv: Cache, tile: Tile) -> None:
+    """A warp has one row, and passes the PDL wait. Eight of its lanes have the 64 values that are not normed."""
+    block, _, group = cute.arch.block_idx()
+    lane, own = cute.arch.lane_idx(), warp_index() * CLUSTER + block
+    row = cutlass.min(group * tile.steps * STEP + own, tile.rows - 1)
+    columns = [8 * lane, KV_RANK // 2 + 8 * lane, KV_RANK + lane % 8 * 8]
+    slot, inverse_scale = load(slots + row, 1)[0], 1.0 / load(kv.scale, 1)[0]
+    rWeights = [load(kv_norm + column, 8).to(Float32) * inverse_scale for column in columns[:2]]
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+    if (slot >= 0) & (own < cutlass.min(tile.steps * STEP, tile.rows - group * tile.steps * STEP)):
+        gRow = projected + row * mla_projection_width(tile.heads) + Q_RANK
+        rValues = [load(gRow + column, 8).to(Float32) for column in columns]
+        scale = cute.math.rsqrt(lane_sum(dot(rValues[0], rValues[0]) + dot(rValues[1], rValues[1])) / KV_RANK + EPS)
+        for i in range_constexpr(2):
+            store_entry(kv.entries + slot * ENTRY + columns[i], rValues[i] * scale * rWeights[i])
+        if lane < 8:
+            store_entry(kv.entries + slot * ENTRY + columns[2], rValues[2] * inverse_scale)
+
+
+def store_entry(gEntry: Pointer, values: cute.TensorSSA) -> None:
+    store(cute.recast_ptr(gEntry, dtype=cutlass.Uint8), values.to(gEntry.dtype).bitcast(cutlass.Uint8))
