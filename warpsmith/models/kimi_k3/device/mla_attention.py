@@ -32,7 +32,7 @@ TILE, STAGES = 2 * PAGE, 2
 CHUNK, TAIL = 128, ENTRY - KV_RANK  # bytes of a row in shared memory: four chunks of latents, then the other values
 CHUNKS, COLUMNS = KV_RANK // CHUNK, 2 * UNIT  # a unit's columns
 CACHE_PAGES = 1 << 18  # at most
-LOWEST, USUAL, HIGHEST = -2.0, 4.0, 8.5  # log2 of a tile's greatest weight
+LOWEST, USUAL, HIGHEST = -5.0, 2.5, 8.75  # log2 of a tile's greatest weight
 FARTHEST = 30.0  # a base follows the tiles this far below the greatest score so far, which FP32 sums can bear
 EVICT_FIRST = 0x12F0000000000000  # what `createpolicy.fractional.L2::evict_first` gives
 STREAMER, SCORER, SUMMER, FIRST_WORKER = range(4)  # warps
@@ -149,31 +149,42 @@ def copy_page(maps: Maps, sStage: Pointer, half: Int32, number: Int32, missing: 
     copy_box(maps.tail, sStage + KV_RANK * TILE + half * PAGE * TAIL, TAIL, (-missing, KV_RANK, number), mbar)
 
 
-def page_number(kv: Cache, tile: Int32, share: Share) -> Int32:
-    """Lane l gets that of the tile's page l % 2, or of the request's last."""
-    page = cutlass.min(2 * tile + cute.arch.lane_idx() % 2, mla_splits.quotient(share.length - 1, PAGE))
+def page_numbers(kv: Cache, tile: Int32, share: Share) -> Int32:
+    """Of the block's 16 tiles from this one on, a page for each lane. Beyond the request's last page they repeat it."""
+    lane = cute.arch.lane_idx()
+    page = cutlass.min(2 * (tile + lane // 2 * share.splits) + lane % 2, mla_splits.quotient(share.length - 1, PAGE))
     return load(kv.table + cute.arch.block_idx()[1] * kv.pages + page, 1)[0]
 
 
 @cute.jit
+def prefetch_tile(kv: Cache, numbers: Int32, place: Int32) -> None:
+    """One of those of `page_numbers`, into the L2."""
+    if cute.arch.lane_idx() // 2 == place:
+        operands = kv.entries + Int64(numbers) * (PAGE * ENTRY), PAGE * ENTRY, Int64(EVICT_FIRST)
+        asm("cp.async.bulk.prefetch.L2.global.L2::cache_hint [$0], $1, $2;", [], *operands)
+
+
+@cute.jit
 def stream_keys(kv: Cache, maps: Maps, s: Shared, share: Share, plan: Plan) -> None:
-    """Only a tile with new entries waits for the launch before, and meanwhile its pages come as far as the L2."""
-    step, number = Int32(0), page_number(kv, share.split, share)
+    """A tile that must wait, for a stage or for the new entries of the launch before, comes as far as the L2."""
+    step, numbers = Int32(0), Int32(0)
     for tile in cutlass.range(share.split, share.tiles, share.splits, unroll=1):
-        stage, following = step & 1, page_number(kv, tile + share.splits, share)
-        if (tile + 1) * TILE > share.length - plan.tokens:
-            if cute.arch.lane_idx() < 2:
-                gPage = kv.entries + Int64(number) * (PAGE * ENTRY)
-                asm("cp.async.bulk.prefetch.L2.global [$0], $1;", [], gPage, PAGE * ENTRY)
+        stage, place, is_new = step & 1, step & 15, (tile + 1) * TILE > share.length - plan.tokens
+        if place == 0:
+            numbers = page_numbers(kv, tile, share)
+        if is_new | (step >= STAGES):
+            prefetch_tile(kv, numbers, place)
+        if is_new:
             cute.arch.griddepcontrol_wait()
         if step >= STAGES:
-            cute.arch.mbarrier_wait(s.summed + stage, (step >> 1) + 1 & 1)
+            wait_for_sums(s, step - STAGES)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(s.full + stage, TILE * ENTRY)
         for half in cutlass.range(2, unroll=1):
-            own, missing = cute.arch.shuffle_sync(number, half), missing_rows(2 * tile + half, share.length)
-            copy_page(maps, s.keys + stage * TILE * ENTRY, half, own, missing, s.full + stage)
-        step, number = step + 1, following
+            number = cute.arch.shuffle_sync(numbers, 2 * place + half)
+            missing = missing_rows(2 * tile + half, share.length)
+            copy_page(maps, s.keys + stage * TILE * ENTRY, half, number, missing, s.full + stage)
+        step += 1
 
 
 @cute.jit
@@ -222,12 +233,16 @@ def issue_sums(s: Shared, share: Share, plan: Plan) -> None:
         step += 1
 
 
-def load_query(g: Queries, row: Int32, share: Share, plan: Plan) -> list[Int32]:
-    """A lane's 16 latent values and 2 of the others, in pairs. A row beyond the request's last repeats it."""
+def query_parts(g: Queries, row: Int32, share: Share, plan: Plan) -> Queries:
+    """A lane's 16 latent values and 2 of the others. A row beyond the request's last repeats it."""
     lane = cute.arch.lane_idx()
     query = cute.arch.block_idx()[1] * plan.queries + cutlass.min(share.first_query + row, plan.queries - 1)
-    parts = load(g.absorbed + query * KV_RANK + 16 * lane, 16), load(g.q + query * QUERY + NOPE + 2 * lane, 2)
-    return [word for part in parts for word in scalars(part.bitcast(Int32))]
+    return Queries(g.absorbed + (query * KV_RANK + 16 * lane), g.q + (query * QUERY + NOPE + 2 * lane))
+
+
+def load_query(g: Queries) -> list[Int32]:
+    """In pairs."""
+    return [pair for part in (load(g.absorbed, 16), load(g.q, 2)) for pair in scalars(part.bitcast(Int32))]
 
 
 def greatest_exponent(rPairs: list[Int32]) -> Int32:
@@ -264,14 +279,22 @@ def put_query(s: Shared, row: Int32, rPairs: list[Int32], scale: Float32, plan: 
 
 @cute.jit
 def stage_queries(g: Queries, s: Shared, scale: Float32, share: Share, plan: Plan) -> None:
-    """All the workers call it, with or without a unit. A warp has at most two rows."""
+    """All the workers call it, with or without a unit. Those that have rows, at most two, pass the PDL wait.
+
+    The loop's first turn stages zeros before that wait, so that its code has been fetched when the queries come.
+    """
     first, warps, rows = warp_index() - FIRST_WORKER, 4 * plan.most_units, UNIT * share.units
     if first < rows:
-        rPairs = load_query(g, first, share, plan)
-        rNext = load_query(g, Int32(cutlass.select_(first + warps < rows, first + warps, first)), share, plan)
-        for row in cutlass.range(first, rows, warps, unroll=1):
-            put_query(s, row, rPairs, scale, plan)
+        second = Int32(cutlass.select_(first + warps < rows, first + warps, first))
+        gFirst, gSecond = query_parts(g, first, share, plan), query_parts(g, second, share, plan)
+        rPairs, rNext = [Int32(0)] * 9, [Int32(0)] * 9
+        for row in cutlass.range(first - warps, rows, warps, unroll=1):
+            put_query(s, cutlass.max(row, first), rPairs, scale, plan)
             rPairs = rNext
+            if row < 0:
+                cute.arch.griddepcontrol_wait()
+                cute.arch.griddepcontrol_launch_dependents()
+                rPairs, rNext = load_query(gFirst), load_query(gSecond)
     cute.arch.fence_proxy("async.shared", space="cta")
     cute.arch.mbarrier_arrive(s.staged)
 
@@ -381,12 +404,12 @@ def write_records(s: Shared, gRecords: Pointer, live: Int32, state: Softmax, ste
         store(sExchange + (warp_index() & 3) * UNIT + lane, weight)
     factor, log_weight = mla_splits.summary(state.base, tree_sum(exchanged(sExchange)))
     if own_key() < live:
-        store(gRecords + lane * mla_splits.RECORD + KV_RANK, log_weight)
+        store(gRecords + lane * plan.query_pitch + KV_RANK, log_weight)
     wait_for_sums(s, steps - 1)
     for row in cutlass.range(0, live, 2, unroll=1):
         rSums = [joined(run) for run in tcgen05_fp8.load_runs(sum_addresses(address + 2 * row, plan), 4)]
         for i in range_constexpr(2):
-            gMeans = mla_splits.means(gRecords + (row + i) * mla_splits.RECORD, plan)
+            gMeans = mla_splits.means(gRecords + (row + i) * plan.query_pitch, plan)
             store(gMeans + 4 * own_key(), pack([sums[i] for sums in rSums]) * cute.arch.shuffle_sync(factor, row + i))
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64, const_expr, range_constexpr
 from cutlass.cute import Pointer, TensorSSA
 
 from warpsmith.kernels.activations import sigmoid
@@ -18,9 +18,10 @@ from warpsmith.kernels.arithmetic import fma, tree_sum
 from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
 from warpsmith.kernels.helpers import lane_sum, load, pack, scalars, store
 from warpsmith.kernels.mma import Fragment, mma, row_fragments
+from warpsmith.kernels.ptx import asm, registers
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_splits
-from warpsmith.models.kimi_k3.device.mla_splits import MEAN_SCALE, NO_SCORE, Cache, Plan, fast_exp2, quotient
+from warpsmith.models.kimi_k3.device.mla_splits import MEAN_SCALE, NO_SCORE, RECORD, Cache, Plan, fast_exp2, quotient
 from warpsmith.models.kimi_k3.shapes import ENTRY, KV_RANK, Q_RANK, VALUE, mla_projection_width
 
 CLUSTER, WARPS = 4, 8
@@ -103,18 +104,28 @@ def find_records(kv: Cache, partial: Pointer, tile: Tile, plan: Plan) -> tuple[P
     return mla_splits.record(partial, request, Int32(0), query, plan), splits
 
 
-def merge_some(state: Merge, gRecords: Pointer, chosen: list[Int32], splits: Int32, plan: Plan) -> Merge:
-    """All the loads go out together. One beyond the last split repeats the first chosen, and gets no weight."""
-    place, pitch = cute.arch.block_idx()[0] * DEPTH + 4 * cute.arch.lane_idx(), plan.queries * mla_splits.RECORD
-    gChosen = [gRecords + Int32(cutlass.select_(split < splits, split, chosen[0])) * pitch for split in chosen]
-    rLoaded = [(load(each + KV_RANK, 1)[0], load(mla_splits.means(each, plan) + place, 4)) for each in gChosen]
+def load_record(gRecord: Pointer, gMeans: Pointer, exists: Boolean) -> tuple[Float32, TensorSSA]:
+    """Its log weight, and four means. As PTX, since a branch would keep the loads of several from going out together."""
+    words = gMeans.dtype.width // 8
+    zeros = " ".join(f"mov.b32 ${1 + i}, 0;" for i in range(words))
+    loads = f"@p ld.global.f32 $0, [${words + 1}]; @p ld.global.v{words}.b32 {registers(1, words)}, [${words + 2}];"
+    code = f"{{ .reg .pred p; setp.ne.b32 p, ${words + 3}, 0; mov.b32 $0, 0xFF800000; {zeros} {loads} }}"
+    log_weight, *bits = asm(code, [Float32] + [Int32] * words, gRecord + KV_RANK, gMeans, Int32(exists))
+    return log_weight, pack(bits).bitcast(gMeans.dtype)
+
+
+def merge_some(state: Merge, gFirst: Pointer, left: Int32, offsets: range, plan: Plan) -> Merge:
+    """The records at these offsets from the first, of the `left` that there are from it on."""
+    place = cute.arch.block_idx()[0] * DEPTH + 4 * cute.arch.lane_idx()
+    gMeans, pitch = mla_splits.means(gFirst, plan) + place, RECORD * 32 // plan.mean_type.width
+    rLoaded = [load_record(gFirst + i * RECORD, gMeans + i * pitch, i < left) for i in offsets]
     highest = state.highest
     for log_weight, _ in rLoaded:
         highest = Float32(cute.arch.fmax(highest, log_weight))
     factor = fast_exp2(state.highest - highest)
     weight, rSums = state.weight * factor, state.sums * factor
-    for split, (log_weight, rMeans) in zip(chosen, rLoaded, strict=True):
-        factor = Float32(cutlass.select_(split < splits, fast_exp2(log_weight - highest), 0.0))
+    for log_weight, rMeans in rLoaded:
+        factor = fast_exp2(log_weight - highest)
         weight, rSums = weight + factor, fma(rMeans.to(Float32), factor, rSums)
     return Merge(highest, weight, rSums)
 
@@ -122,13 +133,14 @@ def merge_some(state: Merge, gRecords: Pointer, chosen: list[Int32], splits: Int
 @cute.jit
 def merge_splits(s: Shared, gRecords: Pointer, splits: Int32, tile: Tile, plan: Plan) -> None:
     """Leaves the warp's column. It is zero if the warp has no split, since the scratch may hold anything."""
-    warp, lane, most = warp_index(), cute.arch.lane_idx(), -(-plan.most_splits // tile.parts)
+    warp, lane = warp_index(), cute.arch.lane_idx()
     part, state = warp & tile.parts - 1, Merge(Float32(NO_SCORE), Float32(0), pack([Float32(0)] * 4))
-    if const_expr(most > FEW) and splits > FEW * tile.parts:
-        for first in cutlass.range(part, splits, min(MANY, most) * tile.parts, unroll=1):
-            state = merge_some(state, gRecords, [first + i * tile.parts for i in range(min(MANY, most))], splits, plan)
-    elif part < splits:
-        state = merge_some(state, gRecords, [part + i * tile.parts for i in range(min(FEW, most))], splits, plan)
+    few, many = [range(0, min(count * tile.parts, plan.most_splits), tile.parts) for count in (FEW, MANY)]
+    if const_expr(few != many) and splits > few.stop:
+        for first in cutlass.range(part, splits, MANY * tile.parts, unroll=1):
+            state = merge_some(state, gRecords + first * RECORD, splits - first, many, plan)
+    else:
+        state = merge_some(state, gRecords + part * RECORD, splits - part, few, plan)
     rSums = scalars(state.sums)
     for m in range_constexpr(4):
         store(s.means + warp * PITCH + 32 * m + lane, rSums[m])

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64, const_expr, range_constexpr
 from cutlass.cute import Pointer
 
 from warpsmith.kernels.arithmetic import fast_rsqrt
 from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
 from warpsmith.kernels.helpers import dot, lane_sum, load, pack, scalars, store
-from warpsmith.kernels.mma import Accumulator, Fragment, ldmatrix, mma, row_fragments
+from warpsmith.kernels.mma import Fragment, mma, row_fragments
 from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device.mla_splits import Cache
-from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, KV_RANK, NOPE, Q_RANK, QUERY, mla_projection_width
+from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, KV_RANK, NOPE, PAGE, Q_RANK, QUERY, mla_projection_width
 
 CLUSTER, WARPS = 8, 8
 HEIGHT, DEPTH = NOPE // CLUSTER, Q_RANK // WARPS  # a block's rows of q_b, and a warp's columns
@@ -30,11 +30,12 @@ STEP = 8  # tokens in one MMA
 # The padding spreads each access over the banks.
 TOKEN_PITCH = HEIGHT + 4  # a token's sums, and then its sum of squares
 WARP_PITCH = STEP * TOKEN_PITCH + 8
-NOPE_PITCH = NOPE // 2 + 4  # pairs of BF16
+NOPE_PITCH = NOPE // 2 + 16  # pairs of BF16
 
 
 class Tile(NamedTuple):
     heads: int
+    tokens: int
     rows: int
     steps: int  # of a cluster
 
@@ -138,16 +139,16 @@ def normed_pair(sSums: Pointer) -> Float32:
 
 
 def send_pair(s: Shared, step: Int32, pair: Float32) -> None:
-    """To every block. Each 16 pairs are transposed, so that `ldmatrix` reads them in the order of `row_fragments`."""
+    """To every block. The middle two of each four pairs change places, as `absorbed_pair` needs."""
     lane, block = cute.arch.lane_idx(), cute.arch.block_idx()[0]
-    place = block // 2 * 16 + lane % 4 * 4 + block % 2 * 2 + lane // 4 % 2
+    place = 8 * block + (lane & 4 | lane >> 1 & 1 | (lane & 1) << 1)
     for i in range(2):
         store_async(s.nope + (step * STEP + warp_index()) * NOPE_PITCH + place, s.arrived, lane // 8 * 2 + i, [pair])
 
 
 @cute.jit
 def project(
-    projected: Pointer, rWeights: list[Fragment], s: Shared, gQ: Pointer, absorbs: cutlass.Boolean, tile: Tile
+    projected: Pointer, rWeights: list[Fragment], s: Shared, gQ: Pointer, absorbs: Boolean, tile: Tile
 ) -> None:
     """The results go to the cluster if it `absorbs`, and otherwise to `gQ`, which is the block's part of row 0."""
     lane, first = cute.arch.lane_idx(), cute.arch.block_idx()[2] * tile.steps * STEP
@@ -165,39 +166,54 @@ def project(
             store(cute.recast_ptr(gQ + row * tile.heads * QUERY, dtype=Float32) + lane, pair)
 
 
-def absorbed_sums(sRow: Pointer, rAbsorber: list[Fragment]) -> Accumulator:
+def absorbed_pair(sToken: Pointer, rAbsorber: list[Fragment]) -> list[Float32]:
+    """A lane's 16 bytes of a token are a whole first operand: its upper rows suit one MMA, and its lower the other."""
     chains = [[Float32(0)] * 4 for _ in range(2)]
-    for i, b in enumerate(rAbsorber):
-        chains = [mma(chains[k], ldmatrix(sRow + 16 * i + 8 * k), b[2 * k : 2 * k + 2]) for k in range(2)]
-    return [a + b for a, b in zip(*chains, strict=True)]
+    for a, b in zip(row_fragments(cute.recast_ptr(sToken, dtype=BFloat16), NOPE), rAbsorber, strict=True):
+        chains = [mma(chains[k], a, b[2 * k : 2 * k + 2]) for k in range(2)]
+    return [chains[0][i] + chains[1][2 + i] for i in range(2)]
 
 
 @cute.jit
 def absorb(s: Shared, rAbsorber: list[Fragment], gAbsorbed: Pointer, tile: Tile) -> None:
-    """W_UK, for up to 16 tokens at a time. `gAbsorbed` is the head's part of row 0."""
-    lane, tokens = cute.arch.lane_idx(), STEP * min(2, tile.steps)
+    """W_UK. `gAbsorbed` is the head's part of row 0."""
+    lane = cute.arch.lane_idx()
     wait_for_bytes(s.arrived)
-    for first in cutlass.range(0, tile.steps * STEP, tokens, unroll=1):
-        rSums = absorbed_sums(s.nope + (first + lane % tokens) * NOPE_PITCH + lane // 16 * 4, rAbsorber)
-        for half in range_constexpr(tokens // STEP):
-            row = cute.arch.block_idx()[2] * tile.steps * STEP + first + STEP * half + lane // 4
-            if row < tile.rows:
-                gPair = gAbsorbed + row * tile.heads * KV_RANK + first_latent() + lane % 4 * 2
-                store(gPair, rSums[2 * half : 2 * half + 2])
+    for step in cutlass.range(tile.steps, unroll=2):
+        token = step * STEP + lane // 4
+        rPair = absorbed_pair(s.nope + token * NOPE_PITCH, rAbsorber)
+        row = cute.arch.block_idx()[2] * tile.steps * STEP + token
+        if row < tile.rows:
+            store(gAbsorbed + row * tile.heads * KV_RANK + first_latent() + lane % 4 * 2, rPair)
+
+
+def own_row(tile: Tile) -> tuple[Int32, Boolean]:
+    """In the cluster for the entries: the warp's row, or the last if it has none, and whether it has one."""
+    block, _, group = cute.arch.block_idx()
+    own, first = warp_index() * CLUSTER + block, group * tile.steps * STEP
+    return cutlass.min(first + own, tile.rows - 1), (own < tile.steps * STEP) & (first + own < tile.rows)
+
+
+@cute.jit
+def prefetch_table(kv: Cache, tile: Tile) -> None:
+    """Attention cannot ask for a page before it has read the length and then the table. This puts both in the L2."""
+    row, exists = own_row(tile)
+    if exists & (row % tile.tokens == 0):
+        request = row // tile.tokens
+        for key in cutlass.range(cute.arch.lane_idx() * 32 * PAGE, load(kv.lengths + request, 1)[0], 1024 * PAGE, unroll=1):
+            asm("prefetch.global.L2 [$0];", [], kv.table + request * kv.pages + key // PAGE)
 
 
 @cute.jit
 def insert_entries(projected: Pointer, slots: Pointer, kv_norm: Pointer, kv: Cache, tile: Tile) -> None:
     """A warp has one row, and passes the PDL wait. Eight of its lanes have the 64 values that are not normed."""
-    block, _, group = cute.arch.block_idx()
-    lane, own = cute.arch.lane_idx(), warp_index() * CLUSTER + block
-    row = cutlass.min(group * tile.steps * STEP + own, tile.rows - 1)
+    lane, (row, exists) = cute.arch.lane_idx(), own_row(tile)
     columns = [8 * lane, KV_RANK // 2 + 8 * lane, KV_RANK + lane % 8 * 8]
     slot, inverse_scale = load(slots + row, 1)[0], 1.0 / load(kv.scale, 1)[0]
     rWeights = [load(kv_norm + column, 8).to(Float32) * inverse_scale for column in columns[:2]]
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
-    if (slot >= 0) & (own < cutlass.min(tile.steps * STEP, tile.rows - group * tile.steps * STEP)):
+    if exists & (slot >= 0):
         gRow = projected + row * mla_projection_width(tile.heads) + Q_RANK
         rValues = [load(gRow + column, 8).to(Float32) for column in columns]
         scale = cute.math.rsqrt(lane_sum(dot(rValues[0], rValues[0]) + dot(rValues[1], rValues[1])) / KV_RANK + EPS)

@@ -48,6 +48,11 @@ class Plan(NamedTuple):
     def most_units(self) -> int:
         return self.units(self.groups[0])
 
+    @property
+    def query_pitch(self) -> int:
+        """From a query row's record to the next row's. Those of one row's splits are adjacent."""
+        return self.most_splits * RECORD
+
     def units(self, groups: int) -> int:
         return -(-self.queries // (UNIT * groups))
 
@@ -117,7 +122,7 @@ def own_share(kv: Cache, plan: Plan) -> Share:
 
 @at_call_site
 def record(partial: Pointer, request: Int32, split: Int32, query: Int32, plan: Plan) -> Pointer:
-    return partial + ((request * plan.most_splits + split) * plan.queries + query) * RECORD
+    return partial + ((request * plan.queries + query) * plan.most_splits + split) * RECORD
 
 
 @at_call_site

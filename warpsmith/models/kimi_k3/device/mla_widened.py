@@ -16,7 +16,7 @@ from warpsmith.kernels.mma import Accumulator, ldmatrix, mma
 from warpsmith.kernels.tma import copy_bytes
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_splits
-from warpsmith.models.kimi_k3.device.mla_splits import NO_SCORE, RECORD, UNIT, Cache, Plan, Queries, Share
+from warpsmith.models.kimi_k3.device.mla_splits import NO_SCORE, UNIT, Cache, Plan, Queries, Share
 from warpsmith.models.kimi_k3.shapes import ENTRY, KV_RANK, NOPE, PAGE, QUERY
 
 WARPS = 8
@@ -180,12 +180,12 @@ def write_records(
         if lane == 0:
             store(s.factors + 8 * i + warp, factor)
             if 8 * i + warp < live:
-                store(gRecords + (8 * i + warp) * RECORD + KV_RANK, log_weight)
+                store(gRecords + (8 * i + warp) * plan.query_pitch + KV_RANK, log_weight)
     cute.arch.sync_threads()
     rMeans = rescaled(rSums, s)
     for i in range_constexpr(len(rHighest)):
         if 8 * i + lane // 4 < live:
-            gMeans = mla_splits.means(gRecords + (8 * i + lane // 4) * RECORD, plan) + 4 * (16 * warp + lane % 4 * 2)
+            gMeans = mla_splits.means(gRecords + (8 * i + lane // 4) * plan.query_pitch, plan) + 4 * (16 * warp + lane % 4 * 2)
             for half in range_constexpr(2):
                 own = [rMeans[i // 2 * 8 + 2 * m + half][i % 2 * 2 + j] for j in range(2) for m in range(4)]
                 store(gMeans + 4 * 8 * half, own)

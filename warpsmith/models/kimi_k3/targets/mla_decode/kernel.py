@@ -43,7 +43,7 @@ class Config(Protocol):
 
 def query_tile(cfg: Config) -> query.Tile:
     """With the fewest rows to a cluster that keep the grid within `query_blocks` for each SM."""
-    tiles = [query.Tile(cfg.heads, cfg.rows, steps) for steps in (1, 2, 4, 8)]
+    tiles = [query.Tile(cfg.heads, cfg.tokens, cfg.rows, steps) for steps in (1, 2, 4, 8)]
     fitting = (each for each in tiles if query.CLUSTER * each.clusters * each.row_groups <= cfg.query_blocks * cfg.sms)
     return next(fitting, next((each for each in tiles if each.row_groups == 1), tiles[-1]))
 
@@ -96,6 +96,7 @@ def launch(
         grid=(output.CLUSTER, cfg.heads, -(-cfg.rows // last.own_rows)),
         block=(32 * output.WARPS, 1, 1),
         cluster=(output.CLUSTER, 1, 1),
+        min_blocks_per_mp=3,
         **overlap,
     )
 
@@ -130,6 +131,7 @@ def make_queries(
         if absorbs:
             query.absorb(s, rAbsorber, queries.absorbed + cluster * KV_RANK, tile)
     else:
+        query.prefetch_table(kv, tile)
         query.insert_entries(projected, slots, kv_norm, kv, tile)
 
 
@@ -146,7 +148,6 @@ def attend(kv: Cache, maps: attention.Maps, queries: Queries, partial: Pointer, 
         elif warp == attention.SUMMER:
             attention.issue_sums(s, share, plan)
         else:
-            wait_and_trigger()
             attention.stage_queries(queries, s, scale, share, plan)
             if attention.own_unit() < share.units:
                 attention.attend_unit(s, partial, share, plan)
