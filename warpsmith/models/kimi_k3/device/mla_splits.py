@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     tokens: int
     tile: int  # keys
     min_tiles: int  # of a split
+    unit_cost: int  # of staging, writing and merging a unit, in hundredths of a tile
     blocks: int  # of a request
     groups: tuple[int, ...]  # the counts to choose from, in rising order
     mean_type: type[Numeric]
@@ -85,13 +86,13 @@ class Share(NamedTuple):
         return self.split < self.splits
 
 
-def make_plan(heads: int, tokens: int, blocks: int, min_tiles: int, fp8: bool, on_tcgen05: bool) -> Plan:
+def make_plan(heads: int, tokens: int, blocks: int, min_tiles: int, unit_cost: int, fp8: bool, on_tcgen05: bool) -> Plan:
     """`blocks` are those that the GPU can spare for a request. Only E4M3 latents have a bound that suits FP16."""
     units = -(-tokens * heads // UNIT)
     groups = sorted({-(-units // each) for each in range(1, MOST_UNITS + 1)})
     blocks = max(blocks, groups[0])
     choices = tuple(count for count in groups if count <= blocks) if on_tcgen05 else (groups[0],)
-    return Plan(heads, tokens, PAGE * (1 + on_tcgen05), min_tiles, blocks, choices, Float16 if fp8 else Float32)
+    return Plan(heads, tokens, PAGE * (1 + on_tcgen05), min_tiles, unit_cost, blocks, choices, Float16 if fp8 else Float32)
 
 
 def quotient(a: Int32, b: int) -> Int32:
@@ -101,16 +102,16 @@ def quotient(a: Int32, b: int) -> Int32:
 
 @at_call_site
 def share_of(length: Int32, block: Int32, plan: Plan) -> Share:
-    """With the most groups that still give every `min_tiles` tiles a split of their own."""
-    wanted = quotient(length + (plan.tile * plan.min_tiles - 1), plan.tile * plan.min_tiles)
-    chosen: list[Int32] = []
+    """With the count of groups that costs least: more groups give a block fewer units, and may give it more tiles."""
+    tiles, best = quotient(length + (plan.tile - 1), plan.tile), list[Int32]()
     for count in plan.groups:
-        own = [Int32(each) for each in (count, quotient(block, count), plan.blocks // count, plan.units(count))]
-        fits = wanted <= plan.blocks // count
-        chosen = [Int32(cutlass.select_(fits, *pair)) for pair in zip(own, chosen, strict=True)] if chosen else own
-    groups, split, most, units = chosen
-    tiles = quotient(length + (plan.tile - 1), plan.tile)
-    return Share(length, split, cutlass.min(wanted, most), tiles, (block - split * groups) * units * UNIT, units)
+        most, units = plan.blocks // count, plan.units(count)
+        cost = 100 * quotient(tiles + (most - 1), most) + plan.unit_cost * units
+        own = [Int32(each) for each in (cost, count, quotient(block, count), most, units)]
+        best = [Int32(cutlass.select_(cost < best[0], *pair)) for pair in zip(own, best, strict=True)] if best else own
+    _, groups, split, most, units = best
+    splits = cutlass.min(quotient(tiles + (plan.min_tiles - 1), plan.min_tiles), most)
+    return Share(length, split, splits, tiles, (block - split * groups) * units * UNIT, units)
 
 
 @at_call_site

@@ -37,6 +37,7 @@ class Config(Protocol):
     sms: int
     arch: str
     min_tiles: int
+    unit_cost: int
     query_blocks: int
     output_blocks: int
 
@@ -71,7 +72,7 @@ def launch(
 ) -> None:
     kv, queries = Cache(cache, table, lengths, cache_scale, pages), Queries(absorbed, q)
     on_tcgen05, blocks = bool(cfg.fp8) and cfg.arch != "sm_90a", min(cfg.sms, MOST_RECORDS) // cfg.requests
-    plan = make_plan(cfg.heads, cfg.tokens, blocks, cfg.min_tiles, bool(cfg.fp8), on_tcgen05)
+    plan = make_plan(cfg.heads, cfg.tokens, blocks, cfg.min_tiles, cfg.unit_cost, bool(cfg.fp8), on_tcgen05)
     # An SM keeps its carveout until it is idle, so a small one would shut out the launches that follow.
     overlap = {"stream": stream, "use_pdl": True, "preferred_smem_carveout": 100}
 
