@@ -58,6 +58,13 @@ class Shared(NamedTuple):
     staged: Pointer
 
 
+class Query(NamedTuple):
+    """A lane's part of a row."""
+
+    pairs: list[Int32]
+    scale: Float32
+
+
 class Softmax(NamedTuple):
     """Lane l has the base and the greatest score of row l % 8."""
 
@@ -237,12 +244,13 @@ def query_parts(g: Queries, row: Int32, share: Share, plan: Plan) -> Queries:
     """A lane's 16 latent values and 2 of the others. A row beyond the request's last repeats it."""
     lane = cute.arch.lane_idx()
     query = cute.arch.block_idx()[1] * plan.queries + cutlass.min(share.first_query + row, plan.queries - 1)
-    return Queries(g.absorbed + (query * KV_RANK + 16 * lane), g.q + (query * QUERY + NOPE + 2 * lane))
+    gScale = g.scales + mla_splits.quotient(query, plan.heads)
+    return Queries(g.absorbed + (query * KV_RANK + 16 * lane), g.q + (query * QUERY + NOPE + 2 * lane), gScale)
 
 
-def load_query(g: Queries) -> list[Int32]:
-    """In pairs."""
-    return [pair for part in (load(g.absorbed, 16), load(g.q, 2)) for pair in scalars(part.bitcast(Int32))]
+def load_query(g: Queries) -> Query:
+    parts = load(g.absorbed, 16), load(g.q, 2)
+    return Query([pair for part in parts for pair in scalars(part.bitcast(Int32))], load(g.scales, 1)[0])
 
 
 def greatest_exponent(rPairs: list[Int32]) -> Int32:
@@ -259,11 +267,11 @@ def query_terms(pair: Int32, factors: Int32) -> Int32:
 
 
 @cute.jit
-def put_query(s: Shared, row: Int32, rPairs: list[Int32], scale: Float32, plan: Plan) -> None:
+def put_query(s: Shared, row: Int32, rQuery: Query, plan: Plan) -> None:
     """A power of two brings the row's greatest magnitude to between 128 and 256."""
     lane, columns = cute.arch.lane_idx(), COLUMNS * plan.most_units
-    exponent = cutlass.max(greatest_exponent(rPairs), 8)
-    rTerms = [query_terms(pair, (127 + 134 - exponent) * 0x800080) for pair in rPairs]
+    exponent = cutlass.max(greatest_exponent(rQuery.pairs), 8)
+    rTerms = [query_terms(pair, (127 + 134 - exponent) * 0x800080) for pair in rQuery.pairs]
     for term in range_constexpr(2):
         column, halves = 2 * row - (row & 1) + 2 * term, 0x5410 + 0x2222 * term
         words = [
@@ -274,11 +282,11 @@ def put_query(s: Shared, row: Int32, rPairs: list[Int32], scale: Float32, plan: 
         sTail = s.queries + columns * KV_RANK + column * TAIL + (2 * lane ^ (column & 6) * 8)
         store(cute.recast_ptr(sTail, dtype=Uint16), Uint16(rTerms[8] >> 16 * term))
     if lane == 0:
-        store(s.scales + row, scale * (exponent - 7 << 23).bitcast(Float32))
+        store(s.scales + row, rQuery.scale * (exponent - 7 << 23).bitcast(Float32))
 
 
 @cute.jit
-def stage_queries(g: Queries, s: Shared, scale: Float32, share: Share, plan: Plan) -> None:
+def stage_queries(g: Queries, s: Shared, share: Share, plan: Plan) -> None:
     """All the workers call it, with or without a unit. Those that have rows, at most two, pass the PDL wait.
 
     The loop's first turn stages zeros before that wait, so that its code has been fetched when the queries come.
@@ -287,14 +295,13 @@ def stage_queries(g: Queries, s: Shared, scale: Float32, share: Share, plan: Pla
     if first < rows:
         second = Int32(cutlass.select_(first + warps < rows, first + warps, first))
         gFirst, gSecond = query_parts(g, first, share, plan), query_parts(g, second, share, plan)
-        rPairs, rNext = [Int32(0)] * 9, [Int32(0)] * 9
+        rQuery = rNext = Query([Int32(0)] * 9, Float32(0))
         for row in cutlass.range(first - warps, rows, warps, unroll=1):
-            put_query(s, cutlass.max(row, first), rPairs, scale, plan)
-            rPairs = rNext
+            put_query(s, cutlass.max(row, first), rQuery, plan)
+            rQuery = rNext
             if row < 0:
-                cute.arch.griddepcontrol_wait()
-                cute.arch.griddepcontrol_launch_dependents()
-                rPairs, rNext = load_query(gFirst), load_query(gSecond)
+                mla_splits.wait_and_trigger()
+                rQuery, rNext = load_query(gFirst), load_query(gSecond)
     cute.arch.fence_proxy("async.shared", space="cta")
     cute.arch.mbarrier_arrive(s.staged)
 

@@ -2,12 +2,14 @@
 
 A block has 16 rows of q_b, and holds them in registers from before the PDL wait. So it needs little shared memory, and
 can start beside the input projection. Its warps share out K. The norm's weight is folded into those rows, and its scale
-is applied to their sums, so the input goes to the tensor cores as it is.
+is left to the attention, so the input goes to the tensor cores as it is.
 
 A cluster has the 128 rows of one head that W_UK absorbs. Its blocks send each other their results, and each makes 64 of
-the latent columns. Other clusters have the 64 last rows of two heads, which need no exchange.
+the latent columns. Other clusters have the 64 last rows of two heads, which need no exchange. In the last
+cluster a warp has one row: it finds that scale, or inserts the entry.
 """
 
+import math
 from typing import NamedTuple
 
 import cutlass
@@ -15,21 +17,22 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64, const_expr, range_constexpr
 from cutlass.cute import Pointer
 
-from warpsmith.kernels.arithmetic import fast_rsqrt
+from warpsmith.kernels.arithmetic import fast_rsqrt, tree_sum
 from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
-from warpsmith.kernels.helpers import dot, lane_sum, load, pack, scalars, store
+from warpsmith.kernels.helpers import dot, lane_sum, load, scalars, store
 from warpsmith.kernels.mma import Fragment, mma, row_fragments
 from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.warps import warp_index
-from warpsmith.models.kimi_k3.device.mla_splits import Cache
+from warpsmith.models.kimi_k3.device.mla_splits import Cache, wait_and_trigger
 from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, KV_RANK, NOPE, PAGE, Q_RANK, QUERY, mla_projection_width
 
 CLUSTER, WARPS = 8, 8
 HEIGHT, DEPTH = NOPE // CLUSTER, Q_RANK // WARPS  # a block's rows of q_b, and a warp's columns
+SCORE_SCALE = QUERY**-0.5 * math.log2(math.e)  # for exp2
 STEP = 8  # tokens in one MMA
 # The padding spreads each access over the banks.
-TOKEN_PITCH = HEIGHT + 4  # a token's sums, and then its sum of squares
-WARP_PITCH = STEP * TOKEN_PITCH + 8
+TOKEN_PITCH = HEIGHT + 4
+WARP_PITCH = STEP * TOKEN_PITCH
 NOPE_PITCH = NOPE // 2 + 16  # pairs of BF16
 
 
@@ -41,7 +44,7 @@ class Tile(NamedTuple):
 
     @property
     def clusters(self) -> int:
-        """Of a group of rows: one for each head, one for each two heads, and one for the entries."""
+        """Of a group of rows: one for each head, one for each two heads, and one for the scales and entries."""
         return self.heads + self.heads // 2 + 1
 
     @property
@@ -109,33 +112,21 @@ def load_tokens(projected: Pointer, first: Int32, tile: Tile) -> list[Fragment]:
     return row_fragments(projected + row * mla_projection_width(tile.heads) + warp_index() * DEPTH, DEPTH)
 
 
-@cute.jit
 def multiply(rWeights: list[Fragment], rTokens: list[Fragment], sSums: Pointer) -> None:
-    """Leaves the warp's part of each sum. The sums of squares are the diagonal of the tokens' product with themselves."""
-    lane, rSums = cute.arch.lane_idx(), [[Float32(0)] * 4 for _ in range(4)]
-    for i in range_constexpr(len(rTokens)):
-        x = rTokens[i]
-        for k in range_constexpr(2):
-            rSums[k] = mma(rSums[k], rWeights[2 * i + k], x[2 * k : 2 * k + 2])
-            rSums[2 + k] = mma(rSums[2 + k], x, x[k::2])
+    """Leaves the warp's part of each sum."""
+    lane, chains = cute.arch.lane_idx(), [[Float32(0)] * 4 for _ in range(2)]
+    for i, x in enumerate(rTokens):
+        chains = [mma(chains[k], rWeights[2 * i + k], x[2 * k : 2 * k + 2]) for k in range(2)]
     sToken = sSums + warp_index() * WARP_PITCH + lane % 4 * 2 * TOKEN_PITCH
-    for i in range_constexpr(4):
-        store(sToken + i % 2 * TOKEN_PITCH + i // 2 * 8 + lane // 4, rSums[0][i] + rSums[1][i])
-    if lane % 4 == lane // 8:
-        square = cutlass.select_(lane // 4 % 2 == 0, rSums[2][0] + rSums[3][2], rSums[2][1] + rSums[3][3])
-        store(sToken + lane // 4 % 2 * TOKEN_PITCH + HEIGHT, Float32(square))
+    for i in range(4):
+        store(sToken + i % 2 * TOKEN_PITCH + i // 2 * 8 + lane // 4, chains[0][i] + chains[1][i])
 
 
-def normed_pair(sSums: Pointer) -> Float32:
+def summed_pair(sSums: Pointer) -> Float32:
     """Warp w has token w, and lane l its results 2 (l % 8) and the next, as the bits of two BF16."""
-    lane = cute.arch.lane_idx()
-    sToken = sSums + lane // 8 * 2 * WARP_PITCH + warp_index() * TOKEN_PITCH
-    rPair = load(sToken + lane % 8 * 2, 2) + load(sToken + WARP_PITCH + lane % 8 * 2, 2)
-    totals = [*scalars(rPair), load(sToken + HEIGHT, 1)[0] + load(sToken + WARP_PITCH + HEIGHT, 1)[0]]
-    for distance in (8, 16):
-        totals = [each + cute.arch.shuffle_sync_bfly(each, distance) for each in totals]
-    scale = fast_rsqrt(totals[2] * (1 / Q_RANK) + EPS)
-    return scalars((pack(totals[:2]) * scale).to(BFloat16).bitcast(Float32))[0]
+    sPair = sSums + warp_index() * TOKEN_PITCH + cute.arch.lane_idx() % 8 * 2
+    rPair = tree_sum([load(sPair + warp * WARP_PITCH, 2) for warp in range(WARPS)])
+    return scalars(rPair.to(BFloat16).bitcast(Float32))[0]
 
 
 def send_pair(s: Shared, step: Int32, pair: Float32) -> None:
@@ -147,9 +138,7 @@ def send_pair(s: Shared, step: Int32, pair: Float32) -> None:
 
 
 @cute.jit
-def project(
-    projected: Pointer, rWeights: list[Fragment], s: Shared, gQ: Pointer, absorbs: Boolean, tile: Tile
-) -> None:
+def project(projected: Pointer, rWeights: list[Fragment], s: Shared, gQ: Pointer, absorbs: Boolean, tile: Tile) -> None:
     """The results go to the cluster if it `absorbs`, and otherwise to `gQ`, which is the block's part of row 0."""
     lane, first = cute.arch.lane_idx(), cute.arch.block_idx()[2] * tile.steps * STEP
     rTokens = load_tokens(projected, first, tile)
@@ -159,7 +148,7 @@ def project(
         if const_expr(tile.steps > 1):
             rTokens = load_tokens(projected, first + cutlass.min(step + 1, tile.steps - 1) * STEP, tile)
         cute.arch.sync_threads()
-        pair = normed_pair(sSums)
+        pair = summed_pair(sSums)
         if absorbs:
             send_pair(s, step, pair)
         elif (lane < 8) & (row < tile.rows):
@@ -187,40 +176,62 @@ def absorb(s: Shared, rAbsorber: list[Fragment], gAbsorbed: Pointer, tile: Tile)
             store(gAbsorbed + row * tile.heads * KV_RANK + first_latent() + lane % 4 * 2, rPair)
 
 
-def own_row(tile: Tile) -> tuple[Int32, Boolean]:
-    """In the cluster for the entries: the warp's row, or the last if it has none, and whether it has one."""
-    block, _, group = cute.arch.block_idx()
-    own, first = warp_index() * CLUSTER + block, group * tile.steps * STEP
-    return cutlass.min(first + own, tile.rows - 1), (own < tile.steps * STEP) & (first + own < tile.rows)
-
-
 @cute.jit
-def prefetch_table(kv: Cache, tile: Tile) -> None:
+def prefetch_table(kv: Cache, request: Int32) -> None:
     """Attention cannot ask for a page before it has read the length and then the table. This puts both in the L2."""
-    row, exists = own_row(tile)
-    if exists & (row % tile.tokens == 0):
-        request = row // tile.tokens
-        for key in cutlass.range(cute.arch.lane_idx() * 32 * PAGE, load(kv.lengths + request, 1)[0], 1024 * PAGE, unroll=1):
-            asm("prefetch.global.L2 [$0];", [], kv.table + request * kv.pages + key // PAGE)
+    length, keys_a_line = load(kv.lengths + request, 1)[0], 32 * PAGE
+    for key in cutlass.range(cute.arch.lane_idx() * keys_a_line, length, 32 * keys_a_line, unroll=1):
+        asm("prefetch.global.L2 [$0];", [], kv.table + request * kv.pages + key // PAGE)
+
+
+def sum_of_squares(gRow: Pointer) -> Float32:
+    """Of a query, in every lane. It is the diagonal of the product of its eight parts with themselves."""
+    lane, chains = cute.arch.lane_idx(), [[Float32(0)] * 4 for _ in range(2)]
+    for x in row_fragments(gRow + lane // 4 * DEPTH, DEPTH):
+        chains = [mma(chains[k], x, x[k::2]) for k in range(2)]
+    own = cutlass.select_(lane // 4 % 2 == 0, chains[0][0] + chains[1][2], chains[0][1] + chains[1][3])
+    return lane_sum(Float32(cutlass.select_(lane % 4 == lane // 8, own, 0.0)))
 
 
 @cute.jit
-def insert_entries(projected: Pointer, slots: Pointer, kv_norm: Pointer, kv: Cache, tile: Tile) -> None:
-    """A warp has one row, and passes the PDL wait. Eight of its lanes have the 64 values that are not normed."""
-    lane, (row, exists) = cute.arch.lane_idx(), own_row(tile)
+def write_scale(gRow: Pointer, kv: Cache, gScale: Pointer) -> None:
+    """A warp passes the PDL wait."""
+    lane, scale = cute.arch.lane_idx(), load(kv.scale, 1)[0] * SCORE_SCALE
+    wait_and_trigger()
+    square = sum_of_squares(gRow)
+    if lane == 0:
+        store(gScale, scale * fast_rsqrt(square * (1 / Q_RANK) + EPS))
+
+
+@cute.jit
+def insert_entry(gRow: Pointer, slot: Int64, kv_norm: Pointer, kv: Cache) -> None:
+    """A warp passes the PDL wait. Eight of its lanes have the 64 values that are not normed."""
+    lane, inverse_scale = cute.arch.lane_idx(), 1.0 / load(kv.scale, 1)[0]
     columns = [8 * lane, KV_RANK // 2 + 8 * lane, KV_RANK + lane % 8 * 8]
-    slot, inverse_scale = load(slots + row, 1)[0], 1.0 / load(kv.scale, 1)[0]
     rWeights = [load(kv_norm + column, 8).to(Float32) * inverse_scale for column in columns[:2]]
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
-    if exists & (slot >= 0):
-        gRow = projected + row * mla_projection_width(tile.heads) + Q_RANK
+    wait_and_trigger()
+    if slot >= 0:
         rValues = [load(gRow + column, 8).to(Float32) for column in columns]
-        scale = cute.math.rsqrt(lane_sum(dot(rValues[0], rValues[0]) + dot(rValues[1], rValues[1])) / KV_RANK + EPS)
+        square = lane_sum(dot(rValues[0], rValues[0]) + dot(rValues[1], rValues[1]))
+        scale, gEntry = fast_rsqrt(square * (1 / KV_RANK) + EPS), kv.entries + slot * ENTRY
         for i in range_constexpr(2):
-            store_entry(kv.entries + slot * ENTRY + columns[i], rValues[i] * scale * rWeights[i])
+            store_entry(gEntry + columns[i], rValues[i] * scale * rWeights[i])
         if lane < 8:
-            store_entry(kv.entries + slot * ENTRY + columns[2], rValues[2] * inverse_scale)
+            store_entry(gEntry + columns[2], rValues[2] * inverse_scale)
+
+
+@cute.jit
+def serve_rows(projected: Pointer, slots: Pointer, kv_norm: Pointer, kv: Cache, scales: Pointer, tile: Tile) -> None:
+    """The last cluster. Its even blocks have the scales, and its odd ones the entries."""
+    block, _, group = cute.arch.block_idx()
+    first, end = group * tile.steps * STEP, cutlass.min((group + 1) * tile.steps * STEP, tile.rows)
+    for row in cutlass.range(first + warp_index() * (CLUSTER // 2) + block // 2, end, WARPS * CLUSTER // 2, unroll=1):
+        gRow = projected + row * mla_projection_width(tile.heads)
+        if block % 2 == 0:
+            prefetch_table(kv, row // tile.tokens)
+            write_scale(gRow, kv, scales + row)
+        else:
+            insert_entry(gRow + Q_RANK, load(slots + row, 1)[0], kv_norm, kv)
 
 
 def store_entry(gEntry: Pointer, values: cute.TensorSSA) -> None:

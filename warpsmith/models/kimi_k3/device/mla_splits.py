@@ -67,8 +67,11 @@ class Cache(NamedTuple):
 
 
 class Queries(NamedTuple):
+    """They lack the scale of their norm, which is applied to the scores."""
+
     absorbed: Pointer  # [rows * heads, KV_RANK]
     q: Pointer  # [rows * heads, QUERY], of which only the columns from NOPE on are written
+    scales: Pointer  # [rows] of FP32: from a row's products with the stored keys to its scores, for exp2
 
 
 class Share(NamedTuple):
@@ -86,13 +89,17 @@ class Share(NamedTuple):
         return self.split < self.splits
 
 
-def make_plan(heads: int, tokens: int, blocks: int, min_tiles: int, unit_cost: int, fp8: bool, on_tcgen05: bool) -> Plan:
+def make_plan(
+    heads: int, tokens: int, blocks: int, min_tiles: int, unit_cost: int, fp8: bool, on_tcgen05: bool
+) -> Plan:
     """`blocks` are those that the GPU can spare for a request. Only E4M3 latents have a bound that suits FP16."""
     units = -(-tokens * heads // UNIT)
     groups = sorted({-(-units // each) for each in range(1, MOST_UNITS + 1)})
     blocks = max(blocks, groups[0])
     choices = tuple(count for count in groups if count <= blocks) if on_tcgen05 else (groups[0],)
-    return Plan(heads, tokens, PAGE * (1 + on_tcgen05), min_tiles, unit_cost, blocks, choices, Float16 if fp8 else Float32)
+    return Plan(
+        heads, tokens, PAGE * (1 + on_tcgen05), min_tiles, unit_cost, blocks, choices, Float16 if fp8 else Float32
+    )
 
 
 def quotient(a: Int32, b: int) -> Int32:
@@ -129,6 +136,13 @@ def record(partial: Pointer, request: Int32, split: Int32, query: Int32, plan: P
 @at_call_site
 def means(gRecord: Pointer, plan: Plan) -> Pointer:
     return cute.recast_ptr(gRecord, dtype=plan.mean_type)
+
+
+@at_call_site
+def wait_and_trigger() -> None:
+    """In this order, since a launch relies on all but the one before it having ended."""
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
 
 
 @at_call_site

@@ -28,6 +28,7 @@ class Shared(NamedTuple):
     page: Pointer  # [PAGE, PITCH]
     weights: Pointer  # [rows, SCORE_PITCH]
     scores: Pointer  # [rows, SCORE_PITCH]
+    scales: Pointer  # [rows]
     factors: Pointer  # [rows]
     ring: Pointer  # [stages, page_words]
     full: Pointer
@@ -50,7 +51,8 @@ def stages(kv: Cache) -> int:
 def allocate(kv: Cache, plan: Plan) -> Shared:
     smem, rows = cutlass.memory.SmemAllocator(), 16 * row_tiles(plan)
     sizes = [(BFloat16, rows * PITCH), (BFloat16, PAGE * PITCH), (BFloat16, rows * SCORE_PITCH)]
-    sizes += [(Float32, rows * SCORE_PITCH), (Float32, rows), (Int32, stages(kv) * page_words(kv)), (Int64, stages(kv))]
+    sizes += [(Float32, rows * SCORE_PITCH), (Float32, rows), (Float32, rows)]
+    sizes += [(Int32, stages(kv) * page_words(kv)), (Int64, stages(kv))]
     return Shared(*(smem.allocate_array(*size, byte_alignment=128) for size in sizes))
 
 
@@ -93,9 +95,12 @@ def stage_queries(g: Queries, s: Shared, share: Share, plan: Plan) -> None:
         query = cute.arch.block_idx()[1] * plan.queries + cutlass.min(share.first_query + row, plan.queries - 1)
         rQ = [load(g.absorbed + query * KV_RANK + column + 128 * i, 8) for i in range(4)]
         rUnrotated = load(g.q + query * QUERY + NOPE + column // 2, 4)
+        scale = load(g.scales + query // plan.heads, 1)[0]
         for i in range_constexpr(4):
             store(s.queries + row * PITCH + column + 128 * i, rQ[i])
         store(s.queries + row * PITCH + KV_RANK + column // 2, rUnrotated)
+        if column == 0:
+            store(s.scales + row, scale)
 
 
 @cute.jit
@@ -113,7 +118,7 @@ def widen_page(sRaw: Pointer, sPage: Pointer, live: Int32, kv: Cache) -> None:
             store(sTo + i * run, [BFloat16(0)] * (run // 4))
 
 
-def score(s: Shared, scale: Float32, tiles: int) -> None:
+def score(s: Shared, tiles: int) -> None:
     warp, lane = warp_index(), cute.arch.lane_idx()
     rScores = [[[Float32(0)] * 4 for _ in range(2)] for _ in range(tiles)]  # two chains each, to hide the MMA's latency
     for k in range(0, ENTRY, 32):
@@ -123,6 +128,7 @@ def score(s: Shared, scale: Float32, tiles: int) -> None:
             rScores[tile][half] = mma(rScores[tile][half], a, b[2 * half : 2 * half + 2])
     for i in range(2 * tiles):
         pair = sum(pack(chain[i % 2 * 2 : i % 2 * 2 + 2]) for chain in rScores[i // 2])
+        scale = load(s.scales + 8 * i + lane // 4, 1)[0]
         store(s.scores + (8 * i + lane // 4) * SCORE_PITCH + 8 * warp + lane % 4 * 2, pair * scale)
 
 
@@ -185,14 +191,16 @@ def write_records(
     rMeans = rescaled(rSums, s)
     for i in range_constexpr(len(rHighest)):
         if 8 * i + lane // 4 < live:
-            gMeans = mla_splits.means(gRecords + (8 * i + lane // 4) * plan.query_pitch, plan) + 4 * (16 * warp + lane % 4 * 2)
+            gMeans = mla_splits.means(gRecords + (8 * i + lane // 4) * plan.query_pitch, plan) + 4 * (
+                16 * warp + lane % 4 * 2
+            )
             for half in range_constexpr(2):
                 own = [rMeans[i // 2 * 8 + 2 * m + half][i % 2 * 2 + j] for j in range(2) for m in range(4)]
                 store(gMeans + 4 * 8 * half, own)
 
 
 @cute.jit
-def attend_pages(kv: Cache, s: Shared, partial: Pointer, scale: Float32, share: Share, plan: Plan) -> None:
+def attend_pages(kv: Cache, s: Shared, partial: Pointer, share: Share, plan: Plan) -> None:
     """Every thread calls it, once the queries are staged."""
     tiles, step = row_tiles(plan), Int32(0)
     rSums = [[Float32(0)] * 4 for _ in range(8 * tiles)]
@@ -206,7 +214,7 @@ def attend_pages(kv: Cache, s: Shared, partial: Pointer, scale: Float32, share: 
         cute.arch.sync_threads()
         if cute.arch.thread_idx()[0] == 0:
             fetch_page(kv, s, following, number, stage, share, plan)
-        score(s, scale, tiles)
+        score(s, tiles)
         cute.arch.sync_threads()
         seen = share.length - plan.tokens + 1 - page * PAGE  # of this page's keys, by the request's first token
         rHighest, rWeight = weigh(s, rHighest, rWeight, seen, share.first_query, plan)

@@ -7,25 +7,29 @@ The stages are in kimi_k3/device: `mla_query`, `mla_attention` (or `mla_widened`
 and `mla_output`. `mla_splits` says how the blocks share out a request.
 """
 
-import math
 from typing import Protocol
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Int64, const_expr
+from cutlass import Constexpr, Float32, Int64, const_expr
 from cutlass.cute import Pointer
 
-from warpsmith.kernels.helpers import load
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_attention as attention
 from warpsmith.models.kimi_k3.device import mla_output as output
 from warpsmith.models.kimi_k3.device import mla_query as query
 from warpsmith.models.kimi_k3.device import mla_widened as widened
-from warpsmith.models.kimi_k3.device.mla_splits import MOST_RECORDS, Cache, Plan, Queries, make_plan, own_share
-from warpsmith.models.kimi_k3.shapes import KV_RANK, NOPE, Q_RANK, QUERY
-
-SCORE_SCALE = QUERY**-0.5 * math.log2(math.e)  # for exp2
+from warpsmith.models.kimi_k3.device.mla_splits import (
+    MOST_RECORDS,
+    Cache,
+    Plan,
+    Queries,
+    make_plan,
+    own_share,
+    wait_and_trigger,
+)
+from warpsmith.models.kimi_k3.shapes import KV_RANK, NOPE, Q_RANK
 
 
 class Config(Protocol):
@@ -63,6 +67,7 @@ def launch(
     cache_scale: Pointer,
     cache: Pointer,
     out: Pointer,
+    q_a: Pointer,
     q: Pointer,
     absorbed: Pointer,
     partial: Pointer,
@@ -70,7 +75,8 @@ def launch(
     cfg: Constexpr[Config],
     stream: CUstream,
 ) -> None:
-    kv, queries = Cache(cache, table, lengths, cache_scale, pages), Queries(absorbed, q)
+    kv = Cache(cache, table, lengths, cache_scale, pages)
+    queries = Queries(absorbed, q, cute.recast_ptr(q_a, dtype=Float32))
     on_tcgen05, blocks = bool(cfg.fp8) and cfg.arch != "sm_90a", min(cfg.sms, MOST_RECORDS) // cfg.requests
     plan = make_plan(cfg.heads, cfg.tokens, blocks, cfg.min_tiles, cfg.unit_cost, bool(cfg.fp8), on_tcgen05)
     # An SM keeps its carveout until it is idle, so a small one would shut out the launches that follow.
@@ -102,11 +108,6 @@ def launch(
     )
 
 
-def wait_and_trigger() -> None:
-    cute.arch.griddepcontrol_wait()
-    cute.arch.griddepcontrol_launch_dependents()
-
-
 @cute.kernel
 def make_queries(
     projected: Pointer,
@@ -119,7 +120,7 @@ def make_queries(
     queries: Queries,
     tile: Constexpr[query.Tile],
 ) -> None:
-    """The first clusters absorb a head each, and the last one inserts the entries."""
+    """The first clusters absorb a head each, and the last one has the scales and the entries."""
     cluster, s = cute.arch.block_idx()[1], query.allocate(tile)
     if cluster < tile.clusters - 1:
         first, absorbs = query.first_weight_row(cluster, tile), cluster < tile.heads
@@ -132,14 +133,12 @@ def make_queries(
         if absorbs:
             query.absorb(s, rAbsorber, queries.absorbed + cluster * KV_RANK, tile)
     else:
-        query.prefetch_table(kv, tile)
-        query.insert_entries(projected, slots, kv_norm, kv, tile)
+        query.serve_rows(projected, slots, kv_norm, kv, queries.scales, tile)
 
 
 @cute.kernel
 def attend(kv: Cache, maps: attention.Maps, queries: Queries, partial: Pointer, plan: Constexpr[Plan]) -> None:
     s, share, warp = attention.allocate(plan), own_share(kv, plan), warp_index()
-    scale = load(kv.scale, 1)[0] * SCORE_SCALE
     if share.is_live:
         attention.set_up(s, maps, share, plan)
         if warp == attention.STREAMER:
@@ -149,7 +148,7 @@ def attend(kv: Cache, maps: attention.Maps, queries: Queries, partial: Pointer, 
         elif warp == attention.SUMMER:
             attention.issue_sums(s, share, plan)
         else:
-            attention.stage_queries(queries, s, scale, share, plan)
+            attention.stage_queries(queries, s, share, plan)
             if attention.own_unit() < share.units:
                 attention.attend_unit(s, partial, share, plan)
         attention.tear_down(s, plan)
@@ -160,13 +159,12 @@ def attend(kv: Cache, maps: attention.Maps, queries: Queries, partial: Pointer, 
 @cute.kernel
 def attend_widened(kv: Cache, queries: Queries, partial: Pointer, plan: Constexpr[Plan]) -> None:
     s, share = widened.allocate(kv, plan), own_share(kv, plan)
-    scale = load(kv.scale, 1)[0] * SCORE_SCALE
     if share.is_live:
         widened.fill_ring(kv, s, share, plan)
         wait_and_trigger()
         widened.stage_queries(queries, s, share, plan)
         cute.arch.sync_threads()
-        widened.attend_pages(kv, s, partial, scale, share, plan)
+        widened.attend_pages(kv, s, partial, share, plan)
     else:
         leave_idle()
 
