@@ -6,14 +6,16 @@ tiles, one issues the first product and one the second. Each unit of 8 query row
 which a thread has one key, and at the end four latents.
 
 A weight is 2^(score - base). A row's base moves only when a tile's greatest weight would leave the range in which
-two terms are exact, so the sums in tensor memory are seldom rescaled.
+two terms are exact, so the sums in tensor memory are seldom rescaled. A far smaller weight of the same tile is off by
+up to 2^-14, which the greatest one's latents hide. If they are all zero, that key is `blank`: it adds to the total
+weight, but hardly has a say in the base.
 """
 
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint8, Uint16, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint16, range_constexpr
 from cutlass.cute import Pointer
 from cutlass.cute.nvgpu import cpasync
 
@@ -33,7 +35,9 @@ CHUNK, TAIL = 128, ENTRY - KV_RANK  # bytes of a row in shared memory: four chun
 CHUNKS, COLUMNS = KV_RANK // CHUNK, 2 * UNIT  # a unit's columns
 CACHE_PAGES = 1 << 18  # at most
 LOWEST, USUAL, HIGHEST = -5.0, 2.5, 8.75  # log2 of a tile's greatest weight
-FARTHEST = 30.0  # a base follows the tiles this far below the greatest score so far, which FP32 sums can bear
+FARTHEST = 24.0  # a base follows the tiles this far below the greatest score so far, which FP32 sums can bear
+HANDICAP = 128.0  # of a blank key's score: all that FP32 has below 1
+WEIGHT_SHIFT = 64.0  # log2 of the unit of the total weight, which must have room for a blank key's
 EVICT_FIRST = 0x12F0000000000000  # what `createpolicy.fractional.L2::evict_first` gives
 STREAMER, SCORER, SUMMER, FIRST_WORKER = range(4)  # warps
 
@@ -343,12 +347,31 @@ def hidden_rows(tile: Int32, share: Share, plan: Plan) -> Int32:
     return Int32(cutlass.select_(key % PAGE < missing, Int32(UNIT), before))
 
 
-def read_scores(s: Shared, address: Int32, hidden: Int32) -> list[Float32]:
+def has_bits(sPart: Pointer) -> Boolean:
+    """Whether any of 16 values is not zero."""
+    a, b, c, d = scalars(load(cute.recast_ptr(sPart, dtype=Int32), 4))
+    return (a | b | c | d) & 0x7F7F7F7F != 0
+
+
+@cute.jit
+def is_blank(sStage: Pointer, hidden: Int32) -> Boolean:
+    """Of this thread's key. Its first 16 latents nearly always settle that."""
+    sKey, swizzle = sStage + own_key() * CHUNK, own_key() % 8 * 16
+    blank, first = ~has_bits(sKey + swizzle) & (hidden < UNIT), Int32(16)
+    while blank & (first < KV_RANK):
+        blank = ~has_bits(sKey + (first & -CHUNK) * TILE + (first & CHUNK - 1 ^ swizzle))
+        first += 16
+    return blank
+
+
+def read_scores(s: Shared, address: Int32, hidden: Int32, blank: Boolean) -> list[Float32]:
     rSums = joined(tcgen05.load_columns(address, COLUMNS))
     tcgen05.fence_before_sync()
     cute.arch.mbarrier_arrive(s.scores_read)
     rScales = scalars(load(s.scales + UNIT * own_unit(), UNIT))
-    return [Float32(cutlass.select_(row < hidden, -Float32.inf, rSums[row] * rScales[row])) for row in range(UNIT)]
+    handicap = Float32(cutlass.select_(blank, HANDICAP, 0.0))
+    rScores = [total * scale - handicap for total, scale in zip(rSums, rScales, strict=True)]
+    return [Float32(cutlass.select_(row < hidden, -Float32.inf, score)) for row, score in enumerate(rScores)]
 
 
 @cute.jit
@@ -379,8 +402,10 @@ def rescale_sums(address: Int32, factor: Float32, plan: Plan) -> None:
 def weigh(s: Shared, address: Int32, state: Softmax, hidden: Int32, step: Int32, plan: Plan) -> Softmax:
     """One tile of the running softmax. All four warps come to the same decision on the bases."""
     base, highest, rWeights = state
+    cute.arch.mbarrier_wait(s.full + (step & 1), step >> 1 & 1)
+    blank = is_blank(s.keys + (step & 1) * TILE * ENTRY, hidden)
     cute.arch.mbarrier_wait(s.scored, step & 1)
-    rScores = read_scores(s, address, hidden)
+    rScores = read_scores(s, address, hidden, blank)
     top = greatest_score(rScores, own_exchange(s, step, plan))
     highest = Float32(cute.arch.fmax(highest, top))
     top = Float32(cute.arch.fmax(top, highest - FARTHEST))
@@ -392,14 +417,16 @@ def weigh(s: Shared, address: Int32, state: Softmax, hidden: Int32, step: Int32,
             factor, base = fast_exp2(base - (top - USUAL)), top - USUAL
             rescale_sums(address, factor, plan)
             rWeights = [rWeights[row] * cute.arch.shuffle_sync(factor, row) for row in range(UNIT)]
-    rPowers = [fast_exp2(rScores[row] - cute.arch.shuffle_sync(base, row)) for row in range(UNIT)]
-    rTerms = [two_terms(*rPowers[row : row + 2]) for row in range(0, UNIT, 2)]
+    rScores = [rScores[row] - cute.arch.shuffle_sync(base, row) for row in range(UNIT)]
+    rTerms = [two_terms(fast_exp2(rScores[row]), fast_exp2(rScores[row + 1])) for row in range(0, UNIT, 2)]
     store(cute.recast_ptr(s.weights + (own_unit() * TILE + own_key()) * COLUMNS, dtype=Int32), rTerms)
     tcgen05.fence_before_sync()
     cute.arch.fence_proxy("async.shared", space="cta")
     cute.arch.mbarrier_arrive(s.weighed)
     rRounded = [value for terms in rTerms for value in term_values(terms)]
-    return Softmax(base, highest, [rWeights[row] + rRounded[row] for row in range(UNIT)])
+    if blank:
+        rWeights = [rWeights[row] + fast_exp2(rScores[row] + (HANDICAP - WEIGHT_SHIFT)) for row in range(UNIT)]
+    return Softmax(base, highest, [rWeights[row] + rRounded[row] * 2**-WEIGHT_SHIFT for row in range(UNIT)])
 
 
 @cute.jit
@@ -409,14 +436,15 @@ def write_records(s: Shared, gRecords: Pointer, live: Int32, state: Softmax, ste
     weight = transposed_sum(state.weights)
     if lane < UNIT:
         store(sExchange + (warp_index() & 3) * UNIT + lane, weight)
-    factor, log_weight = mla_splits.summary(state.base, tree_sum(exchanged(sExchange)))
+    factor, log_weight = mla_splits.summary(state.base + WEIGHT_SHIFT, tree_sum(exchanged(sExchange)))
+    factor *= 2**-WEIGHT_SHIFT
     if own_key() < live:
-        store(gRecords + lane * plan.query_pitch + KV_RANK, log_weight)
+        store(gRecords + lane * plan.query_pitch + mla_splits.LOG_WEIGHT, log_weight)
     wait_for_sums(s, steps - 1)
     for row in cutlass.range(0, live, 2, unroll=1):
         rSums = [joined(run) for run in tcgen05_fp8.load_runs(sum_addresses(address + 2 * row, plan), 4)]
         for i in range_constexpr(2):
-            gMeans = mla_splits.means(gRecords + (row + i) * plan.query_pitch, plan)
+            gMeans = mla_splits.means(gRecords + (row + i) * plan.query_pitch)
             store(gMeans + 4 * own_key(), pack([sums[i] for sums in rSums]) * cute.arch.shuffle_sync(factor, row + i))
 
 

@@ -18,10 +18,10 @@ from warpsmith.kernels.arithmetic import fma, tree_sum
 from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
 from warpsmith.kernels.helpers import lane_sum, load, pack, scalars, store
 from warpsmith.kernels.mma import Fragment, mma, row_fragments
-from warpsmith.kernels.ptx import asm, registers
+from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_splits
-from warpsmith.models.kimi_k3.device.mla_splits import MEAN_SCALE, NO_SCORE, RECORD, Cache, Plan, fast_exp2, quotient
+from warpsmith.models.kimi_k3.device.mla_splits import LOG_WEIGHT, NO_SCORE, RECORD, Cache, Plan, fast_exp2, quotient
 from warpsmith.models.kimi_k3.shapes import ENTRY, KV_RANK, Q_RANK, VALUE, mla_projection_width
 
 CLUSTER, WARPS = 4, 8
@@ -33,6 +33,10 @@ FEW, MANY = 2, 10  # records that a warp loads at once. A short request is spare
 class Tile(NamedTuple):
     rows: int
     own_rows: int  # of a cluster
+
+    @property
+    def row_groups(self) -> int:
+        return -(-self.rows // self.own_rows)
 
     @property
     def parts(self) -> int:
@@ -88,11 +92,11 @@ def own_output() -> Int32:
 
 
 def load_gate(projected: Pointer, kv: Cache, tile: Tile, plan: Plan) -> Float32:
-    """Of the thread's output, with the scales that the means lack."""
+    """Of the thread's output, with the scale of the cache."""
     row = cutlass.min(row_of(cute.arch.lane_idx() % WARPS, tile), tile.rows - 1)
     gRow = projected + row * mla_projection_width(plan.heads) + Q_RANK + ENTRY
     z = Float32(load(gRow + cute.arch.block_idx()[1] * VALUE + own_output(), 1)[0])
-    return sigmoid(z) * load(kv.scale, 1)[0] * (1 / MEAN_SCALE)
+    return sigmoid(z) * load(kv.scale, 1)[0]
 
 
 def find_records(kv: Cache, partial: Pointer, tile: Tile, plan: Plan) -> tuple[Pointer, Int32]:
@@ -105,20 +109,17 @@ def find_records(kv: Cache, partial: Pointer, tile: Tile, plan: Plan) -> tuple[P
 
 
 def load_record(gRecord: Pointer, gMeans: Pointer, exists: Boolean) -> tuple[Float32, TensorSSA]:
-    """Its log weight, and four means. As PTX, since a branch would keep the loads of several from going out together."""
-    words = gMeans.dtype.width // 8
-    zeros = " ".join(f"mov.b32 ${1 + i}, 0;" for i in range(words))
-    loads = f"@p ld.global.f32 $0, [${words + 1}]; @p ld.global.v{words}.b32 {registers(1, words)}, [${words + 2}];"
-    code = f"{{ .reg .pred p; setp.ne.b32 p, ${words + 3}, 0; mov.b32 $0, 0xFF800000; {zeros} {loads} }}"
-    log_weight, *bits = asm(code, [Float32] + [Int32] * words, gRecord + KV_RANK, gMeans, Int32(exists))
-    return log_weight, pack(bits).bitcast(gMeans.dtype)
+    """Its log weight and four means. As PTX, since a branch would keep several records from loading together."""
+    code = """{ .reg .pred p; setp.ne.b32 p, $5, 0; mov.b32 $0, 0xFF800000; mov.b32 $1, 0; mov.b32 $2, 0;
+        @p ld.global.f32 $0, [$3]; @p ld.global.v2.b32 {$1, $2}, [$4]; }"""
+    log_weight, *pairs = asm(code, [Float32, Int32, Int32], gRecord + LOG_WEIGHT, gMeans, Int32(exists))
+    return log_weight, pack(pairs).bitcast(BFloat16)
 
 
-def merge_some(state: Merge, gFirst: Pointer, left: Int32, offsets: range, plan: Plan) -> Merge:
+def merge_some(state: Merge, gFirst: Pointer, left: Int32, offsets: range) -> Merge:
     """The records at these offsets from the first, of the `left` that there are from it on."""
-    place = cute.arch.block_idx()[0] * DEPTH + 4 * cute.arch.lane_idx()
-    gMeans, pitch = mla_splits.means(gFirst, plan) + place, RECORD * 32 // plan.mean_type.width
-    rLoaded = [load_record(gFirst + i * RECORD, gMeans + i * pitch, i < left) for i in offsets]
+    gMeans = mla_splits.means(gFirst) + (cute.arch.block_idx()[0] * DEPTH + 4 * cute.arch.lane_idx())
+    rLoaded = [load_record(gFirst + i * RECORD, gMeans + 2 * i * RECORD, i < left) for i in offsets]
     highest = state.highest
     for log_weight, _ in rLoaded:
         highest = Float32(cute.arch.fmax(highest, log_weight))
@@ -138,9 +139,9 @@ def merge_splits(s: Shared, gRecords: Pointer, splits: Int32, tile: Tile, plan: 
     few, many = [range(0, min(count * tile.parts, plan.most_splits), tile.parts) for count in (FEW, MANY)]
     if const_expr(few != many) and splits > few.stop:
         for first in cutlass.range(part, splits, MANY * tile.parts, unroll=1):
-            state = merge_some(state, gRecords + first * RECORD, splits - first, many, plan)
+            state = merge_some(state, gRecords + first * RECORD, splits - first, many)
     else:
-        state = merge_some(state, gRecords + part * RECORD, splits - part, few, plan)
+        state = merge_some(state, gRecords + part * RECORD, splits - part, few)
     rSums = scalars(state.sums)
     for m in range_constexpr(4):
         store(s.means + warp * PITCH + 32 * m + lane, rSums[m])

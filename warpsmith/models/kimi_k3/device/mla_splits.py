@@ -4,15 +4,15 @@ A request has tokens * heads query rows, and a fixed number of blocks. Its lengt
 group of the query rows and one split of the keys: split s of n has tiles s, s + n, and so on. An SM writes only 32 bytes
 a cycle, so a short request spends its spare blocks on more groups, which each have less to write.
 
-A split leaves a record for each query row: the weighted mean of its latents, and the log2 of their total weight.
-Latent 128 m + t is at place 4 t + m, since one thread has those four.
+A split leaves a record for each query row: the weighted mean of its latents in BF16, and the log2 of their total
+weight. Latent 128 m + t is at place 4 t + m, since one thread has those four.
 """
 
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float16, Float32, Int32, Int64, Numeric, Uint32
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Uint32
 from cutlass.cute import Pointer
 
 from warpsmith.kernels.helpers import load
@@ -22,8 +22,8 @@ from warpsmith.models.kimi_k3.shapes import KV_RANK, PAGE
 UNIT = 8  # query rows; a group has whole units
 MOST_UNITS = 6  # of a group: they fill tensor memory, or a thread's registers
 MOST_RECORDS = 160  # of a query row, over all the requests
-RECORD = KV_RANK + 4  # FP32 words
-MEAN_SCALE = 64  # keeps small means clear of FP16's subnormals, and 448 within its range
+LOG_WEIGHT = KV_RANK // 2  # its place in a record, in FP32 words
+RECORD = LOG_WEIGHT + 8  # whole sectors
 NO_SCORE = -1e30  # finite, so that a difference of two is not NaN
 
 
@@ -35,7 +35,6 @@ class Plan(NamedTuple):
     unit_cost: int  # of staging, writing and merging a unit, in hundredths of a tile
     blocks: int  # of a request
     groups: tuple[int, ...]  # the counts to choose from, in rising order
-    mean_type: type[Numeric]
 
     @property
     def queries(self) -> int:
@@ -89,17 +88,13 @@ class Share(NamedTuple):
         return self.split < self.splits
 
 
-def make_plan(
-    heads: int, tokens: int, blocks: int, min_tiles: int, unit_cost: int, fp8: bool, on_tcgen05: bool
-) -> Plan:
-    """`blocks` are those that the GPU can spare for a request. Only E4M3 latents have a bound that suits FP16."""
+def make_plan(heads: int, tokens: int, blocks: int, min_tiles: int, unit_cost: int, on_tcgen05: bool) -> Plan:
+    """`blocks` are those that the GPU can spare for a request."""
     units = -(-tokens * heads // UNIT)
     groups = sorted({-(-units // each) for each in range(1, MOST_UNITS + 1)})
     blocks = max(blocks, groups[0])
     choices = tuple(count for count in groups if count <= blocks) if on_tcgen05 else (groups[0],)
-    return Plan(
-        heads, tokens, PAGE * (1 + on_tcgen05), min_tiles, unit_cost, blocks, choices, Float16 if fp8 else Float32
-    )
+    return Plan(heads, tokens, PAGE * (1 + on_tcgen05), min_tiles, unit_cost, blocks, choices)
 
 
 def quotient(a: Int32, b: int) -> Int32:
@@ -134,8 +129,8 @@ def record(partial: Pointer, request: Int32, split: Int32, query: Int32, plan: P
 
 
 @at_call_site
-def means(gRecord: Pointer, plan: Plan) -> Pointer:
-    return cute.recast_ptr(gRecord, dtype=plan.mean_type)
+def means(gRecord: Pointer) -> Pointer:
+    return cute.recast_ptr(gRecord, dtype=BFloat16)
 
 
 @at_call_site
@@ -153,6 +148,6 @@ def fast_exp2(x: Float32) -> Float32:
 @at_call_site
 def summary(base: Float32, weight: Float32) -> tuple[Float32, Float32]:
     """What turns a row's sums into its means, and its log weight. A split may have no key that the row can see."""
-    factor = MEAN_SCALE * cute.math.rcp(weight, approx=True, ftz=True)
+    factor = cute.math.rcp(weight, approx=True, ftz=True)
     log_weight = cute.arch.fmax(base + cute.math.log2(weight, approx=True, ftz=True), NO_SCORE)
     return Float32(cutlass.select_(weight > 0, factor, 0.0)), Float32(log_weight)

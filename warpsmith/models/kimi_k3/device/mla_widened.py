@@ -186,12 +186,12 @@ def write_records(
         if lane == 0:
             store(s.factors + 8 * i + warp, factor)
             if 8 * i + warp < live:
-                store(gRecords + (8 * i + warp) * plan.query_pitch + KV_RANK, log_weight)
+                store(gRecords + (8 * i + warp) * plan.query_pitch + mla_splits.LOG_WEIGHT, log_weight)
     cute.arch.sync_threads()
     rMeans = rescaled(rSums, s)
     for i in range_constexpr(len(rHighest)):
         if 8 * i + lane // 4 < live:
-            gMeans = mla_splits.means(gRecords + (8 * i + lane // 4) * plan.query_pitch, plan) + 4 * (
+            gMeans = mla_splits.means(gRecords + (8 * i + lane // 4) * plan.query_pitch) + 4 * (
                 16 * warp + lane % 4 * 2
             )
             for half in range_constexpr(2):

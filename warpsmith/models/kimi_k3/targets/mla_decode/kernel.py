@@ -78,7 +78,7 @@ def launch(
     kv = Cache(cache, table, lengths, cache_scale, pages)
     queries = Queries(absorbed, q, cute.recast_ptr(q_a, dtype=Float32))
     on_tcgen05, blocks = bool(cfg.fp8) and cfg.arch != "sm_90a", min(cfg.sms, MOST_RECORDS) // cfg.requests
-    plan = make_plan(cfg.heads, cfg.tokens, blocks, cfg.min_tiles, cfg.unit_cost, bool(cfg.fp8), on_tcgen05)
+    plan = make_plan(cfg.heads, cfg.tokens, blocks, cfg.min_tiles, cfg.unit_cost, on_tcgen05)
     # An SM keeps its carveout until it is idle, so a small one would shut out the launches that follow.
     overlap = {"stream": stream, "use_pdl": True, "preferred_smem_carveout": 100}
 
@@ -100,10 +100,10 @@ def launch(
         )
     last = output.choose_tile(cfg.rows, cfg.heads, cfg.output_blocks * cfg.sms)
     make_outputs(projected, w_uv, kv, partial, out, last, plan).launch(
-        grid=(output.CLUSTER, cfg.heads, -(-cfg.rows // last.own_rows)),
+        grid=(output.CLUSTER, cfg.heads, last.row_groups),
         block=(32 * output.WARPS, 1, 1),
         cluster=(output.CLUSTER, 1, 1),
-        min_blocks_per_mp=3,
+        min_blocks_per_mp=2 + (output.CLUSTER * cfg.heads * last.row_groups > cfg.sms),
         **overlap,
     )
 
