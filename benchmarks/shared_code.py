@@ -1,4 +1,4 @@
-"""The device code that several kernels share and that has synchronization or addresses of its own.
+"""The device code outside the kernels' own files that has synchronization or addresses of its own.
 
 The mutation benchmarks change each such module under one target, whose cases take its paths.
 """
@@ -12,6 +12,7 @@ OWNERS = {
     f"{_LIBRARY}.gemm": "projection",
     f"{_LIBRARY}.pipeline": "projection",
     f"{_K3}.residual": "oproj_allreduce",
+    **{f"{_K3}.mla_{name}": "mla_decode" for name in ("splits", "query", "attention", "softmax", "widened", "output")},
 }
 
 

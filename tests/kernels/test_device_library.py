@@ -14,7 +14,7 @@ from cutlass.pipeline import PipelineUserType, make_pipeline_state
 
 import warpsmith
 from warpsmith.agent.library_outline import MOST_CHARACTERS, outline
-from warpsmith.kernels import helpers, tcgen05
+from warpsmith.kernels import helpers, tcgen05, tcgen05_fp8
 from warpsmith.kernels.pipeline import advanced
 from warpsmith.kernels.reduction import Group, barrier_sum
 from warpsmith.kernels.tensors import at, view
@@ -80,6 +80,20 @@ def test_instruction_descriptors_have_the_bits_of_the_ptx_manual():
     for byte, descriptor in enumerate(results(body, 4)):
         expected = {"a_byte": byte, "b_byte": byte, "a": e2m1, "b": e4m3, "m": 128 >> 7, "n": 8 >> 3, "e8m0": 1}
         assert fields(descriptor, a_byte=(29, 30), **layout) == expected
+
+
+def test_dense_instruction_descriptors_have_the_bits_of_the_ptx_manual():
+    forms = [(16, False), (96, True)]
+
+    def body(out):
+        for i, form in enumerate(forms):
+            out[i] = Int64(tcgen05_fp8.instruction_descriptor(*form))
+
+    layout = {"sum": (4, 5), "a": (7, 9), "b": (10, 12), "transposed": (15, 16), "n": (17, 22), "m": (24, 28)}
+    f32, e4m3 = 1, 0
+    for descriptor, (columns, transposed) in zip(results(body, 2), forms, strict=True):
+        expected = {"sum": f32, "a": e4m3, "b": e4m3, "transposed": 3 * transposed, "n": columns >> 3, "m": 128 >> 4}
+        assert fields(descriptor, **layout) == expected
 
 
 def test_a_ring_advances_as_the_dsl_advances_it():

@@ -38,7 +38,7 @@ def test_doing_nothing_fails(name):
         ("moe_front", "4 * thread, rScores)", "4 * thread, rKeys)", "shares["),
         ("moe_tail", "for j in range(TOP)]", "for j in range(TOP - 1)]", "prefix["),
         ("moe_experts", "situ(gate, up)", "situ(up, gate)", "routed["),
-        ("mla_decode", "seen + (first + row) // cfg.heads", "seen + cfg.tokens - 1", "out["),
+        ("mla_decode", "before = token * plan.heads", "before = 0 * plan.heads", "out["),
         ("oproj_allreduce", "receive(first, slots, pitch))", "receive(first, slots, pitch)[1:])", "prefix["),
     ],
     ids=["no bias", "biased shares", "an expert dropped", "gate and up swapped", "no causal mask", "a rank dropped"],

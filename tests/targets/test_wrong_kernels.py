@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import pytest
+from support import with_edit_anywhere
 from wrong_kernels import fate_of, mutants_of
 
 from warpsmith.contracts import search
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
+from warpsmith.models.kimi_k3.targets.mla_decode import contract as mla
 from warpsmith.targets.library import Library
 from warpsmith.targets.target import find_target
 
@@ -26,30 +28,42 @@ def edited(name, *edits):
 
 
 @pytest.mark.parametrize(
-    ("edits", "outcome"),
+    "edit",
     [
-        ([], "pass"),
-        ([("kv.entries + slot * ENTRY", "kv.entries + Int32(slot) * ENTRY")], "fail"),
-        ([("1.0 / load(kv.scale, 1)[0]", "Float32(1 / 0.37)")], "fail"),
-        ([("masked_product(total, sigmoid(z))", "total * sigmoid(z)")], "fail"),
-        ([("masked_product(pack([scale] * 4), sums)", "sums * scale")], "fail"),
-        (
-            [
-                ("    gFirst = (\n", "    used = Int32(splits(cfg))\n    gFirst = (\n"),
-                ("4), split < used)", "4), (split < used) & (load(at + KV_RANK, 2)[1] > 0))"),
-                ("w < used) for", "load(sParts + w * 132 + 128, 2)[1] > 0) for"),
-                ("select_(used > 0,", "select_(weight > 0,"),
-            ],
-            "fail",
-        ),
+        None,
+        ("kv.entries + slot * ENTRY", "kv.entries + Int32(slot) * ENTRY"),
+        ("1.0 / load(kv.scale, 1)[0]", "Float32(1 / 0.37)"),
+        ("gate * cute.math.rcp(weight, approx=True, ftz=True), 0.0)", "gate / weight, gate * 0.0)"),
+        ("@p ld.global.v2.b32", "ld.global.v2.b32"),
+        ("query, plan), splits", "query, plan), Int32(plan.most_splits)"),
+        ("(page + 1) * PAGE - length, 0), PAGE)", "(page + 1) * PAGE - length, 0), PAGE) & PAGE"),
     ],
-    ids=["as shipped", "an offset in 32 bits", "a built-in scale", "a NaN gate", "stale NaN", "a stale split"],
+    ids=[
+        "as shipped",
+        "an offset in 32 bits",
+        "a built-in scale",
+        "a NaN gate",
+        "stale NaN",
+        "a stale split",
+        "a whole last page",
+    ],
 )
-def test_a_tour_of_mla(edits, outcome):
+def test_a_tour_of_mla(edit):
     with Evaluator(target := find_target("mla_decode"), ALONE) as evaluator:
         [tour] = [case for case in search.tours(target.contract) if case.name.startswith("tp8-1x1")]
-        [result] = evaluator.check(replace(target.candidate(), kernel=edited("mla_decode", *edits)), [tour], seed=1)
-    assert result.outcome == outcome and result.gate != "compile", result.problem
+        candidate = with_edit_anywhere(target.candidate(), *edit) if edit else target.candidate()
+        [result] = evaluator.check(candidate, [tour], seed=1)
+    assert result.outcome == ("fail" if edit else "pass") and result.gate != "compile", result.problem
+
+
+@pytest.mark.parametrize("finds_blank_keys", [True, False])
+def test_mla_keeps_the_small_weights_beside_a_key_with_no_latents(finds_blank_keys):
+    """Each request has only its new tokens, and some of those are all zeros."""
+    with Evaluator(target := find_target("mla_decode"), ALONE) as evaluator:
+        own, case = target.candidate(), mla.make_case(8, 21, 3, 64, "mixed", epochs=1, moves=("low",))
+        candidate = own if finds_blank_keys else with_edit_anywhere(own, "(hidden < UNIT)", "(hidden < -(1 << 30))")
+        [result] = evaluator.check(candidate, [case], seed=1)
+    assert (result.outcome, result.gate) == (("pass", None) if finds_blank_keys else ("fail", "numerics"))
 
 
 @pytest.mark.parametrize("name", ["moe_front", "moe_tail", "moe_experts", "kda_layer"])

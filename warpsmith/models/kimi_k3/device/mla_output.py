@@ -1,9 +1,9 @@
 """The stages of MLA's last launch: the merge of the splits, W_UV and the gate.
 
 A cluster has one head of up to 8 rows. Each of its four blocks merges a quarter of the latents, and multiplies them by
-its quarter of W_UV, which it holds in registers from before the PDL wait. With fewer than 8 rows, several warps share out
-a row's splits. Each warp's mean is one column of the MMA, and a row's columns are merged after the product, by the block
-that finishes those 32 outputs.
+its quarter of W_UV, which it holds in registers from before the PDL wait. With fewer than 8 rows, several warps share
+out a row's splits. Each warp's mean is one column of the MMA, and a row's columns are merged after the product, by the
+block that finishes those 32 outputs.
 """
 
 from typing import NamedTuple
@@ -57,7 +57,8 @@ class Merge(NamedTuple):
     sums: TensorSSA
 
 
-def choose_tile(rows: int, heads: int, most_blocks: int) -> Tile:
+def choose_tile(heads: int, rows: int, most_blocks: int) -> Tile:
+    """With the fewest rows to a cluster that keep the grid within `most_blocks`, if any do."""
     return Tile(rows, next((n for n in (1, 2, 4) if CLUSTER * heads * -(-rows // n) <= most_blocks), WARPS))
 
 

@@ -58,6 +58,12 @@ class Shared(NamedTuple):
     arrived: Pointer
 
 
+def choose_tile(heads: int, tokens: int, rows: int, most_blocks: int) -> Tile:
+    """With the fewest rows to a cluster that keep the grid within `most_blocks`, if any do."""
+    tiles = [Tile(heads, tokens, rows, steps) for steps in range(1, -(-rows // STEP) + 1)]
+    return next((each for each in tiles if CLUSTER * each.clusters * each.row_groups <= most_blocks), tiles[-1])
+
+
 def allocate(tile: Tile) -> Shared:
     smem = cutlass.memory.SmemAllocator()
     return Shared(

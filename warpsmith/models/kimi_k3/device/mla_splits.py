@@ -1,8 +1,8 @@
 """How MLA's attention shares a request among its blocks, and what each block leaves for the merge.
 
-A request has tokens * heads query rows, and a fixed number of blocks. Its length decides what they do. A block takes one
-group of the query rows and one split of the keys: split s of n has tiles s, s + n, and so on. An SM writes only 32 bytes
-a cycle, so a short request spends its spare blocks on more groups, which each have less to write.
+A request has tokens * heads query rows, and a fixed number of blocks. Its length decides what they do. A block takes
+one group of the query rows and one split of the keys: split s of n has tiles s, s + n, and so on. An SM writes only
+32 bytes a cycle, so a short request spends its spare blocks on more groups, which each have less to write.
 
 A split leaves a record for each query row: the weighted mean of its latents in BF16, and the log2 of their total
 weight. Latent 128 m + t is at place 4 t + m, since one thread has those four.

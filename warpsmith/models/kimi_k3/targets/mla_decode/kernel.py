@@ -3,8 +3,8 @@
 Each launch loads its weights, or the settled pages of the cache, before its PDL wait. It triggers the next one only
 after that wait, so all but the results of the launch before is there when a launch starts.
 
-The stages are in kimi_k3/device: `mla_query`, `mla_attention` (or `mla_widened`, without tcgen05 or with a BF16 cache)
-and `mla_output`. `mla_splits` says how the blocks share out a request.
+The stages are in kimi_k3/device: `mla_query`; `mla_attention` and `mla_softmax`, or `mla_widened` without tcgen05 or
+with a BF16 cache; and `mla_output`. `mla_splits` says how the blocks share out a request.
 """
 
 from typing import Protocol
@@ -19,6 +19,7 @@ from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_attention as attention
 from warpsmith.models.kimi_k3.device import mla_output as output
 from warpsmith.models.kimi_k3.device import mla_query as query
+from warpsmith.models.kimi_k3.device import mla_softmax as softmax
 from warpsmith.models.kimi_k3.device import mla_widened as widened
 from warpsmith.models.kimi_k3.device.mla_splits import (
     MOST_RECORDS,
@@ -46,13 +47,6 @@ class Config(Protocol):
     output_blocks: int
 
 
-def query_tile(cfg: Config) -> query.Tile:
-    """With the fewest rows to a cluster that keep the grid within `query_blocks` for each SM."""
-    tiles = [query.Tile(cfg.heads, cfg.tokens, cfg.rows, steps) for steps in (1, 2, 4, 8)]
-    fitting = (each for each in tiles if query.CLUSTER * each.clusters * each.row_groups <= cfg.query_blocks * cfg.sms)
-    return next(fitting, next((each for each in tiles if each.row_groups == 1), tiles[-1]))
-
-
 @cute.jit
 def launch(
     projected: Pointer,
@@ -76,18 +70,18 @@ def launch(
     stream: CUstream,
 ) -> None:
     kv = Cache(cache, table, lengths, cache_scale, pages)
-    queries = Queries(absorbed, q, cute.recast_ptr(q_a, dtype=Float32))
+    queries = Queries(absorbed, q, scales=cute.recast_ptr(q_a, dtype=Float32))
     on_tcgen05, blocks = bool(cfg.fp8) and cfg.arch != "sm_90a", min(cfg.sms, MOST_RECORDS) // cfg.requests
     plan = make_plan(cfg.heads, cfg.tokens, blocks, cfg.min_tiles, cfg.unit_cost, on_tcgen05)
     # An SM keeps its carveout until it is idle, so a small one would shut out the launches that follow.
     overlap = {"stream": stream, "use_pdl": True, "preferred_smem_carveout": 100}
 
-    first = query_tile(cfg)
+    first = query.choose_tile(cfg.heads, cfg.tokens, cfg.rows, cfg.query_blocks * cfg.sms)
     make_queries(projected, slots, q_norm, kv_norm, w_qb, w_uk, kv, queries, first).launch(
         grid=(query.CLUSTER, first.clusters, first.row_groups),
         block=(32 * query.WARPS, 1, 1),
         cluster=(query.CLUSTER, 1, 1),
-        min_blocks_per_mp=2,
+        min_blocks_per_mp=2,  # half of an SM's registers, to fit beside the projection
         **overlap,
     )
     if const_expr(on_tcgen05):
@@ -98,7 +92,7 @@ def launch(
         attend_widened(kv, queries, partial, plan).launch(
             grid=(plan.blocks, cfg.requests, 1), block=(32 * widened.WARPS, 1, 1), **overlap
         )
-    last = output.choose_tile(cfg.rows, cfg.heads, cfg.output_blocks * cfg.sms)
+    last = output.choose_tile(cfg.heads, cfg.rows, cfg.output_blocks * cfg.sms)
     make_outputs(projected, w_uv, kv, partial, out, last, plan).launch(
         grid=(output.CLUSTER, cfg.heads, last.row_groups),
         block=(32 * output.WARPS, 1, 1),
@@ -148,9 +142,9 @@ def attend(kv: Cache, maps: attention.Maps, queries: Queries, partial: Pointer, 
         elif warp == attention.SUMMER:
             attention.issue_sums(s, share, plan)
         else:
-            attention.stage_queries(queries, s, share, plan)
-            if attention.own_unit() < share.units:
-                attention.attend_unit(s, partial, share, plan)
+            softmax.stage_queries(queries, s, share, plan)
+            if softmax.own_unit() < share.units:
+                softmax.attend_unit(s, partial, share, plan)
         attention.tear_down(s, plan)
     else:
         leave_idle()
