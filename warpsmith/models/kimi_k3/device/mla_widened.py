@@ -11,6 +11,7 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, const_expr, range_constexpr
 from cutlass.cute import Pointer
 
+from warpsmith.kernels.cluster import expect_bytes
 from warpsmith.kernels.helpers import lane_sum, load, pack, store
 from warpsmith.kernels.mma import Accumulator, ldmatrix, mma
 from warpsmith.kernels.tma import copy_bytes
@@ -68,7 +69,7 @@ def fetch_page(kv: Cache, s: Shared, page: Int32, number: Int32, stage: Int32, s
             cute.arch.griddepcontrol_wait()
         words = page_words(kv)
         gPage = cute.recast_ptr(kv.entries, dtype=Int32) + Int64(number) * words
-        cute.arch.mbarrier_arrive_and_expect_tx(s.full + stage, 4 * words)
+        expect_bytes(s.full + stage, 4 * words)
         copy_bytes(s.ring + stage * words, gPage, 4 * words, s.full + stage)
 
 
