@@ -9,12 +9,11 @@ from typing import NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass._mlir.dialects import nvvm
 from cutlass.cute import Pointer
 
-from warpsmith.kernels.cluster import expect_bytes
 from warpsmith.kernels.helpers import lane_sum, load, pack, store
 from warpsmith.kernels.mma import Accumulator, ldmatrix, mma
-from warpsmith.kernels.tma import copy_bytes
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_splits
 from warpsmith.models.kimi_k3.device.mla_splits import NO_SCORE, UNIT, Cache, Plan, Queries, Share
@@ -69,8 +68,12 @@ def fetch_page(kv: Cache, s: Shared, page: Int32, number: Int32, stage: Int32, s
             cute.arch.griddepcontrol_wait()
         words = page_words(kv)
         gPage = cute.recast_ptr(kv.entries, dtype=Int32) + Int64(number) * words
-        expect_bytes(s.full + stage, 4 * words)
-        copy_bytes(s.ring + stage * words, gPage, 4 * words, s.full + stage)
+        cute.arch.mbarrier_arrive_and_expect_tx(s.full + stage, 4 * words)
+        # Not `copy_bytes`: the DSL cannot see that PTX, and would warn that nothing completes the mbarrier.
+        sStage, full = cute.arch.map_dsmem_ptr(s.ring + stage * words, 0), s.full + stage
+        nvvm.cp_async_bulk_shared_cluster_global(
+            sStage.llvm_ptr, gPage.llvm_ptr, full.llvm_ptr, Int32(4 * words).ir_value()
+        )
 
 
 @cute.jit
