@@ -60,5 +60,7 @@ OURS: dict[str, Scene] = {
     "our_tail_two_shot": partial(targets.play, name="moe_tail", case=tail.make_case(2, 1, epochs=3), one_shot_kb=0),
     "our_mla": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 512), min_tiles=4),
     "our_mla_widened": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 320, fp8=0), min_tiles=4),
+    "our_mla_new_page": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 64)),
+    "our_mla_new_widened": partial(targets.play, name="mla_decode", case=mla.make_case(16, 1, 2, 64, fp8=0)),
     "our_mla_padding": partial(targets.play, name="mla_decode", case=ALL_PADDING),
 }

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from support import with_edit_anywhere
 from wrong_kernels import fate_of, mutants_of
 
 from warpsmith.contracts import search
 from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.gates import run_gates
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3.targets.mla_decode import contract as mla
 from warpsmith.targets.library import Library
@@ -64,6 +66,17 @@ def test_mla_keeps_the_small_weights_beside_a_key_with_no_latents(finds_blank_ke
         candidate = own if finds_blank_keys else with_edit_anywhere(own, "(hidden < UNIT)", "(hidden < -(1 << 30))")
         [result] = evaluator.check(candidate, [case], seed=1)
     assert (result.outcome, result.gate) == (("pass", None) if finds_blank_keys else ("fail", "numerics"))
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_mla_merges_a_split_that_some_tokens_cannot_see(guarded):
+    """The last tile has only new tokens, and a split of its own."""
+    with Evaluator(target := find_target("mla_decode"), ALONE) as evaluator:
+        case = replace(mla.make_case(16, 2, 8, 192), drawn={"lengths": torch.tensor([129, 135])})
+        own = target.candidate()
+        candidate = own if guarded else with_edit_anywhere(own, "factor, 0.0)", "factor, factor)")
+        result = run_gates(target.contract, case, evaluator.gpu, evaluator.bundle(candidate, case), candidate, 1)
+    assert (result.outcome, result.gate) == (("pass", None) if guarded else ("fail", "numerics"))
 
 
 @pytest.mark.parametrize("name", ["moe_front", "moe_tail", "moe_experts", "kda_layer"])
