@@ -62,6 +62,13 @@ def choose_tile(heads: int, rows: int, most_blocks: int) -> Tile:
     return Tile(rows, next((n for n in (1, 2, 4) if CLUSTER * heads * -(-rows // n) <= most_blocks), WARPS))
 
 
+def blocks_an_sm(tile: Tile, plan: Plan, sms: int) -> int:
+    """That must fit, which limits the registers. The next launch wants some, and so do MANY records."""
+    if plan.most_splits <= FEW * tile.parts:
+        return 4
+    return 2 if CLUSTER * plan.heads * tile.row_groups <= sms else 3
+
+
 @cute.jit
 def set_up() -> Shared:
     """A `cluster_wait` must follow."""

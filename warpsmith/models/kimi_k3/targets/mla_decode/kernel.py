@@ -97,7 +97,7 @@ def launch(
         grid=(output.CLUSTER, cfg.heads, last.row_groups),
         block=(32 * output.WARPS, 1, 1),
         cluster=(output.CLUSTER, 1, 1),
-        min_blocks_per_mp=2 + (output.CLUSTER * cfg.heads * last.row_groups > cfg.sms),
+        min_blocks_per_mp=output.blocks_an_sm(last, plan, cfg.sms),
         **overlap,
     )
 
