@@ -40,6 +40,8 @@ DENSE_WIDTH = 33792
 
 DRAFT_LAYERS, DRAFT_HEADS, DRAFT_WIDTH, DRAFT_TAPS, MARKOV_RANK = 5, 64, 14336, 5, 256
 """Of the DSpark drafter: its dense MLA layers, the target's layers that it reads, and its Markov head."""
+MOST_DRAFTS, MOST_DRAFTING = 7, 8
+"""Drafts of a request, and requests of a step, that our kernels draw and verify."""
 
 
 def kda_projection_width(heads: int) -> int:

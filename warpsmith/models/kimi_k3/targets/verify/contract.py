@@ -1,0 +1,220 @@
+"""Block verification of drafts (Sun et al., 2024) on all the ranks, from Kimi K3's logits as each rank has them.
+
+Compile time: cfg.ranks, cfg.requests (1 to 8), cfg.tokens (2 to 8: the drafts, and one more), cfg.rows (their product)
+and cfg.shard (the tokens of the vocabulary that a rank has: 20480 at TP8, or a multiple of 2048 up to TP16's 10240).
+Run time: rank. V is ranks * shard. Row r * tokens + i is place i of request r. All buffers are contiguous.
+
+  logits        bf16 [rows, shard], of this rank: the head's, for the tokens from rank * shard on
+  inputs        i32  [rows]: place i + 1 has draft i, or -1. The n drafts before the first -1 count
+  positions     i64  [rows];  slots i64 [requests]
+  temperatures  f32  [slots], 0 or from 0.01 to 2;  seeds i64 [slots]
+  cache         bf16 [slots, tokens - 1, V], of up to 4096 slots: the logits that the drafts were drawn from
+  sampled       i64  [requests, tokens];  counts, rejected  i32 [requests]
+  sums, bids    mailboxes as in oproj_allreduce: f32 [rows, V / 2048 + 1, 4] and f32 [rows, V / 2048, 4]
+
+With p_i and q_i the softmax of logits and of cache at the request's temperature, x_i draft i, and kernels.draws:
+
+  P_0 = 1, and P_i+1 = min(P_i p_i(x_i) / q_i(x_i), 1)
+  w_i = max(P_i p_i - q_i, 0) for i < n, and w_n = p_n
+  h_i = sum(w_i) / (sum(w_i) + 1 - P_i), or 1 if that is 0 / 0, for 0 < i < n; and h_n = P_n
+  t = the last i from 1 to n with uniform(step_seed(seed, i - 1), position_i-1) <= h_i, or else 0
+  y = the first argmax of w_t / exponential(noise_stream(seed, position_t), token)
+
+At temperature 0, t counts the leading drafts that are the first argmax of their logits, and y is that of place t.
+sampled = x_0 to x_t-1, then y, then any tokens of the vocabulary;  counts = t + 1;  rejected = tokens - counts.
+
+Where FP32's rounding can decide a comparison at a temperature above 0, either way is right. Every rank must end with
+the same bits. The state of an unused slot may hold anything. So may the cache from draft n on, or at temperature 0.
+"""
+
+import random
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write
+from warpsmith.contracts.spec import Tensors, Values
+from warpsmith.models.kimi_k3 import inputs, sampling
+from warpsmith.models.kimi_k3.shapes import MOST_DRAFTING, MOST_DRAFTS, VOCABULARY
+
+_SPARE_SLOTS, _PART = 1, 2048
+
+
+def make_case(
+    ranks: int, requests: int, family: str = "normal", tokens: int = 8, shard: int = 0, **options: int
+) -> Case:
+    """Two ranks have the shapes of TP16, and are quick to check."""
+    dims = {"ranks": ranks, "requests": requests, "tokens": tokens, "rows": requests * tokens}
+    dims["shard"] = shard or VOCABULARY // (8 if ranks == 8 else 16)
+    return Case(_name(dims) + f"-{family}" * (family != "normal"), dims, {}, family, **options)  # type: ignore[arg-type]
+
+
+def _name(dims: Mapping[str, int]) -> str:
+    return "tp{ranks}-{requests}x{tokens}-{shard}".format(**dims)
+
+
+def cases() -> list[Case]:
+    return [
+        make_case(2, 1, timed=True, quick=True),
+        make_case(2, 8, "mixed", tokens=4, shard=_PART, epochs=3, quick=True),
+        make_case(2, 2, "ties", tokens=3, shard=2 * _PART, quick=True),
+        make_case(2, 8, shard=_PART, epochs=6),
+        make_case(2, 5, "mixed", tokens=2, shard=_PART, epochs=3),
+        *(make_case(*shape, timed=True) for shape in ((16, 1), (8, 1), (16, 8))),
+    ]
+
+
+def hidden_case(rng: random.Random, rows: range) -> Case:
+    shapes = [(r, t) for r in range(1, MOST_DRAFTING + 1) for t in range(2, MOST_DRAFTS + 2) if r * t in rows]
+    (requests, tokens), family = rng.choice(shapes), rng.choice(("mixed", "mixed", "ties"))
+    return make_case(rng.choice((8, 16)), requests, family, tokens, _PART * rng.randint(1, 2))
+
+
+def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
+    return [*inputs.variant_cases(_name(dims), dims), Case(f"{_name(dims)}-ties", dims, family="ties")]
+
+
+def buffers(case: Case) -> list[Buffer]:
+    requests, tokens, rows, shard = (case.dims[name] for name in ("requests", "tokens", "rows", "shard"))
+    vocabulary, slots, i32, i64 = case.ranks * shard, requests + _SPARE_SLOTS, torch.int32, torch.int64
+    return [
+        Buffer("logits", "input", torch.bfloat16, (rows, shard), sharded=True),
+        Buffer("inputs", "settled_input", i32, (rows,)),
+        Buffer("positions", "settled_input", i64, (rows,)),
+        Buffer("slots", "settled_input", i64, (requests,)),
+        *sampling.state_buffers(slots),
+        Buffer("cache", "settled_input", torch.bfloat16, (slots, tokens - 1, vocabulary)),
+        Buffer("sampled", "output", i64, (requests, tokens)),
+        *(Buffer(name, "output", i32, (requests,)) for name in ("counts", "rejected")),
+        Buffer("sums", "mailbox", torch.float32, (rows, vocabulary // _PART + 1, 4)),
+        Buffer("bids", "mailbox", torch.float32, (rows, vocabulary // _PART, 4)),
+    ]
+
+
+def domain(case: Case) -> Domain:
+    requests, tokens = case.dims["requests"], case.dims["tokens"]
+
+    def undefined(tensors: Tensors) -> Tensors:
+        slots, cache = tensors["slots"], torch.ones(tensors["cache"].shape[:2], dtype=torch.bool)
+        counted = (tensors["inputs"].view(requests, tokens)[:, 1:] >= 0).cumprod(1).bool()
+        cache[slots] = ~counted | (tensors["temperatures"][slots, None] == 0)
+        unused = ~torch.isin(torch.arange(len(cache)), slots)
+        return {"temperatures": unused, "seeds": unused, "cache": cache}
+
+    ranges = {
+        "positions": Range(0, sampling.LAST_POSITION),
+        **sampling.STATE_RANGES,
+        "inputs": Range(0, case.ranks * case.dims["shard"] - 1, empty=[-1]),
+        "sampled": Range(0, case.ranks * case.dims["shard"] - 1),
+        "counts": Range(1, tokens),
+        "rejected": Range(0, tokens - 1),
+    }
+    return Domain(ranges, [Pool(["cache", "temperatures", "seeds"], sampling.MOST_SLOTS, {"slots": 1})], undefined)
+
+
+def moved_bytes(case: Case) -> int:
+    return 2 * case.dims["shard"] * (2 * case.dims["rows"] - case.dims["requests"])
+
+
+def generate(case: Case, rng: torch.Generator) -> Values:
+    """The drafts are drawn from logits that are near the target's, so that any number of them may be accepted."""
+    requests, tokens, rows, shard = (case.dims[name] for name in ("requests", "tokens", "rows", "shard"))
+    slots = torch.randperm(requests + _SPARE_SLOTS, generator=rng)[:requests]
+    state = sampling.state_values(case, requests + _SPARE_SLOTS, rng)
+    sizes = 4 * torch.rand(requests, tokens, 2, generator=rng)
+    logits = torch.randn(requests, tokens, case.ranks * shard, generator=rng) * (1 + sizes[..., :1])
+    if case.family == "ties":
+        logits = logits.clamp(max=2)
+    elif case.family == "mixed":
+        logits += 40 * torch.randn(requests, tokens, 1, generator=rng)
+    logits, temperatures = logits.bfloat16().float(), state["temperatures"][slots, None, None]
+    near = (logits + torch.randn(logits.shape, generator=rng) * sizes[..., 1:].floor() / 2)[:, :-1].bfloat16()
+    drafts = (near - temperatures * torch.empty(near.shape).exponential_(generator=rng).log()).argmax(2)
+    ids = case.drawn.get("inputs", torch.cat([drafts[:, :1], drafts], 1)).view(requests, tokens)
+    # A drawn draft changes places with the token that was sampled.
+    pairs = torch.stack([drafts, ids[:, 1:].long().where(ids[:, 1:] >= 0, drafts)], 2)
+    for each in (logits[:, :-1], near):
+        each.scatter_(2, pairs, each.gather(2, pairs.flip(2)))
+    return {
+        "logits": logits.view(rows, case.ranks, shard).transpose(0, 1),
+        "inputs": ids.flatten(),
+        "positions": torch.randint(sampling.LAST_POSITION, (rows,), generator=rng),
+        "slots": slots,
+        "cache": near.new_zeros(requests + _SPARE_SLOTS, *near.shape[1:]).index_copy(0, slots, near),
+        **state,
+    }
+
+
+class Request(NamedTuple):
+    """In float64, and with only the drafts that count."""
+
+    logits: torch.Tensor
+    cache: torch.Tensor
+    drafts: torch.Tensor
+    positions: torch.Tensor
+    temperature: float
+    seed: torch.Tensor
+
+
+def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
+    """Its results are whole numbers, so they are the same in any precision."""
+    requests, tokens = case.dims["requests"], case.dims["tokens"]
+    logits = tensors["logits"].transpose(0, 1).reshape(requests, tokens, -1)
+    ids, positions = (tensors[name].view(requests, tokens).long() for name in ("inputs", "positions"))
+    sampled, counts = ids.roll(-1, 1), torch.zeros_like(tensors["slots"]).int()
+    for index, slot in enumerate(tensors["slots"].tolist()):
+        n, made = int((ids[index, 1:] >= 0).cumprod(0).sum()), None
+        own = logits[index, : n + 1].double(), tensors["cache"][slot, :n].double(), ids[index, 1 : n + 1]
+        request = Request(*own, positions[index], float(tensors["temperatures"][slot]), tensors["seeds"][slot])
+        if "counts after" in tensors and 0 <= (claimed := int(tensors["counts after"][index]) - 1) <= n:
+            made = claimed, int(tensors["sampled after"][index, claimed].clamp(0, logits.shape[2] - 1))
+        accepted, token = sample(request, made) if request.temperature else _greedy(request)
+        sampled[index, accepted], counts[index] = token, accepted + 1
+    unspecified = torch.arange(tokens, device=counts.device) >= counts[:, None]
+    return [
+        Write("sampled", sampled, unspecified=unspecified),
+        Write("counts", counts),
+        Write("rejected", tokens - counts),
+    ]
+
+
+def _greedy(request: Request) -> tuple[int, int]:
+    best = request.logits.argmax(1)
+    accepted = int((best[:-1] == request.drafts).cumprod(0).sum())
+    return accepted, int(best[accepted])
+
+
+def sample(request: Request, made: tuple[int, int] | None = None) -> tuple[int, int]:
+    """t and y. They are those that the kernel `made`, if errors of FP32's size could have led to them."""
+    steps = torch.arange(len(request.drafts), device=request.drafts.device)
+    chances = sampling.uniform(sampling.step_seeds(request.seed, steps), request.positions[steps])
+
+    def accepted_with(thresholds: torch.Tensor) -> torch.Tensor:
+        """For each count from 0 on, whether it passes its own test."""
+        return torch.cat([chances.new_ones(1, dtype=torch.bool), chances <= thresholds])
+
+    def keys(weights: torch.Tensor, place: int) -> torch.Tensor:
+        return weights[place] * sampling.gumbel(request.seed, request.positions[place], weights.shape[1])[0].exp()
+
+    if made:
+        largest = torch.cat([request.logits, request.cache]).abs().max() / request.temperature
+        (low, least), (high, most) = (_weigh(request, sign * 2**-21 * (16 + float(largest))) for sign in (-1, 1))
+        count_is_sound = accepted_with(most)[made[0]] and not accepted_with(least)[made[0] + 1 :].any()
+        if count_is_sound and keys(high, made[0])[made[1]] >= keys(low, made[0]).max():
+            return made
+    weights, thresholds = _weigh(request, 0)
+    accepted = int(accepted_with(thresholds).nonzero()[-1])
+    return accepted, int(keys(weights, accepted).argmax())
+
+
+def _weigh(request: Request, error: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """w_0 to w_n, and h_1 to h_n, if every log p is off by `error`. Both grow with it."""
+    log_p, log_q = ((each / request.temperature).log_softmax(1) for each in (request.logits, request.cache))
+    log_p, running = log_p + error, [log_p.new_zeros(())]
+    for place, draft in enumerate(request.drafts):
+        running.append((running[-1] + log_p[place, draft] - log_q[place, draft]).clamp(max=0))
+    joint = torch.stack(running).exp()
+    weights = torch.cat([(joint[:-1, None] * log_p[:-1].exp() - log_q.exp()).clamp(min=0), log_p[-1:].exp()])
+    masses = weights[:-1].sum(1)
+    return weights, torch.cat([(masses / (masses + (1 - joint[:-1]))).nan_to_num(1), joint[-1:]])[1:]
