@@ -32,8 +32,13 @@ def test_targets():
     listed, _ = warpsmith("targets")
     assert [each["name"] for each in listed] == [
         "attn_res",
+        "draft_embed",
+        "draft_keys",
+        "draft_mlp",
+        "draft_query",
         "kda_decode",
         "kda_layer",
+        "markov",
         "mla_decode",
         "mla_layer",
         "moe_experts",
@@ -41,6 +46,7 @@ def test_targets():
         "moe_tail",
         "oproj_allreduce",
         "projection",
+        "verify",
     ]
     assert all(Path(each["kernel"]).is_file() for each in listed)
 

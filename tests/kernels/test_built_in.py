@@ -50,7 +50,7 @@ def test_torch_passes_and_doing_nothing_or_writing_zeros_fails(target):
 
 @pytest.mark.parametrize("target", built_in_targets(), ids=lambda target: target.name)
 def test_hidden_cases_stay_in_their_bucket(target):
-    for rows in DECODE_BUCKETS.values():
+    for rows in (rows for rows in DECODE_BUCKETS.values() if any(case.rows in rows for case in target.contract.cases)):
         drawn = [target.contract.hidden_case(random.Random(seed), rows) for seed in range(30)]
         assert all(case.rows in rows for case in drawn)
         assert len({str(case) for case in drawn}) > (15 if target.name in ("attn_res", "kda_decode") else len(rows) > 1)
