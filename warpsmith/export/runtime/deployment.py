@@ -88,6 +88,14 @@ class Deployment(DeploymentRecord, frozen=True):
     def seams_of(self, targets: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(targets))
 
+    def steps_of(self, seam: str) -> list[DecodeStep]:
+        """Those in which the seam has a choice."""
+        return self.steps()
+
+    def rows_of(self, seam: str, step: DecodeStep) -> tuple[int, ...]:
+        """The row counts of the variants that a choice launches. A drafter's are not those of the step."""
+        return (step.rows,)
+
     def launches(self, seam: str, target: str) -> bool:
         return seam == target
 

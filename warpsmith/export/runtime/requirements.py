@@ -107,7 +107,7 @@ def _mismatches(deployment: Deployment, config: Any) -> list[str]:
 def _unknown_names(export: Export, deployment: Deployment, settings: Settings) -> list[str]:
     targets = deployment.seams_of(export.manifest.targets())
     used = targets if settings.targets is None else settings.targets
-    choices = [deployment.choice_name(target, step) for target in used for step in deployment.steps()]
+    choices = [deployment.choice_name(target, step) for target in used for step in deployment.steps_of(target)]
     return [unknown("target", name, targets) for name in used if name not in targets] + [
         unknown("pinned choice", name, dict.fromkeys(choices)) for name in settings.pin or () if name not in choices
     ]
