@@ -14,6 +14,7 @@ from rig import checkout
 from rig.models import LIVE_EXPERTS
 
 WINDOW = 1 << 44  # between the made-up addresses of the symmetric memory: multicast first, then each rank's
+ALLOCATION = 1 << 36  # between those of two allocations
 
 
 def _bytes_around(tensor):
@@ -37,14 +38,15 @@ class EmulatedCard:
     product = staticmethod(lambda: ("Emulated GPU", int(os.environ.get("RIG_SMS", 152))))
 
     def __init__(self):
-        self._loaded, self._seen, self._symmetric = set(), set(), None
+        self._loaded, self._seen, self._symmetric = set(), set(), []
 
     def load(self, bundle):
         self._loaded.add(bundle.cubin)
 
     def symmetric(self, words, _group):
-        self._symmetric = torch.zeros(words, dtype=torch.int32)
-        return self._symmetric, [(2 + rank) * WINDOW for rank in range(get_tp_group().world_size)], WINDOW
+        first = WINDOW + len(self._symmetric) * ALLOCATION
+        self._symmetric.append(own := torch.zeros(words, dtype=torch.int32))
+        return own, [first + (1 + rank) * WINDOW for rank in range(get_tp_group().world_size)], first
 
     def launch(self, bundle, tensors, scalars):
         assert bundle.cubin in self._loaded
@@ -64,11 +66,12 @@ class EmulatedCard:
         everyones, windows = [(scalars, offsets)] * ranks, []
         if ranks > 1:
             torch.distributed.all_gather_object(everyones, (scalars, offsets), group=group.cpu_group)
-            members = place("mailboxes", self._symmetric)
-            windows = [machine.add_multicast("mailboxes", members, self._symmetric.nbytes), *members]
+            [used] = {value % WINDOW // ALLOCATION for name, value in scalars.items() if "_multicast" in name}
+            members = place("mailboxes", self._symmetric[used])
+            windows = [machine.add_multicast("mailboxes", members, self._symmetric[used].nbytes), *members]
 
         def real(address):
-            return windows[address // WINDOW - 1] + address % WINDOW
+            return windows[address // WINDOW - 1] + address % ALLOCATION
 
         tables = {name: torch.tensor([*map(real, each.tolist())]) for name, each in tensors.items() if "_peers" in name}
         placed = {name: place(name, tables.get(name, tensor)) for name, tensor in tensors.items()}
