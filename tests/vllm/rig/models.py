@@ -65,7 +65,34 @@ def write_config(folder, hidden, heads, layers, dense_layers, **others):
     return folder
 
 
+def write_drafter(folder, vocabulary, layers):
+    """A DSpark drafter for a model of two layers or more. Each of two ranks has the shapes of TP16."""
+    config = {
+        "architectures": ["K3DSparkModel"],
+        "model_type": "k3_dspark",
+        "dtype": "bfloat16",
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 128,
+        "hidden_size": 7168,
+        "num_hidden_layers": layers,
+        "rms_norm_eps": 1e-5,
+        "intermediate_size": 1792,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 8,
+        "q_lora_rank": 1536,
+        "target_hidden_size": 7168,
+        "target_layer_ids": [0],
+        "num_target_layers": 1,
+        "markov_rank": 256,
+        "mask_token_id": 1,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 _SHARDED = ("conv1d", "f_b_proj", "o_proj", "A_log", "dt_bias", "q_b_proj", "kv_b_proj", "shared_experts", "w13", "w2_")
+_SHARDED_FOR_DRAFTS = ("lm_head", "embed_tokens", "mlp.gate_up_proj", "mlp.down_proj", "context_proj")
+"""Only in the models with a drafter, whose ranks must not offer the same logits."""
 
 
 def _fill_experts(name, live, rng):
@@ -81,7 +108,7 @@ def randomize(model, **_):
     from vllm.distributed import get_tensor_model_parallel_rank
 
     for name, weight in model.named_parameters():
-        sharded = any(part in name for part in _SHARDED)
+        sharded = any(part in name for part in _SHARDED + _SHARDED_FOR_DRAFTS * (model.config.vocab_size > 128))
         seed = zlib.crc32(name.encode()) + sharded * get_tensor_model_parallel_rank()
         rng = torch.Generator().manual_seed(seed)
         if weight.dtype == torch.uint8:

@@ -44,8 +44,9 @@ class Dispatcher(Generic[ModelDeployment]):
 
     def load(self, seam: str, step: DecodeStep) -> None:
         """Loads the variants of one choice. It must come before any graph capture."""
+        rows = self.deployment.rows_of(seam, step)
         for variant in self.export.manifest.variants:
-            wanted = variant.dims["rows"] == step.rows and variant.dims.get("tokens", step.tokens) == step.tokens
+            wanted = variant.dims["rows"] in rows and variant.dims.get("tokens", step.tokens) == step.tokens
             if wanted and self.deployment.launches(seam, variant.target):
                 self.card.load(bundle := self.export.bundle(variant))
                 self._bundles[key := _variant(variant.target, variant.dims)] = bundle

@@ -25,17 +25,20 @@ def everyones(value: Value) -> list[Value]:
 class Mailboxes:
     """Two of each mailbox of the contracts. They share one allocation, as a rack has few multicast objects."""
 
-    def __init__(self, card: Card, row_words: Mapping[str, int]) -> None:
-        """`row_words` has, by mailbox, its 32-bit words for each row."""
+    def __init__(self, card: Card, row_words: Mapping[str, int], turns: int = 2) -> None:
+        """`row_words` has, by mailbox, its 32-bit words for each row.
+
+        One turn is enough if some other exchange between all the ranks always lies between two uses.
+        """
         group = get_tp_group()
-        self.rank = group.rank_in_group
-        memory, peers, multicast = card.symmetric(2 * MAX_ROWS * sum(row_words.values()), group.device_group)
+        self.rank, self._turns = group.rank_in_group, turns
+        memory, peers, multicast = card.symmetric(turns * MAX_ROWS * sum(row_words.values()), group.device_group)
         memory.fill_(SENTINEL)
         card.release()  # it waits for the fill, which must end on every rank before any of them sends
         self.usable = all(everyones(bool(multicast)))
         self._mailboxes: dict[tuple[str, int], tuple[torch.Tensor, torch.Tensor, int]] = {}
         first = 0
-        for name, turn in ((name, turn) for name in row_words for turn in range(2)):
+        for name, turn in ((name, turn) for name in row_words for turn in range(turns)):
             own = memory[first : first + MAX_ROWS * row_words[name]]
             table = torch.tensor([peer + 4 * first for peer in peers], device=memory.device)
             self._mailboxes[name, turn] = own, table, multicast + 4 * first
@@ -46,5 +49,6 @@ class Mailboxes:
         between them have then shown that every rank is done with it."""
         tensors, scalars = {}, {"rank": self.rank}
         for name in names:
-            tensors[name], tensors[f"{name}_peers"], scalars[f"{name}_multicast"] = self._mailboxes[name, layer % 2]
+            mailbox = self._mailboxes[name, layer % self._turns]
+            tensors[name], tensors[f"{name}_peers"], scalars[f"{name}_multicast"] = mailbox
         return tensors, scalars

@@ -84,9 +84,8 @@ def _judge_all(
 ) -> Iterator[tuple[str, Outcome]]:
     settings, mode, verified = dispatcher.settings, unverified_mode(config), _tokens_verified(config)
     for target in dispatcher.seams:
-        steps = {
-            dispatcher.deployment.choice_name(target, step): step for step in reversed(dispatcher.deployment.steps())
-        }
+        deployment = dispatcher.deployment
+        steps = {deployment.choice_name(target, step): step for step in reversed(deployment.steps_of(target))}
         for name, step in sorted(steps.items(), key=lambda item: item[1][::-1]):
             if settings.targets is not None and target not in settings.targets:
                 reason: str | None = "left out of targets"

@@ -34,6 +34,8 @@ class K3Config(ModelConfig, frozen=True):
     num_shared_experts: int | None = shapes.SHARED_EXPERTS
     moe_intermediate_size: int | None = shapes.EXPERT_WIDTH
     routed_expert_hidden_size: int | None = shapes.LATENT
+    vocab_size: int | None = shapes.VOCABULARY
+    """Only the kernels that draw and verify drafts depend on it."""
 
     @classmethod
     def values_in(cls, text_config: Any) -> Mapping[str, Any]:

@@ -24,12 +24,17 @@ class KimiK3(Stock):
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.dispatcher = dispatcher
         self.stock_path: Any = None
+        self.speculation: Any = None
         self.outcomes: dict[str, Any] = {}
 
     def get_model_state_cls(self) -> type:
         model, base = self, super().get_model_state_cls()
 
         class State(base):  # type: ignore[misc,valid-type]
+            def meet_runner(self, runner: Any) -> None:
+                if model.speculation:
+                    model.speculation.install(runner)
+
             def initialize_kv_cache(self, *arguments: Any, **options: Any) -> None:
                 super().initialize_kv_cache(*arguments, **options)
                 model.cache_was_bound()
@@ -38,9 +43,11 @@ class KimiK3(Stock):
 
     def build_specialized_decode(self) -> None:
         from warpsmith.models.kimi_k3.vllm.specialized import Executor
+        from warpsmith.models.kimi_k3.vllm.speculation import Speculation
 
         self.specialized_decode = Executor(self.dispatcher, self.model, self.specialized_decode_config)
         self.needs_norm_in_logits = False  # the executor applies the final norm
+        self.speculation = Speculation.if_wanted(self.dispatcher, self, self.vllm_config)
 
     def cache_was_bound(self) -> None:
         from warpsmith.export.runtime.selfcheck import choose
@@ -51,7 +58,8 @@ class KimiK3(Stock):
             return
         if not (self.specialized_decode or self.stock_path):
             self.stock_path = StockPath(self.dispatcher, self.model, self.vllm_config)
-        self.outcomes = choose(self.dispatcher, (self.specialized_decode or self.stock_path).seams, self.vllm_config)
+        owners = filter(None, (self.specialized_decode or self.stock_path, self.speculation))
+        self.outcomes = choose(self.dispatcher, [seam for each in owners for seam in each.seams], self.vllm_config)
 
     def process_weights_after_loading(self) -> None:
         super().process_weights_after_loading()

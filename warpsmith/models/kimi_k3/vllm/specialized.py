@@ -1,6 +1,6 @@
 """Under `latency_specialized`: upstream's executor, with our layers in its loop's place, or single parts in it.
 
-Its plan, embedding, drafter, logits gather and wide steps stay, and all its kernels stay prepared.
+Its plan, embedding, logits gather and wide steps stay, and all its kernels stay prepared.
 """
 
 from typing import Any
