@@ -14,6 +14,7 @@ from warpsmith.export.runtime.deployment import DecodeStep, default_rows
 from warpsmith.models.kimi_k3.config import K3Config
 from warpsmith.models.kimi_k3.deployment import Deployment
 from warpsmith.models.kimi_k3.deployment.layers import LAYER_STEPS, WHOLE_LAYERS
+from warpsmith.models.kimi_k3.deployment.speculation import SPECULATIVE
 from warpsmith.runs.store import Run
 from warpsmith.targets.target import find_target
 
@@ -139,9 +140,9 @@ def test_a_coupled_kernel_brings_the_other_steps_and_needs_k3s_sizes(export):
 @pytest.mark.parametrize("tp", [8, 16])
 def test_the_layers_call_what_the_contracts_describe(tp):
     deployment = Deployment(gpu="gb300", arch="sm_103a", tp=tp, drafts=7, rows=(8,), model=K3Config())
-    assert deployment.fitting_targets() == (["attn_res", *LAYER_STEPS], "")
+    assert deployment.fitting_targets() == (["attn_res", *LAYER_STEPS, *SPECULATIVE], "")
     counts = [len(deployment.variants(name)) for name in (*LAYER_STEPS, *WHOLE_LAYERS)]
-    assert counts == [2, 2, 2, 16, 1, 1, 15, 30, 30]
+    assert counts == [4, 2, 2, 16, 1, 1, 15, 30, 30]
     contracts = {name: find_target(name).contract for name in (*LAYER_STEPS, *WHOLE_LAYERS)}
     for layer in (1, 3, 11, 12, 92):
         *steps, (whole, dims) = calls = deployment.layer_calls(layer, DecodeStep(1, 8)).items()
