@@ -15,6 +15,7 @@ from warpsmith.models.kimi_k3 import outside, shapes
 from warpsmith.models.kimi_k3.config import K3Config
 from warpsmith.models.kimi_k3.deployment import Deployment
 from warpsmith.models.kimi_k3.deployment.layers import EXPERTS, MLA, MLA_LAYER, PROJECTION, WHOLE_LAYERS
+from warpsmith.models.kimi_k3.deployment.speculation import SPECULATIVE
 from warpsmith.models.kimi_k3.shapes import TOP
 from warpsmith.targets.target import find_target
 
@@ -75,7 +76,7 @@ def baseline(target: str, case: Case) -> Baseline | None:
         shape = shapes.HEADS // dims["heads"], dims["requests"], dims["tokens"], case.scalars["pages"] * shapes.PAGE
         return Baseline(Recipe(f"{outside.RECIPES}.layers", "attention", shape), role=MLA) if dims["fp8"] else None
     tp = shapes.EXPERT_WIDTH // dims["width"] if target == EXPERTS else case.ranks
-    if tp not in (8, 16):
+    if tp not in (8, 16) or target in SPECULATIVE:
         return None
     # A MoE's launches depend on the rows alone, so its targets share a layer's recording.
     tokens = dims.get("tokens", _MOST_DRAFTS + 1 if rows % (_MOST_DRAFTS + 1) == 0 else 1)
