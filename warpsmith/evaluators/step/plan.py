@@ -56,6 +56,8 @@ class Part(NamedTuple):
     items: Sequence[Call | Shared]
     group: str = ""
     """The launches of a group's parts are listed together."""
+    theirs: Sequence[Shared] = ()
+    """What vLLM launches in place of `items`, for a part with calls of ours that the plan's `upstream` leaves out."""
 
 
 class Plan(NamedTuple):
@@ -75,13 +77,19 @@ class Plan(NamedTuple):
         """Each item of a part, with how often a step has that part."""
         return ((item, self.order.count(part.name)) for part in self.parts for item in part.items)
 
+    def as_upstreams(self) -> "Plan":
+        return self._replace(parts=[part._replace(items=part.theirs or part.items) for part in self.parts])
+
     def with_calls_of(self, targets: Collection[str]) -> "Plan":
+        """The parts that have a version of vLLM's all go back to it, unless all their calls are of these targets."""
+
         def kept(part: Part) -> Part:
             return part._replace(
                 items=[each for each in part.items if isinstance(each, Shared) or each.target in targets]
             )
 
-        return self._replace(parts=list(map(kept, self.parts)))
+        needed = {each.target for part in self.parts if part.theirs for each in part.items if isinstance(each, Call)}
+        return self._replace(parts=list(map(kept, (self if needed <= set(targets) else self.as_upstreams()).parts)))
 
 
 class Baseline(NamedTuple):

@@ -56,6 +56,7 @@ class Timeline:
 
 
 def play(plan: Plan, tapes: Tapes, scenario: Scenario, upstream: bool = False) -> Timeline:
+    plan = plan.as_upstreams() if upstream else plan
     replay, places = Replay(scenario), dict[int, tuple[str, str, str]]()
     layers = tapes.recorded[plan.upstream] if upstream and plan.upstream else None
     recorded = {node.part for node in layers.nodes} if layers else set()

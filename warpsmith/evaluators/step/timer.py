@@ -37,7 +37,8 @@ class StepTimer:
 
     def tapes(self, plans: Sequence[Plan], candidates: Mapping[str, Candidate], upstream: bool) -> Tapes:
         """`candidates` take the place of those targets' own kernels."""
-        items = [item for plan in plans for item, _ in plan.repeated()]
+        sides = [*plans, *(plan.as_upstreams() for plan in plans if upstream)]
+        items = [item for plan in sides for item, _ in plan.repeated()]
         calls = {each.key: each for each in items if isinstance(each, Call)}
         shared = [each.recipe for each in items if isinstance(each, Shared) and each.recipe]
         layers = [plan.upstream for plan in plans if upstream and plan.upstream]

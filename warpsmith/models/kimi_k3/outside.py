@@ -1,15 +1,22 @@
-"""What a decode step launches besides its layers, as vLLM 0.35 does it. It is the same with our kernels and without.
+"""What a decode step launches besides its layers: as vLLM 0.35 does it, and with the plugin's seams around the layers.
 
-The list follows v1/worker/gpu/model_runner.py, spec_decode/dflash/speculator.py, and the specialized decode's drafter/.
+vLLM's list follows v1/worker/gpu/model_runner.py, spec_decode/dflash/speculator.py, and the specialized decode's
+drafter/. Ours follows the seams that vllm/speculation.py installs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from warpsmith.evaluators.step.plan import Part, Setting, Shared
+from warpsmith.evaluators.step.plan import Call, Part, Setting, Shared
 from warpsmith.evaluators.timing.recipes import Recipe
 from warpsmith.evaluators.timing.tape import Assumed
+from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.models.kimi_k3 import shapes
+from warpsmith.models.kimi_k3.config import K3Config
+from warpsmith.models.kimi_k3.deployment import Deployment
+from warpsmith.models.kimi_k3.deployment.speculation import DRAFT_KEYS, DRAFT_LAYERS, MARKOV, VERIFY
 from warpsmith.models.kimi_k3.shapes import ENTRY, HIDDEN, VOCABULARY
+from warpsmith.targets.target import find_target
 
 RECIPES = "warpsmith.models.kimi_k3.upstream.step"
 DRAFT_LAYER = "drafter: layer"
@@ -36,6 +43,19 @@ def _linear(name: str, rows: int, n: int, k: int) -> Shared:
 
 def _embedding(tp: int, rows: int) -> Shared:
     return _run("embedding", Assumed(2 * rows * HIDDEN), "embedding", tp, rows)
+
+
+def _calls(s: Setting, seam: str) -> list[Call]:
+    """None in a step that the seam does not serve."""
+    step = DecodeStep(s.requests, s.tokens)
+    deployment = Deployment(gpu="", arch="", tp=s.tp, drafts=s.drafts, rows=(s.rows,), model=K3Config())
+    calls = deployment.calls_of(seam, step) if step in deployment.steps_of(seam) else []
+    return [Call(name, find_target(name).contract.cases_for(dims, 0)[0]) for name, dims in calls]
+
+
+def _part(name: str, theirs: Sequence[Shared], ours: Sequence[Call | Shared]) -> Part:
+    has_calls = any(isinstance(each, Call) for each in ours)
+    return Part(name, ours, theirs=theirs) if has_calls else Part(name, theirs)
 
 
 def attn_res(s: Setting, first: bool) -> Shared:
@@ -71,46 +91,63 @@ def after(s: Setting) -> list[Part]:
     if s.drafts:
         sample = _run("rejection sampling", Assumed(logits), "rejection", s.requests, s.drafts, launches=4)
     sampling = [Shared("sampling parameters", Assumed(logits)), sample, *_small("sampled counts", "request state")]
-    return [Part("head", head), Part("sampling", sampling)]
+    ours = _calls(s, VERIFY)
+    return [_part("head", head, ours[:1]), _part("sampling", sampling, [*ours[1:], sampling[-1]])]
 
 
 def drafter(s: Setting) -> list[Part]:
+    ours = _calls(s, DRAFT_LAYERS)
     return [
-        Part("drafter: context", _context(s)),
-        Part(DRAFT_LAYER, _layer(s)),
-        Part("drafter: head and Markov steps", _markov(s)),
+        _part(
+            "drafter: context",
+            _context(s) + _keys(s) + _draft_embedding(s),
+            [*_context(s), *_calls(s, DRAFT_KEYS), *ours[:1]],
+        ),
+        _part(DRAFT_LAYER, _layer(s), [*ours[1:2], *_attention(s), *ours[2:]]),
+        _part("drafter: head and Markov steps", _markov(s), _calls(s, MARKOV)),
     ]
 
 
 def _context(s: Setting) -> list[Shared]:
-    rows = s.requests * s.drafts
-    fused = _run("all-reduce and norm", all_reduce(s.tp, rows), "reduce_and_norm", s.tp, rows)
     return [
         *_small("draft inputs", "tapped states"),
         _linear("context projection", s.rows, HIDDEN // s.tp, shapes.DRAFT_TAPS * HIDDEN),
         _run("all-gather", Assumed(0, 1, 2 * s.rows * HIDDEN), "gather_context", s.tp, s.rows),
         *_small("context norm", "context copy"),
+    ]
+
+
+def _keys(s: Setting) -> list[Shared]:
+    return [
         _linear("context keys", s.rows, shapes.DRAFT_LAYERS * ENTRY, HIDDEN),
         *_small("latent transpose", "latent norm", "RoPE transpose", "positions", "RoPE", "cache insert"),
-        _embedding(s.tp, rows),
-        fused if rows <= _MOST_FUSED_ROWS else fused._replace(recipe=None, launches=2),
+    ]
+
+
+def _draft_embedding(s: Setting) -> list[Shared]:
+    rows = s.requests * s.drafts
+    fused = _run("all-reduce and norm", all_reduce(s.tp, rows), "reduce_and_norm", s.tp, rows)
+    return [_embedding(s.tp, rows), fused if rows <= _MOST_FUSED_ROWS else fused._replace(recipe=None, launches=2)]
+
+
+def _attention(s: Setting) -> list[Shared]:
+    absorbed = Assumed(2 * shapes.DRAFT_HEADS // s.tp * shapes.NOPE * shapes.KV_RANK)
+    return [
+        Shared("W_UK", absorbed),
+        *_small("RoPE and cache insert"),
+        Shared("attention", Assumed(s.requests * s.context * ENTRY), launches=2),
+        Shared("W_UV", absorbed),
     ]
 
 
 def _layer(s: Setting) -> list[Shared]:
     rows, heads, width = s.requests * s.drafts, shapes.DRAFT_HEADS // s.tp, shapes.DRAFT_WIDTH // s.tp
-    absorbed, reduce = (
-        Assumed(2 * heads * shapes.NOPE * shapes.KV_RANK),
-        Shared("all-reduce and norm", all_reduce(s.tp, rows)),
-    )
+    reduce = Shared("all-reduce and norm", all_reduce(s.tp, rows))
     return [
         _linear("latent projection", rows, shapes.Q_RANK + ENTRY, HIDDEN),
         *_small("latent norms"),
         _linear("query projection", rows, heads * shapes.QUERY, shapes.Q_RANK),
-        Shared("W_UK", absorbed),
-        *_small("RoPE and cache insert"),
-        Shared("attention", Assumed(s.requests * s.context * ENTRY), launches=2),
-        Shared("W_UV", absorbed),
+        *_attention(s),
         _linear("output projection", rows, HIDDEN, heads * shapes.VALUE),
         reduce,
         _linear("gate and up", rows, 2 * width, HIDDEN),
