@@ -21,7 +21,7 @@ from warpsmith.targets.target import find_target
 
 def launched(setting, chosen=()):
     counts = Counter()
-    for item, times in step.plan(setting, step.expert_counts(setting)[-1], chosen).repeated():
+    for item, times in step.plan(setting, step.expert_counts(setting)[-1], chosen).as_upstreams().repeated():
         counts[item[0]] += times
     return counts
 

@@ -19,9 +19,9 @@ def test_both_sides_have_every_launch(tmp_path):
         {key: (each["calls"], each["assumed"]) for key, each in side.items() if key[0] != "layers"}
         for side in (ours, theirs)
     ]
-    assert around[0] == around[1] and around[0][
-        "drafter: head and Markov steps", "Markov steps: markov_shard_step"
-    ] == (2, False)
+    assert around[0]["drafter: head and Markov steps", "markov"] == (1, False)
+    assert around[1]["drafter: head and Markov steps", "Markov steps: markov_shard_step"] == (2, False)
+    assert all(around[1][key] == each for key, each in around[0].items() if key in around[1])
     for side in (report["ours"], report["upstream"]):
         assert (
             report["floor_ms"] < side["low_ms"] < side["ms"] < side["high_ms"]
