@@ -111,7 +111,8 @@ class _Errors:
         """Errors count in steps of an element's ulp and its row's inner error, so that every row has its say."""
         counts, most = self._counts.clamp(min=1), self._most_inner.clamp(min=torch.finfo().tiny)
         inner_norm = most * (self._inner / most).norm(dim=1, keepdim=True)
-        inner_rms = torch.maximum(inner_norm, self._usual.norm(dim=1, keepdim=True)) / counts.sqrt()[:, None]
+        usual_norm = self._usual.norm(dim=1, keepdim=True, dtype=torch.float64).to(most.dtype)  # squares may underflow
+        inner_rms = torch.maximum(inner_norm, usual_norm) / counts.sqrt()[:, None]
         step, away = (inner_rms + self._noise).add(self._ulp, alpha=max(1, self._own_ulps)), self._exact.sign()
         if not self._wide:  # the slightest error may tip every tie the same way, and the mean of two inputs has many
             away.masked_fill_((self._exact / self._ulp).frac_().abs_().sub_(0.5).abs_() < _NEAR_TIE, 0)

@@ -36,12 +36,15 @@ class Exporter:
         targets = list(dict.fromkeys(contender.target for contender in contenders))
         if misfits := [problem for target in targets for problem in self._deployment.misfits(target)]:
             raise InputError("the kernels do not fit this model:\n  " + "\n  ".join(misfits))
-        self._verifier.require_measured(contenders)
-        for number, target in enumerate(targets, 1):
-            verifier = self._verifier.labelled(f"[{number}/{len(targets)}]")
+        called = {target: found for target in targets if (found := self._deployment.variants_among(target, targets))}
+        if not called:
+            raise InputError(f"no step of this deployment calls {' or '.join(targets)}; give other --rows")
+        self._verifier.require_measured([each for each in contenders if each.target in called])
+        for number, (target, shapes) in enumerate(called.items(), 1):
+            verifier = self._verifier.labelled(f"[{number}/{len(called)}]")
             # Always the built-in contract: it is the one that the plugin's seam keeps.
             with verifier.evaluator(find_target(target)) as evaluator:
-                self._add_target(verifier, evaluator, [each for each in contenders if each.target == target])
+                self._add_target(verifier, evaluator, [each for each in contenders if each.target == target], shapes)
         tools = {name: importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "nvidia-cuda-nvcc")}
         manifest = Manifest(
             versions={"warpsmith": __version__, "vllm": vllm_releases.NAMED, **tools},
@@ -53,10 +56,12 @@ class Exporter:
         )
         return write_wheel(folder, self._model, manifest, self._files), manifest
 
-    def _add_target(self, verifier: Verifier, evaluator: Evaluator, contenders: list[Contender]) -> None:
+    def _add_target(
+        self, verifier: Verifier, evaluator: Evaluator, contenders: list[Contender], called: list[Dims]
+    ) -> None:
         verdicts, won = verifier.verdicts(evaluator, contenders), dict[str, list[Dims]]()
         by_bucket: dict[str, list[Dims]] = {}
-        for dims in self._deployment.variants(evaluator.target.name):
+        for dims in called:
             by_bucket.setdefault(bucket_of(dims["rows"]), []).append(dims)
         for bucket, shapes in by_bucket.items():
             cases = {case.name for case in evaluator.contract.cases if bucket_of(case.rows) == bucket}

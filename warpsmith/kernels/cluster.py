@@ -38,6 +38,13 @@ def store_async(pointer: Pointer, mbar: Pointer, block: Index, values: list[Floa
 
 
 @at_call_site
+def arrive_at_peer(mbar: Pointer, block: Index) -> None:
+    """At that block's mbarrier. It orders our earlier reads before the `store_async` that may follow there."""
+    address = Int32(cute.arch.map_dsmem_ptr(mbar, block).toint())
+    asm("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [$0];", [], address)
+
+
+@at_call_site
 def wait_for_bytes(mbar: Pointer, parity: Index = 0) -> None:
     """Returns once all have come. To use an mbarrier again, call `expect_bytes` and wait with the other parity."""
     # `cute.arch.mbarrier_wait` acquires only at the block's scope.

@@ -97,10 +97,11 @@ def _poll(pointers: Sequence[Pointer], places: list[str], words: int, dtype: typ
     loads = "".join(
         f"ld.relaxed.sys.global{form}.b32 {to}, {at};" for (form, to), at in zip(forms, places, strict=True)
     )
-    # The sentinel is the least integer, so one minimum finds it among all the words.
+    # The sentinel is the least integer, so one minimum finds it among all the words. Each chain starts from the last
+    # word, or ptxas may wait for the first loads before it has issued the others.
     chains = min(4, count)
-    least = "".join(f"mov.b32 least{i}, ${i};" for i in range(chains))
-    least += "".join(f"min.s32 least{i % chains}, least{i % chains}, ${i};" for i in range(chains, count))
+    least = "".join(f"min.s32 least{i}, ${i}, ${count - 1};" for i in range(chains))
+    least += "".join(f"min.s32 least{i % chains}, least{i % chains}, ${i};" for i in range(chains, count - 1))
     least += "".join(f"min.s32 least0, least0, least{i};" for i in range(1, chains))
     code = f".reg .b32 least<{chains}>; .reg .pred again; POLL: {loads} {least}"
     found = asm(f"{{ {code} setp.eq.b32 again, least0, {SENTINEL}; @again bra POLL; }}", [Int32] * count, *pointers)

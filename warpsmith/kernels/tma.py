@@ -12,7 +12,7 @@ from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.tracing import Index, at_call_site
 
 _ROW_BITS = 128 * 8  # of a tile
-_EVICT_FIRST = 0x12F0 << 48  # the L2 policy that `createpolicy` makes for all of an access
+EVICT_FIRST = 0x12F0 << 48  # the L2 policy that `createpolicy` makes for all of an access
 
 
 class TensorMap(NamedTuple):
@@ -55,7 +55,7 @@ def copy_tile(
 
     What is read only `once` is the first to leave the L2, so that code and prefetched data stay there.
     """
-    policy = {"cache_policy": Int64(_EVICT_FIRST)} if once else {}
+    policy = {"cache_policy": Int64(EVICT_FIRST)} if once else {}
     tXsTile, tXgTile = _partition(source, to, tile_rows, tile)
     cute.copy(source.atom, tXgTile, tXsTile, tma_bar_ptr=mbar, **policy)
 
@@ -83,7 +83,7 @@ def copy_bytes(to: Pointer, source: Pointer, size: Index, mbar: Pointer, *, once
     """A contiguous run, which needs no tensor map. One thread calls it."""
     code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
     if once:
-        asm(f"{code}.L2::cache_hint [$0], [$1], $2, [$3], $4;", [], to, source, size, mbar, Int64(_EVICT_FIRST))
+        asm(f"{code}.L2::cache_hint [$0], [$1], $2, [$3], $4;", [], to, source, size, mbar, Int64(EVICT_FIRST))
     else:
         asm(f"{code} [$0], [$1], $2, [$3];", [], to, source, size, mbar)
 

@@ -11,7 +11,7 @@ from warpsmith.evaluators.timing.constants import CENTRE, Scenario, scenarios
 from warpsmith.evaluators.timing.estimate import ranges
 from warpsmith.evaluators.timing.recipes import Recorder
 from warpsmith.evaluators.timing.replay import Replay
-from warpsmith.evaluators.timing.tape import Tape
+from warpsmith.evaluators.timing.tape import Node, Tape
 from warpsmith.evaluators.verdict import Timing
 from warpsmith.hardware import Gpu
 from warpsmith.targets import upstream
@@ -26,13 +26,17 @@ def recorder_for(model: Model, gpu: Gpu, cache_folder: Path) -> Recorder | None:
 
 
 def recorded_timing(recorder: Recorder, baseline: Baseline, gpu: Gpu, case: Case, moved_bytes: int) -> Timing:
-    """A layer is timed between two others. A role gets the better of its time there and its time alone, as a target.
+    """A layer is timed between two others. Roles get the better of their time there and their time alone, as a target.
 
     Alone, a launch that is made to run beside another would seem slow. In its layer, one finds its code cold.
     """
     tape, times = recorder.tape(baseline.recipe), list[dict[str, float]]()
-    if baseline.role:
-        times += [ranges(gpu, replace(tape, warm=()), moved_bytes, lambda n: (n.part, n.role) == baseline[1:])]
+
+    def is_its(node: Node) -> bool:
+        return node.part == baseline.part and node.role in baseline.roles
+
+    if baseline.roles:
+        times += [ranges(gpu, replace(tape, warm=()), moved_bytes, is_its)]
     if baseline.part:
         times += [{name: _in_layer(scenario, tape, baseline) for name, scenario in scenarios(gpu).items()}]
     best = min(times, key=lambda each: each[CENTRE])
@@ -46,4 +50,4 @@ def _in_layer(scenario: Scenario, tape: Tape, baseline: Baseline) -> float:
     replay = Replay(scenario)
     places = {number: (replay.nodes[number].part, "", replay.nodes[number].role) for number in replay.add(tape)}
     own = launches_by_part(replay, places)[baseline.part]
-    return sum(each.us for each in own if not each.stream and baseline.role in ("", each.target))
+    return sum(each.us for each in own if not each.stream and (each.target in baseline.roles or not baseline.roles))

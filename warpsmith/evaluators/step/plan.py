@@ -93,11 +93,11 @@ class Plan(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    """Upstream's counterpart of a target's case: the launches of one `role` in a recording, or a whole `part` of it."""
+    """Upstream's counterpart of a target's case: the launches of some `roles` in a recording, or a whole `part`."""
 
     recipe: Recipe
     part: str = ""
-    role: str = ""
+    roles: Collection[str] = ()
 
 
 class StepModule(Protocol):

@@ -5,7 +5,7 @@ the place of vLLM's own code, and a choice is one seam in one decode step.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import pydantic
@@ -67,6 +67,10 @@ class Deployment(DeploymentRecord, frozen=True):
     @abstractmethod
     def variants(self, target: str) -> list[Dims]:
         """Every set of dimensions that the server calls the target with."""
+
+    def variants_among(self, target: str, exported: Collection[str]) -> list[Dims]:
+        """Without those whose calls another of the `exported` targets takes."""
+        return self.variants(target)
 
     def misfits(self, target: str) -> list[str]:
         """Where the model differs from what the target's contract describes."""

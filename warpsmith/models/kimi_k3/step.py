@@ -22,6 +22,7 @@ from warpsmith.models.kimi_k3.deployment.layers import (
     MOE_BLOCK,
     PROJECTION,
     WHOLE_LAYERS,
+    layer_targets,
 )
 from warpsmith.models.kimi_k3.deployment.speculation import SPECULATIVE
 from warpsmith.models.kimi_k3.inputs import touched
@@ -79,11 +80,11 @@ def baseline(target: str, case: Case) -> Baseline | None:
     dims, rows = case.dims, case.dims["rows"]
     if target == PROJECTION:
         return Baseline(
-            Recipe(f"{outside.RECIPES}.layers", "projection", (rows, dims["n"], dims["k"])), role=PROJECTION
+            Recipe(f"{outside.RECIPES}.layers", "projection", (rows, dims["n"], dims["k"])), roles=[PROJECTION]
         )
     if target == MLA:
         shape = shapes.HEADS // dims["heads"], dims["requests"], dims["tokens"], case.scalars["pages"] * shapes.PAGE
-        return Baseline(Recipe(f"{outside.RECIPES}.layers", "attention", shape), role=MLA) if dims["fp8"] else None
+        return Baseline(Recipe(f"{outside.RECIPES}.layers", "attention", shape), roles=[MLA]) if dims["fp8"] else None
     tp = shapes.EXPERT_WIDTH // dims["width"] if target == EXPERTS else case.ranks
     if tp not in (8, 16) or target in SPECULATIVE:
         return None
@@ -92,7 +93,7 @@ def baseline(target: str, case: Case) -> Baseline | None:
     context = case.scalars["attention_pages"] * shapes.PAGE if target == MLA_LAYER else Setting().context
     kinds = [[name, "mla" if target == MLA_LAYER else "kda", "moe"] for name in ("before", "timed", "after")]
     recipe = _layers(Setting(tp, tokens - 1, rows // tokens, context), kinds, [TOP, touched(rows), TOP])
-    return Baseline(recipe, "timed", "" if target in WHOLE_LAYERS else target)
+    return Baseline(recipe, "timed", () if target in WHOLE_LAYERS else COUPLED if target == MOE_BLOCK else [target])
 
 
 def _kind(layer: int) -> str:
@@ -110,8 +111,7 @@ def _layers(setting: Setting, kinds: list[list[str]], experts: list[int]) -> Rec
 def _layer(setting: Setting, index: int, experts: int, chosen: Collection[str]) -> list[Call | Shared]:
     """As vllm/chain.py launches it."""
     deployment = Deployment(gpu="", arch="", tp=setting.tp, drafts=setting.drafts, rows=(), model=K3Config())
-    # A kernel that the user has brought for one of its parts takes moe_block's place, as it does in an export.
-    available = {*chosen} if {*chosen} & {*COUPLED} else {*chosen, MOE_BLOCK}
+    available = [*chosen, *layer_targets(chosen)]
     calls = deployment.launched(index, DecodeStep(setting.requests, setting.tokens), available)
     own = [Call(name, _case(name, dims, setting, experts)) for name, dims in calls.items()]
     if index:

@@ -39,6 +39,11 @@ _LAYER_FIELDS = (
 _SHARDED_FIELDS = ("num_heads", "num_attention_heads", "moe_intermediate_size")
 
 
+def layer_targets(chosen: Collection[str]) -> list[str]:
+    """That run the layers beside the `chosen` ones. `moe_block` stands aside for a kernel of one of its parts."""
+    return [*LAYER_STEPS, *[MOE_BLOCK] * {*chosen}.isdisjoint(COUPLED)]
+
+
 class LayerDeployment(deployment.Deployment, frozen=True):
     TITLE: ClassVar = "Kimi K3"
     ARCHITECTURES: ClassVar = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration")
@@ -61,7 +66,7 @@ class LayerDeployment(deployment.Deployment, frozen=True):
 
     def companions(self, targets: Iterable[str]) -> list[str]:
         given = list(targets)
-        return [name for name in LAYER_STEPS if name not in given and LAYERS in self.seams_of(given)]
+        return [name for name in layer_targets(given) if name not in given and LAYERS in self.seams_of(given)]
 
     def seams_of(self, targets: Iterable[str]) -> list[str]:
         together = *COUPLED, MOE_BLOCK, *WHOLE_LAYERS

@@ -1,6 +1,6 @@
 """The kernel variants that draw DSpark's drafts and verify them, and the seams that they go into."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import ClassVar
 
 from warpsmith.export.runtime.deployment import DecodeStep, Dims
@@ -61,8 +61,8 @@ class SpeculativeDeployment(LayerDeployment, frozen=True):
     def is_collective(self, seam: str) -> bool:
         return seam in (VERIFY, DRAFT_LAYERS, MARKOV) or super().is_collective(seam)
 
-    def variants(self, target: str) -> list[Dims]:
-        found = [] if target in SPECULATIVE else super().variants(target)
+    def variants_among(self, target: str, exported: Collection[str]) -> list[Dims]:
+        found = [] if target in SPECULATIVE else super().variants_among(target, exported)
         for seam in (seam for seam, targets in SEAMS.items() if not self.misfits(targets[0])):
             found += [
                 dims for step in self.steps_of(seam) for name, dims in self.calls_of(seam, step) if name == target

@@ -1,7 +1,7 @@
 """The BF16 products of `moe_block`: the router, the latent's down projection and the shared expert.
 
-A cluster takes a tile of up to 32 rows of a weight. Its four blocks and their eight warps share out K, and each warp keeps
-its columns of x in registers for all the tiles. Warp t of block t % 4 gets the results of token t, a row in each lane.
+A cluster takes a tile of up to 32 rows of a weight. Its four blocks and their eight warps share out K, and each warp
+keeps its columns of x in registers for all the tiles. Warp t of block t % 4 gets the results of token t, a row a lane.
 """
 
 from typing import NamedTuple
@@ -103,7 +103,7 @@ def paired(value: Float32) -> TensorSSA:
 
 @cute.jit
 def project_hidden(weight: Pointer, hidden: Pointer, rows: int, width: int) -> list[Float32]:
-    """Sixteen rows of the shared expert's last matrix, by one warp. Lane 4g + c gets columns 4c to 4c + 3 of token g."""
+    """One warp takes 16 rows of the shared expert's last matrix. Lane 4g + c gets columns 4c to 4c + 3 of token g."""
     group, rSums = cute.arch.lane_idx() // 4, [Float32(0)] * 4
     gRow = weight + (group // 2 * 4 + group % 2) * width
     for k in cutlass.range(0, width, SHARED_DEPTH, unroll=1):

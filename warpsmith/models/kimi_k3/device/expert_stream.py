@@ -1,8 +1,8 @@
 """The routed experts of `moe_block`, with the work spread evenly over 28 clusters whatever the number of experts.
 
-A *job* is one tile of a chosen expert's w13. The clusters take them in turn, and a cluster's blocks share out K. A *unit*
-is a tile of w2. Cluster c takes tile c of every expert, and its blocks take the experts in turn. So each column of the
-latent is summed over the experts within one cluster. A token keeps its column of every product, chosen or not.
+A *job* is one tile of a chosen expert's w13. The clusters take them in turn, and a cluster's blocks share out K. A
+*unit* is a tile of w2. Cluster c takes tile c of every expert, and its blocks take the experts in turn. So each column
+of the latent is summed over the experts within one cluster. A token keeps its column of every product, chosen or not.
 
 One warp streams the weights of the jobs and then the units through a ring, and one issues the MMAs. Four *summers* read
 the results from tensor memory, apply SiTU, and hand the hidden values to all the clusters. Four *feeders* poll for them
@@ -19,7 +19,7 @@ from cutlass.pipeline import PipelineUserType, make_pipeline_state
 
 from warpsmith.kernels import tcgen05
 from warpsmith.kernels.arithmetic import tree_sum
-from warpsmith.kernels.cluster import expect_bytes, store_async, wait_for_bytes
+from warpsmith.kernels.cluster import arrive_at_peer, expect_bytes, store_async, wait_for_bytes
 from warpsmith.kernels.helpers import load, pack, scalars, store
 from warpsmith.kernels.mailbox import peek, send
 from warpsmith.kernels.tma import prefetch_bytes
@@ -66,7 +66,7 @@ class Barriers(NamedTuple):
     tabled: Pointer  # and their routes and shares
     done: Pointer  # [SLOTS]: a result is there
     eaten: Pointer  # [SLOTS]: a feeder's slot is free
-    summed: Pointer  # [2]
+    summed: Pointer  # [2]: a turn's sums have come, and every block has read those of the turn before
 
 
 class Shared(NamedTuple):
@@ -85,7 +85,7 @@ class Shared(NamedTuple):
 def arrivals(plan: Plan) -> list[int]:
     """Of each of the `Barriers`."""
     eaten = 1 if plan.stages else TILE
-    return [*[TILE] * (1 + SLOTS), *[32] * (SLOTS + 2), *[1] * SLOTS, *[eaten] * SLOTS, 1, 1]
+    return [*[TILE] * (1 + SLOTS), *[32] * (SLOTS + 2), *[1] * SLOTS, *[eaten] * SLOTS, *[1 + SPLIT] * 2]
 
 
 def allocate(smem: cutlass.memory.SmemAllocator, mbars: Pointer, ring_mbars: Pointer, plan: Plan) -> Shared:
@@ -329,14 +329,21 @@ def sum_over_cluster(rSums: list[Float32], s: Shared, turn: Int32, plan: Plan) -
     if thread == 0:
         expect_bytes(mbar, 4 * plan.rows * TILE)
     wait_for_bytes(mbar, turn >> 1 & 1)
-    rPair = tree_sum([load(sTurn + part * TOKENS * 32 + 2 * thread, 2) for part in range(SPLIT)])
+    return tree_sum([load(sTurn + part * TOKENS * 32 + 2 * thread, 2) for part in range(SPLIT)])
+
+
+@cute.jit
+def open_turn(s: Shared, turn: Int32) -> None:
+    """The summers have read the sums of the turn before."""
     cute.arch.barrier(barrier_id=3, number_of_threads=TILE)
-    return rPair
+    if cute.arch.thread_idx()[0] < SPLIT:
+        arrive_at_peer(s.mbars.summed + (turn & 1), cute.arch.thread_idx()[0])
 
 
 @cute.jit
 def sum_experts(g: Weights, hidden: Pointer, s: Shared, plan: Plan) -> tuple[list[Float32], Int32]:
     """The summers' work. It gives this block's part of the latent, and the turn in which to sum that."""
+    open_turn(s, Int32(0))
     jobs, units = work_of(s, s.mbars.tabled, plan)
     token, row = own_pair()
     if const_expr(not plan.stages):
@@ -347,6 +354,7 @@ def sum_experts(g: Weights, hidden: Pointer, s: Shared, plan: Plan) -> tuple[lis
         up, gate = scalars(sum_over_cluster(job_sums(g, s, job, plan), s, job, plan))
         if route >= 0:
             send(hidden + route * plan.width + (tile * TILE + row) // 2, pack([Float32(situ(gate, up))]))
+        open_turn(s, job + 1)
     rTotals = [Float32(0)] * plan.rows
     for unit in cutlass.range(units, unroll=1):
         shares = scalars(load(s.shares + place_of(unit) * TOKENS, TOKENS))

@@ -17,7 +17,7 @@ from warpsmith.kernels import tcgen05, tcgen05_fp8
 from warpsmith.kernels.helpers import load
 from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.tcgen05_fp8 import DEPTH, matrix_descriptor, mma_e4m3
-from warpsmith.kernels.tma import TensorMap, prefetch_map
+from warpsmith.kernels.tma import EVICT_FIRST, TensorMap, prefetch_map
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_splits
 from warpsmith.models.kimi_k3.device.mla_splits import UNIT, Cache, Plan, Share
@@ -27,7 +27,6 @@ TILE, STAGES = 2 * PAGE, 2
 CHUNK, TAIL = 128, ENTRY - KV_RANK  # bytes of a row in shared memory: four chunks of latents, then the other values
 CHUNKS, COLUMNS = KV_RANK // CHUNK, 2 * UNIT  # a unit's columns
 CACHE_PAGES = 1 << 18  # at most
-EVICT_FIRST = 0x12F0000000000000  # what `createpolicy.fractional.L2::evict_first` gives
 STREAMER, SCORER, SUMMER, FIRST_WORKER = range(4)  # warps
 
 

@@ -1,8 +1,8 @@
 """The AttnRes that follows an all-reduce, in two stages, so that most of it runs while the sums are on their way.
 
-A cluster takes one row, and a thread 8 of its columns. The kernel calls `set_up` and `mix_saved`, polls for its columns of the
-sum, calls `mix_prefix` and `write_results`, and ends with the PDL wait. It may start without that wait, if a launch
-before it has triggered only once all older data was there.
+A cluster takes one row, and a thread 8 of its columns. The kernel calls `set_up` and `mix_saved`, polls for its columns
+of the sum, calls `mix_prefix` and `write_results`, and ends with the PDL wait. It may start without that wait, if a
+launch before it has triggered only once all older data was there.
 """
 
 from typing import NamedTuple, Protocol

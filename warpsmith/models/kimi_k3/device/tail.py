@@ -1,13 +1,13 @@
 """The end of the MoE, from the ranks' parts of the latent on: their sum, its norm, the up projection and AttnRes.
 
-The blocks of the first launch are all resident, and hand their results on through mailboxes:
+The blocks of `project_up` are all resident, and hand their results on through mailboxes:
 
 1. They add the ranks' parts, and publish the latent on this rank, or with two shots on all.
 2. A cluster makes a few of this rank's columns of the up projection. Its blocks share out K, and have loaded their
    weights into registers during the first hop. The norm's scale comes after the product, so nothing waits for it.
 3. Block t % 7 gets the partial sums of row t, adds the shared expert's, and multicasts the result.
 
-The second launch, `add_and_mix`, polls for that. The mailboxes follow the library's protocol, but every cluster reads
+Other blocks poll for that in `add_and_mix`. The mailboxes follow the library's protocol, but every cluster reads
 the published latent. They count themselves in `readers`, and the last one re-arms it.
 
 The latents' mailbox is [ranks, rows, width], and then their sum. That of the sums is [ranks, rows, owned] of the shared

@@ -14,6 +14,7 @@ from cutlass.cute import Pointer, Tensor
 
 from warpsmith.kernels.arithmetic import fused_dot, tree_sum
 from warpsmith.kernels.helpers import at_call_site
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.reduction import Group, cluster_sums, make_reduction_buffer
 from warpsmith.kernels.tensors import view
 from warpsmith.models.kimi_k3.device.mixture import Row, mix, mix_square, norm_scale, source_pairs, weigh
@@ -66,13 +67,7 @@ def launch(
         view(output_weight, (cfg.hidden,)),
         view(out, rows),
         cfg,
-    ).launch(
-        grid=(cfg.cluster, cfg.rows, 1),
-        block=(32 * warps_per_row(cfg) // cfg.cluster, 1, 1),
-        cluster=(cfg.cluster, 1, 1) if cfg.cluster > 1 else None,
-        stream=stream,
-        use_pdl=True,
-    )
+    ).launch(**overlapped((cfg.cluster, cfg.rows, 1), 32 * warps_per_row(cfg) // cfg.cluster, stream, cfg.cluster))
 
 
 @cute.kernel

@@ -14,6 +14,7 @@ from cutlass.cute import Pointer
 
 from warpsmith.kernels.arithmetic import fast_rsqrt, fused_dot
 from warpsmith.kernels.helpers import load, pack, store
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import receive, send
 from warpsmith.kernels.reduction import Group, cluster_sums, make_reduction_buffer
 from warpsmith.models.kimi_k3.shapes import EPS, HIDDEN
@@ -44,7 +45,7 @@ class Operands(NamedTuple):
 @cute.jit
 def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> None:
     g, threads = Operands(*(getattr(buffers, name) for name in Operands._fields)), HIDDEN // VECTOR // cfg.vectors
-    embed(g, cfg).launch(grid=(cfg.rows, 1, 1), block=(threads, 1, 1), stream=stream, use_pdl=True)
+    embed(g, cfg).launch(**overlapped((cfg.rows, 1, 1), threads, stream))
 
 
 @cute.kernel

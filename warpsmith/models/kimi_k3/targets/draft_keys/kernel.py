@@ -15,6 +15,7 @@ from warpsmith.kernels import gemm
 from warpsmith.kernels.arithmetic import fast_rsqrt, fused_dot
 from warpsmith.kernels.gemm_tiling import Tile, choose_tile, launch_options
 from warpsmith.kernels.helpers import lane_sum, load, pack, scalars, store
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.tma import TensorMap, row_major_map
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.shapes import DRAFT_LAYERS, ENTRY, EPS, HIDDEN, KV_RANK, ROPE
@@ -47,7 +48,7 @@ def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> Non
     g = Operands(*(getattr(buffers, name) for name in Operands._fields))
     slots = [getattr(buffers, f"slots{layer}") for layer in range(DRAFT_LAYERS)]
     caches = [getattr(buffers, f"cache{layer}") for layer in range(DRAFT_LAYERS)]
-    insert(g, slots, caches).launch(grid=(cfg.rows, 1, 1), block=(32 * DRAFT_LAYERS, 1, 1), stream=stream, use_pdl=True)
+    insert(g, slots, caches).launch(**overlapped((cfg.rows, 1, 1), 32 * DRAFT_LAYERS, stream))
 
 
 @cute.kernel

@@ -19,6 +19,7 @@ from warpsmith.kernels.all_reduce import AllReduce
 from warpsmith.kernels.arithmetic import fast_rsqrt, fused_dot, tree_sum
 from warpsmith.kernels.gemm_tiling import SHARED_KB, SLAB, Tile, choose_tile, launch_options
 from warpsmith.kernels.helpers import load, store
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import Mailbox
 from warpsmith.kernels.pipeline import producer_acquire
 from warpsmith.kernels.reduction import Group, cluster_sums, make_reduction_buffer
@@ -86,8 +87,8 @@ def reduce(
     maps = row_major_map(weight, HIDDEN, k, tile.m), row_major_map(x, cfg.rows, k, tile.tokens)
     project(*maps, sums, how, tile).launch(**launch_options(tile, -(-HIDDEN // tile.m), stream))
     columns = 8 if how.two_shot else cfg.columns
-    shape = {"grid": (CLUSTER, cfg.rows, 1), "block": (HIDDEN // CLUSTER // columns, 1, 1), "cluster": (CLUSTER, 1, 1)}
-    add_and_norm(sums, residual, norm_weight, out, columns, how).launch(**shape, stream=stream, use_pdl=True)
+    options = overlapped((CLUSTER, cfg.rows, 1), HIDDEN // CLUSTER // columns, stream, CLUSTER)
+    add_and_norm(sums, residual, norm_weight, out, columns, how).launch(**options)
 
 
 @cute.kernel
@@ -149,5 +150,5 @@ def load_halves(s: gemm.Shared, gate: TensorMap, up: TensorMap, tile: Constexpr[
             for slab in range_constexpr(tile.k_warps):
                 sSlab = s.slabs + stage * tile.stage_size + slab * (tile.m + tile.tokens) * SLAB
                 place = index, (part * tile.steps + step) * tile.k_warps + slab
-                copy_tile(gate, sSlab, tile.m // 2, place, s.ring.full + stage)
-                copy_tile(up, sSlab + tile.m // 2 * SLAB, tile.m // 2, place, s.ring.full + stage)
+                copy_tile(gate, sSlab, tile.m // 2, place, s.ring.full + stage, once=True)
+                copy_tile(up, sSlab + tile.m // 2 * SLAB, tile.m // 2, place, s.ring.full + stage, once=True)

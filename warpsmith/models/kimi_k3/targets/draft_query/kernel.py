@@ -17,6 +17,7 @@ from warpsmith.kernels import gemm
 from warpsmith.kernels.arithmetic import fast_rsqrt, fused_dot, tree_sum
 from warpsmith.kernels.gemm_tiling import Tile, choose_tile, launch_options
 from warpsmith.kernels.helpers import lane_sum, load, scalars, store
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mma import fragment_product, row_fragments
 from warpsmith.kernels.tma import TensorMap, row_major_map
 from warpsmith.kernels.warps import warp_index
@@ -55,7 +56,7 @@ def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> Non
     maps = row_major_map(g.w_latents, LATENTS, HIDDEN, tile.m), row_major_map(g.x, cfg.rows, HIDDEN, tile.tokens)
     project(*maps, g.latents, tile).launch(**launch_options(tile, -(-LATENTS // tile.m), stream))
     grid = cfg.n // COLUMNS + 1, -(-cfg.rows // ROWS), 1
-    draft_query(g, cfg).launch(grid=grid, block=(32 * cfg.warps, 1, 1), stream=stream, use_pdl=True)
+    draft_query(g, cfg).launch(**overlapped(grid, 32 * cfg.warps, stream))
 
 
 @cute.kernel

@@ -1,9 +1,9 @@
 """KDA decode: a cluster of blocks takes one head of one request, and keeps its state in registers.
 
 Each block owns some value rows of the state, and prepares the inputs of all the request's tokens in its own shared
-memory. The delta rule then runs token by token. Block t % split gets the outputs of token t, and applies the gated norm.
-All but the new tokens is loaded before the PDL wait. The loops stay rolled: within a step, fetching an instruction for the
-first time takes longer than running it.
+memory. The delta rule then runs token by token. Block t % split gets the outputs of token t, and applies the gated
+norm. All but the new tokens is loaded before the PDL wait. Most loops stay rolled: within a step, fetching an
+instruction for the first time takes longer than running it.
 """
 
 import math
@@ -75,7 +75,6 @@ class Constants(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    pieces: list[TensorSSA]  # of q, k and v
     f_a: list[Fragment]
     b: BFloat16  # of token `lane`
     z: list[TensorSSA]  # by norm token
@@ -170,8 +169,9 @@ def kda_decode(
         cute.arch.griddepcontrol_wait()
         # Not before the wait: the kernel after may rely on all but this one having ended.
         cute.arch.griddepcontrol_launch_dependents()
+        stage_tokens(g, s, cfg)
         x = load_inputs(g, cfg)
-        stage_tokens(s, x.pieces, cfg)
+        cute.arch.cp_async_wait_group(0)
         cute.arch.sync_threads()
         project_decay(s, c, x.f_a, cfg)
         convolve(s, cfg)
@@ -271,39 +271,33 @@ def meet_cluster(s: Shared, cfg: Config) -> None:
         cute.arch.cluster_wait()
 
 
-def token_pieces(cfg: Config) -> list[Int32]:
-    """This thread's. The last may be one too many."""
-    return [first + cute.arch.thread_idx()[0] for first in range(0, cfg.tokens * 3 * PIECES, 32 * cfg.warps)]
-
-
 def norm_tokens(cfg: Config) -> list[Int32]:
     """Those that this warp finishes. The last may be beyond the request's."""
     own = cute.arch.block_idx()[0] + last_warp_first(cfg) * split(cfg)
     return [first + own for first in range(0, cfg.tokens, cfg.warps * split(cfg))]
 
 
-def load_inputs(g: Head, cfg: Config) -> Inputs:
+def of_head(g: Head, t: Index, kind: Index, channel: Int32, cfg: Config) -> Pointer:
     """A row holds q, k, v and z of every head, then f_a, then each head's b."""
-    lane, head, width = cute.arch.lane_idx(), cute.arch.block_idx()[1], cfg.heads * DIM
-
-    def vector(t: Index, kind: Index, channel: Int32, count: int) -> TensorSSA:
-        return load(at(g.projected, clamp_token(t, cfg), kind * width + head * DIM + channel), count)
-
-    return Inputs(
-        pieces=[vector(*locate(piece), VECTOR) for piece in token_pieces(cfg)],
-        f_a=row_fragments(at(g.projected, clamp_token(lane >> 2, cfg), 4 * width), DIM),
-        b=g.projected[clamp_token(lane, cfg), 4 * width + DIM + head],
-        z=[vector(t, Z, lane * 4, 4) for t in norm_tokens(cfg)],
-    )
+    return at(g.projected, t, (kind * cfg.heads + cute.arch.block_idx()[1]) * DIM + channel)
 
 
 @cute.jit
-def stage_tokens(s: Shared, rPieces: list[TensorSSA], cfg: Config) -> None:
-    pieces = token_pieces(cfg)
-    for i in range_constexpr(len(pieces)):
-        t, kind, channel = locate(pieces[i])
+def stage_tokens(g: Head, s: Shared, cfg: Config) -> None:
+    for first in range_constexpr(0, cfg.tokens * 3 * PIECES, 32 * cfg.warps):
+        t, kind, channel = locate(first + cute.arch.thread_idx()[0])
         if t < cfg.tokens:
-            store(at(s.raw, OLD + t, kind, channel), rPieces[i])
+            copy_vector(at(s.raw, OLD + t, kind, channel), of_head(g, t, kind, channel, cfg))
+    cute.arch.cp_async_commit_group()
+
+
+def load_inputs(g: Head, cfg: Config) -> Inputs:
+    lane, first = cute.arch.lane_idx(), 4 * cfg.heads * DIM
+    return Inputs(
+        f_a=row_fragments(at(g.projected, clamp_token(lane >> 2, cfg), first), DIM),
+        b=g.projected[clamp_token(lane, cfg), first + DIM + cute.arch.block_idx()[1]],
+        z=[load(of_head(g, clamp_token(t, cfg), Z, lane * 4, cfg), 4) for t in norm_tokens(cfg)],
+    )
 
 
 @cute.jit

@@ -20,6 +20,7 @@ from cutlass.cute import Pointer, TensorSSA
 from warpsmith.kernels import draws
 from warpsmith.kernels.argmax import best_of, index_of, make_bid, warp_best
 from warpsmith.kernels.helpers import load, pack, scalars, store
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import peek, receive, send
 from warpsmith.kernels.mma import fragment_product, row_fragments
 from warpsmith.kernels.ptx import asm
@@ -102,11 +103,8 @@ def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> Non
     g = Operands(*(getattr(buffers, name) for name in Operands._fields))
     shape = Shape(cfg.ranks, cfg.requests, cfg.drafts, cfg.shard, cfg.warps)
     markov(g, shape).launch(
-        grid=(shape.blocks, 1, 1),
-        block=(32 * cfg.warps, 1, 1),
+        **overlapped((shape.blocks, 1, 1), 32 * cfg.warps, stream),
         min_blocks_per_mp=2 if 32 * cfg.warps <= HALF_SM_THREADS else 1,  # all must be resident, and TP8 has 160
-        stream=stream,
-        use_pdl=True,
     )
 
 

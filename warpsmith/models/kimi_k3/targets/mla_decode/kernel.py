@@ -15,6 +15,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int64, const_expr
 from cutlass.cute import Pointer
 
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_attention as attention
 from warpsmith.models.kimi_k3.device import mla_output as output
@@ -73,32 +74,24 @@ def launch(
     queries = Queries(absorbed, q, scales=cute.recast_ptr(q_a, dtype=Float32))
     on_tcgen05, blocks = bool(cfg.fp8) and cfg.arch != "sm_90a", min(cfg.sms, MOST_RECORDS) // cfg.requests
     plan = make_plan(cfg.heads, cfg.tokens, blocks, cfg.min_tiles, cfg.unit_cost, on_tcgen05)
-    # An SM keeps its carveout until it is idle, so a small one would shut out the launches that follow.
-    overlap = {"stream": stream, "use_pdl": True, "preferred_smem_carveout": 100}
 
     first = query.choose_tile(cfg.heads, cfg.tokens, cfg.rows, cfg.query_blocks * cfg.sms)
     make_queries(projected, slots, q_norm, kv_norm, w_qb, w_uk, kv, queries, first).launch(
-        grid=(query.CLUSTER, first.clusters, first.row_groups),
-        block=(32 * query.WARPS, 1, 1),
-        cluster=(query.CLUSTER, 1, 1),
+        **overlapped((query.CLUSTER, first.clusters, first.row_groups), 32 * query.WARPS, stream, query.CLUSTER),
         min_blocks_per_mp=2,  # half of an SM's registers, to fit beside the projection
-        **overlap,
     )
     if const_expr(on_tcgen05):
         attend(kv, attention.make_maps(cache), queries, partial, plan).launch(
-            grid=(plan.blocks, cfg.requests, 1), block=(attention.threads(plan), 1, 1), **overlap
+            **overlapped((plan.blocks, cfg.requests, 1), attention.threads(plan), stream)
         )
     else:
         attend_widened(kv, queries, partial, plan).launch(
-            grid=(plan.blocks, cfg.requests, 1), block=(32 * widened.WARPS, 1, 1), **overlap
+            **overlapped((plan.blocks, cfg.requests, 1), 32 * widened.WARPS, stream)
         )
     last = output.choose_tile(cfg.heads, cfg.rows, cfg.output_blocks * cfg.sms)
     make_outputs(projected, w_uv, kv, partial, out, last, plan).launch(
-        grid=(output.CLUSTER, cfg.heads, last.row_groups),
-        block=(32 * output.WARPS, 1, 1),
-        cluster=(output.CLUSTER, 1, 1),
+        **overlapped((output.CLUSTER, cfg.heads, last.row_groups), 32 * output.WARPS, stream, output.CLUSTER),
         min_blocks_per_mp=output.blocks_an_sm(last, plan, cfg.sms),
-        **overlap,
     )
 
 

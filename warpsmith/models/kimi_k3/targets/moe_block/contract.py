@@ -18,9 +18,9 @@ Each of those results is judged on the ones that the kernel wrote before it. The
   mailboxes as in oproj_allreduce, to lay out as you like, all bf16: mailbox [ranks, rows, 7168], gathered [rows, 3584],
             latents [ranks + 1, rows, 3584], sums [2, rows, 7168] and handoffs [4, rows, 7168]
 
-Every rank must end with the same bits in all but shared and mixed. Any row may be padding and hold anything, NaN too. It
-must not spoil the others, and its ids must be 16 distinct experts. The blocks from num_blocks on may hold anything, and
-so may prefix unless has_prefix.
+Every rank must end with the same bits in all but shared and mixed. Any row may be padding and hold anything, NaN too.
+It must not spoil the others, and its ids must be 16 distinct experts. The blocks from num_blocks on may hold anything,
+and so may prefix unless has_prefix.
 """
 
 import functools

@@ -1,10 +1,10 @@
-"""The rest of a layer after its attention, in five launches. Only the first has the PDL wait ahead of its work.
+"""The rest of a layer after its attention, in four launches. Only the first has the PDL wait ahead of its work.
 
 1. `project` multiplies by the output projection, and multicasts its partial sums.
 2. `add_and_mix` adds them up and applies AttnRes. The hop before it hides the loads of the MoE's dense weights.
 3. `moe` is the MoE up to this rank's part of the latent. Every rank runs the whole router, so the experts' weights are
    on their way while the latent crosses NVLink. Two more clusters choose the experts, a block for each row.
-4. and 5. are the stages of device/tail.py. They start as `moe` ends, and leave room for the next layer's weights.
+4. `finish` has the stages of device/tail.py. It starts as `moe` ends, and leaves room for the next layer's weights.
 
 All of `moe`'s blocks must be resident at once. Its first eight warps do the dense products, and then become the summers
 and feeders of device/expert_stream.py.
@@ -114,12 +114,9 @@ def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> Non
     weights += (mxfp4.Weights(b.w13, b.w13_scales, b.w2, b.w2_scales),)
     g = Operands(*weights, b.ids, b.shares, b.latent, b.shared, b.mixed, handed, gathered, latents, sums)
     maps = mxfp4.make_maps(b.w13, b.w2, EXPERTS, cfg.width, cfg.padded) if const_expr(plan.experts.stages) else None
-    moe(g, maps, plan).launch(
-        **overlapped((SPLIT, CLUSTERS + -(-cfg.rows // SPLIT), 1), THREADS, stream, SPLIT),
-        min_blocks_per_mp=1
-        if const_expr(plan.experts.stages)
-        else 2,  # a small Hopper has fewer SMs than it has blocks
-    )
+    grid = SPLIT, CLUSTERS + -(-cfg.rows // SPLIT), 1
+    sharing = 1 if const_expr(plan.experts.stages) else 2  # a small Hopper has fewer SMs than the grid has blocks
+    moe(g, maps, plan).launch(**overlapped(grid, THREADS, stream, SPLIT), min_blocks_per_mp=sharing)
 
     last = tail.Operands(b.latent_norm, b.w_up, b.counters, latents, sums)
     place = residual.Place(place.num_blocks, Int32(1), Int32(b.saves * (b.num_blocks + 1) - 1))

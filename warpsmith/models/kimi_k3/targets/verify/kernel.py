@@ -21,6 +21,7 @@ from warpsmith.kernels import draws
 from warpsmith.kernels.argmax import best_of, index_of, make_bid, warp_best
 from warpsmith.kernels.arithmetic import tree_sum
 from warpsmith.kernels.helpers import greatest, lane_sum, load, pack, scalars, store
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import SENTINEL, peek, send
 from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.warps import warp_index
@@ -99,11 +100,8 @@ def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> Non
     g = Operands(*(getattr(buffers, name) for name in Operands._fields))
     shape = Shape(cfg.ranks, cfg.tokens, cfg.shard, parts_of(cfg))
     verify(g, shape).launch(
-        grid=(shape.parts, cfg.tokens, cfg.requests),
-        block=(THREADS, 1, 1),
+        **overlapped((shape.parts, cfg.tokens, cfg.requests), THREADS, stream),
         min_blocks_per_mp=3,  # all must be resident
-        stream=stream,
-        use_pdl=True,
     )
 
 
