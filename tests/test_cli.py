@@ -41,6 +41,7 @@ def test_targets():
         "markov",
         "mla_decode",
         "mla_layer",
+        "moe_block",
         "moe_experts",
         "moe_front",
         "moe_tail",

@@ -104,7 +104,9 @@ def test_a_kernel_that_imports_other_kernels_and_names_a_dropped_buffer(tmp_path
     assert "counters" in symbols and "normed" not in symbols, "the plugin gives it today's buffers"
 
 
-@pytest.mark.parametrize(("sample", "folder"), [("bundle-1.zip", ROW_NORM), ("bundle-2.zip", SCALED_ROWS)])
+@pytest.mark.parametrize(
+    ("sample", "folder"), [("bundle-1.zip", ROW_NORM), ("bundle-2.zip", SCALED_ROWS), ("bundle-3.zip", ROW_NORM)]
+)
 def test_a_bundle_runs(sample, folder):
     bundle, target = bundle_format.Bundle.from_bytes((STORED / sample).read_bytes()), find_target(str(folder))
     for case in target.contract.cases:

@@ -5,6 +5,7 @@ import struct
 import pytest
 
 from warpsmith.bundle.compiler import Compiler, Installation, Limits, Request
+from warpsmith.bundle.format import Bundle
 from warpsmith.errors import CandidateError
 
 SOURCE = """
@@ -43,6 +44,12 @@ def test_launches_and_relocations(build):
     assert struct.unpack("Qf", y + factor) == (0x5000, 5.0)
     assert bundle.cubin.startswith(b"\x7fELF") and bundle.resources["kernel0"].registers > 0
     assert '"kernel.py"' in bundle.ptx and "/tmp" not in bundle.ptx
+
+
+def test_a_carveout_is_recorded_and_stored(build):
+    asked = build(SOURCE.replace("use_pdl=True", "use_pdl=True, preferred_smem_carveout=100"))
+    assert [each.carveout_percent for each in Bundle.from_bytes(asked.to_bytes()).launches] == [None, 100]
+    assert asked.fingerprint() != build(SOURCE).fingerprint()
 
 
 def test_the_fingerprint_follows_the_code_and_not_its_text(build):

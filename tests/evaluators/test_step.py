@@ -33,9 +33,9 @@ def test_the_plan_has_all_of_the_model_and_its_drafter():
         "projection": 93,
         "kda_decode": 69,
         "mla_decode": 24,
-        "oproj_allreduce": 93,
-        "moe_experts": 92,
-        "moe_tail": 92,
+        "oproj_allreduce": 1,
+        "moe_block": 92,
+        "moe_tail": 0,
     }
     around = {
         "embedding": 2,
@@ -49,7 +49,21 @@ def test_the_plan_has_all_of_the_model_and_its_drafter():
     plain = launched(Setting(drafts=0, requests=16))
     assert (plain["Gumbel sampling"], plain["Markov steps"], plain["embedding"]) == (1, 0, 1)
     whole = launched(Setting(), {"kda_layer"})
-    assert (whole["kda_layer"], whole["kda_decode"], whole["moe_tail"]) == (68, 1, 24)
+    assert (whole["kda_layer"], whole["kda_decode"], whole["moe_block"]) == (68, 1, 24)
+
+
+@pytest.mark.parametrize(
+    ("setting", "chosen", "blocks"),
+    [
+        (Setting(), {"moe_front"}, 0),
+        (Setting(), {"moe_front", "moe_block"}, 92),
+        (Setting(), {"kda_decode"}, 92),
+        (Setting(requests=2), {"moe_block"}, 0),
+    ],
+)
+def test_moe_block_stands_aside_for_more_rows_or_a_kernel_of_its_parts(setting, chosen, blocks):
+    counts = launched(setting, chosen)
+    assert (counts["moe_block"], counts["moe_front"], counts["oproj_allreduce"]) == (blocks, 92 - blocks, 93 - blocks)
 
 
 def test_with_many_experts_one_recorded_moe_stands_for_all():
@@ -98,6 +112,7 @@ def test_a_layers_floor_counts_the_experts_that_its_rows_touch():
         (["--requests", 9], "leave the fast path"),
         (["--drafts", 8], "leave the fast path"),
         (["--context", 1 << 21], "the context must be"),
+        (["--profile", "KDA"], "KDA layer"),
         (["no-such-run"], "no-such-run"),
     ],
 )
@@ -133,6 +148,14 @@ def test_the_launches_add_up_and_the_trace_has_each(tmp_path):
         "\\u003e", ">"
     )
     assert "layer, 5 in a step" in page
+
+
+@pytest.mark.usefixtures("_small_step")
+def test_a_parts_critical_path_adds_up_to_its_time(tmp_path):
+    report, shown = cli("step", "--out", tmp_path, "--gpu", "gb300", "--profile", "Layer")
+    assert sum(each["us"] for each in report["profile"]) == pytest.approx(report["ours"]["launches"][0]["us"], rel=0.02)
+    assert any(each["calls"] and each["calls"][0].startswith("kernel.py:") for each in report["profile"])
+    assert "Our critical path" in shown
 
 
 def test_a_run_of_another_target_is_refused(tmp_path):

@@ -68,10 +68,10 @@ def test_the_torch_baseline_compiles_as_one_graph(target):
 
 
 SHORTCUTS = {
-    "a state summed in bf16": ("kda_decode", "column), new)", "column), new.to(BFloat16).to(Float32))", "state["),
+    "a state summed in bf16": ("kda_decode", "4), values)", "4), values.to(BFloat16).to(Float32))", "state["),
     "an old slot": ("kda_decode", "of_token(rSlots, last, cfg)", "slot", "state["),
     "padding writes the reserved slot": ("kda_decode", "if slot > 0:", "if slot >= 0:", "changed where it must not"),
-    "history dropped": ("kda_decode", "column), rWindows[i][1])", "column), rWindows[i][0])", "conv_state["),
+    "history dropped": ("kda_decode", "s.raw, position + 1,", "s.raw, position,", "conv_state["),
     "a hard-coded stride": ("kda_decode", "DIM, DIM), state_stride)", "DIM, DIM))", "state"),
     "old state fades": ("kda_decode", "old * decay", "old * decay * 0.9999", "state["),
     "a range trick on saturated gates": (

@@ -11,7 +11,7 @@ from warpsmith.hardware import GPUS
 from warpsmith.targets.target import find_target
 
 pytestmark = pytest.mark.slow
-STEPS = ("projection", "mla_decode", "oproj_allreduce", "moe_front", "moe_experts", "moe_tail")
+STEPS = ("projection", "mla_decode", "oproj_allreduce", "moe_front", "moe_experts", "moe_tail", "moe_block")
 RUNS = [("kda_layer", "gb300"), ("mla_layer", "h100"), *((name, gpu) for name in STEPS for gpu in ("gb300", "h100"))]
 
 
@@ -40,8 +40,21 @@ def test_doing_nothing_fails(name):
         ("moe_experts", "situ(gate, up)", "situ(up, gate)", "routed["),
         ("mla_decode", "before = token * plan.heads", "before = 0 * plan.heads", "out["),
         ("oproj_allreduce", "receive(first, slots, pitch))", "receive(first, slots, pitch)[1:])", "prefix["),
+        ("moe_block", "old + share * new", "old + new / TOP", "mixed["),
+        ("moe_block", "b.saves * (b.num_blocks + 1) - 1", "b.saves * 0 - 1", "blocks["),
+        ("moe_block", "Int32(b.has_prefix)", "Int32(1)", "middle["),
     ],
-    ids=["no bias", "biased shares", "an expert dropped", "gate and up swapped", "no causal mask", "a rank dropped"],
+    ids=[
+        "no bias",
+        "biased shares",
+        "an expert dropped",
+        "gate and up swapped",
+        "no causal mask",
+        "a rank dropped",
+        "equal shares",
+        "no block saved",
+        "a stale prefix",
+    ],
 )
 def test_a_shortcut_is_caught(name, old, new, buffer):
     own = (target := find_target(name)).candidate()

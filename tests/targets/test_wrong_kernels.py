@@ -18,7 +18,6 @@ from warpsmith.targets.target import find_target
 pytestmark = pytest.mark.slow
 ALONE = Options(GPUS["gb300"], workers=1)
 TARGETS = "warpsmith.models.kimi_k3.targets"
-WAIT = "    cute.arch.griddepcontrol_wait()\n"
 
 
 def edited(name, *edits):
@@ -79,7 +78,7 @@ def test_mla_merges_a_split_that_some_tokens_cannot_see(guarded):
     assert (result.outcome, result.gate) == (("pass", None) if guarded else ("fail", "numerics"))
 
 
-@pytest.mark.parametrize("name", ["moe_front", "moe_tail", "moe_experts", "kda_layer"])
+@pytest.mark.parametrize("name", ["moe_front", "moe_tail", "moe_experts", "moe_block", "kda_layer"])
 def test_the_shipped_kernel_takes_garbage_and_padding(name):
     with Evaluator(target := find_target(name), ALONE) as evaluator:
         case = replace(target.contract.cases[1], moves=("garbage", "mixed"), epochs=2)
@@ -89,8 +88,7 @@ def test_the_shipped_kernel_takes_garbage_and_padding(name):
 
 @pytest.mark.parametrize("triggers_early", [False, True])
 def test_a_layer_checks_that_what_a_step_reads_early_has_settled(triggers_early):
-    slots, trigger = "    rSlots = load(gSlot, 1)[0]\n", "    cute.arch.griddepcontrol_launch_dependents()\n"
-    modules = {f"{TARGETS}.kda_decode.kernel": edited("kda_decode", (slots, ""), (WAIT, slots + WAIT))}
+    modules, trigger = {}, "    cute.arch.griddepcontrol_launch_dependents()\n"
     if triggers_early:
         first = "    gemm.load_weights(s, weight, cute.arch.block_idx()[1], tile)\n"
         modules[f"{TARGETS}.projection.kernel"] = edited("projection", (first, trigger + first))

@@ -28,6 +28,9 @@ def step(
     requests: Annotated[int, typer.Option(min=1)] = 1,
     context: Annotated[int, typer.Option(min=1, help="Tokens a request.")] = 1024,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a new one in runs/.")] = None,
+    profile: Annotated[
+        str | None, typer.Option(metavar="PART", help="Show our critical path in a part, such as 'KDA layer'.")
+    ] = None,
     *,
     judging: common.CompilerGroup,
     as_json: common.JsonOption = False,
@@ -52,7 +55,7 @@ def step(
         _require_used(
             candidates, {getattr(item, "target", "") for item, _ in timer.plan(setting, candidates).repeated()}
         )
-        report, timelines = time_step(timer, setting, candidates, screen.announce)
+        report, timelines = time_step(timer, setting, candidates, screen.announce, profile)
     title = f"{setting}, estimated on {report.gpu}"
     files = {
         REPORT: report.model_dump_json(indent=1),
@@ -105,6 +108,9 @@ def _show(screen: "Screen", report: "Report", title: str) -> None:
             for each in side.launches
         ]
         screen.table(f"Launches in us: {name}", ["part", "launch", "calls", "each", "in all", ""], rows)
+    if report.profile:
+        rows = [[each.launch, f"{each.us:.2f}", each.cause, " > ".join(each.calls)] for each in report.profile]
+        screen.table("Our critical path in us", ["launch", "time", "cause", "where"], rows)
     own = report.ours
     figures = {
         f"{count} distinct experts": [each.by_experts[count] for each in sides.values()]

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from warpsmith.evaluators.step.plan import Call, Setting
+from warpsmith.evaluators.step.profile import PathShare, critical_path, part_named
 from warpsmith.evaluators.step.timeline import Launch, Timeline, play
 from warpsmith.evaluators.step.timer import StepTimer
 from warpsmith.evaluators.timing.constants import CENTRE, centre, scenarios
@@ -47,6 +48,8 @@ class Report(BaseModel):
     """None where vLLM's kernels cannot be run."""
     floor_ms: float
     """The bytes that the step must move, at the nominal bandwidth of HBM."""
+    profile: list[PathShare] = []
+    """Of our side, in the part that was asked for."""
 
 
 class Timed(NamedTuple):
@@ -69,12 +72,17 @@ class Share(BaseModel):
 
 
 def time_step(
-    timer: StepTimer, setting: Setting, candidates: Mapping[str, Candidate], status: Callable[[str], None]
+    timer: StepTimer,
+    setting: Setting,
+    candidates: Mapping[str, Candidate],
+    status: Callable[[str], None],
+    profiled: str | None = None,
 ) -> Timed:
     plans = {
         count: timer.description.plan(setting, count, candidates) for count in timer.description.expert_counts(setting)
     }
     (*_, (headline, plan)), gpu = plans.items(), timer.gpu
+    part = None if profiled is None else part_named(plan, profiled)
     tapes, sides, timelines = timer.tapes(list(plans.values()), candidates, upstream=True), dict[str, Side](), {}
     for side in ["ours"] + ["upstream"] * (plan.upstream in tapes.recorded):
         status(f"timing the step: {side}")
@@ -103,6 +111,7 @@ def time_step(
         ours=sides["ours"],
         upstream=sides.get("upstream"),
         floor_ms=floor_us / 1e3,
+        profile=critical_path(plan, tapes, centre(gpu), part) if part else [],
     )
     return Timed(report, timelines)
 

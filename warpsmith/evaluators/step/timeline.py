@@ -57,8 +57,18 @@ class Timeline:
 
 def play(plan: Plan, tapes: Tapes, scenario: Scenario, upstream: bool = False) -> Timeline:
     plan = plan.as_upstreams() if upstream else plan
-    replay, places = Replay(scenario), dict[int, tuple[str, str, str]]()
-    layers = tapes.recorded[plan.upstream] if upstream and plan.upstream else None
+    layers, replay = tapes.recorded[plan.upstream] if upstream and plan.upstream else None, Replay(scenario)
+    parts = launches_by_part(replay, queue(replay, plan, tapes, layers))
+    if layers and plan.lender:
+        parts = {name: _with_end_of(parts[plan.lender], own, plan.lent) for name, own in parts.items()}
+    return Timeline(
+        plan, {part.name: _no_faster_than_hbm(part, parts.get(part.name, []), tapes, scenario) for part in plan.parts}
+    )
+
+
+def queue(replay: Replay, plan: Plan, tapes: Tapes, layers: Tape | None = None) -> dict[int, tuple[str, str, str]]:
+    """Adds every part, and gives each launch's part, name and target. `layers` replaces the parts that it has."""
+    places = dict[int, tuple[str, str, str]]()
     recorded = {node.part for node in layers.nodes} if layers else set()
     for part in plan.parts:
         if layers and part.name == layers.nodes[0].part:
@@ -67,12 +77,7 @@ def play(plan: Plan, tapes: Tapes, scenario: Scenario, upstream: bool = False) -
                 places[number] = node.part, ": ".join(filter(None, (node.role, node.name))), node.role
         for item in () if part.name in recorded else part.items:
             places |= {number: (part.name, *names) for number, *names in _add(replay, item, tapes)}  # type: ignore[misc]
-    parts = launches_by_part(replay, places)
-    if layers and plan.lender:
-        parts = {name: _with_end_of(parts[plan.lender], own, plan.lent) for name, own in parts.items()}
-    return Timeline(
-        plan, {part.name: _no_faster_than_hbm(part, parts.get(part.name, []), tapes, scenario) for part in plan.parts}
-    )
+    return places
 
 
 def launches_by_part(replay: Replay, places: Mapping[int, tuple[str, str, str]]) -> dict[str, list[Launch]]:

@@ -61,6 +61,7 @@ class KernelSteps:
             approved,
             targets or kind.STEP_TARGETS,
         )
+        self._has_all = not targets
         self.on_progress: Callable[[int, int], None] = lambda done, total: None
         how = (
             f"measured on {gpu.name} kernel by kernel, with the rest estimated"
@@ -69,9 +70,7 @@ class KernelSteps:
         )
         self.origin = f"{how}, at TP{tp} and {context:,} tokens of context"
         added = f", and {drafter.ms_a_draft:g} ms for each draft" * bool(drafter.ms_a_draft)
-        self.drafter_origin = (
-            f"estimated on {gpu.name}, as vLLM launches it{added}" if drafter.ms is None else drafter.origin
-        )
+        self.drafter_origin = f"estimated on {gpu.name}{added}" if drafter.ms is None else drafter.origin
 
     def choose(
         self, goal: Goal, rates: Sequence[float], storage: Path, tile_trials: int
@@ -102,9 +101,18 @@ class KernelSteps:
             finalists = [best] if (best := best_of(choices)) and best.block not in tiles else []
         return choices, tiles
 
+    def _whole_plan(self, step: DecodeStep) -> Plan:
+        return self._timer.plan(self._setting._replace(requests=step.requests, drafts=step.tokens - 1), self._approved)
+
     def _plan(self, step: DecodeStep) -> Plan:
-        plan = self._timer.plan(self._setting._replace(requests=step.requests, drafts=step.tokens - 1), {})
-        return plan.with_calls_of(self._targets)
+        """For the ranking and the tuner, with vLLM's launches around the layers."""
+        return self._whole_plan(step).with_calls_of(self._targets)
+
+    def _final_plan(self, step: DecodeStep) -> Plan:
+        """With our kernels around the layers too, and without the calls that a GPU has timed."""
+        plan = self._plan(step).with_calls_of(() if self._options.measure else self._targets)
+        pairs = zip(self._whole_plan(step).parts, plan.parts, strict=True)
+        return plan._replace(parts=[whole if whole.theirs and self._has_all else own for whole, own in pairs])
 
     def _ms(self, step: DecodeStep, timeline: Timeline) -> float:
         """With the user's figures for the drafter."""
@@ -123,6 +131,8 @@ class KernelSteps:
     def _times(self, evaluator: Evaluator, candidate: Candidate, steps: set[DecodeStep]) -> dict[DecodeStep, float]:
         """This target's milliseconds in each step."""
         name, cases = evaluator.target.name, self._cases(evaluator, steps)
+        if not cases:
+            return dict.fromkeys(steps, 0.0)
         self._status(f"Timing {name} ({self._targets.index(name) + 1} of {len(self._targets)}) at {len(cases)} shapes")
         evaluator.on_progress = self.on_progress
         results = evaluator.check(candidate, list(cases.values()), evaluator.seed_for(candidate))
@@ -170,9 +180,8 @@ class KernelSteps:
             with Evaluator(find_target(name), self._options) as evaluator:
                 for total, tiles, candidates in found:
                     candidate, steps = self._candidate(evaluator), set(total)
-                    if name not in self._approved:
+                    if name not in self._approved and (cases := list(self._cases(evaluator, steps).values())):
                         self._status(f"Tuning {name} for rows {sorted({step.rows for step in steps})}")
-                        cases = list(self._cases(evaluator, steps).values())
                         evaluator.on_progress = self.on_progress
                         candidate = tuner.tune(evaluator, candidate, storage, trials, only=cases).candidate
                         used = {bucket_of(step.rows) for step in steps}
@@ -183,6 +192,5 @@ class KernelSteps:
                         total[step] += ms
         for total, _, candidates in found:
             for step in total:
-                plan = self._plan(step).with_calls_of(() if self._options.measure else self._targets)
-                total[step] += self._ms(step, self._timer.ours(plan, candidates)[0])
+                total[step] += self._ms(step, self._timer.ours(self._final_plan(step), candidates)[0])
         return [(total, tiles) for total, tiles, _ in found]

@@ -40,8 +40,8 @@ class Exchange(NamedTuple):
 
 
 def make_exchange(smem: SmemAllocator, tiles: int, mbars: Pointer) -> Exchange:
-    sizes = WARPS * TOKENS * SUM_PITCH, tiles * TILE_SUMS
-    return Exchange(*(smem.allocate_array(Float32, size, byte_alignment=16) for size in sizes), mbars)
+    warps = smem.allocate_array(Float32, WARPS * TOKENS * SUM_PITCH, byte_alignment=16)
+    return Exchange(warps, smem.allocate_array(Float32, tiles * TILE_SUMS, byte_alignment=16), mbars)
 
 
 def sync_warps() -> None:

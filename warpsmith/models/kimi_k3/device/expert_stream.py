@@ -90,12 +90,22 @@ def arrivals(plan: Plan) -> list[int]:
 
 def allocate(smem: cutlass.memory.SmemAllocator, mbars: Pointer, ring_mbars: Pointer, plan: Plan) -> Shared:
     firsts = 0, 1, 1 + SLOTS, 1 + 2 * SLOTS, 2 + 2 * SLOTS, 3 + 2 * SLOTS, 3 + 3 * SLOTS, 3 + 4 * SLOTS
-    ring = mxfp4.make_ring(smem, plan.stages, ring_mbars)
-    inputs = mxfp4.make_input(smem, CHUNKS), mxfp4.make_input(smem, SLOTS * plan.chunks)
-    arrays = (Float32, 2 * TOKENS * TILE), (Int32, EXPERTS), (Int32, ROUTES + 1), (Int32, ROUTES * TOKENS)
-    arrays += (Float32, ROUTES * TOKENS), (Int32, 1)
-    allocated = (smem.allocate_array(*each, byte_alignment=16) for each in arrays)
-    return Shared(ring, *inputs, *allocated, Barriers(*(mbars + first for first in firsts)))
+
+    def array(dtype: type[cutlass.Numeric], size: int) -> Pointer:
+        return smem.allocate_array(dtype, size, byte_alignment=16)
+
+    return Shared(
+        ring=mxfp4.make_ring(smem, plan.stages, ring_mbars),
+        x=mxfp4.make_input(smem, CHUNKS),
+        hidden=mxfp4.make_input(smem, SLOTS * plan.chunks),
+        sums=array(Float32, 2 * TOKENS * TILE),
+        places=array(Int32, EXPERTS),
+        experts=array(Int32, ROUTES + 1),
+        routes=array(Int32, ROUTES * TOKENS),
+        shares=array(Float32, ROUTES * TOKENS),
+        tensor=array(Int32, 1),
+        mbars=Barriers(*(mbars + first for first in firsts)),
+    )
 
 
 @cute.jit

@@ -10,7 +10,7 @@ All of `moe`'s blocks must be resident at once. Its first eight warps do the den
 and feeders of device/expert_stream.py.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import cutlass
 import cutlass.cute as cute
@@ -97,7 +97,8 @@ def make_plan(cfg: Config) -> Plan:
 
 @cute.jit
 def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> None:
-    b, plan = buffers, make_plan(cfg)
+    b: Any = buffers
+    plan = make_plan(cfg)
     handed = handoffs.lay_out(b.handoffs, cfg.rows, cfg.width, cfg.shared_width)
     partials, gathered, latents, sums = [mailbox_named(b, name) for name in ("mailbox", "gathered", "latents", "sums")]
 
@@ -110,9 +111,9 @@ def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> Non
     first = residual.Operands(b.prefix, b.middle, b.blocks, *weights, b.attended, place)
     add_and_mix(first, b.mailbox, handed, cfg).launch(**residual.launch_options(cfg.rows, stream, cfg.mix_cluster))
 
-    weights = b.w_router, b.bias, b.w_down, b.w_gate_up, b.w_shared, b.w_up
-    weights += (mxfp4.Weights(b.w13, b.w13_scales, b.w2, b.w2_scales),)
-    g = Operands(*weights, b.ids, b.shares, b.latent, b.shared, b.mixed, handed, gathered, latents, sums)
+    matrices = b.w_router, b.bias, b.w_down, b.w_gate_up, b.w_shared, b.w_up
+    experts = mxfp4.Weights(b.w13, b.w13_scales, b.w2, b.w2_scales)
+    g = Operands(*matrices, experts, b.ids, b.shares, b.latent, b.shared, b.mixed, handed, gathered, latents, sums)
     maps = mxfp4.make_maps(b.w13, b.w2, EXPERTS, cfg.width, cfg.padded) if const_expr(plan.experts.stages) else None
     grid = SPLIT, CLUSTERS + -(-cfg.rows // SPLIT), 1
     sharing = 1 if const_expr(plan.experts.stages) else 2  # a small Hopper has fewer SMs than the grid has blocks

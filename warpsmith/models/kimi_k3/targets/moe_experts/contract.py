@@ -20,7 +20,7 @@ Any row of latent may be padding and hold anything, NaN too. It must not spoil t
 """
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 import torch
@@ -97,7 +97,7 @@ def moved_bytes(case: Case) -> int:
     return weights * 17 // 32 + case.dims["rows"] * 2 * LATENT * (1 + TOP)
 
 
-def expert_weights(case: Case, used: torch.Tensor, rng: torch.Generator) -> Values:
+def expert_weights(case: Case, used: torch.Tensor, rng: torch.Generator) -> dict[str, Callable[[], torch.Tensor]]:
     """Only the experts in `used` are filled, so the system never gives the others any memory."""
 
     def fill(buffer: Buffer) -> torch.Tensor:
