@@ -312,7 +312,7 @@ def skip_write(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
 
 def round_early(node: Any, type_of: TypeOf, usual: Mapping[str, float]) -> Edits:
     """A sum to BF16 before it is used, or a result towards zero."""
-    sums = ("lane_sum", "tree_sum", "transposed_sum", "fused_dot", "fma", "sum", "total", "receive_sum")
+    sums = ("lane_sum", "tree_sum", "transposed_sum", "fused_dot", "fma", "sum", "total", "receive_sum", "sum_vectors")
     if _callee(node) in sums and type_of(node).endswith("Float32"):
         yield node, f"_rounded({text(node)})"
     if _callee(node) == "store" and [*map(type_of, node.args)] == ["gmem BFloat16", "vector Float32"]:

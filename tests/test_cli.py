@@ -32,6 +32,7 @@ def test_targets():
     listed, _ = warpsmith("targets")
     assert [each["name"] for each in listed] == [
         "attn_res",
+        "dense_up",
         "draft_embed",
         "draft_keys",
         "draft_mlp",

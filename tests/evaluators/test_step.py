@@ -33,13 +33,13 @@ def test_the_plan_has_all_of_the_model_and_its_drafter():
         "projection": 93,
         "kda_decode": 69,
         "mla_decode": 24,
-        "oproj_allreduce": 1,
+        "oproj_allreduce": 2,
+        "dense_up": 1,
         "moe_block": 92,
         "moe_tail": 0,
     }
     around = {
         "embedding": 2,
-        "dense MLP": 1,
         "rejection sampling": 1,
         "Markov steps": 1,
         "all-reduce and norm": 11,
@@ -63,7 +63,8 @@ def test_the_plan_has_all_of_the_model_and_its_drafter():
 )
 def test_moe_block_stands_aside_for_more_rows_or_a_kernel_of_its_parts(setting, chosen, blocks):
     counts = launched(setting, chosen)
-    assert (counts["moe_block"], counts["moe_front"], counts["oproj_allreduce"]) == (blocks, 92 - blocks, 93 - blocks)
+    assert (counts["moe_block"], counts["moe_front"]) == (blocks, 92 - blocks)
+    assert counts["oproj_allreduce"] == 93 - blocks + counts["dense_up"] and counts["dense_up"] != counts["dense MLP"]
 
 
 def test_with_many_experts_one_recorded_moe_stands_for_all():

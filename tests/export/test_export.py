@@ -3,6 +3,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from operator import itemgetter
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,7 +14,7 @@ from warpsmith.export import selection
 from warpsmith.export.runtime.deployment import DecodeStep, default_rows
 from warpsmith.models.kimi_k3.config import K3Config
 from warpsmith.models.kimi_k3.deployment import Deployment
-from warpsmith.models.kimi_k3.deployment.layers import LAYER_STEPS, MOE_BLOCK, WHOLE_LAYERS
+from warpsmith.models.kimi_k3.deployment.layers import DENSE_UP, LAYER_STEPS, MOE_BLOCK, WHOLE_LAYERS
 from warpsmith.models.kimi_k3.deployment.speculation import SPECULATIVE
 from warpsmith.runs.store import Run
 from warpsmith.targets.target import find_target
@@ -140,7 +141,7 @@ def test_a_coupled_kernel_brings_the_other_steps_and_needs_k3s_sizes(export):
 @pytest.mark.parametrize("tp", [8, 16])
 def test_the_layers_call_what_the_contracts_describe(tp):
     deployment = Deployment(gpu="gb300", arch="sm_103a", tp=tp, drafts=7, rows=(8,), model=K3Config())
-    assert deployment.fitting_targets() == (["attn_res", *LAYER_STEPS, MOE_BLOCK, *SPECULATIVE], "")
+    assert deployment.fitting_targets() == (["attn_res", *LAYER_STEPS, MOE_BLOCK, DENSE_UP, *SPECULATIVE], "")
     counts = [len(deployment.variants(name)) for name in (*LAYER_STEPS, *WHOLE_LAYERS)]
     assert counts == [4, 2, 2, 16, 1, 1, 15, 30, 30]
     contracts = {name: find_target(name).contract for name in (*LAYER_STEPS, *WHOLE_LAYERS)}
@@ -157,10 +158,11 @@ def test_moe_block_spares_the_coupled_kernels_its_rows():
     exported = [each.target for each in selection.completed(selection.built_in([MOE_BLOCK]), deployment)]
     rows = {name: [dims["rows"] for dims in deployment.variants_among(name, exported)] for name in exported}
     assert (rows[MOE_BLOCK], rows["moe_experts"], set(rows["moe_tail"])) == ([8], [16], {16})
-    assert rows["oproj_allreduce"].count(8) == 1, "for the dense layer"
+    assert rows["oproj_allreduce"].count(8) == 2, "for the dense layer's attention and MLP"
     [dims], contract = deployment.variants(MOE_BLOCK), find_target(MOE_BLOCK).contract
     assert all(case.dims == dims for case in contract.cases_for(dims, 0))
-    places = [tuple(deployment.place(layer).values()) for layer in (1, 11, 12, 83, 92)]
+    place_of = itemgetter("num_blocks", "has_prefix", "saves")
+    places = [place_of(deployment.place(layer)) for layer in (1, 11, 12, 83, 92)]
     assert places == [(1, 1, 0), (1, 1, 1), (2, 0, 0), (7, 1, 1), (8, 1, 0)]
 
 

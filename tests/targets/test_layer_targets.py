@@ -11,7 +11,7 @@ from warpsmith.hardware import GPUS
 from warpsmith.targets.target import find_target
 
 pytestmark = pytest.mark.slow
-STEPS = ("projection", "mla_decode", "oproj_allreduce", "moe_front", "moe_experts", "moe_tail", "moe_block")
+STEPS = ("projection", "mla_decode", "oproj_allreduce", "moe_front", "moe_experts", "moe_tail", "moe_block", "dense_up")
 RUNS = [("kda_layer", "gb300"), ("mla_layer", "h100"), *((name, gpu) for name in STEPS for gpu in ("gb300", "h100"))]
 
 
@@ -39,7 +39,7 @@ def test_doing_nothing_fails(name):
         ("moe_tail", "for j in range(TOP)]", "for j in range(TOP - 1)]", "prefix["),
         ("moe_experts", "situ(gate, up)", "situ(up, gate)", "routed["),
         ("mla_decode", "before = token * plan.heads", "before = 0 * plan.heads", "out["),
-        ("oproj_allreduce", "receive(first, slots, pitch))", "receive(first, slots, pitch)[1:])", "prefix["),
+        ("oproj_allreduce", "how.rows * HIDDEN))", "how.rows * HIDDEN)[:1] * 2)", "prefix["),
         ("moe_block", "old + share * new", "old + new / TOP", "mixed["),
         ("moe_block", "b.saves * (b.num_blocks + 1) - 1", "b.saves * 0 - 1", "blocks["),
         ("moe_block", "Int32(b.has_prefix)", "Int32(1)", "middle["),

@@ -31,7 +31,8 @@ FP8_TOLERANCE = 0.5
 @pytest.fixture(scope="module")
 def layers(bench):
     """A dense KDA layer, a KDA layer that saves a block and runs as one bundle, and an MLA layer with `moe_block`."""
-    model = write_config(bench.folder("k3"), hidden=7168, heads=12, layers=3, dense_layers=1, **K3_LAYERS)
+    sizes = {"intermediate_size": 4224, **K3_LAYERS}
+    model = write_config(bench.folder("k3"), hidden=7168, heads=12, layers=3, dense_layers=1, **sizes)
     return bench.export(model, "--tp", 2, "--rows", 2, "--drafts", 1, "--target", "kda_layer", full_verdicts=False)
 
 
@@ -54,7 +55,7 @@ def upstream(bench, layers):
 def test_our_layers_take_whole_steps(bench, layers, upstream):
     ours = serve_layers(bench, layers, {"targets": ["layers"]})
     assert active(ours, 0) == active(ours, 1) == {"layers:2x1"}, ours["ranks"][0]["outcomes"]
-    assert launches(ours) == [{"layers:2x1": 3 + 1 + 3}]
+    assert launches(ours) == [{"layers:2x1": 5 + 1 + 3}]
     assert 0 < gap(ours, upstream) < FP8_TOLERANCE
 
 
@@ -68,4 +69,4 @@ def test_miswired_layers_lose_and_the_single_parts_stay(bench, layers, upstream)
 def test_our_layers_verify_drafts(bench, layers, upstream):
     speculation = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 1}
     ours = serve_layers(bench, layers, {"pin": ["layers:1x2"]}, speculative_config=speculation)
-    assert {"layers:1x2": 7} in launches(ours) and 0 < gap(ours, upstream) < FP8_TOLERANCE
+    assert {"layers:1x2": 9} in launches(ours) and 0 < gap(ours, upstream) < FP8_TOLERANCE

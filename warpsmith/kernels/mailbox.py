@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float32, Int32, Int64, Numeric
+from cutlass import BFloat16, Int32, Int64, Numeric
 from cutlass.cute import Pointer, TensorSSA
 
 from warpsmith.kernels.helpers import load, pack, scalars
@@ -70,12 +70,6 @@ def rearm(first: Pointer, slots: int = 1, pitch: int = 0, words: int = 4) -> Non
     form, empty = (f".v{words}", "{" + ", ".join(["$1"] * words) + "}") if words > 1 else ("", "$1")
     offsets = (slot * pitch * first.dtype.width // 8 for slot in range(slots))
     asm("".join(f"st.relaxed.sys.global{form}.b32 [$0+{at}], {empty};" for at in offsets), [], first, SENTINEL)
-
-
-@at_call_site
-def receive_sum(first: Pointer, slots: int = 1, pitch: int = 0) -> TensorSSA:
-    """Receives 8 BF16 values a slot, and adds them in FP32. The order is fixed, so all ranks get the same bits."""
-    return sum(part.to(Float32) for part in receive(first, slots, pitch))
 
 
 @at_call_site

@@ -41,6 +41,13 @@ def row_major_map(pointer: Pointer, height: int, width: int, tile_rows: int) -> 
     return make_tensor_map(cute.make_tensor(pointer, layout), tile_rows)
 
 
+def paired_rows_map(pointer: Pointer, height: int, width: int, tile_rows: int) -> TensorMap:
+    """For two matrices, one above the other, such as gates and ups. A tile has half of its rows from each."""
+    half = tile_rows // 2
+    layout = cute.make_layout(((half, 2, height // half), width), stride=((width, height * width, half * width), 1))
+    return make_tensor_map(cute.make_tensor(pointer, layout), tile_rows)
+
+
 @at_call_site
 def prefetch_map(source: TensorMap) -> None:
     """Fetches the tensor map, which the first copy would otherwise have to wait for."""
@@ -95,6 +102,9 @@ def copy_vector(to: Pointer, source: Pointer) -> None:
 
 
 @at_call_site
-def prefetch_bytes(source: Pointer, size: Index) -> None:
+def prefetch_bytes(source: Pointer, size: Index, *, once: bool = False) -> None:
     """Into the L2: a run of a multiple of 16 bytes. One thread calls it, and need not have passed the PDL wait."""
-    asm("cp.async.bulk.prefetch.L2.global [$0], $1;", [], source, size)
+    if once:
+        asm("cp.async.bulk.prefetch.L2.global.L2::cache_hint [$0], $1, $2;", [], source, size, Int64(EVICT_FIRST))
+    else:
+        asm("cp.async.bulk.prefetch.L2.global [$0], $1;", [], source, size)

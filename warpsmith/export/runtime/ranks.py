@@ -44,11 +44,11 @@ class Mailboxes:
             self._mailboxes[name, turn] = own, table, multicast + 4 * first
             first += len(own)
 
-    def arguments(self, layer: int, *names: str) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
+    def arguments(self, turn: int, *names: str) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
         """A step's last layer and the next one's first may have the same turn. The exchanges of the MoE or the MLP
         between them have then shown that every rank is done with it."""
         tensors, scalars = {}, {"rank": self.rank}
         for name in names:
-            mailbox = self._mailboxes[name, layer % self._turns]
+            mailbox = self._mailboxes[name, turn % self._turns]
             tensors[name], tensors[f"{name}_peers"], scalars[f"{name}_multicast"] = mailbox
         return tensors, scalars

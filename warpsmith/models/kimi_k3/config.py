@@ -23,6 +23,7 @@ class K3Config(ModelConfig, frozen=True):
     kda_layers: tuple[int, ...] | None = tuple(number for number in range(1, shapes.NUM_LAYERS) if number % 4)
     """Counted from 1. The others are MLA."""
     first_k_dense_replace: int | None = 1
+    intermediate_size: int | None = shapes.DENSE_WIDTH
     num_attention_heads: int | None = shapes.HEADS
     q_lora_rank: int | None = shapes.Q_RANK
     kv_lora_rank: int | None = shapes.KV_RANK

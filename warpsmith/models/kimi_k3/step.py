@@ -16,6 +16,7 @@ from warpsmith.models.kimi_k3.config import K3Config
 from warpsmith.models.kimi_k3.deployment import Deployment
 from warpsmith.models.kimi_k3.deployment.layers import (
     COUPLED,
+    DENSE_UP,
     EXPERTS,
     MLA,
     MLA_LAYER,
@@ -82,6 +83,9 @@ def baseline(target: str, case: Case) -> Baseline | None:
         return Baseline(
             Recipe(f"{outside.RECIPES}.layers", "projection", (rows, dims["n"], dims["k"])), roles=[PROJECTION]
         )
+    if target == DENSE_UP:
+        half = shapes.DENSE_WIDTH // dims["width"], rows, False
+        return Baseline(Recipe(f"{outside.RECIPES}.around", "dense_mlp", half), roles=[DENSE_UP])
     if target == MLA:
         shape = shapes.HEADS // dims["heads"], dims["requests"], dims["tokens"], case.scalars["pages"] * shapes.PAGE
         return Baseline(Recipe(f"{outside.RECIPES}.layers", "attention", shape), roles=[MLA]) if dims["fp8"] else None
@@ -111,11 +115,14 @@ def _layers(setting: Setting, kinds: list[list[str]], experts: list[int]) -> Rec
 def _layer(setting: Setting, index: int, experts: int, chosen: Collection[str]) -> list[Call | Shared]:
     """As vllm/chain.py launches it."""
     deployment = Deployment(gpu="", arch="", tp=setting.tp, drafts=setting.drafts, rows=(), model=K3Config())
-    available = [*chosen, *layer_targets(chosen)]
-    calls = deployment.launched(index, DecodeStep(setting.requests, setting.tokens), available)
+    available, step = [*chosen, *layer_targets(chosen)], DecodeStep(setting.requests, setting.tokens)
+    calls = deployment.launched(index, step, available)
     own = [Call(name, _case(name, dims, setting, experts)) for name, dims in calls.items()]
     if index:
         return [*own]
+    if DENSE_UP in available:
+        mlp = deployment.dense_calls(index, step).items()
+        return [outside.attn_res(setting, True), *own, *(Call(n, _case(n, dims, setting, experts)) for n, dims in mlp)]
     return [outside.attn_res(setting, True), *own, *outside.dense_mlp(setting), outside.attn_res(setting, False)]
 
 

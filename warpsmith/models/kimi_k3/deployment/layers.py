@@ -16,6 +16,8 @@ OPROJ, FRONT, EXPERTS, TAIL = COUPLED = ("oproj_allreduce", "moe_front", "moe_ex
 """vLLM's counterparts hand their results on in mailboxes, so they can be replaced only together."""
 MOE_BLOCK, BLOCK_ROWS = "moe_block", 8
 """It is those four as one, for up to that many rows."""
+DENSE_UP = "dense_up"
+"""With a second call of the output projection, it is the dense layer's MLP."""
 LAYER_STEPS = (PROJECTION, KDA, MLA, *COUPLED)
 KDA_LAYER, MLA_LAYER = WHOLE_LAYERS = ("kda_layer", "mla_layer")
 LAYERS = "layers"
@@ -40,36 +42,37 @@ _SHARDED_FIELDS = ("num_heads", "num_attention_heads", "moe_intermediate_size")
 
 
 def layer_targets(chosen: Collection[str]) -> list[str]:
-    """That run the layers beside the `chosen` ones. `moe_block` stands aside for a kernel of one of its parts."""
-    return [*LAYER_STEPS, *[MOE_BLOCK] * {*chosen}.isdisjoint(COUPLED)]
+    """That run the layers beside the `chosen` ones. Two stand aside, so that a chosen coupled kernel runs as judged."""
+    return [*LAYER_STEPS, *[MOE_BLOCK, DENSE_UP] * {*chosen}.isdisjoint(COUPLED)]
 
 
 class LayerDeployment(deployment.Deployment, frozen=True):
     TITLE: ClassVar = "Kimi K3"
     ARCHITECTURES: ClassVar = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration")
-    TARGETS: ClassVar = (ATTN_RES, *LAYER_STEPS, MOE_BLOCK, *WHOLE_LAYERS)
-    STEP_TARGETS: ClassVar = (*LAYER_STEPS, MOE_BLOCK)
+    TARGETS: ClassVar = (ATTN_RES, *LAYER_STEPS, MOE_BLOCK, DENSE_UP, *WHOLE_LAYERS)
+    STEP_TARGETS: ClassVar = (*LAYER_STEPS, MOE_BLOCK, DENSE_UP)
 
     model: K3Config
 
     @classmethod
     def default_targets(cls) -> list[str]:
         """A whole layer's built-in kernel only launches these one after another, as the plugin does."""
-        return [ATTN_RES, *LAYER_STEPS, MOE_BLOCK]
+        return [ATTN_RES, *layer_targets(())]
 
     def fitting_targets(self) -> tuple[list[str], str]:
         if not (misfits := self.misfits(OPROJ)):
-            return self.default_targets(), ""
+            return [name for name in self.default_targets() if not self.misfits(name)], ""
         return list(
             STOCK_TARGETS
         ), f"The kernels of a whole layer do not fit this model, and are left out. {misfits[0]}"
 
     def companions(self, targets: Iterable[str]) -> list[str]:
         given = list(targets)
-        return [name for name in layer_targets(given) if name not in given and LAYERS in self.seams_of(given)]
+        needed = [name for name in layer_targets(given) if name in LAYER_STEPS or not self.misfits(name)]
+        return [name for name in needed if name not in given and LAYERS in self.seams_of(given)]
 
     def seams_of(self, targets: Iterable[str]) -> list[str]:
-        together = *COUPLED, MOE_BLOCK, *WHOLE_LAYERS
+        together = *COUPLED, MOE_BLOCK, DENSE_UP, *WHOLE_LAYERS
         return list(dict.fromkeys(LAYERS if target in together else target for target in targets))
 
     def launches(self, seam: str, target: str) -> bool:
@@ -93,7 +96,8 @@ class LayerDeployment(deployment.Deployment, frozen=True):
             found = [self.attn_res_dims(rows, *call) for rows in self.rows for i in layers for call in self._mixes(i)]
         else:
             among = {*exported} & {MOE_BLOCK, target}  # a whole layer spares nothing: the single seams remain
-            calls = (self.launched(i, step, among) for step in self.steps() for i in layers)
+            calls = [self.launched(i, step, among) for step in self.steps() for i in layers]
+            calls += [self.dense_calls(i, step) for step in self.steps() for i in layers if DENSE_UP in exported]
             found = [each[target] for each in calls if target in each]
         return list({tuple(dims.items()): dims for dims in found}.values())
 
@@ -110,10 +114,8 @@ class LayerDeployment(deployment.Deployment, frozen=True):
     def layer_calls(self, layer: int, step: DecodeStep) -> dict[str, Dims]:
         """By target: the steps of that layer in their order, and then the layer as a whole, unless it is dense."""
         model, rows, is_kda = self.model, step.rows, layer + 1 in (self.model.kda_layers or ())
-        heads, size = model.num_heads // self.tp, model.attn_res_block_size
-        saved, next_saves = layer // size + 1, (layer + 1) % size == 0 and layer + 1 < model.num_hidden_layers
+        heads, place = model.num_heads // self.tp, self._place(layer)
         projected = shapes.kda_projection_width(heads) if is_kda else shapes.mla_projection_width(heads)
-        place = {"num_blocks": saved, "has_prefix": int(layer % size > 0), "write_index": saved if next_saves else -1}
         group = {"ranks": self.tp, "rows": rows}
         calls = {PROJECTION: {"rows": rows, "n": projected, "k": model.hidden_size}}
         calls |= {KDA: self.kda_dims(step)} if is_kda else {MLA: self.mla_dims(step)}
@@ -125,6 +127,14 @@ class LayerDeployment(deployment.Deployment, frozen=True):
             calls[TAIL] = {**group, **place, "has_prefix": 1}
             calls[KDA_LAYER if is_kda else MLA_LAYER] = {**group, **step._asdict(), **place}
         return calls
+
+    def dense_calls(self, layer: int, step: DecodeStep) -> dict[str, Dims]:
+        """Those of its MLP, in a dense layer."""
+        if layer >= (self.model.first_k_dense_replace or 0):
+            return {}
+        width, place = (self.model.intermediate_size or 0) // self.tp, self._place(layer) | {"has_prefix": 1}
+        down = {"ranks": self.tp, "rows": step.rows, "k": width, **place}
+        return {DENSE_UP: {"rows": step.rows, "width": width}, OPROJ: down}
 
     def launched(self, layer: int, step: DecodeStep, available: Collection[str]) -> dict[str, Dims]:
         """That layer's calls in their order, on the largest of these targets that serve it, and otherwise its steps."""
@@ -139,9 +149,14 @@ class LayerDeployment(deployment.Deployment, frozen=True):
 
     def place(self, layer: int) -> dict[str, int]:
         """The run-time scalars of that layer's `moe_block`."""
-        calls = self.layer_calls(layer, DecodeStep(1))
-        saves = int(calls[TAIL]["write_index"] >= 0)
-        return {"num_blocks": calls[OPROJ]["num_blocks"], "has_prefix": calls[OPROJ]["has_prefix"], "saves": saves}
+        place = self._place(layer)
+        return {"saves": int(place.pop("write_index") >= 0), **place}
+
+    def _place(self, layer: int) -> Dims:
+        """Its saved blocks, whether its attention adds to a prefix, and which block its result becomes."""
+        size = self.model.attn_res_block_size
+        saved, next_saves = layer // size + 1, (layer + 1) % size == 0 and layer + 1 < self.model.num_hidden_layers
+        return {"num_blocks": saved, "has_prefix": int(layer % size > 0), "write_index": saved if next_saves else -1}
 
     def misfits(self, target: str) -> list[str]:
         """Where the model differs from what the target's contract describes."""
@@ -157,18 +172,18 @@ class LayerDeployment(deployment.Deployment, frozen=True):
             if model.hidden_size % 256:
                 problems.append(f"hidden_size is {model.hidden_size}, which is no multiple of 256")
         if target not in STOCK_TARGETS:
-            problems += self._layer_misfits()
+            problems += self._layer_misfits(*["intermediate_size"] * (target == DENSE_UP))
         return [f"{target}: {problem}" for problem in problems]
 
-    def _layer_misfits(self) -> list[str]:
-        k3 = K3Config()
+    def _layer_misfits(self, *more_sharded: str) -> list[str]:
+        k3, sharded = K3Config(), (*_SHARDED_FIELDS, *more_sharded)
         if self.tp == 2 and self.model.num_heads != k3.num_heads:
             # A model that gives each of two ranks the shapes of TP16, as the contracts' quick cases do.
-            k3 = k3.model_copy(update={name: getattr(k3, name) // 8 for name in _SHARDED_FIELDS})
+            k3 = k3.model_copy(update={name: getattr(k3, name) // 8 for name in sharded})
         elif self.tp not in (8, 16):
             return [f"it needs TP8 or TP16, not TP{self.tp}"]
         unlisted = ["the configuration lists no kda_layers"] * (self.model.kda_layers is None)
-        return self.model.differences(k3, (*_LAYER_FIELDS, *_SHARDED_FIELDS)) + unlisted
+        return self.model.differences(k3, (*_LAYER_FIELDS, *sharded)) + unlisted
 
     def _mixes(self, layer: int) -> list[tuple[int, int, bool]]:
         """A layer's two attention residuals on the stock path: saved blocks, write index, and whether it adds."""

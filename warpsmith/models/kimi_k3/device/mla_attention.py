@@ -15,9 +15,8 @@ from cutlass.cute.nvgpu import cpasync
 
 from warpsmith.kernels import tcgen05, tcgen05_fp8
 from warpsmith.kernels.helpers import load
-from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.tcgen05_fp8 import DEPTH, matrix_descriptor, mma_e4m3
-from warpsmith.kernels.tma import EVICT_FIRST, TensorMap, prefetch_map
+from warpsmith.kernels.tma import EVICT_FIRST, TensorMap, prefetch_bytes, prefetch_map
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_splits
 from warpsmith.models.kimi_k3.device.mla_splits import UNIT, Cache, Plan, Share
@@ -144,8 +143,7 @@ def page_numbers(kv: Cache, tile: Int32, share: Share) -> Int32:
 def prefetch_tile(kv: Cache, numbers: Int32, place: Int32) -> None:
     """One of those of `page_numbers`, into the L2."""
     if cute.arch.lane_idx() // 2 == place:
-        operands = kv.entries + Int64(numbers) * (PAGE * ENTRY), PAGE * ENTRY, Int64(EVICT_FIRST)
-        asm("cp.async.bulk.prefetch.L2.global.L2::cache_hint [$0], $1, $2;", [], *operands)
+        prefetch_bytes(kv.entries + Int64(numbers) * (PAGE * ENTRY), PAGE * ENTRY, once=True)
 
 
 def wait_for_sums(s: Shared, step: Int32) -> None:

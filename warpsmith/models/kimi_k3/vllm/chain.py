@@ -1,4 +1,4 @@
-"""A decode step with every layer on our kernels. Upstream keeps the dense MLP, and the AttnRes before and after it."""
+"""A decode step with every layer on our kernels. Upstream keeps the first AttnRes, and a dense MLP that we lack."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +14,7 @@ from warpsmith.models.kimi_k3.deployment import Deployment
 from warpsmith.models.kimi_k3.deployment.layers import (
     BLOCK_ROWS,
     COUPLED,
+    DENSE_UP,
     EXPERTS,
     FRONT,
     LAYERS,
@@ -59,6 +60,10 @@ class Chain:
                 problems.append(f"layer {index} is not of the kind that was exported")
             elif index in self.moes:
                 problems.append(self.moes[index].obstacle(dims[EXPERTS]["width"], dims[EXPERTS]["padded"]))
+            elif DENSE_UP in self._dispatcher.export.manifest.targets():
+                width = self._dispatcher.deployment.dense_calls(index, step)[DENSE_UP]["width"]
+                problems.append(weights.misfit("gate_up_proj", layer.mlp.gate_up_proj.weight, 2 * width, HIDDEN))
+                problems.append(weights.misfit("down_proj", layer.mlp.down_proj.weight, HIDDEN, width))
         return next(filter(None, problems), None)
 
     def run(self, step: DecodeStep, plan: Any, embedded: Tensor) -> Any:
@@ -75,10 +80,11 @@ class Chain:
         for index, calls in enumerate(layers):
             if self.visit:
                 self.visit(index, inputs[index], g["prefix"])
-            leaves_us = index not in self.moes or index == last
+            their_mlp = index not in self.moes and not self._dense_calls(index, step)
+            leaves_us = their_mlp or index == last
             for call in calls:
                 dispatcher.launch(LAYERS, step, call, before_ours=not (leaves_us and call is calls[-1]))
-            if index not in self.moes:
+            if their_mlp:
                 delta = executor.feed_forward[index].run(g["attended"], g["dense"])
                 mix = executor.final if index == last else executor.before[index + 1]
                 mix.run(delta, g["prefix"], g["blocks"], inputs[index + 1], streams.get(index + 1))
@@ -105,6 +111,8 @@ class Chain:
                 calls = [self._as_one(step, *whole, calls)]
             elif block and dispatcher.has(MOE_BLOCK, block):
                 calls = [*calls[: -len(COUPLED)], self._as_block(step, index, block, calls[-len(COUPLED) :])]
+        elif calls and (dense := self._dense_calls(index, step)):
+            calls += self._dense(step, index, dense, g, out)
         return calls if all(map(self._dispatcher.fits, calls)) else []
 
     def _attention(
@@ -128,7 +136,7 @@ class Chain:
         return [projection, core, self._shared(OPROJ, dims, index, tensors, "mailbox")] if projection and core else []
 
     def _moe(self, step: DecodeStep, index: int, dims: dict[str, Dims], g: Tensors, out: Tensor) -> list[KernelCall]:
-        moe, backbone, width = self.moes[index], self._executor.backbone, dims[EXPERTS]["width"]
+        moe, width = self.moes[index], dims[EXPERTS]["width"]
 
         def scratch(target: str, name: str, dtype: torch.dtype, *shape: int) -> Tensors:
             owner = target, *dims[target].values()
@@ -139,21 +147,40 @@ class Chain:
         experts = {**moe.experts, **_pick(g, "latent", "ids", "routed")}
         tail = {**moe.tail, "out": out, **_pick(g, "routed", "shares", "shared", "prefix", "blocks")}
         tail |= scratch(TAIL, "counters", torch.int32, TAIL_COUNTERS)
-        if index + 1 < len(self._executor.layers):
-            after = self._executor.layers[index + 1]
-            tail |= weights.residual(
-                after.self_attention_res_norm, after.self_attention_res_proj, after.input_layernorm
-            )
-        else:
-            tail |= weights.residual(backbone.output_attn_res_norm, backbone.output_attn_res_proj, backbone.norm)
+        tail |= self._next_residual(index)
         return [
             self._shared(FRONT, dims, index, front, "logits", "gathered"),
             KernelCall(EXPERTS, dims[EXPERTS], experts, {}),
             self._shared(TAIL, dims, index, tail, "latents", "sums"),
         ]
 
+    def _dense_calls(self, index: int, step: DecodeStep) -> dict[str, Dims]:
+        """None unless they were exported."""
+        dims = self._dispatcher.deployment.dense_calls(index, step)
+        return dims if all(self._dispatcher.has(*each) for each in dims.items()) else {}
+
+    def _dense(self, step: DecodeStep, index: int, dims: dict[str, Dims], g: Tensors, out: Tensor) -> list[KernelCall]:
+        mlp, wanted = self._executor.layers[index].mlp, {"hidden": (BF16, (step.rows, dims[DENSE_UP]["width"]))}
+        up = {"x": g["attended"], "w_gate_up": mlp.gate_up_proj.weight}
+        up |= self._dispatcher.scratch(step, DENSE_UP, wanted, out.device)
+        down = {"x": up["hidden"], "weight": mlp.down_proj.weight, "out": out, **_pick(g, "prefix", "blocks")}
+        mailboxes, scalars = self._mailboxes.arguments(self._turn(index) + 1, "mailbox")
+        down |= self._next_residual(index) | mailboxes
+        return [KernelCall(DENSE_UP, dims[DENSE_UP], up, {}), KernelCall(OPROJ, dims[OPROJ], down, scalars)]
+
+    def _next_residual(self, index: int) -> Tensors:
+        layers, backbone = self._executor.layers, self._executor.backbone
+        if index + 1 == len(layers):
+            return weights.residual(backbone.output_attn_res_norm, backbone.output_attn_res_proj, backbone.norm)
+        after = layers[index + 1]
+        return weights.residual(after.self_attention_res_norm, after.self_attention_res_proj, after.input_layernorm)
+
+    def _turn(self, index: int) -> int:
+        """At the mailboxes. A dense layer takes two, since both of its all-reduces go through the same one."""
+        return index + sum(earlier not in self.moes for earlier in range(index))
+
     def _shared(self, target: str, dims: dict[str, Dims], index: int, tensors: Tensors, *names: str) -> KernelCall:
-        mailboxes, scalars = self._mailboxes.arguments(index, *names)
+        mailboxes, scalars = self._mailboxes.arguments(self._turn(index), *names)
         return KernelCall(target, dims[target], tensors | mailboxes, scalars)
 
     def _as_block(self, step: DecodeStep, index: int, dims: Dims, calls: list[KernelCall]) -> KernelCall:
@@ -168,7 +195,8 @@ class Chain:
         for which, own in {"mlp": oproj, "next": tail}.items():
             tensors |= {f"{which}_{name}": own[name] for name in ("norm_weight", "qk_weight", "output_weight")}
         tensors |= self._dispatcher.scratch(step, MOE_BLOCK, wanted, tail["out"].device)
-        mailboxes, scalars = self._mailboxes.arguments(index, "mailbox", "gathered", "latents", "sums", "handoffs")
+        names = "mailbox", "gathered", "latents", "sums", "handoffs"
+        mailboxes, scalars = self._mailboxes.arguments(self._turn(index), *names)
         return KernelCall(MOE_BLOCK, dims, tensors | mailboxes, scalars | self._dispatcher.deployment.place(index))
 
     def _as_one(self, step: DecodeStep, target: str, dims: Dims, calls: list[KernelCall]) -> KernelCall:

@@ -23,7 +23,7 @@ from warpsmith.kernels.helpers import load, pack, scalars, store
 from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import SENTINEL, receive, send, wait_for_count
 from warpsmith.kernels.mma import Fragment, fragment_product, row_fragments
-from warpsmith.kernels.tma import TensorMap, make_tensor_map, row_major_map
+from warpsmith.kernels.tma import TensorMap, paired_rows_map, row_major_map
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import routing
 from warpsmith.models.kimi_k3.device.routing import THREADS, WARPS
@@ -68,11 +68,6 @@ def heights(cfg: Config) -> list[int]:
     return [EXPERTS // cfg.ranks, LATENT // cfg.ranks, 2 * cfg.shared_width]
 
 
-def paired_rows(width: int, half: int) -> cute.Layout:
-    """Gate rows, then up rows, seen as tiles that each have `half` of both."""
-    return cute.make_layout(((half, 2, width // half), HIDDEN), stride=((HIDDEN, width * HIDDEN, half * HIDDEN), 1))
-
-
 def first_tile(cfg: Config, sms: int) -> Tile:
     tile = choose_tile(heights(cfg), HIDDEN, cfg.rows, sms, cfg.split, cfg.ring_kb)
     return first_tile(cfg, sms - 1) if 2 * cfg.shared_width % tile.m else tile
@@ -112,7 +107,7 @@ def launch(
     project(
         row_major_map(w_router, router_rows, HIDDEN, tile.m),
         row_major_map(w_down, down_rows, HIDDEN, tile.m),
-        make_tensor_map(cute.make_tensor(w_gate_up, paired_rows(cfg.shared_width, tile.m // 2)), tile.m),
+        paired_rows_map(w_gate_up, cfg.shared_width, HIDDEN, tile.m),
         row_major_map(x, cfg.rows, HIDDEN, tile.tokens),
         Results(logits_multicast, gathered_multicast, hidden, counter(logits), rank),
         tile,

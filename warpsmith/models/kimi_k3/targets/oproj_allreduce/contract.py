@@ -2,6 +2,7 @@
 
 Compile time: cfg.ranks, cfg.k (1536 at TP8, 768 at TP16), cfg.rows (1 to 64), cfg.num_blocks (1 to 8),
 cfg.has_prefix (0 or 1) and cfg.write_index (-1, or num_blocks). Run time: rank. All buffers are contiguous.
+It also ends the dense layer's MLP, where cfg.k is 4224 or 2112.
 
   x        bf16 [rows, k], of this rank
   weight   bf16 [7168, k], of this rank
@@ -20,13 +21,14 @@ others. The blocks from num_blocks on may hold anything, and so may prefix unles
 
 import random
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
 from warpsmith.contracts import Buffer, Case, Domain, Write
 from warpsmith.contracts.spec import Tensors, Values
 from warpsmith.models.kimi_k3 import inputs, maths, residual
-from warpsmith.models.kimi_k3.shapes import HIDDEN, MAX_ROWS
+from warpsmith.models.kimi_k3.shapes import DENSE_WIDTH, HIDDEN, MAX_ROWS
 
 
 def make_case(
@@ -39,6 +41,7 @@ def make_case(
 
 
 def cases() -> list[Case]:
+    dense = make_case(2, 5, "mixed", 1)
     return [
         make_case(8, 1, timed=True, quick=True),
         make_case(2, 6, "mixed", epochs=3, quick=True),
@@ -46,6 +49,7 @@ def cases() -> list[Case]:
         make_case(2, 6, "cancelling"),
         make_case(16, 8, "mixed", 8, epochs=3),
         make_case(8, 20, "mixed", 1, has_prefix=0, epochs=3),
+        replace(dense, name="tp2-5-dense", dims={**dense.dims, "k": DENSE_WIDTH // 16, "write_index": 1}),
     ]
 
 
@@ -54,7 +58,8 @@ def hidden_case(rng: random.Random, rows: range) -> Case:
 
 
 def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
-    return inputs.variant_cases("tp{ranks}-{rows}-".format(**dims) + residual.place_name(dims), dims)
+    name = "tp{ranks}-{rows}-".format(**dims) + "dense-" * (dims["k"] > 1536)
+    return inputs.variant_cases(name + residual.place_name(dims), dims)
 
 
 def buffers(case: Case) -> list[Buffer]:

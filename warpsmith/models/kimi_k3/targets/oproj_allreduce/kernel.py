@@ -1,27 +1,24 @@
 """Output projection, all-reduce and AttnRes, in two launches that overlap.
 
-The GEMM sends its BF16 partial sums into mailboxes, where the data is its own flag. One-shot: it multicasts them,
-and every rank adds all of them. Two-shot: it sends each column to the rank that owns it, which adds them and
-multicasts the sum; that takes a second hop, and 2 / ranks of the traffic. Ranks are added in order, so all get the
-same bits. A reader re-arms what it has read.
+The GEMM sends its BF16 partial sums straight into the mailboxes of the library's all-reduce. The second launch mixes
+the saved blocks while they are on their way.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Int32, Int64, const_expr
 from cutlass.cute import Pointer, TensorSSA
 
-from warpsmith.kernels import gemm
+from warpsmith.kernels import all_reduce, gemm
+from warpsmith.kernels.all_reduce import AllReduce
 from warpsmith.kernels.gemm_tiling import Tile, choose_tile, launch_options
-from warpsmith.kernels.helpers import load, store
-from warpsmith.kernels.mailbox import Mailbox, mailbox_of, receive, receive_sum, send
+from warpsmith.kernels.mailbox import Mailbox, receive
 from warpsmith.kernels.mma import sum_vectors
 from warpsmith.kernels.tma import TensorMap, row_major_map
 from warpsmith.models.kimi_k3.device import residual
-from warpsmith.models.kimi_k3.shapes import HIDDEN, MAX_ROWS
+from warpsmith.models.kimi_k3.shapes import HIDDEN
 
 HELD_REGISTERS = 96  # all of a TP16 weight
 
@@ -32,12 +29,6 @@ class Config(residual.Config, Protocol):
     sms: int
     one_shot_kb: int
     ring_kb: int
-
-
-class AllReduce(NamedTuple):
-    ranks: int
-    two_shot: bool
-    owned: int  # columns that a rank adds up in two shots
 
 
 @cute.jit
@@ -58,7 +49,7 @@ def launch(
     stream: CUstream,
 ) -> None:
     sums = Mailbox(mailbox, mailbox_multicast, mailbox_peers, rank)
-    how = AllReduce(cfg.ranks, cfg.ranks * cfg.rows * HIDDEN * 2 > cfg.one_shot_kb * 1024, HIDDEN // cfg.ranks)
+    how = AllReduce(cfg.ranks, cfg.rows, HIDDEN, cfg.ranks * cfg.rows * HIDDEN * 2 > cfg.one_shot_kb * 1024)
     tile = choose_tile([HIDDEN], cfg.k, cfg.rows, cfg.sms, 1, cfg.ring_kb, HELD_REGISTERS)
     maps = row_major_map(weight, HIDDEN, cfg.k, tile.m), row_major_map(x, cfg.rows, cfg.k, tile.tokens)
     project(*maps, sums, how, tile).launch(**launch_options(tile, -(-HIDDEN // tile.m), stream))
@@ -70,26 +61,12 @@ def launch(
 def project(weight: TensorMap, x: TensorMap, sums: Mailbox, how: Constexpr[AllReduce], tile: Constexpr[Tile]) -> None:
     s, index = gemm.set_up(tile), cute.arch.block_idx()[1]
     gemm.load_weights(s, weight, index, tile)
-    if const_expr(how.two_shot):  # the peers' addresses would cost a trip to memory between the sums and the sends
-        sPeers = cutlass.memory.SmemAllocator().allocate_array(Int64, how.ranks)
-        thread = cute.arch.thread_idx()[0]
-        if thread < how.ranks:
-            store(sPeers + thread, load(sums.peers + thread, 1))
-        sums = sums._replace(peers=sPeers)
+    sums = all_reduce.with_near_peers(sums, how)
     gemm.multiply(s, x, tile)
     for item in range(cute.arch.thread_idx()[0], gemm.items(tile), tile.threads):
         token, column = gemm.locate(item, tile)
         if index * tile.m + column < HIDDEN:
-            publish(sums, token, index * tile.m + column, gemm.total(s, token, column, tile), how)
-
-
-def publish(sums: Mailbox, row: Int32, column: Int32, values: TensorSSA, how: AllReduce) -> None:
-    """This rank's part of 8 columns. A mailbox is [ranks, MAX_ROWS, HIDDEN], or in two shots `owned` wide."""
-    if how.two_shot:
-        owner = mailbox_of(sums, column // how.owned)
-        send(owner + (sums.rank * MAX_ROWS + row) * how.owned + column % how.owned, values.to(BFloat16))
-    else:
-        send(sums.multicast + (sums.rank * MAX_ROWS + row) * HIDDEN + column, values.to(BFloat16), multicast=True)
+            all_reduce.publish(sums, token, index * tile.m + column, gemm.total(s, token, column, tile), how)
 
 
 @cute.kernel
@@ -104,15 +81,8 @@ def add_and_mix(g: residual.Operands, sums: Mailbox, how: Constexpr[AllReduce], 
     cute.arch.griddepcontrol_wait()  # so that the end of this launch stands for the one before too
 
 
-@cute.jit
 def collect(sums: Mailbox, row: Int32, column: Int32, how: AllReduce) -> TensorSSA:
-    """The whole sum of these 8 columns. All the threads of the row's cluster call it."""
-    if const_expr(not how.two_shot):
-        return sum_vectors(receive(sums.own + row * HIDDEN + column, how.ranks, MAX_ROWS * HIDDEN)).to(BFloat16)
-    gathered = (MAX_ROWS + row) * HIDDEN
-    thread, share = cute.arch.thread_idx()[0], how.owned // residual.CLUSTER
-    if thread * residual.VECTOR < share:
-        mine = cute.arch.block_idx()[0] * share + thread * residual.VECTOR
-        total = receive_sum(sums.own + row * how.owned + mine, how.ranks, MAX_ROWS * how.owned)
-        send(sums.multicast + gathered + sums.rank * how.owned + mine, total.to(BFloat16), multicast=True)
-    return receive(sums.own + gathered + column)[0]
+    """The whole sum of these 8 columns. In one shot every lane has all the parts, so the tensor cores can add them."""
+    if how.two_shot:
+        return all_reduce.collect(sums, row, column, residual.VECTOR, how)
+    return sum_vectors(receive(sums.own + row * HIDDEN + column, how.ranks, how.rows * HIDDEN)).to(BFloat16)

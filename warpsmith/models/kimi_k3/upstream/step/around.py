@@ -36,10 +36,12 @@ def attn_res(rows: int, first: bool) -> Tape:
     return capture.record(lambda _: mix.run(delta, prefix, blocks, out))
 
 
-def dense_mlp(tp: int, rows: int) -> Tape:
+def dense_mlp(tp: int, rows: int, whole: bool = True) -> Tape:
+    """Unless it is `whole`, it ends with the activation."""
     mlp = upstream("cutedsl.moe.dense").PreparedDenseMLP(Modules(capture := Capture(), tp).dense(), (rows,))
     x, out = full(0, 2, rows, HIDDEN)
-    return capture.record(lambda _: mlp.run(x, out))
+    mlp.down = mlp.down if whole else mock.Mock()
+    return capture.record(lambda _: capture.role("" if whole else "dense_up")(mlp.run)(x, out))
 
 
 def draft_linear(rows: int, n: int, k: int) -> Tape:
