@@ -159,6 +159,21 @@ def test_a_parts_critical_path_adds_up_to_its_time(tmp_path):
     assert "Our critical path" in shown
 
 
+def test_the_tuner_minimizes_a_whole_step(monkeypatch, tmp_path):
+    case = find_target("attn_res").contract.cases[0]
+    parts = [Part("layer", [Call("attn_res", case)]), Part("head", [Shared("head", Assumed(72_000_000))])]
+    monkeypatch.setattr(step, "plan", lambda *_: Plan(parts, ["layer"] * 5 + ["head"]))
+    tune = "--in-step", "--gpu", "gb300", "--trials", 3, "--storage", tmp_path / "studies.log"
+    [bucket] = cli("tune", "attn_res", *tune, "--drafts", 0)[0]["buckets"]
+    report, _ = cli("step", "--out", tmp_path, "--gpu", "gb300", "--drafts", 0)
+    assert bucket["bucket"] == "1" and bucket["before"]["us"] == pytest.approx(report["ours"]["ms"] * 1e3)
+    assert len({each["us"] for each in bucket["trials"]}) > 1
+    assert bucket["best"]["us"] == min(each["us"] for each in bucket["trials"])
+    assert "never launches kda_decode" in cli("tune", "kda_decode", *tune, status=2)[0]["error"]
+    assert "no served model" in cli("tune", ROW_NORM, *tune, status=2)[0]["error"]
+    assert "--tp goes with --in-step" in cli("tune", "attn_res", "--tp", 8, status=2)[0]["error"]
+
+
 def test_a_run_of_another_target_is_refused(tmp_path):
     cli("optimize", ROW_NORM, "--run-dir", tmp_path / "run", "--trials", 0, "--estimate")
     assert "never launches row_norm" in cli("step", tmp_path / "run", "--out", tmp_path / "out", status=2)[0]["error"]

@@ -60,7 +60,8 @@ def test_the_step_calls_only_variants_that_an_export_has(setting):
     exported = deployment(tp=setting.tp, drafts=setting.drafts, rows=(setting.rows,))
     calls = [item for item, _ in step.plan(setting, 16).repeated() if isinstance(item, Call)]
     assert {each.target for each in calls} > set(SPECULATIVE)
-    assert all(each.case.dims in exported.variants(each.target) for each in calls)
+    targets, _ = exported.fitting_targets()
+    assert all(each.case.dims in exported.variants_among(each.target, targets) for each in calls)
 
 
 def test_each_side_plays_its_own_launches():

@@ -13,7 +13,7 @@ from cutlass import Int32, Int64
 from cutlass.pipeline import PipelineUserType, make_pipeline_state
 
 import warpsmith
-from warpsmith.agent.library_outline import MOST_CHARACTERS, outline
+from warpsmith.agent.library_outline import HELPERS, MOST_CHARACTERS, outline
 from warpsmith.kernels import helpers, tcgen05, tcgen05_fp8
 from warpsmith.kernels.pipeline import advanced
 from warpsmith.kernels.reduction import Group, barrier_sum
@@ -153,7 +153,9 @@ def test_the_model_is_shown_every_module_and_the_helpers_functions(target):
     shown = outline(modules, kernel)
     assert len(shown) <= MOST_CHARACTERS and all(f"{name}: " in shown for name in modules)
     assert "  load(pointer: Pointer, count: int) -> TensorSSA  `count` consecutive" in shown
-    assert ("  write_rows(" in shown) == ("warpsmith.kernels.gemm" in named_in(kernel))
+    imported = modules.keys() & set(named_in(kernel))
+    detailed = {name for name in modules if re.search(rf"(?m)^{name}: .*\n  ", shown)}
+    assert max(imported, key=lambda name: len(modules[name])) in detailed and detailed <= {HELPERS, *imported}
 
 
 def test_the_manual_lists_every_function():

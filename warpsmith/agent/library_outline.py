@@ -8,7 +8,7 @@ from warpsmith.targets.library import DEVICE_PACKAGE
 from warpsmith.targets.skeleton import is_skeleton
 
 HELPERS = "warpsmith.kernels.helpers"
-MOST_CHARACTERS = 8000
+MOST_CHARACTERS = 12_000
 _FOR_A_FIRST_KERNEL = ("tensors", "arithmetic", "activations", "warps", "ptx", "reduction", "mma", "cluster")
 
 

@@ -9,7 +9,6 @@ from warpsmith.kernels.launching import overlapped
 SLAB = 64  # columns in the 128 bytes of a swizzled row
 SHARED_KB = 216  # at most, which leaves room for small blocks of other launches
 _HALF_SM_REGISTERS = 32768  # a block within these shares its SM with the next launch's
-_PREFETCH_KB = 256  # of a block: about what HBM brings during two hops between ranks
 _SUM_REGISTERS = 96  # of a thread
 
 
@@ -51,9 +50,19 @@ class Tile(NamedTuple):
 
 
 def choose_tile(
-    heights: list[int], k: int, rows: int, sms: int, split: int, ring_kb: int, held_registers: int = 0
+    heights: list[int],
+    k: int,
+    rows: int,
+    sms: int,
+    split: int,
+    ring_kb: int,
+    held_registers: int = 0,
+    prefetch_kb: int = 0,
 ) -> Tile:
-    """The smallest tile that covers weights of these heights with one block to an SM. `split` is an upper limit."""
+    """The smallest tile that covers weights of these heights with one block to an SM. `split` is an upper limit.
+
+    A block prefetches `prefetch_kb` beyond its ring. That pays only where it has long to wait for the launch before.
+    """
     while k % (SLAB * split):
         split //= 2
     m = next((m for m in range(16, 256, 16) if split * sum(-(-n // m) for n in heights) <= sms), 256)
@@ -68,7 +77,7 @@ def choose_tile(
         held = min(held, max(0, _HALF_SM_REGISTERS // tile.threads - 32) * m_warps // m)
     left = SHARED_KB * 1024 - tile._replace(held=held).shared_bytes
     stages = min(steps, max(2, min(room // k_warps, left // (2 * tile.stage_size))))
-    prefetched = min(steps - stages, _PREFETCH_KB * 8 // (m * k_warps))
+    prefetched = min(steps - stages, prefetch_kb * 8 // (m * k_warps))
     return tile._replace(stages=stages, held=min(held, stages), prefetched=prefetched)
 
 

@@ -16,9 +16,9 @@ from optuna.storages import RDBStorage
 
 from warpsmith.buckets import BUCKETS, bucket_of
 from warpsmith.contracts.spec import Case
-from warpsmith.errors import ToolFault
+from warpsmith.errors import GateFailure, ToolFault
 from warpsmith.evaluators.evaluator import Evaluator
-from warpsmith.evaluators.verdict import CaseResult, Source, beats, mean_us
+from warpsmith.evaluators.verdict import CaseResult, Source, Timing, beats, mean_us
 from warpsmith.files import digest
 from warpsmith.search_spaces.storage import using
 from warpsmith.targets.candidate import Candidate
@@ -56,6 +56,16 @@ class Tuning:
     gpu: str
 
 
+@dataclass(frozen=True)
+class Objective:
+    """Another time to minimize than that of the contract's cases, for one bucket. Only a winner runs those."""
+
+    name: str
+    bucket: str
+    us: Callable[[Candidate], float]
+    """Raises GateFailure for a kernel that it cannot time."""
+
+
 def tune(
     evaluator: Evaluator,
     candidate: Candidate,
@@ -66,6 +76,7 @@ def tune(
     on_trial: Callable[[Trial], None] = lambda trial: None,
     only: Sequence[Case] = (),
     also: Sequence[Case] = (),
+    objective: Objective | None = None,
 ) -> Tuning:
     """Brings each bucket's study up to `trials` evaluated configurations. `deadline` is a time.monotonic().
 
@@ -74,18 +85,18 @@ def tune(
     seed = evaluator.seed_for(candidate)
     results: list[BucketResult] = []
     with using(storage) as studies:
-        for bucket in BUCKETS:
+        for bucket in [objective.bucket] if objective else BUCKETS:
             cases = [*also, *(only or evaluator.cases(True, seed))]
             cases = [case for case in cases if bucket_of(case.rows) == bucket]
             if not any(case.timed for case in cases):
                 continue
             neighbour = results[-1].best if results else None
-            study = _Study(evaluator, candidate, bucket, cases, seed, studies)
+            study = _Study(evaluator, candidate, bucket, cases, seed, studies, objective)
             result = study.run(trials, deadline, on_trial, neighbour)
             if result.best and result.best.config:
                 candidate = candidate.with_config(evaluator.gpu.name, bucket, result.best.config, evaluator.source)
             results.append(result)
-    if not only:
+    if not (only or objective):
         candidate = _lent_to_untimed(evaluator, candidate, results, [*also, *evaluator.cases(True, seed)], seed)
     return Tuning(candidate, results, evaluator.source, evaluator.gpu.name)
 
@@ -109,12 +120,19 @@ def _lent_to_untimed(
 
 class _Study:
     def __init__(
-        self, evaluator: Evaluator, candidate: Candidate, bucket: str, cases: Sequence[Case], seed: int, storage: Any
+        self,
+        evaluator: Evaluator,
+        candidate: Candidate,
+        bucket: str,
+        cases: Sequence[Case],
+        seed: int,
+        storage: Any,
+        objective: Objective | None,
     ) -> None:
         self.evaluator, self.candidate, self.bucket, self.cases, self.seed = evaluator, candidate, bucket, cases, seed
-        self.space = evaluator.space(candidate)
+        self.space, self.objective = evaluator.space(candidate), objective
         self.timed = [case for case in cases if case.timed]
-        shapes = [asdict(case) for case in self.timed]
+        shapes = objective.name if objective else [asdict(case) for case in self.timed]
         content = digest(evaluator.version(), evaluator.source, candidate.kernel, candidate.space, shapes)[:16]
         self.study = optuna.create_study(
             storage=storage,
@@ -186,7 +204,15 @@ class _Study:
 
     def _check(self, configs: Sequence[Config]) -> list[list[CaseResult]]:
         def check(config: Config) -> list[CaseResult]:
-            return self.evaluator.check(self._with(config), self.timed, self.seed)
+            if not self.objective:
+                return self.evaluator.check(self._with(config), self.timed, self.seed)
+            result = CaseResult(case=self.objective.name)
+            try:
+                us = self.objective.us(self._with(config))
+            except GateFailure as error:
+                return [result.stopped("time", "fail", str(error))]
+            timing = Timing(case=result.case, us=us, floor_us=0, source="estimated", hardware=self.evaluator.gpu.name)
+            return [result.model_copy(update={"timing": timing})]
 
         if len(configs) == 1:
             return [check(configs[0])]
@@ -211,7 +237,7 @@ class _Study:
         feasible = sorted((t for t in self.tried.values() if t.us), key=lambda t: (t.us, t.config != current))
         present = next((trial for trial in feasible if trial.config == current), None)
         for trial in feasible:
-            rivals = {"current": self._with(current)} if present and trial != present else {}
+            rivals = {"current": self._with(current)} if present and trial != present and not self.objective else {}
             results = self.evaluator.check(self._with(trial.config), self.cases, self.seed, rivals)
             if results[-1].outcome != "pass":
                 self.study.enqueue_trial(trial.config)

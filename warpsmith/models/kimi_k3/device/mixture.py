@@ -1,7 +1,8 @@
 """The arithmetic of an attention residual (AttnRes): a softmax over a row's sources, their mixture, and its RMSNorm.
 
-A group of threads holds the row. The mixture's square follows from the sources' dot products with each other, their
-Gram matrix, so the norm needs no exchange of its own unless the sources cancel.
+A group of threads holds the row. The saved blocks are mixed early, which leaves a softmax of two sources: that mixture
+and the prefix. The result's square follows from their dot products, so the norm needs no exchange of its own unless
+they cancel.
 """
 
 import functools
@@ -19,18 +20,15 @@ from warpsmith.models.kimi_k3.shapes import EPS
 CANCELLATION = 64  # a square this far below its positive terms has lost too many bits
 Row: TypeAlias = list[TensorSSA]
 """One thread's vectors of a row."""
-Pair: TypeAlias = tuple[int, int]
 
 
-class Softmax(NamedTuple):
-    weights: list[Float32]  # the numerators
-    gram: dict[Pair, Float32]
+class Mixture(NamedTuple):
+    """Of some sources. It is still to be divided by the softmax's denominator."""
+
+    rMix: Row
+    square: Float32  # this thread's part of that of rMix
     highest: Float32  # of the logits
-
-
-def source_pairs(count: int, crossed: bool) -> list[Pair]:
-    """Each source with itself, and if `crossed` with every other."""
-    return [(i, j) for i in range(count) for j in range(i, count) if crossed or i == j]
+    denominator: Float32
 
 
 @at_call_site
@@ -40,36 +38,35 @@ def logit(dot: Float32, square: Float32, hidden: int) -> Float32:
 
 
 @at_call_site
-def weigh(
-    rSources: list[Row], rQuery: Row, pairs: list[Pair], buffer: ReductionBuffer, group: Group, hidden: int
-) -> Softmax:
-    """In one exchange, of a sum for each source and for each pair."""
-    parts = [fused_dot(source, rQuery) for source in rSources]
-    totals = cluster_sums(parts + [fused_dot(rSources[i], rSources[j]) for i, j in pairs], buffer, group)
-    gram = dict(zip(pairs, totals[len(rSources) :], strict=True))
-    logits = [logit(totals[j], gram[j, j], hidden) for j in range(len(rSources))]
+def mix_sources(rSources: list[Row], rQuery: Row, buffer: ReductionBuffer, group: Group, hidden: int) -> Mixture:
+    """In one exchange, of two sums for each source."""
+    totals = cluster_sums([fused_dot(each, other) for each in rSources for other in (rQuery, each)], buffer, group)
+    logits = [logit(dot, square, hidden) for dot, square in zip(totals[::2], totals[1::2], strict=True)]
     highest = functools.reduce(cute.arch.fmax, logits)
-    return Softmax([fast_exp(x - highest) for x in logits], gram, highest)
+    weights = [fast_exp(x - highest) for x in logits]
+    rMix = _weighted_sum(rSources, weights)
+    return Mixture(rMix, fused_dot(rMix, rMix), highest, tree_sum(weights))
 
 
 @at_call_site
-def mix(rSources: list[Row], weights: list[Float32]) -> Row:
-    """The weighted sum."""
+def add_source(
+    saved: Mixture, rNew: Row, rQuery: Row, buffer: ReductionBuffer, sSquares: Pointer, group: Group, hidden: int
+) -> tuple[Row, Float32, Float32]:
+    """The whole mixture, its square and its denominator, in one exchange of 4 sums. `sSquares` has a float a warp."""
+    parts = [*(fused_dot(rNew, each) for each in (rQuery, rNew, saved.rMix)), saved.square]
+    dot, square, crossed, saved_square = cluster_sums(parts, buffer, group)
+    logits = saved.highest, logit(dot, square, hidden)
+    old, new = (fast_exp(x - cute.arch.fmax(*logits)) for x in logits)
+    rMix, positive = _weighted_sum([saved.rMix, rNew], [old, new]), old * old * saved_square + new * new * square
+    total = _sound_square(old * new * (2 * crossed) + positive, positive, rMix, sSquares, group)
+    return rMix, total, old * saved.denominator + new
+
+
+def _weighted_sum(rSources: list[Row], weights: list[Float32]) -> Row:
     rMix = [x * weights[0] for x in rSources[0]]
     for source, weight in zip(rSources[1:], weights[1:], strict=True):
         rMix = [fma(x, weight, total) for x, total in zip(source, rMix, strict=True)]
     return rMix
-
-
-@at_call_site
-def mix_square(
-    rMix: Row, weights: list[Float32], gram: dict[Pair, Float32], sSquares: Pointer, group: Group
-) -> Float32:
-    """The mixture's sum of squares, from a crossed Gram matrix. `sSquares` has room for a float for each warp."""
-    terms = {(i, j): weights[i] * weights[j] * (total if i == j else 2 * total) for (i, j), total in gram.items()}
-    positive = tree_sum([term for (i, j), term in terms.items() if i == j])
-    square = tree_sum([term for (i, j), term in terms.items() if i != j] + [positive])
-    return _sound_square(square, positive, rMix, sSquares, group)
 
 
 @cute.jit

@@ -17,16 +17,10 @@ from warpsmith.kernels.arithmetic import fast_exp, fma, fused_dot, tree_sum
 from warpsmith.kernels.cluster import init_mbarrier, wait_for_bytes
 from warpsmith.kernels.helpers import load, pack, scalars, store, transposed_sum
 from warpsmith.kernels.launching import overlapped
-from warpsmith.kernels.reduction import Group, ReductionBuffer, cluster_sums, make_reduction_buffer, scatter_sums
+from warpsmith.kernels.reduction import Group, ReductionBuffer, make_reduction_buffer, scatter_sums
 from warpsmith.kernels.tma import prefetch_bytes
 from warpsmith.kernels.tracing import at_call_site
-from warpsmith.models.kimi_k3.device.mixture import (
-    Row,
-    logit,
-    mix,
-    mix_square,
-    norm_scale,
-)
+from warpsmith.models.kimi_k3.device.mixture import Mixture, Row, add_source, logit, norm_scale
 from warpsmith.models.kimi_k3.shapes import HIDDEN, SAVED_BLOCKS
 
 VECTOR = 8  # BF16 values in 16 bytes
@@ -76,10 +70,7 @@ class Saved(NamedTuple):
     rQuery: Row
     rWeight: TensorSSA
     rOldPrefix: TensorSSA
-    rMix: Row
-    square: Float32  # this thread's part of that of rMix
-    highest: Float32
-    denominator: Float32
+    mixture: Mixture
 
 
 def place_of(cfg: Config) -> Place:
@@ -137,7 +128,8 @@ def mix_saved(g: Operands, s: Shared, row: Int32) -> Saved:
             rMix, denominator = fma(rFour[i].to(Float32), weight, rMix), denominator + weight
     words = [Int32(cutlass.select_(g.place.has_prefix != 0, word, 0)) for word in scalars(rOldPrefix.bitcast(Int32))]
     rOldPrefix = pack(words).bitcast(BFloat16)
-    return Saved(row, column, s, rQuery, rWeight, rOldPrefix, [rMix], fused_dot([rMix], [rMix]), highest, denominator)
+    mixture = Mixture([rMix], fused_dot([rMix], [rMix]), highest, denominator)
+    return Saved(row, column, s, rQuery, rWeight, rOldPrefix, mixture)
 
 
 @at_call_site
@@ -145,15 +137,8 @@ def mix_prefix(saved: Saved, rDelta: TensorSSA) -> tuple[TensorSSA, TensorSSA]:
     """Adds the BF16 `rDelta` to the prefix, and mixes that in. It gives the norm and the new prefix, in BF16."""
     rPrefix = (rDelta.to(Float32) + saved.rOldPrefix.to(Float32)).to(BFloat16)
     rNew, s = [rPrefix.to(Float32)], saved.shared
-    parts = [*(fused_dot(rNew, each) for each in (saved.rQuery, rNew, saved.rMix)), saved.square]
-    dot, square, crossed, saved_square = cluster_sums(parts, s.last, s.group)
-    logits = saved.highest, logit(dot, square, HIDDEN)
-    weights = [fast_exp(x - cute.arch.fmax(*logits)) for x in logits]
-    rMix = mix([saved.rMix, rNew], weights)
-    gram = {(0, 0): saved_square, (0, 1): crossed, (1, 1): square}
-    denominator = weights[0] * saved.denominator + weights[1]
-    scale = norm_scale(mix_square(rMix, weights, gram, s.squares, s.group), denominator, HIDDEN)
-    return (rMix[0] * saved.rWeight.to(Float32) * scale).to(BFloat16), rPrefix
+    [rMix], square, denominator = add_source(saved.mixture, rNew, saved.rQuery, s.last, s.squares, s.group, HIDDEN)
+    return (rMix * saved.rWeight.to(Float32) * norm_scale(square, denominator, HIDDEN)).to(BFloat16), rPrefix
 
 
 @at_call_site

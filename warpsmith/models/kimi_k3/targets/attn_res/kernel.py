@@ -1,7 +1,6 @@
 """AttnRes: a cluster of blocks takes one row, and every source stays in registers from its load to the mix.
 
-One exchange crosses the cluster: each source's dot product with the query and with every source. The mixture's square
-follows from those, unless the sources cancel or are many: then it takes a second.
+The saved blocks are settled, so they are mixed before the PDL wait. After it come one load and one exchange.
 """
 
 from typing import Protocol
@@ -12,16 +11,15 @@ from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Constexpr, Float32, Int64, const_expr
 from cutlass.cute import Pointer, Tensor
 
-from warpsmith.kernels.arithmetic import fused_dot, tree_sum
+from warpsmith.kernels.arithmetic import fused_dot
 from warpsmith.kernels.helpers import at_call_site
 from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.reduction import Group, cluster_sums, make_reduction_buffer
 from warpsmith.kernels.tensors import view
-from warpsmith.models.kimi_k3.device.mixture import Row, mix, mix_square, norm_scale, source_pairs, weigh
+from warpsmith.models.kimi_k3.device.mixture import Row, add_source, mix_sources, norm_scale
 from warpsmith.models.kimi_k3.shapes import SAVED_BLOCKS
 
 VECTOR = 8  # BF16 values in 16 bytes, the widest access
-MOST_CROSSED = 6  # sources whose sums fit in a warp's lanes; more make a second exchange the cheaper way
 
 
 class Config(Protocol):
@@ -84,49 +82,46 @@ def attn_res(
     part, row, _ = cute.arch.block_idx()
     warp = part * (warps_per_row(cfg) // cfg.cluster) + cute.arch.thread_idx()[0] // 32
     gBlocks = mBlocks[row, None, None]
-    group, sources = Group(cfg.cluster, warps_per_row(cfg), warp), cfg.num_blocks + 1
-    crossed = cfg.output_norm and sources <= MOST_CROSSED
-    pairs = source_pairs(sources, crossed)
-    smem = cutlass.memory.SmemAllocator()
-    buffer = make_reduction_buffer(smem, sources + len(pairs), group)
-    second_buffer = make_reduction_buffer(smem, 1, group) if const_expr(cfg.output_norm and not crossed) else None
+    group, smem = Group(cfg.cluster, warps_per_row(cfg), warp), cutlass.memory.SmemAllocator()
+    if const_expr(cfg.num_blocks):
+        saved_buffer = make_reduction_buffer(smem, 2 * cfg.num_blocks, group)
+    buffer = make_reduction_buffer(smem, 4 if cfg.num_blocks else 1, group)
     sSquares = smem.allocate_array(Float32, group.warps, byte_alignment=16)
 
-    # The weights do not depend on the kernel before. They load during the barrier that publishes the mbarriers.
+    # None of this depends on the kernel before. It loads during the barrier that publishes the mbarriers.
     if const_expr(cfg.cluster > 1):
         cute.arch.cluster_arrive_relaxed()
+    rBlocks = [widened(load_row(gBlocks[j, None], group)) for j in range(cfg.num_blocks)]
+    rOldPrefix = load_row(mPrefix[row, None], group) if const_expr(cfg.has_delta) else []
     rNormWeight, rQkWeight = widened(load_row(mNormWeight, group)), widened(load_row(mQkWeight, group))
     rQuery = [a * b for a, b in zip(rNormWeight, rQkWeight, strict=True)]
     rOutputWeight = load_row(mOutputWeight, group)
     if const_expr(cfg.cluster > 1):
         cute.arch.cluster_wait()
+    if const_expr(cfg.num_blocks):
+        saved = mix_sources(rBlocks, rQuery, saved_buffer, group, cfg.hidden)
     cute.arch.griddepcontrol_wait()
     if const_expr(cfg.early_trigger):
         cute.arch.griddepcontrol_launch_dependents()
 
-    # No load depends on another, so all the sources take one round trip.
-    rBlocks = [load_row(gBlocks[j, None], group) for j in range(cfg.num_blocks)]
-    rPrefix = load_row(mPrefix[row, None], group)
     if const_expr(cfg.has_delta):
         rDelta = widened(load_row(mDelta[row, None], group))
-        rPrefix = [(x + delta).to(BFloat16) for x, delta in zip(widened(rPrefix), rDelta, strict=True)]
-    rSources = [widened(source) for source in (*rBlocks, rPrefix)]
-    weights, gram, _ = weigh(rSources, rQuery, pairs, buffer, group, cfg.hidden)
-    if const_expr(cfg.has_delta):
+        rPrefix = [(x + delta).to(BFloat16) for x, delta in zip(widened(rOldPrefix), rDelta, strict=True)]
         store_row(mPrefix[row, None], rPrefix, group)
+    else:
+        rPrefix = load_row(mPrefix[row, None], group)
     if const_expr(cfg.write_index >= 0):
         store_row(gBlocks[cfg.write_index, None], rPrefix, group)
+    if const_expr(cfg.num_blocks):
+        rMix, square, denominator = add_source(saved, widened(rPrefix), rQuery, buffer, sSquares, group, cfg.hidden)
+    else:
+        rMix, denominator = widened(rPrefix), Float32(1)
+        [square] = cluster_sums([fused_dot(rMix, rMix)], buffer, group)
     if const_expr(not cfg.early_trigger):
         cute.arch.griddepcontrol_launch_dependents()
 
     # The softmax's division is folded into the last scale.
-    rMix = mix(rSources, weights)
-    denominator = tree_sum(weights)
     if const_expr(cfg.output_norm):
-        if const_expr(crossed):
-            square = mix_square(rMix, weights, gram, sSquares, group)
-        else:
-            [square] = cluster_sums([fused_dot(rMix, rMix)], second_buffer, group)
         scale = norm_scale(square, denominator, cfg.hidden)
         rMix = [x * weight for x, weight in zip(rMix, widened(rOutputWeight), strict=True)]
     else:

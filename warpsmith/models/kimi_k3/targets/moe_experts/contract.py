@@ -21,7 +21,7 @@ Any row of latent may be padding and hold anything, NaN too. It must not spoil t
 
 import random
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -111,7 +111,7 @@ def expert_weights(case: Case, used: torch.Tensor, rng: torch.Generator) -> dict
                 (stored[expert, 2 * width :] if buffer.name == "w13" else stored[expert, :, width // 2 :]).zero_()
         return stored
 
-    return {buffer.name: lambda buffer=buffer: fill(buffer) for buffer in buffers(case)[:4]}
+    return {buffer.name: partial(fill, buffer) for buffer in buffers(case)[:4]}
 
 
 def generate(case: Case, rng: torch.Generator) -> Values:

@@ -26,13 +26,14 @@ class Config(Protocol):
     sms: int
     split: int
     ring_kb: int
+    prefetch_kb: int
 
 
 def tile_for(cfg: Config) -> Tile:
-    tile = choose_tile([cfg.n], cfg.k, cfg.rows, cfg.sms, cfg.split, cfg.ring_kb, HELD_REGISTERS)
+    tile = choose_tile([cfg.n], cfg.k, cfg.rows, cfg.sms, cfg.split, cfg.ring_kb, HELD_REGISTERS, cfg.prefetch_kb)
     # With many tokens, x and the sums leave too little of half an SM for the weights.
     if cfg.rows > 32 or (cfg.rows > 16 and tile.shared_bytes > HALF_SM_KB * 1024):
-        return choose_tile([cfg.n], cfg.k, cfg.rows, cfg.sms, cfg.split, SHARED_KB)
+        return choose_tile([cfg.n], cfg.k, cfg.rows, cfg.sms, cfg.split, SHARED_KB, 0, cfg.prefetch_kb)
     return tile
 
 
