@@ -9,6 +9,8 @@ token t in its shared memory.
 
 The weights of the first steps may be held in registers while x is awaited. That frees their stages, so HBM has more to
 do between two launches, and leaves less to read once x is there.
+
+On tcgen05, x is the 64-row operand. The first warp issues the MMAs, and four read the sums from tensor memory.
 """
 
 from typing import NamedTuple
@@ -18,6 +20,7 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Int64, const_expr, range_constexpr
 from cutlass.cute import Pointer, TensorSSA
 
+from warpsmith.kernels import tcgen05
 from warpsmith.kernels.arithmetic import tree_sum
 from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
 from warpsmith.kernels.gemm_tiling import SLAB, Tile
@@ -37,7 +40,8 @@ class Shared(NamedTuple):
     sums: Pointer  # [split * k_warps, own tokens, sum_pitch]
     sums_mbar: Pointer
     held_x: Pointer  # [held, k_warps, tokens, SLAB]
-    held_mbar: Pointer
+    held_mbar: Pointer  # on tcgen05: the MMAs have ended
+    tensor: Pointer  # the address of the tensor memory
 
 
 @at_call_site
@@ -50,19 +54,31 @@ def set_up(tile: Tile) -> Shared:
     if const_expr(tile.held):
         held_x = smem.allocate_array(BFloat16, tile.held_x_size, byte_alignment=1024)
     sums = smem.allocate_array(Float32, tile.split * tile.k_warps * tile.part_size, byte_alignment=16)
-    mbars = smem.allocate_array(Int64, 2 * tile.stages + 2)
+    mbars = smem.allocate_array(Int64, 2 * tile.stages + 3)
     sums_mbar, held_mbar = mbars + 2 * tile.stages, mbars + 2 * tile.stages + 1
-    if const_expr(tile.held) and thread == 0:
+    tensor = cute.recast_ptr(held_mbar + 1, dtype=Int32)
+    if const_expr(tile.tensor_columns) and warp_index() == 0:
+        cute.arch.alloc_tmem(tile.tensor_columns, tensor)
+        cute.arch.relinquish_tmem_alloc_permit()
+    if const_expr(tile.held or tile.tensor_columns) and thread == 0:
         cute.arch.mbarrier_init(held_mbar, 1)
     if const_expr(tile.split > 1) and thread == 0:
         own_tokens = (tile.rows + tile.split - 1 - cute.arch.block_idx()[0]) // tile.split
         init_mbarrier(sums_mbar, tile.split * tile.k_warps * own_tokens * tile.m * 4)
     ring = Pipeline(mbars, mbars + tile.stages, tile.stages)
-    init_pipeline(ring, 2, tile.m_warps * tile.k_warps)
+    init_pipeline(ring, 2, 1 if tile.tensor_columns else tile.m_warps * tile.k_warps)
     cute.arch.sync_threads()
     if const_expr(tile.split > 1):
         cute.arch.cluster_arrive_relaxed()  # a block's shared memory exists only once it has started
-    return Shared(slabs, ring, sums, sums_mbar, held_x, held_mbar)
+    return Shared(slabs, ring, sums, sums_mbar, held_x, held_mbar, tensor)
+
+
+@at_call_site
+@cute.jit
+def tear_down(s: Shared, tile: Tile) -> None:
+    """For a block that has called `set_up`, and does not multiply."""
+    if const_expr(tile.tensor_columns) and warp_index() == 0:
+        tcgen05.free_columns(load(s.tensor, 1)[0], tile.tensor_columns)
 
 
 @at_call_site
@@ -122,9 +138,37 @@ def _corner(warp: Int32, tile: Tile) -> tuple[Int32, Int32]:
 
 
 @at_call_site
-@cute.jit
 def accumulate(s: Shared, warp: Int32, tile: Tile) -> list[Accumulator]:
-    """The main loop. It gives the warp's partial sums, by 16 rows of the weight and then by 8 tokens."""
+    """The main loop. It gives the warp's partial sums, by 16 rows of the weight and then by 8 tokens.
+
+    On tcgen05 it gives none, and they are in tensor memory.
+    """
+    if not tile.tensor_columns:
+        return _sums_in_registers(s, warp, tile)
+    _issue_mmas(s, warp, tile)
+    return []
+
+
+@cute.jit
+def _issue_mmas(s: Shared, warp: Int32, tile: Tile) -> None:
+    if warp == 0:
+        total = cute.arch.make_warp_uniform(load(s.tensor, 1)[0])
+        first = tcgen05.smem_descriptor(s.slabs, 8 * 2 * SLAB, swizzled=True)
+        for step in cutlass.range(tile.steps, unroll=1):
+            stage = consumer_wait(s.ring, step)
+            tcgen05.fence_after_sync()
+            weight = first + stage * (tile.stage_size // VECTOR)  # a descriptor counts 16 bytes
+            x = weight + tile.m * SLAB // VECTOR
+            with cute.arch.elect_one():
+                for k in range_constexpr(SLAB // 16):
+                    tcgen05.mma_bf16(total, x + 2 * k, weight + 2 * k, tile.m, 1 if const_expr(k) else step)
+                cute.nvgpu.tcgen05.commit(s.ring.empty + stage)
+        with cute.arch.elect_one():
+            cute.nvgpu.tcgen05.commit(s.held_mbar)
+
+
+@cute.jit
+def _sums_in_registers(s: Shared, warp: Int32, tile: Tile) -> list[Accumulator]:
     m_tiles, n_tiles = tile.m // 16 // tile.m_warps, tile.tokens // 8
     first_row, k_warp = _corner(warp, tile)
     rSums = [[Float32(0)] * 4 for _ in range(m_tiles * n_tiles)]
@@ -192,11 +236,30 @@ def reduce_sums(s: Shared, rSums: list[Accumulator], warp: Int32, tile: Tile) ->
     if const_expr(tile.split > 1):
         cute.arch.cluster_wait()
     if k_warp < tile.k_warps:
-        sPart = s.sums + (cute.arch.block_idx()[0] * tile.k_warps + k_warp) * tile.part_size + first_row
-        _send_sums(rSums, sPart, s.sums_mbar, tile)
+        sPart = s.sums + (cute.arch.block_idx()[0] * tile.k_warps + k_warp) * tile.part_size
+        if const_expr(tile.tensor_columns):
+            _send_from_tensor_memory(s, sPart, warp, tile)
+        else:
+            _send_sums(rSums, sPart + first_row, s.sums_mbar, tile)
     cute.arch.sync_threads()
+    tear_down(s, tile)
     if const_expr(tile.split > 1):
         wait_for_bytes(s.sums_mbar)
+
+
+@cute.jit
+def _send_from_tensor_memory(s: Shared, sPart: Pointer, warp: Int32, tile: Tile) -> None:
+    token, quarter = 16 * warp + cute.arch.lane_idx(), load(s.tensor, 1)[0] + (32 * warp << 16)
+    cute.arch.mbarrier_wait(s.held_mbar, 0)
+    for column in cutlass.range(0, tile.m, 16, unroll=1):
+        rRun, sRun = tcgen05.load_columns(quarter + column, 16), sPart + token // tile.split * tile.sum_pitch + column
+        if (cute.arch.lane_idx() < 16) & (token < tile.rows):
+            for i in range_constexpr(0, 16, 4):
+                if const_expr(tile.split > 1):
+                    store_async(sRun + i, s.sums_mbar, token % tile.split, rRun[i : i + 4])
+                else:
+                    store(sRun + i, rRun[i : i + 4])
+    tcgen05.fence_before_sync()
 
 
 @cute.jit

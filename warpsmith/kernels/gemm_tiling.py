@@ -10,6 +10,7 @@ SLAB = 64  # columns in the 128 bytes of a swizzled row
 SHARED_KB = 216  # at most, which leaves room for small blocks of other launches
 _HALF_SM_REGISTERS = 32768  # a block within these shares its SM with the next launch's
 _SUM_REGISTERS = 96  # of a thread
+_MOST_MMA_SYNC_ROWS = 16  # with more, `mma.sync` is slower than HBM on Blackwell
 
 
 class Tile(NamedTuple):
@@ -26,6 +27,7 @@ class Tile(NamedTuple):
     threads: int
     held: int = 0  # steps whose weights wait in registers
     prefetched: int = 0  # steps beyond the ring, whose weights wait in the L2
+    tensor_columns: int = 0  # of tensor memory, if it multiplies on tcgen05
 
     @property
     def stage_size(self) -> int:
@@ -58,21 +60,25 @@ def choose_tile(
     ring_kb: int,
     held_registers: int = 0,
     prefetch_kb: int = 0,
+    arch: str = "sm_90a",
 ) -> Tile:
     """The smallest tile that covers weights of these heights with one block to an SM. `split` is an upper limit.
 
     A block prefetches `prefetch_kb` beyond its ring. That pays only where it has long to wait for the launch before.
+    With a Blackwell `arch`, many rows go to tcgen05.
     """
     while k % (SLAB * split):
         split //= 2
     m = next((m for m in range(16, 256, 16) if split * sum(-(-n // m) for n in heights) <= sms), 256)
-    tokens, slabs = rows + -rows % 8, k // SLAB // split
+    on_tcgen05 = arch != "sm_90a" and rows > _MOST_MMA_SYNC_ROWS
+    tokens, slabs = 64 if on_tcgen05 else rows + -rows % 8, k // SLAB // split
     room = ring_kb * 8 // (m + tokens)  # in slabs
-    m_warps, k_warps = _share_out(m // 16, tokens, slabs, room)
+    m_warps, k_warps = (4, 1) if on_tcgen05 else _share_out(m // 16, tokens, slabs, room)
     steps = slabs // k_warps
     tile = Tile(rows, tokens, m, split, m_warps, k_warps, steps, 0, 32 * (m_warps * k_warps + 2))
+    tile = tile._replace(tensor_columns=max(32, 1 << (m - 1).bit_length()) * on_tcgen05)
     # With many tokens, a held step's x would take the room that its weights leave.
-    held = held_registers * m_warps // m if 2 * tokens < m else 0
+    held = held_registers * m_warps // m if 2 * tokens < m and not on_tcgen05 else 0
     if slabs > 2 * room:  # a long stream overlaps the next launch's; the rest of a thread takes 32 registers
         held = min(held, max(0, _HALF_SM_REGISTERS // tile.threads - 32) * m_warps // m)
     left = SHARED_KB * 1024 - tile._replace(held=held).shared_bytes

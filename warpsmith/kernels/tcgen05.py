@@ -1,12 +1,12 @@
-"""Blackwell's tensor cores: block-scaled MMAs from shared memory into tensor memory.
+"""Blackwell's tensor cores: block-scaled and BF16 MMAs from shared memory into tensor memory.
 
 An address in tensor memory is an Int32, with the row in its upper half and the column in its lower. The DSL builds the
 descriptors. The instructions are PTX, since its own take tensors or typed pointers in place of such addresses.
 """
 
-from cutlass import Float4E2M1FN, Float8E4M3FN, Float32, Int32, Int64
+from cutlass import BFloat16, Float4E2M1FN, Float8E4M3FN, Float32, Int32, Int64
 from cutlass.cute import Pointer
-from cutlass.experimental.primitives import Tcgen05MxInstrDesc, Tcgen05SmemDesc, Tcgen05SmemSwizzle
+from cutlass.experimental.primitives import Tcgen05InstrDesc, Tcgen05MxInstrDesc, Tcgen05SmemDesc, Tcgen05SmemSwizzle
 
 from warpsmith.kernels.ptx import asm, registers
 from warpsmith.kernels.tracing import Index, at_call_site
@@ -48,6 +48,15 @@ def mma_fp4_fp8(total: Int32, a: Int64, b: Int64, scales: tuple[Int32, Int32], s
     code = "tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [$0], $1, $2, $3, [$4], [$5], adds;"
     operands = total, a, b, fp4_fp8_descriptor(scale_byte), *scales, Int32(adds)
     asm(f"{{ .reg .pred adds; setp.ne.b32 adds, $6, 0; {code} }}", [], *operands)
+
+
+@at_call_site
+def mma_bf16(total: Int32, a: Int64, b: Int64, n: int, adds: Index) -> None:
+    """64 x n x 16, as `mma_fp4_fp8`. Each quarter of tensor memory gets 16 rows of the result, in its first lanes."""
+    built = Tcgen05InstrDesc.build(a_dtype=BFloat16, b_dtype=BFloat16, c_dtype=Float32, m_dim=64, n_dim=n)
+    code = "tcgen05.mma.cta_group::1.kind::f16 [$0], $1, $2, $3, adds;"
+    operands = total, a, b, Int32(built.ir_value()), Int32(adds)
+    asm(f"{{ .reg .pred adds; setp.ne.b32 adds, $4, 0; {code} }}", [], *operands)
 
 
 @at_call_site

@@ -19,13 +19,14 @@ class Config(Protocol):
     rows: int
     width: int
     sms: int
+    arch: str
     split: int
     ring_kb: int
 
 
 def tile_for(cfg: Config, sms: int) -> Tile:
     """The tiles must divide the weight."""
-    tile = choose_tile([2 * cfg.width], HIDDEN, cfg.rows, sms, cfg.split, cfg.ring_kb)
+    tile = choose_tile([2 * cfg.width], HIDDEN, cfg.rows, sms, cfg.split, cfg.ring_kb, arch=cfg.arch)
     return tile_for(cfg, sms - 1) if 2 * cfg.width % tile.m else tile
 
 

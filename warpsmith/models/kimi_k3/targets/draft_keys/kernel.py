@@ -27,6 +27,7 @@ OWN = KV_RANK // 32  # columns of a lane
 class Config(Protocol):
     rows: int
     sms: int
+    arch: str
     split: int
     ring_kb: int
 
@@ -42,7 +43,7 @@ class Operands(NamedTuple):
 @cute.jit
 def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> None:
     given: Any = buffers
-    tile = choose_tile([WIDTH], HIDDEN, cfg.rows, cfg.sms, cfg.split, cfg.ring_kb)
+    tile = choose_tile([WIDTH], HIDDEN, cfg.rows, cfg.sms, cfg.split, cfg.ring_kb, arch=cfg.arch)
     maps = row_major_map(given.weight, WIDTH, HIDDEN, tile.m), row_major_map(given.x, cfg.rows, HIDDEN, tile.tokens)
     project(*maps, given.projected, tile).launch(**launch_options(tile, -(-WIDTH // tile.m), stream))
     g = Operands(*(getattr(buffers, name) for name in Operands._fields))

@@ -41,6 +41,7 @@ class Config(Protocol):
     rows: int
     shared_width: int
     sms: int
+    arch: str
     split: int
     ring_kb: int
 
@@ -69,7 +70,7 @@ def heights(cfg: Config) -> list[int]:
 
 
 def first_tile(cfg: Config, sms: int) -> Tile:
-    tile = choose_tile(heights(cfg), HIDDEN, cfg.rows, sms, cfg.split, cfg.ring_kb)
+    tile = choose_tile(heights(cfg), HIDDEN, cfg.rows, sms, cfg.split, cfg.ring_kb, arch=cfg.arch)
     return first_tile(cfg, sms - 1) if 2 * cfg.shared_width % tile.m else tile
 
 
@@ -119,7 +120,7 @@ def launch(
             **overlapped((cfg.rows + FINISHERS, 1, 1), THREADS, stream)
         )
     else:
-        down = choose_tile([HIDDEN], cfg.shared_width, cfg.rows, cfg.sms, 1, SECOND_RING_KB)
+        down = choose_tile([HIDDEN], cfg.shared_width, cfg.rows, cfg.sms, 1, SECOND_RING_KB, arch=cfg.arch)
         down = down._replace(threads=max(down.threads, THREADS))
         weight = row_major_map(w_shared, HIDDEN, cfg.shared_width, down.m)
         values = row_major_map(hidden, cfg.rows, cfg.shared_width, down.tokens)
@@ -174,6 +175,7 @@ def finish_many(weight: TensorMap, hidden: TensorMap, shared: Pointer, g: Routin
     if index < 0:
         # These poll in place of the PDL wait. The launch before triggers after its own, so the outputs are free.
         cute.arch.griddepcontrol_launch_dependents()
+        gemm.tear_down(s, tile)
         row, thread = index + tile.rows, cute.arch.thread_idx()[0]
         if thread < THREADS:
             route(g, row, cute.recast_ptr(s.slabs, dtype=Float32))

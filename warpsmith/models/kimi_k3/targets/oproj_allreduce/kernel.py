@@ -27,6 +27,7 @@ class Config(residual.Config, Protocol):
     ranks: int
     k: int
     sms: int
+    arch: str
     one_shot_kb: int
     ring_kb: int
 
@@ -50,7 +51,7 @@ def launch(
 ) -> None:
     sums = Mailbox(mailbox, mailbox_multicast, mailbox_peers, rank)
     how = AllReduce(cfg.ranks, cfg.rows, HIDDEN, cfg.ranks * cfg.rows * HIDDEN * 2 > cfg.one_shot_kb * 1024)
-    tile = choose_tile([HIDDEN], cfg.k, cfg.rows, cfg.sms, 1, cfg.ring_kb, HELD_REGISTERS)
+    tile = choose_tile([HIDDEN], cfg.k, cfg.rows, cfg.sms, 1, cfg.ring_kb, HELD_REGISTERS, arch=cfg.arch)
     maps = row_major_map(weight, HIDDEN, cfg.k, tile.m), row_major_map(x, cfg.rows, cfg.k, tile.tokens)
     project(*maps, sums, how, tile).launch(**launch_options(tile, -(-HIDDEN // tile.m), stream))
     g = residual.Operands(prefix, prefix, blocks, norm_weight, qk_weight, output_weight, out, residual.place_of(cfg))

@@ -24,16 +24,18 @@ class Config(Protocol):
     n: int
     k: int
     sms: int
+    arch: str
     split: int
     ring_kb: int
     prefetch_kb: int
 
 
 def tile_for(cfg: Config) -> Tile:
-    tile = choose_tile([cfg.n], cfg.k, cfg.rows, cfg.sms, cfg.split, cfg.ring_kb, HELD_REGISTERS, cfg.prefetch_kb)
+    shape = [cfg.n], cfg.k, cfg.rows, cfg.sms, cfg.split
+    tile = choose_tile(*shape, cfg.ring_kb, HELD_REGISTERS, cfg.prefetch_kb, cfg.arch)
     # With many tokens, x and the sums leave too little of half an SM for the weights.
-    if cfg.rows > 32 or (cfg.rows > 16 and tile.shared_bytes > HALF_SM_KB * 1024):
-        return choose_tile([cfg.n], cfg.k, cfg.rows, cfg.sms, cfg.split, SHARED_KB, 0, cfg.prefetch_kb)
+    if not tile.tensor_columns and (cfg.rows > 32 or (cfg.rows > 16 and tile.shared_bytes > HALF_SM_KB * 1024)):
+        return choose_tile(*shape, SHARED_KB)
     return tile
 
 
