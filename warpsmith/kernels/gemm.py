@@ -57,10 +57,9 @@ def set_up(tile: Tile) -> Shared:
     mbars = smem.allocate_array(Int64, 2 * tile.stages + 3)
     sums_mbar, held_mbar = mbars + 2 * tile.stages, mbars + 2 * tile.stages + 1
     tensor = cute.recast_ptr(held_mbar + 1, dtype=Int32)
-    if const_expr(tile.tensor_columns) and warp_index() == 0:
-        cute.arch.alloc_tmem(tile.tensor_columns, tensor)
-        cute.arch.relinquish_tmem_alloc_permit()
-    if const_expr(tile.held or tile.tensor_columns) and thread == 0:
+    if const_expr(tile.tensor_columns):
+        _allocate_columns(tensor, tile.tensor_columns)
+    if const_expr(tile.held > 0 or tile.tensor_columns > 0) and thread == 0:
         cute.arch.mbarrier_init(held_mbar, 1)
     if const_expr(tile.split > 1) and thread == 0:
         own_tokens = (tile.rows + tile.split - 1 - cute.arch.block_idx()[0]) // tile.split
@@ -73,12 +72,24 @@ def set_up(tile: Tile) -> Shared:
     return Shared(slabs, ring, sums, sums_mbar, held_x, held_mbar, tensor)
 
 
-@at_call_site
 @cute.jit
+def _allocate_columns(sAddress: Pointer, columns: int) -> None:
+    if warp_index() == 0:
+        cute.arch.alloc_tmem(columns, sAddress)
+        cute.arch.relinquish_tmem_alloc_permit()
+
+
+@at_call_site
 def tear_down(s: Shared, tile: Tile) -> None:
     """For a block that has called `set_up`, and does not multiply."""
-    if const_expr(tile.tensor_columns) and warp_index() == 0:
-        tcgen05.free_columns(load(s.tensor, 1)[0], tile.tensor_columns)
+    if tile.tensor_columns:
+        _free_columns(s.tensor, tile.tensor_columns)
+
+
+@cute.jit
+def _free_columns(sAddress: Pointer, columns: int) -> None:
+    if warp_index() == 0:
+        tcgen05.free_columns(load(sAddress, 1)[0], columns)
 
 
 @at_call_site
@@ -88,7 +99,7 @@ def load_weights(s: Shared, weight: TensorMap, index: Index, tile: Tile) -> None
     first = cute.arch.block_idx()[0] * tile.steps * tile.k_warps
     if warp_index() == tile.m_warps * tile.k_warps + 1:
         for step in cutlass.range(tile.steps, unroll=1):
-            if const_expr(tile.prefetched) and step == tile.stages:
+            if const_expr(tile.prefetched > 0) and step == tile.stages:
                 for slab in cutlass.range(tile.prefetched * tile.k_warps, unroll=1):
                     prefetch_tile(weight, s.slabs, tile.m, (index, first + tile.stages * tile.k_warps + slab))
             _fill_stage(s, weight, index, first, step, tile, is_weight=True)
