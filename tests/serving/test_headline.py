@@ -53,6 +53,7 @@ def test_one_command_exports_runs_the_kit_on_all_ranks_and_compares(headline, tm
         for length in (6, None)
     ]
     assert flag(heads[0], "--speculative-config")["num_speculative_tokens"] == 7
+    assert {flag(argv, "--speculative-config")["draft_sample_method"] for argv in heads} == {"probabilistic"}
     for bench in map(json.loads, (tmp_path / "benches").read_text().splitlines()):
         assert (bench["max-concurrency"], bench["random-output-len"], bench["trust-remote-code"]) == ("1", "1000", "")
     assert cli("compare", tmp_path / "out")[0]["loads"] == found["loads"]

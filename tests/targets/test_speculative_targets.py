@@ -13,7 +13,7 @@ from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.evaluators.placing import emulate
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3.deployment.speculation import SPECULATIVE
-from warpsmith.models.kimi_k3.shapes import MARKOV_RANK
+from warpsmith.models.kimi_k3.shapes import BLOCK, MARKOV_RANK, STANDARD
 from warpsmith.models.kimi_k3.targets.markov import contract as markov
 from warpsmith.models.kimi_k3.targets.verify import contract as verify
 from warpsmith.targets.target import find_target
@@ -49,6 +49,14 @@ SHORTCUTS = {
         "1)[0], Float32(9))\n        log_joint",
         "[",
     ),
+    "a block's random numbers for each draft": ("verify", 5, "step * Int32(g.method == BLOCK)", "step", "["),
+    "a synthetic rate for greedy requests alone": (
+        "verify",
+        6,
+        "select_(is_synthetic,",
+        "select_(is_synthetic & request.is_greedy,",
+        "[",
+    ),
     "a subnormal latent": ("draft_query", 1, "LIFT = 512.0", "LIFT = 1.0", "query["),
     "a rotation the wrong way": ("draft_keys", 0, "a * cos - b * sin", "a * cos + b * sin", "cache0["),
     "gate and up swapped": ("draft_mlp", 1, "silu(rGate) * rUp", "silu(rUp) * rGate", "residual["),
@@ -69,7 +77,7 @@ BIAS = torch.tensor([[0.0, -0.5, 0.5], [-1.0, 1.0, 0.0], [1.0, 0.0, -1.0]])
 TEMPERATURE, DRAFTS = 0.75, 2
 
 
-def speculate(run, requests, shard, live, rng):
+def speculate(run, requests, shard, live, rng, method):
     """One step on two ranks, where the model's tokens are those of `live`. It gives three of them for each request.
 
     Where the step yields fewer, the model itself draws the rest.
@@ -101,8 +109,8 @@ def speculate(run, requests, shard, live, rng):
     drafted = run("markov", markov.make_case(2, requests, drafts=DRAFTS, shard=shard), drafting | state)
     ids = torch.cat([live[0].repeat(requests, 1), drafted["tokens"]], 1).flatten()
     verifying = {"logits": logits_of(MODEL[small(ids)]), "inputs": ids, "positions": places.flatten(), "slots": slots}
-    verifying |= {"cache": drafted["cache"].bfloat16()}
-    verified = run("verify", verify.make_case(2, requests, tokens=DRAFTS + 1, shard=shard), verifying | state)
+    verifying |= {"cache": drafted["cache"].bfloat16(), "rates": torch.zeros(DRAFTS)}
+    verified = run("verify", verify.make_case(2, requests, "normal", DRAFTS + 1, shard, method), verifying | state)
     tokens = torch.zeros(requests, DRAFTS + 2, dtype=torch.int64)
     for place in range(DRAFTS + 1):
         own, is_own = verified["sampled"][:, place], place < verified["counts"]
@@ -126,15 +134,17 @@ def assert_is_the_models(tokens, drafts, counts):
     assert p_value(drafts) < 1e-20 and counts.bincount()[1:].min() > len(counts) / 10
 
 
-def test_the_references_keep_the_models_distribution():
+@pytest.mark.parametrize("method", [BLOCK, STANDARD])
+def test_the_references_keep_the_models_distribution(method):
     def run(name, case, tensors):
         contract = {"markov": markov, "verify": verify}[name]
         return {write.buffer: write.value for write in contract.reference(case, tensors, torch.float64)}
 
-    assert_is_the_models(*speculate(run, 10_000, 2, torch.tensor([0, 1, 3]), torch.Generator().manual_seed(0)))
+    assert_is_the_models(*speculate(run, 10_000, 2, torch.tensor([0, 1, 3]), torch.Generator().manual_seed(0), method))
 
 
-def test_the_kernels_keep_the_models_distribution():
+@pytest.mark.parametrize("method", [BLOCK, STANDARD])
+def test_the_kernels_keep_the_models_distribution(method):
     made = {}
 
     def run(name, case, tensors):
@@ -150,5 +160,5 @@ def test_the_kernels_keep_the_models_distribution():
         return {buffer: value.clone() for buffer, value in own.items()}
 
     rng = torch.Generator().manual_seed(0)
-    steps = [speculate(run, 8, 2048, torch.tensor([5, 2047, 3000]), rng) for _ in range(60)]
+    steps = [speculate(run, 8, 2048, torch.tensor([5, 2047, 3000]), rng, method) for _ in range(60)]
     assert_is_the_models(*map(torch.cat, zip(*steps, strict=True)))

@@ -13,10 +13,10 @@ NOT_SERVED = [{"min_p": 0.5}, {"logprobs": 1}, {"presence_penalty": 1.0}]
 BATCHES = [PLAIN, *([{"temperature": 1, "seed": 2, "max_tokens": 2, **options}] for options in [{}, *NOT_SERVED])]
 
 
-@pytest.mark.parametrize("target", ["markov", "verify"])
-def test_vllms_samplers_draw_what_the_reference_does(bench, target):
+@pytest.mark.parametrize(("target", "cases"), [("markov", 4), ("verify", 12)])
+def test_vllms_samplers_draw_what_the_reference_does(bench, target, cases):
     done = bench.module(HERE.parents[1], "rig.samplers", target)
-    assert done.stdout.count(" agrees") == 4, done.stdout[-6000:]
+    assert done.stdout.count(" agrees") == cases, done.stdout[-6000:]
 
 
 @pytest.fixture(scope="module")
@@ -71,10 +71,18 @@ def test_miswired_seams_are_switched_off(bench, site, upstream):
     assert noted(ours, "launches") == [{}] and tokens(ours) == tokens(upstream)[:1]
 
 
+def test_the_published_tests_synthetic_acceptance_runs_on_our_kernels(bench, site):
+    """The start-up check has held it against vLLM's. Each step after the first token gives three."""
+    method = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
+    ours = serve(bench, site, {"targets": ["verify", "markov"]}, [[{**PLAIN[0], "max_tokens": 7}]], **method)
+    assert active(ours) == {"verify:1x4", "verify:2x4", "markov:2x4"}
+    assert noted(ours, "launches")[0]["verify:1x4"] == 2 * 2
+
+
 def test_other_methods_of_sampling_stay_with_vllm(bench, site):
     methods = {"draft_sample_method": "greedy", "rejection_sample_method": "standard"}
     ours = serve(bench, site, {"targets": ["verify", "draft_keys", "markov"]}, [PLAIN[1:] * 2], **methods)
-    assert "verify is off, the rejection method is not block" in ours["log"]
+    assert "verify is off, the drafts are not probabilistic" in ours["log"]
     assert "draft_keys is off, the drafter does not have 5 layers" in ours["log"]
     assert "markov is off, it does not serve greedy drafts" in ours["log"] and noted(ours, "launches") == [{}]
 

@@ -16,10 +16,13 @@ from warpsmith.export.runtime.manifest import Export
 from warpsmith.hardware import gpu_for_card
 from warpsmith.locks import held
 from warpsmith.serving.ab.bench import find_vllm
+from warpsmith.serving.ab.facts import SPECULATIVE
+from warpsmith.serving.ab.launcher import Command
 from warpsmith.serving.ab.options import PRESETS, LoadOptions, ServerOptions
 from warpsmith.serving.compare import Outcome, compare
 from warpsmith.serving.nodes import Nodes
 from warpsmith.targets import upstream
+from warpsmith.targets.registry import default_model
 
 DRAFTS = PRESETS["headline"].drafts or 0
 
@@ -82,10 +85,17 @@ def measure(
         archive.extractall(site := out.resolve() / f"wheel-{export.id[:12]}")
     usual = ["-tp", str(export.manifest.deployment.tp), "--kv-cache-dtype", "fp8", "--host", server.host]
     line = cluster.nodes.serve_line([str(cluster.vllm), "serve", model, *usual, *own], site, site / "node.sh")
+    line = _with_drawn_drafts(Command(line)).line
     trusting = [each for each in own if each == "--trust-remote-code"]  # its tokenizer needs that too
     server = replace(server, serve=line, bench_arguments=(*trusting, *server.bench_arguments), strict_plugin=True)
     sides, load = ("latency_specialized", "ours"), LoadOptions(preset="headline")
     return compare(*sides, out=out, load=load, server=server, repeats=repeats, on_status=on_status)
+
+
+def _with_drawn_drafts(command: Command) -> Command:
+    """As `warpsmith step` has them. vLLM's default is greedy drafts, which leave both sides' fused samplers out."""
+    drafter = command.json_flag(*SPECULATIVE) or dict(default_model().speculative_config)
+    return command.merged({"draft_sample_method": "probabilistic"} | drafter, *SPECULATIVE)
 
 
 @contextlib.contextmanager

@@ -11,12 +11,13 @@ from rig import drafting  # noqa: F401
 from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.workload import Workload
 from warpsmith.models.kimi_k3.model import MODEL
+from warpsmith.models.kimi_k3.shapes import BLOCK, STANDARD, SYNTHETIC
 from warpsmith.models.kimi_k3.targets.markov import contract as markov
 from warpsmith.models.kimi_k3.targets.verify import contract as verify
 
 
-def run_markov(dims, t):
-    drafts = dims["drafts"]
+def run_markov(case, t):
+    drafts = case.dims["drafts"]
     logits, before = t["logits"].transpose(0, 1).flatten(1), t["inputs"][::drafts].long()
     for step in range(drafts):
         bias = (t["embeddings"][before].float() @ t["weight"].flatten(0, 1).float().T).bfloat16()
@@ -28,14 +29,18 @@ def run_markov(dims, t):
         t["tokens"][:, step] = before
 
 
-def run_verify(dims, t):
+def run_verify(case, t):
+    dims, method = case.dims, case.scalars["method"]
     tokens, rows = dims["tokens"], torch.arange(dims["rows"])
     slots, starts = t["slots"][rows // tokens], torch.arange(dims["requests"] + 1, dtype=torch.int32) * tokens
     temperatures = t["temperatures"][slots, None]
     logits = t["logits"].transpose(0, 1).flatten(1).float() / temperatures.where(temperatures > 0, 1)
     cache, places = SimpleNamespace(values=t["cache"], row_mapping=None), (t["slots"], slots, (rows % tokens).int())
     given = logits, cache, t["inputs"], starts, t["positions"], *places, t["temperatures"], t["seeds"], tokens - 1
-    sampled, counts = rejection_sample(*given, use_block_verification=True)
+    rates = t["rates"] if method == SYNTHETIC else None
+    sampled, counts = rejection_sample(
+        *given, synthetic_conditional_rates=rates, use_block_verification=method == BLOCK
+    )
     t["sampled"].copy_(sampled * (torch.arange(tokens) < counts[:, None]))
     t["counts"].copy_(counts)
     t["rejected"].copy_(tokens - counts)
@@ -44,8 +49,10 @@ def run_verify(dims, t):
 def cases_of(name):
     if name == "markov":
         return [markov.make_case(2, 4, family, 3, 512) for family in ("normal", "mixed", "mixed", "ties")]
-    cases = [verify.make_case(2, 8, family, 4, 2048) for family in ("normal", "mixed", "mixed", "ties")]
-    cases[2].drawn["inputs"] = torch.arange(32).where(torch.arange(32) % 7 > 0, -1)
+    cases = []
+    for method in (BLOCK, STANDARD, SYNTHETIC):
+        cases += [verify.make_case(2, 8, each, 4, 2048, method) for each in ("normal", "mixed", "mixed", "ties")]
+        cases[-2].drawn["inputs"] = torch.arange(32).where(torch.arange(32) % 7 > 0, -1)
     return cases
 
 
@@ -53,7 +60,7 @@ def main(name):
     contract, run = Contract(MODEL.folder / "targets" / name / "contract.py"), globals()[f"run_{name}"]
     for seed, case in enumerate(cases_of(name)):
         (workload := Workload(contract, case, seed)).begin_epoch()
-        run(case.dims, {name: buffer.tensor(workload.memory[name]) for name, buffer in workload.buffers.items()})
+        run(case, {name: buffer.tensor(workload.memory[name]) for name, buffer in workload.buffers.items()})
         for written in (each for each, buffer in workload.buffers.items() if buffer.kind in ("state", "output")):
             workload.copies(written)[1:] = workload.copies(written)[0]
         print(case.name, workload.judge().problem or "agrees")

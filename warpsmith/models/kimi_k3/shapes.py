@@ -42,6 +42,8 @@ DRAFT_LAYERS, DRAFT_HEADS, DRAFT_WIDTH, DRAFT_TAPS, MARKOV_RANK = 5, 64, 14336, 
 """Of the DSpark drafter: its dense MLA layers, the target's layers that it reads, and its Markov head."""
 MOST_DRAFTS, MOST_DRAFTING = 7, 8
 """Drafts of a request, and requests of a step, that our kernels draw and verify."""
+BLOCK, STANDARD, SYNTHETIC = range(3)
+"""vLLM's methods of rejecting drafts, as `verify` numbers them."""
 
 
 def kda_projection_width(heads: int) -> int:

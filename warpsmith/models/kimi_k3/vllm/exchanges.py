@@ -28,20 +28,23 @@ class Exchanges:
             self._mailboxes = Mailboxes(dispatcher.card, wanted, turns=1)
             self.rank = self._mailboxes.rank
 
-    def call(self, seam: str, target: str, dims: Dims, tensors: dict[str, Tensor], *mailboxes: str) -> KernelCall:
-        boxes, scalars = self._mailboxes.arguments(0, *(f"{seam} {name}" for name in mailboxes))
+    def call(
+        self, seam: str, target: str, dims: Dims, tensors: dict[str, Tensor], *mailboxes: str, **scalars: int
+    ) -> KernelCall:
+        boxes, places = self._mailboxes.arguments(0, *(f"{seam} {name}" for name in mailboxes))
         tensors = tensors | {name.removeprefix(f"{seam} "): each for name, each in boxes.items()}
-        return KernelCall(
-            target, dims, tensors, {name.removeprefix(f"{seam} "): each for name, each in scalars.items()}
-        )
+        scalars |= {name.removeprefix(f"{seam} "): each for name, each in places.items()}
+        return KernelCall(target, dims, tensors, scalars)
 
-    def with_head(self, seam: str, step: DecodeStep, hidden: Tensor, head: Any, tensors: dict[str, Tensor]) -> bool:
+    def with_head(
+        self, seam: str, step: DecodeStep, hidden: Tensor, head: Any, tensors: dict[str, Tensor], **scalars: int
+    ) -> bool:
         """Launches the head, and the seam's target on its logits. False, having done nothing, if they do not fit."""
         (projection, size), (target, dims) = self.deployment.calls_of(seam, step)
         logits = hidden.new_empty(size["rows"], size["n"])
         calls = [
             KernelCall(projection, size, {"x": hidden, "weight": head.weight, "out": logits}, {}),
-            self.call(seam, target, dims, tensors | {"logits": logits}, *self._words[seam]),
+            self.call(seam, target, dims, tensors | {"logits": logits}, *self._words[seam], **scalars),
         ]
         if misfit("x", hidden, size["rows"], HIDDEN) or not all(map(self.dispatcher.fits, calls)):
             return False

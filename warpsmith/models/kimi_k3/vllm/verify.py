@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from warpsmith.export.runtime.deployment import DecodeStep
 from warpsmith.export.runtime.selfcheck import Results, Trial
 from warpsmith.models.kimi_k3.deployment.speculation import VERIFY
+from warpsmith.models.kimi_k3.shapes import BLOCK, STANDARD, SYNTHETIC
 from warpsmith.models.kimi_k3.vllm.exchanges import Exchanges, first_of
 from warpsmith.models.kimi_k3.vllm.sampling_trial import Requests, altered, bits_of
 
@@ -29,6 +30,7 @@ class Verification:
 
     def __init__(self, exchanges: Exchanges, runner: Any, model: Any) -> None:
         self._exchanges, self._runner, self._model = exchanges, runner, model
+        self._no_rates = torch.zeros(exchanges.deployment.drafts, dtype=torch.float32, device=runner.device)
         runner.sample = functools.partial(self._sample, runner)
 
     def obstacle(self, step: DecodeStep) -> str | None:
@@ -36,7 +38,7 @@ class Verification:
         if type(sampler) is not Sampler or type(runner.rejection_sampler) is not RejectionSampler:
             return "the sampler is not vLLM's plain one"
         problems = {
-            "the rejection method is not block": not runner.rejection_sampler.use_block_verification,
+            "verification is loose (FLy)": runner.rejection_sampler.fly_window_size,
             "sampling is sharded by request": runner.batch_sharder is not None,
             "some tokens are masked": runner.masked_token_ids is not None,
             "NaNs in the logits are counted": sampler.compute_nans,
@@ -61,7 +63,10 @@ class Verification:
             tensors |= {"temperatures": states.temperature.gpu, "seeds": states.seeds.gpu}
             tensors |= {"cache": runner.speculator.draft_logits.values}
             tensors |= {"sampled": sampled, "counts": counts, "rejected": rejected}
-            if self._exchanges.with_head(VERIFY, step, hidden[: step.rows], self._model.lm_head, tensors):
+            rates = runner.rejection_sampler.synthetic_conditional_rates
+            tensors["rates"] = self._no_rates if rates is None else rates
+            head, method = self._model.lm_head, _method_of(runner.rejection_sampler)
+            if self._exchanges.with_head(VERIFY, step, hidden[: step.rows], head, tensors, method=method):
                 return SamplerOutput(sampled, None, None, counts, rejected), counts, rejected
         theirs: Sampled = type(runner).sample(runner, hidden, batch, grammar)
         return theirs
@@ -87,6 +92,12 @@ class Verification:
             return {"count of tokens": bits_of(torch.stack([counts, rejected])), "token": bits_of(tokens)}
 
         yield Trial(lambda: None, run, sample)
+
+
+def _method_of(sampler: Any) -> int:
+    if sampler.synthetic_conditional_rates is not None:
+        return SYNTHETIC
+    return BLOCK if sampler.use_block_verification else STANDARD
 
 
 def _is_plain(sampler: Any, batch: Any, step: DecodeStep) -> bool:

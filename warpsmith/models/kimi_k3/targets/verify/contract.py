@@ -1,18 +1,20 @@
-"""Block verification of drafts (Sun et al., 2024) on all the ranks, from Kimi K3's logits as each rank has them.
+"""Verification of drafts on all the ranks, from Kimi K3's logits as each rank has them.
 
 Compile time: cfg.ranks, cfg.requests (1 to 8), cfg.tokens (2 to 8: the drafts, and one more), cfg.rows (their product)
 and cfg.shard (the tokens of the vocabulary that a rank has: 20480 at TP8, or a multiple of 2048 up to TP16's 10240).
-Run time: rank. V is ranks * shard. Row r * tokens + i is place i of request r. All buffers are contiguous.
+Run time: rank, and method. V is ranks * shard. Row r * tokens + i is place i of request r. All buffers are contiguous.
 
   logits        bf16 [rows, shard], of this rank: the head's, for the tokens from rank * shard on
   inputs        i32  [rows]: place i + 1 has draft i, or -1. The n drafts before the first -1 count
   positions     i64  [rows];  slots i64 [requests]
   temperatures  f32  [slots], 0 or from 0.01 to 2;  seeds i64 [slots]
   cache         bf16 [slots, tokens - 1, V], of up to 4096 slots: the logits that the drafts were drawn from
+  rates         f32  [tokens - 1], from 0 to 1
   sampled       i64  [requests, tokens];  counts, rejected  i32 [requests]
   sums, bids    mailboxes as in oproj_allreduce: f32 [rows, V / 2048 + 1, 4] and f32 [rows, V / 2048, 4]
 
-With p_i and q_i the softmax of logits and of cache at the request's temperature, x_i draft i, and kernels.draws:
+Let p_i and q_i be the softmax of logits and of cache at the request's temperature, and x_i draft i. The random numbers
+are those of kernels.draws. Method 0 is block verification (Sun et al., 2024):
 
   P_0 = 1, and P_i+1 = min(P_i p_i(x_i) / q_i(x_i), 1)
   w_i = max(P_i p_i - q_i, 0) for i < n, and w_n = p_n
@@ -20,7 +22,11 @@ With p_i and q_i the softmax of logits and of cache at the request's temperature
   t = the last i from 1 to n with uniform(step_seed(seed, i - 1), position_i-1) <= h_i, or else 0
   y = the first argmax of w_t / exponential(noise_stream(seed, position_t), token)
 
-At temperature 0, t counts the leading drafts that are the first argmax of their logits, and y is that of place t.
+The others have every P_i = 1, and t counts the leading drafts with uniform(seed, position_i) below a threshold. That is
+p_i(x_i) / q_i(x_i) in method 1, standard rejection. It is rates_i in method 2, synthetic acceptance, for benchmarks.
+
+At temperature 0, y is the first argmax of the logits of place t. Then methods 0 and 1 count the leading drafts that
+are that argmax of their own place.
 sampled = x_0 to x_t-1, then y, then any tokens of the vocabulary;  counts = t + 1;  rejected = tokens - counts.
 
 Where FP32's rounding can decide a comparison at a temperature above 0, either way is right. Every rank must end with
@@ -29,6 +35,7 @@ the same bits. The state of an unused slot may hold anything. So may the cache f
 
 import random
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -36,18 +43,26 @@ import torch
 from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write
 from warpsmith.contracts.spec import Tensors, Values
 from warpsmith.models.kimi_k3 import inputs, sampling
-from warpsmith.models.kimi_k3.shapes import MOST_DRAFTING, MOST_DRAFTS, VOCABULARY
+from warpsmith.models.kimi_k3.shapes import BLOCK, MOST_DRAFTING, MOST_DRAFTS, STANDARD, SYNTHETIC, VOCABULARY
 
 _SPARE_SLOTS, _PART = 1, 2048
+_SUFFIXES = {BLOCK: "", STANDARD: "-standard", SYNTHETIC: "-synthetic"}
 
 
 def make_case(
-    ranks: int, requests: int, family: str = "normal", tokens: int = 8, shard: int = 0, **options: int
+    ranks: int,
+    requests: int,
+    family: str = "normal",
+    tokens: int = 8,
+    shard: int = 0,
+    method: int = BLOCK,
+    **options: int,
 ) -> Case:
     """Two ranks have the shapes of TP16, and are quick to check."""
     dims = {"ranks": ranks, "requests": requests, "tokens": tokens, "rows": requests * tokens}
     dims["shard"] = shard or VOCABULARY // (8 if ranks == 8 else 16)
-    return Case(_name(dims) + f"-{family}" * (family != "normal"), dims, {}, family, **options)  # type: ignore[arg-type]
+    name = _name(dims) + f"-{family}" * (family != "normal") + _SUFFIXES[method]
+    return Case(name, dims, {"method": method}, family, **options)  # type: ignore[arg-type]
 
 
 def _name(dims: Mapping[str, int]) -> str:
@@ -61,6 +76,7 @@ def cases() -> list[Case]:
         make_case(2, 2, "ties", tokens=3, shard=2 * _PART, quick=True),
         make_case(2, 8, shard=_PART, epochs=6),
         make_case(2, 5, "mixed", tokens=2, shard=_PART, epochs=3),
+        *(make_case(2, 8, "mixed", 4, _PART, method, epochs=2, quick=True) for method in (STANDARD, SYNTHETIC)),
         *(make_case(*shape, timed=True) for shape in ((16, 1), (8, 1), (16, 8))),
     ]
 
@@ -68,11 +84,12 @@ def cases() -> list[Case]:
 def hidden_case(rng: random.Random, rows: range) -> Case:
     shapes = [(r, t) for r in range(1, MOST_DRAFTING + 1) for t in range(2, MOST_DRAFTS + 2) if r * t in rows]
     (requests, tokens), family = rng.choice(shapes), rng.choice(("mixed", "mixed", "ties"))
-    return make_case(rng.choice((8, 16)), requests, family, tokens, _PART * rng.randint(1, 2))
+    return make_case(rng.choice((8, 16)), requests, family, tokens, _PART * rng.randint(1, 2), rng.choice([*_SUFFIXES]))
 
 
 def cases_for(dims: Mapping[str, int], rng: random.Random) -> list[Case]:
-    return [*inputs.variant_cases(_name(dims), dims), Case(f"{_name(dims)}-ties", dims, family="ties")]
+    cases = [*inputs.variant_cases(_name(dims), dims), Case(f"{_name(dims)}-ties", dims, family="ties")]
+    return [replace(case, scalars={"method": method}) for case, method in zip(cases, _SUFFIXES, strict=True)]
 
 
 def buffers(case: Case) -> list[Buffer]:
@@ -85,6 +102,7 @@ def buffers(case: Case) -> list[Buffer]:
         Buffer("slots", "settled_input", i64, (requests,)),
         *sampling.state_buffers(slots),
         Buffer("cache", "settled_input", torch.bfloat16, (slots, tokens - 1, vocabulary)),
+        Buffer("rates", "settled_input", torch.float32, (tokens - 1,)),
         Buffer("sampled", "output", i64, (requests, tokens)),
         *(Buffer(name, "output", i32, (requests,)) for name in ("counts", "rejected")),
         Buffer("sums", "mailbox", torch.float32, (rows, vocabulary // _PART + 1, 4)),
@@ -103,6 +121,8 @@ def domain(case: Case) -> Domain:
         return {"temperatures": unused, "seeds": unused, "cache": cache}
 
     ranges = {
+        "method": Range(BLOCK, SYNTHETIC),
+        "rates": Range(0.0, 1.0),
         "positions": Range(0, sampling.LAST_POSITION),
         **sampling.STATE_RANGES,
         "inputs": Range(0, case.ranks * case.dims["shard"] - 1, empty=[-1]),
@@ -142,6 +162,7 @@ def generate(case: Case, rng: torch.Generator) -> Values:
         "positions": torch.randint(sampling.LAST_POSITION, (rows,), generator=rng),
         "slots": slots,
         "cache": near.new_zeros(requests + _SPARE_SLOTS, *near.shape[1:]).index_copy(0, slots, near),
+        "rates": (0.5 + torch.rand(tokens - 1, generator=rng)).clamp(max=1),
         **state,
     }
 
@@ -155,6 +176,8 @@ class Request(NamedTuple):
     positions: torch.Tensor
     temperature: float
     seed: torch.Tensor
+    method: int
+    rates: torch.Tensor
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
@@ -166,7 +189,8 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     for index, slot in enumerate(tensors["slots"].tolist()):
         n, made = int((ids[index, 1:] >= 0).cumprod(0).sum()), None
         own = logits[index, : n + 1].double(), tensors["cache"][slot, :n].double(), ids[index, 1 : n + 1]
-        request = Request(*own, positions[index], float(tensors["temperatures"][slot]), tensors["seeds"][slot])
+        state = float(tensors["temperatures"][slot]), tensors["seeds"][slot]
+        request = Request(*own, positions[index], *state, int(case.scalars["method"]), tensors["rates"][:n].double())
         if "counts after" in tensors and 0 <= (claimed := int(tensors["counts after"][index]) - 1) <= n:
             made = claimed, int(tensors["sampled after"][index, claimed].clamp(0, logits.shape[2] - 1))
         accepted, token = sample(request, made) if request.temperature else _greedy(request)
@@ -181,18 +205,25 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
 
 def _greedy(request: Request) -> tuple[int, int]:
     best = request.logits.argmax(1)
-    accepted = int((best[:-1] == request.drafts).cumprod(0).sum())
+    passes = _chances(request) < request.rates if request.method == SYNTHETIC else best[:-1] == request.drafts
+    accepted = int(passes.cumprod(0).sum())
     return accepted, int(best[accepted])
+
+
+def _chances(request: Request) -> torch.Tensor:
+    steps = torch.arange(len(request.drafts), device=request.drafts.device)
+    seeds = sampling.step_seeds(request.seed, steps * (request.method == BLOCK))
+    return sampling.uniform(seeds, request.positions[steps])
 
 
 def sample(request: Request, made: tuple[int, int] | None = None) -> tuple[int, int]:
     """t and y. They are those that the kernel `made`, if errors of FP32's size could have led to them."""
-    steps = torch.arange(len(request.drafts), device=request.drafts.device)
-    chances = sampling.uniform(sampling.step_seeds(request.seed, steps), request.positions[steps])
+    chances = _chances(request)
 
     def accepted_with(thresholds: torch.Tensor) -> torch.Tensor:
         """For each count from 0 on, whether it passes its own test."""
-        return torch.cat([chances.new_ones(1, dtype=torch.bool), chances <= thresholds])
+        passes = chances <= thresholds if request.method == BLOCK else (chances < thresholds).cumprod(0).bool()
+        return torch.cat([passes.new_ones(1), passes])
 
     def keys(weights: torch.Tensor, place: int) -> torch.Tensor:
         return weights[place] * sampling.gumbel(request.seed, request.positions[place], weights.shape[1])[0].exp()
@@ -209,12 +240,15 @@ def sample(request: Request, made: tuple[int, int] | None = None) -> tuple[int, 
 
 
 def _weigh(request: Request, error: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """w_0 to w_n, and h_1 to h_n, if every log p is off by `error`. Both grow with it."""
+    """w_0 to w_n, and the drafts' thresholds, if every log p is off by `error`. Both grow with it."""
     log_p, log_q = ((each / request.temperature).log_softmax(1) for each in (request.logits, request.cache))
     log_p, running = log_p + error, [log_p.new_zeros(())]
-    for place, draft in enumerate(request.drafts):
-        running.append((running[-1] + log_p[place, draft] - log_q[place, draft]).clamp(max=0))
+    ratios = (log_p[:-1] - log_q).gather(1, request.drafts[:, None]).flatten()
+    for ratio in ratios * (request.method == BLOCK):
+        running.append((running[-1] + ratio).clamp(max=0))
     joint = torch.stack(running).exp()
     weights = torch.cat([(joint[:-1, None] * log_p[:-1].exp() - log_q.exp()).clamp(min=0), log_p[-1:].exp()])
+    if request.method != BLOCK:
+        return weights, ratios.exp() if request.method == STANDARD else request.rates
     masses = weights[:-1].sum(1)
     return weights, torch.cat([(masses / (masses + (1 - joint[:-1]))).nan_to_num(1), joint[-1:]])[1:]

@@ -1,4 +1,4 @@
-"""Block verification in one launch, with two hops between ranks. No logit leaves its rank but those of the drafts.
+"""Verification in one launch, with two hops between ranks. No logit leaves its rank but those of the drafts.
 
 A block takes a part of one row, and keeps its exponentials in registers. It multicasts their maxima and sums, and polls
 those of its request's rows up to its own, a warp for each row. That gives it P, and so its weights. It then multicasts
@@ -25,6 +25,7 @@ from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import SENTINEL, peek, send
 from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.warps import warp_index
+from warpsmith.models.kimi_k3.shapes import BLOCK, SYNTHETIC
 
 VECTOR = 8  # BF16 values in 16 bytes
 WARPS = 8  # one for each row of a request
@@ -65,6 +66,7 @@ class Operands(NamedTuple):
     temperatures: Pointer
     seeds: Pointer
     cache: Pointer
+    rates: Pointer
     sampled: Pointer
     counts: Pointer
     rejected: Pointer
@@ -73,10 +75,11 @@ class Operands(NamedTuple):
     bids: Pointer
     bids_multicast: Pointer
     rank: Int64
+    method: Int64
 
 
 class Request(NamedTuple):
-    """Lane i has draft i, and the chance that its test draws."""
+    """Lane i has draft i, the chance that its test draws, and its synthetic rate."""
 
     first_row: Int32
     slot: Int64
@@ -86,6 +89,7 @@ class Request(NamedTuple):
     drafts: Int32  # that count
     draft: Int32
     chance: Float32
+    rate: Float32
 
 
 class Softmax(NamedTuple):
@@ -134,7 +138,7 @@ def verify(g: Operands, shape: Constexpr[Shape]) -> None:
     send_sums(gSums + sender * SLOT, own_p, own_q, sWarps, request.scale)
     receive_sums(g, request, place, sRows, shape)
 
-    log_joint = running_ratio(sRows, shape)
+    log_joint = only_if(g.method == BLOCK, running_ratio(sRows, shape))
     log_p, log_q, _, _ = scalars(load(sRows + place * SLOT, SLOT))
     is_last = place >= request.drafts
     log_p -= Float32(cutlass.select_(is_last, Float32(0), cute.arch.shuffle_sync(log_joint, place)))
@@ -149,7 +153,7 @@ def verify(g: Operands, shape: Constexpr[Shape]) -> None:
     send_bid(g.bids_multicast + (row * shape.senders + sender) * SLOT, tree_sum(scalars(rWeights)), bid, sBids)
     if (part == 0) & (place == shape.tokens - 1):
         receive_bids(g, request, sWarps, shape)
-        decide(g, request, exp2(log_joint), sWarps, shape)
+        decide(g, request, exp2(log_joint), sRows, sWarps, shape)
         rearm(g.sums + request.first_row * (shape.senders + 1) * SLOT, shape.tokens * (shape.senders + 1))
         rearm(g.bids + request.first_row * shape.senders * SLOT, shape.tokens * shape.senders)
 
@@ -164,8 +168,9 @@ def load_request(g: Operands, index: Int32, shape: Shape) -> Request:
     draft = Int32(cutlass.select_(lane == step, load(g.inputs + first_row + step + 1, 1)[0], Int32(-1)))
     temperature, seed = load(g.temperatures + slot, 1)[0], load(g.seeds + slot, 1)[0]
     scale = math.log2(math.e) / Float32(cutlass.select_(temperature == 0.0, Float32(1), temperature))
-    chance = draws.uniform(draws.step_seed(seed, step), load(g.positions + first_row + step, 1)[0])
-    return Request(first_row, slot, seed, scale, temperature == 0.0, first_lane(draft < 0), draft, chance)
+    own_seed = draws.step_seed(seed, step * Int32(g.method == BLOCK))
+    chance, rate = draws.uniform(own_seed, load(g.positions + first_row + step, 1)[0]), load(g.rates + step, 1)[0]
+    return Request(first_row, slot, seed, scale, temperature == 0.0, first_lane(draft < 0), draft, chance, rate)
 
 
 def first_lane(holds: Boolean) -> Int32:
@@ -274,19 +279,30 @@ def receive_bids(g: Operands, request: Request, sFound: Pointer, shape: Constexp
     cute.arch.sync_threads()
 
 
+def accepted_as_block(request: Request, joint: Float32, mass: Float32) -> Int32:
+    """Lane i has P_i, and the sum of w_i."""
+    lane = cute.arch.lane_idx()
+    chance = cute.arch.shuffle_sync(request.chance, cutlass.max(lane - 1, 0))
+    passes = Boolean(cutlass.select_(lane == request.drafts, chance <= joint, chance * (mass + (1 - joint)) <= mass))
+    return Int32(cute.arch.warp_redux_sync(lane * Int32(passes & (lane <= request.drafts)), "max"))
+
+
 @cute.jit
-def decide(g: Operands, request: Request, joint: Float32, sFound: Pointer, shape: Constexpr[Shape]) -> None:
+def decide(
+    g: Operands, request: Request, joint: Float32, sRows: Pointer, sFound: Pointer, shape: Constexpr[Shape]
+) -> None:
     """Lane i takes place i."""
     lane, index = cute.arch.lane_idx(), cute.arch.block_idx()[2]
     if warp_index() == 0:
-        found = scalars(load(sFound + cutlass.min(lane, shape.tokens - 1) * SLOT, SLOT))
-        mass, token = found[0], index_of(bid_in(found))
-        chance = cute.arch.shuffle_sync(request.chance, cutlass.max(lane - 1, 0))
+        slot, is_synthetic = cutlass.min(lane, shape.tokens - 1) * SLOT, g.method == SYNTHETIC
+        found = scalars(load(sFound + slot, SLOT))
+        token = index_of(bid_in(found))
+        threshold = Float32(cutlass.select_(is_synthetic, request.rate, exp2(load(sRows + slot + 2, 1)[0])))
         passes = Boolean(
-            cutlass.select_(lane == request.drafts, chance <= joint, chance * (mass + (1 - joint)) <= mass)
+            cutlass.select_(request.is_greedy & ~is_synthetic, token == request.draft, request.chance < threshold)
         )
-        accepted = Int32(cute.arch.warp_redux_sync(lane * Int32(passes & (lane <= request.drafts)), "max"))
-        accepted = Int32(cutlass.select_(request.is_greedy, first_lane(token != request.draft), accepted))
+        leading, in_block = first_lane(~passes | (request.draft < 0)), accepted_as_block(request, joint, found[0])
+        accepted = Int32(cutlass.select_((g.method == BLOCK) & ~request.is_greedy, in_block, leading))
         if lane < shape.tokens:
             store(g.sampled + request.first_row + lane, Int64(cutlass.select_(lane < accepted, request.draft, token)))
         if lane == 0:
