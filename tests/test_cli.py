@@ -18,14 +18,14 @@ def test_the_demo(tmp_path):
     assert (result["proposer"], result["source"]) == ("replay", "estimated")
     assert result["start_us"] > 1.3 * result["best_us"] > result["floor_us"]
     failed = [each["reason"] for each in result["candidates"] if each["verdict"] != "pass"]
-    assert len(result["candidates"]) == 11 and len(failed) == 2 and failed[0].startswith("[planted fault]")
+    assert len(result["candidates"]) == 12 and len(failed) == 2 and failed[0].startswith("[planted fault]")
     assert all(
         text in shown for text in ("Only the proposals are replayed", "race in shared memory", "speed-up", "floor")
     )
     again, _ = cli(
         "optimize", "kda_decode", "--trials", 0, "--estimate", "--gpu", "gb300", "--run-dir", result["run_dir"]
     )
-    assert again["candidates"] == result["candidates"] and again["spent"]["steps"] == 10
+    assert again["candidates"] == result["candidates"] and again["spent"]["steps"] == 11
 
 
 def test_targets():

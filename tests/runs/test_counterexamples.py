@@ -105,7 +105,7 @@ def test_a_run_of_a_built_in_target_goes_on_under_todays_contract(tmp_path, monk
     old = shutil.copytree(target.folder, tmp_path / "old/attn_res")
     weaker = target.contract.source.replace("def domain(", "def unused(")
     (old / "contract.py").write_text(weaker)
-    line = "    denominator = tree_sum(weights)\n"
+    line = "    if const_expr(not cfg.early_trigger):\n"
     spare = "widened(load_row(gBlocks[7, None], group))"
     reads = f"    rMix = [m + 0.0 * x for m, x in zip(rMix, {spare})]\n"
     wrong = replace(target.candidate(), kernel=target.candidate().kernel.replace(line, reads + line))

@@ -99,7 +99,7 @@ def test_a_layer_checks_that_what_a_step_reads_early_has_settled(triggers_early)
     assert not triggers_early or any("attention_slots" in finding.message for finding in result.findings)
 
 
-@pytest.mark.parametrize(("name", "count"), [("attn_res", 9), ("kda_decode", 18), ("mla_decode", 3), ("moe_tail", 3)])
+@pytest.mark.parametrize(("name", "count"), [("attn_res", 9), ("kda_decode", 18), ("mla_decode", 3), ("moe_tail", 7)])
 def test_a_sample_of_the_mutants_is_refused_or_has_a_reason(name, count):
     with Evaluator(target := find_target(name), ALONE) as evaluator:
         mutants = mutants_of(evaluator, count, cases=target.contract.cases[1:2])
