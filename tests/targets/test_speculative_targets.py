@@ -1,6 +1,7 @@
 """The targets that draw drafts and verify them."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ from support import with_edit_anywhere
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
+from warpsmith.evaluators.gates import run_gates
 from warpsmith.evaluators.placing import emulate
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3.deployment.speculation import SPECULATIVE
-from warpsmith.models.kimi_k3.shapes import BLOCK, MARKOV_RANK, STANDARD
+from warpsmith.models.kimi_k3.shapes import BLOCK, MARKOV_RANK, STANDARD, SYNTHETIC
 from warpsmith.models.kimi_k3.targets.markov import contract as markov
 from warpsmith.models.kimi_k3.targets.verify import contract as verify
 from warpsmith.targets.target import find_target
@@ -41,7 +43,7 @@ SHORTCUTS = {
         "tokens[",
     ),
     "bids left in the mailbox": ("markov", 1, "    rearm(g, Int32(shape.drafts - 1), shape)\n", "", "deadlock"),
-    "no residual": ("verify", 3, "rWeights - rQ *", "rWeights - 0.0 * rQ *", "["),
+    "no residual": ("verify", 3, "1 - exp2(each)", "Float32(1)", "["),
     "a ratio above 1": (
         "verify",
         3,
@@ -68,6 +70,19 @@ def test_a_shortcut_is_caught(name, case, old, new, problem):
     with Evaluator(target := find_target(name), ALONE) as evaluator:
         [result] = evaluator.check(with_edit_anywhere(target.candidate(), old, new), [target.contract.cases[case]], 1)
     assert result.outcome == "fail" and result.gate != "compile" and problem in result.problem
+
+
+@pytest.mark.parametrize("in_logarithms", [True, False])
+def test_verify_draws_from_a_residual_that_is_too_small_for_fp32(in_logarithms):
+    """Synthetic acceptance rejects a draft of which both models are all but sure."""
+    case = verify.make_case(2, 8, shard=2048, method=SYNTHETIC, epochs=8)
+    case = replace(case, drawn={"temperatures": torch.full((9,), 0.01)})
+    plain = "rKeys = pack([exp2(each) for each in scalars(rWeights - rNoise)])"
+    with Evaluator(target := find_target("verify"), ALONE) as evaluator:
+        own = target.candidate()
+        candidate = own if in_logarithms else with_edit_anywhere(own, "rKeys = rWeights - rNoise", plain)
+        result = run_gates(target.contract, case, evaluator.gpu, evaluator.bundle(candidate, case), candidate, 1)
+    assert (result.outcome, result.gate) == (("pass", None) if in_logarithms else ("fail", "numerics")), result.problem
 
 
 # A model of three tokens, whose next one depends on the one before, and a drafter that believes much else.

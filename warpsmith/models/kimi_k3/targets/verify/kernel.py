@@ -1,11 +1,11 @@
 """Verification in one launch, with two hops between ranks. No logit leaves its rank but those of the drafts.
 
-A block takes a part of one row, and keeps its exponentials in registers. It multicasts their maxima and sums, and polls
+A block takes a part of one row, and keeps its exponents in registers. It multicasts their maxima and sums, and polls
 those of its request's rows up to its own, a warp for each row. That gives it P, and so its weights. It then multicasts
 their sum and its best bid, as if its row were the one to draw from. A request's keeper block polls those of all the
 rows, decides, and re-arms both mailboxes: whoever has sent a bid has read its sums.
 
-The noise and the draft's exponentials are made before the PDL wait. Logarithms are to the base 2.
+The noise and the draft's sums are made before the PDL wait. Weights and keys are logarithms, all to the base 2.
 """
 
 import math
@@ -123,9 +123,9 @@ def verify(g: Operands, shape: Constexpr[Shape]) -> None:
     sender, first_token = Int32(g.rank) * shape.parts + part, Int32(g.rank) * shape.shard + column
     cached_row = request.slot * (shape.tokens - 1) + cutlass.min(place, shape.tokens - 2)
     gCached = g.cache + cached_row * (shape.ranks * shape.shard) + Int32(g.rank) * shape.shard
-    rQ, own_q = exponentials(load(gCached + column, shape.own).to(Float32), request.scale)
+    rQ, own_q = exponents(load(gCached + column, shape.own).to(Float32), request.scale)
     stream = draws.noise_stream(request.seed, load(g.positions + row, 1)[0])
-    rLuck = pack([cute.math.rcp(draws.exponential(stream, first_token + i), approx=True) for i in range(shape.own)])
+    rNoise = pack([log2(draws.exponential(stream, first_token + i)) for i in range(shape.own)])
     drafted = cutlass.max(cute.arch.shuffle_sync(request.draft, place), 0) - Int32(g.rank) * shape.shard
     cute.arch.griddepcontrol_wait()
 
@@ -134,7 +134,7 @@ def verify(g: Operands, shape: Constexpr[Shape]) -> None:
     if (part == 0) & (thread == THREADS - 1) & (drafted >= 0) & (drafted < shape.shard):
         pair = [Float32(load(each + drafted, 1)[0]) for each in (g.logits + row * shape.shard, gCached)]
         send(gSums + shape.senders * SLOT, pack(pair + pair), multicast=True)
-    rP, own_p = exponentials(rLogits, request.scale)
+    rP, own_p = exponents(rLogits, request.scale)
     send_sums(gSums + sender * SLOT, own_p, own_q, sWarps, request.scale)
     receive_sums(g, request, place, sRows, shape)
 
@@ -142,15 +142,15 @@ def verify(g: Operands, shape: Constexpr[Shape]) -> None:
     log_p, log_q, _, _ = scalars(load(sRows + place * SLOT, SLOT))
     is_last = place >= request.drafts
     log_p -= Float32(cutlass.select_(is_last, Float32(0), cute.arch.shuffle_sync(log_joint, place)))
-    rWeights = rP * exp2(own_p.top * request.scale - log_p)
+    rWeights = rP + (own_p.top * request.scale - log_p)
     if ~is_last:
-        rWeights = rWeights - rQ * exp2(own_q.top * request.scale - log_q)
-        rWeights = pack([cute.arch.fmax(each, Float32(0)) for each in scalars(rWeights)])
-    rKeys = rWeights * rLuck
+        rWeights = log_excess(rWeights, rQ + (own_q.top * request.scale - log_q))
+    rKeys = rWeights - rNoise
     if request.is_greedy:
         rKeys = rLogits
     bid = best_of([make_bid(key, first_token + i) for i, key in enumerate(scalars(rKeys))])
-    send_bid(g.bids_multicast + (row * shape.senders + sender) * SLOT, tree_sum(scalars(rWeights)), bid, sBids)
+    mass = tree_sum([exp2(each) for each in scalars(rWeights)])
+    send_bid(g.bids_multicast + (row * shape.senders + sender) * SLOT, mass, bid, sBids)
     if (part == 0) & (place == shape.tokens - 1):
         receive_bids(g, request, sWarps, shape)
         decide(g, request, exp2(log_joint), sRows, sWarps, shape)
@@ -160,6 +160,15 @@ def verify(g: Operands, shape: Constexpr[Shape]) -> None:
 
 def exp2(x: Float32) -> Float32:
     return cute.math.exp2(x, approx=True, ftz=True)
+
+
+def log2(x: Float32) -> Float32:
+    return cute.math.log2(x, approx=True, ftz=True)
+
+
+def log_excess(rA: TensorSSA, rB: TensorSSA) -> TensorSSA:
+    """log max(a - b, 0), from log a and log b. At a low temperature a whole row of a - b can underflow."""
+    return rA + pack([log2(cute.arch.fmax(1 - exp2(each), Float32(0))) for each in scalars(rB - rA)])
 
 
 def load_request(g: Operands, index: Int32, shape: Shape) -> Request:
@@ -178,11 +187,11 @@ def first_lane(holds: Boolean) -> Int32:
     return Int32(cute.arch.popc(lanes - 1 & ~lanes))
 
 
-def exponentials(rLogits: TensorSSA, scale: Float32) -> tuple[TensorSSA, Softmax]:
+def exponents(rLogits: TensorSSA, scale: Float32) -> tuple[TensorSSA, Softmax]:
     """Against the largest logit of the warp."""
     top = cute.arch.warp_reduction_max(greatest(rLogits))
-    values = [exp2(each) for each in scalars((rLogits - top) * scale)]
-    return pack(values), Softmax(top, lane_sum(tree_sum(values)))
+    rExponents = (rLogits - top) * scale
+    return rExponents, Softmax(top, lane_sum(tree_sum([exp2(each) for each in scalars(rExponents)])))
 
 
 def merged(parts: list[Softmax], scale: Float32, lanes: int = 32) -> Softmax:
@@ -226,7 +235,7 @@ def receive_sums(g: Operands, request: Request, place: Int32, sRows: Pointer, sh
         logs, drafted = [], []
         for i in range_constexpr(2):
             whole = merged([Softmax(each[2 * i], only_if(new, each[2 * i + 1])) for each, new in found[:-1]], scale)
-            log_total = cute.math.log2(whole.total, approx=True, ftz=True)
+            log_total = log2(whole.total)
             logs.append(whole.top * scale + log_total)
             drafted.append((found[-1][0][i] - whole.top) * scale - log_total)
         if cute.arch.lane_idx() == 0:
