@@ -79,12 +79,12 @@ def miswire():
     load_general_plugins()
     from warpsmith_vllm.models.kimi_k3.vllm.exchanges import Exchanges
 
-    def call(self, seam, target, dims, tensors, *mailboxes, right=Exchanges.call):
+    def call(self, seam, target, dims, tensors, *mailboxes, right=Exchanges.call, **scalars):
         if "seeds" in tensors:
             tensors = tensors | {"seeds": tensors["seeds"] + 1}
         if "mlp_norm" in tensors:
             tensors = tensors | {"mlp_norm": tensors["next_norm"], "next_norm": tensors["mlp_norm"]}
-        return right(self, seam, target, dims, tensors, *mailboxes)
+        return right(self, seam, target, dims, tensors, *mailboxes, **scalars)
 
     Exchanges.call = call
 
