@@ -120,8 +120,9 @@ def test_saturated_gates_do_not_depend_on_the_order_of_a_sum():
     assert gates.min() < -90 and gates.max() > 90 and (gates.abs() < 1).any()
 
 
-def test_the_series_ends_at_the_shipped_kernel():
-    target = find_target("kda_decode")
+@pytest.mark.parametrize("name", ["kda_decode", "moe_block"])
+def test_the_series_ends_at_the_shipped_kernel(name):
+    target = find_target(name)
     series = load_series(target)
     assert series.steps[-1][1].kernel == target.candidate().kernel != series.start.kernel
     assert load_series(find_target("attn_res")) is None
