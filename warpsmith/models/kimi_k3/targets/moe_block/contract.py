@@ -58,8 +58,8 @@ def make_case(
 def cases() -> list[Case]:
     return [
         make_case(2, 1, timed=True, quick=True),
-        make_case(2, 8, timed=True, quick=True),
         make_case(2, 6, "mixed", (2, 0, 1), epochs=3, quick=True),
+        make_case(2, 8, timed=True, quick=True),
         make_case(2, 8, "ties"),
         make_case(2, 2, "cancelling", (2, 1, 1)),
         make_case(8, 1, timed=True),
