@@ -14,6 +14,18 @@ struct BlockStores {
 
 namespace {
 
+// A row that lies wholly inside its tensor, and has no unwritten byte.
+template <u32 kChunkBytes>
+void load_row(const TensorMap& map, const u8* from, Region& tile, u32 target) {
+  u8 *const data = tile.data, *const flags = tile.unwritten.data();
+  const u32 chunks = map.row_bytes() / 16, span = map.swizzle_bytes, atom = map.atom_bytes;
+  for (u32 chunk = 0; chunk < chunks; ++chunk) {
+    const u32 at = swizzled(target + 16 * chunk, span, atom);
+    std::memcpy(data + at, from + chunk * kChunkBytes, kChunkBytes);
+    std::memset(flags + at, 0, kChunkBytes);
+  }
+}
+
 std::optional<AtomicType> atomic_type(u32 map_type) {
   switch (map_type) {
     case TensorMap::U32: return AtomicType::U32;
@@ -179,6 +191,7 @@ u64 AsyncCopies::move_box(const Execution& exec, const TensorMap& map, u32 share
   const i64 first_byte = origin[0] * bits / 8, row_end = i64(map.dims[0] * bits / 8);
   budget_.spend(rows * row_bytes / 512);
   near.touch(tile.offset, rows * row_bytes);  // a swizzle keeps each chunk in its row
+  const bool plain = loads && !map.rounds_to_tf32 && chunk_bytes % 8 == 0;
 
   for (u64 row = 0; row < rows; ++row) {
     unsigned __int128 start = tensor.offset;
@@ -195,8 +208,14 @@ u64 AsyncCopies::move_box(const Execution& exec, const TensorMap& map, u32 share
         findings_.halt(Problem::OutOfBounds, {exec.site(tensor_role)}, tensor.region->at(start + end - 1));
       far.touch(u64(start) + begin, end - begin);
     }
+    const u64 source = u64(start) + begin, target = tile.offset + row * row_bytes;
+    if (plain && end - begin == row_bytes / 16 * chunk_bytes &&
+        (tensor.region->unwritten.empty() || !any_set(&tensor.region->unwritten[source], u32(end - begin)))) {
+      (chunk_bytes == 16 ? load_row<16> : load_row<8>)(map, tensor.region->data + source, *tile.region, u32(target));
+      continue;
+    }
     for (u32 chunk = 0; chunk < row_bytes / 16; ++chunk) {
-      const u64 at = swizzled(u32(tile.offset + row * row_bytes) + 16 * chunk, map.swizzle_bytes, map.atom_bytes);
+      const u64 at = swizzled(u32(target) + 16 * chunk, map.swizzle_bytes, map.atom_bytes);
       if (at + 16 > tile.region->size)
         findings_.halt(Problem::OutOfBounds, {exec.site(Action::Copy)}, {RegionKind::Shared, i64(at)});
       const i64 from = first_byte + chunk * chunk_bytes,

@@ -1,19 +1,22 @@
 #include "interpreter.h"
 
+#include <numeric>
+
 namespace ws {
 namespace {
 
 u64 hash_state(const Warp& warp, const Group& group) {
-  u64 sum[4] = {group.pc, group.lanes, warp.arrivals, 0};
+  u64 sum[8] = {group.pc, group.lanes, warp.arrivals};
   for (const Group& other : warp.groups) sum[3] += mix(u64(other.pc) << 32 | other.lanes);
   for (const Lanes& reg : warp.registers)
-    for (int lane = 0; lane < kLanes; lane += 8)
-      for (int i = 0; i < 4; ++i) {
+    for (int lane = 0; lane < kLanes; lane += 16)
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) {
         u64 pair;
         std::memcpy(&pair, &reg.v[lane + 2 * i], 8);
         sum[i] = std::rotl((sum[i] ^ pair) * 0x9E3779B97F4A7C15ull, 29);
       }
-  return mix(sum[0] + mix(sum[1] + mix(sum[2] + mix(sum[3]))));
+  return std::accumulate(sum, sum + 8, u64{0}, [](u64 total, u64 part) { return mix(total + part); });
 }
 
 // Returns whether it is newly marked. It reads first, so that threads do not fight for the cache line.
@@ -71,6 +74,8 @@ bool Interpreter::wake(Warp& warp) {
                ((group.state == Group::Spinning || group.state == Group::Retrying) &&
                 group.version != memory_.version()) ||
                (group.state == Group::AtPhase && group.version != warp.block->signals)) {
+      // No other lanes have run since it stopped, so one round will show whether the change was for it.
+      if (group.state == Group::Spinning && warp.groups.size() == 1) warp.loop_version = memory_.version();
       group = {group.pc, group.lanes};
     }
   }
@@ -187,9 +192,9 @@ Group::State Interpreter::loop_back(Warp& warp, Group& group) const {
     return Group::Yielded;
   }
   if (poll == kNoOrigin && round % 1024 < 1022) return Group::Ready;
-  const u64 state = hash_state(warp, group) + mix(memory_.version());
-  if (std::exchange(warp.loop_state, state) == state) {
-    group.version = memory_.version();
+  const u64 state = hash_state(warp, group), version = memory_.version();
+  if ((std::exchange(warp.loop_state, state) == state) & (std::exchange(warp.loop_version, version) == version)) {
+    group.version = version;
     group.poll = poll;
     return Group::Spinning;
   }

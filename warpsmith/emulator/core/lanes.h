@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <cstring>
 
 namespace ws {
 
@@ -26,6 +27,27 @@ using UnalignedWords = u32 __attribute__((vector_size(32), may_alias, aligned(1)
 
 inline Words words_at(const void* from) { return *static_cast<const UnalignedWords*>(from); }
 inline void put_words(void* to, Words words) { *static_cast<UnalignedWords*>(to) = words; }
+
+using Quad = u32 __attribute__((vector_size(16)));
+
+inline Words two_quads(const void* low, const void* high) {
+  Quad a, b;
+  std::memcpy(&a, low, sizeof(Quad));
+  std::memcpy(&b, high, sizeof(Quad));
+  return __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7);
+}
+
+// In each half, turns four lanes' rows of four words into four words' rows of four lanes, or back.
+inline void transpose_quads(Words (&rows)[4]) {
+  const Words a = __builtin_shufflevector(rows[0], rows[1], 0, 8, 1, 9, 4, 12, 5, 13);
+  const Words b = __builtin_shufflevector(rows[0], rows[1], 2, 10, 3, 11, 6, 14, 7, 15);
+  const Words c = __builtin_shufflevector(rows[2], rows[3], 0, 8, 1, 9, 4, 12, 5, 13);
+  const Words d = __builtin_shufflevector(rows[2], rows[3], 2, 10, 3, 11, 6, 14, 7, 15);
+  rows[0] = __builtin_shufflevector(a, c, 0, 1, 8, 9, 4, 5, 12, 13);
+  rows[1] = __builtin_shufflevector(a, c, 2, 3, 10, 11, 6, 7, 14, 15);
+  rows[2] = __builtin_shufflevector(b, d, 0, 1, 8, 9, 4, 5, 12, 13);
+  rows[3] = __builtin_shufflevector(b, d, 2, 3, 10, 11, 6, 7, 14, 15);
+}
 
 inline bool any(Words words) {
   using Halves = long long __attribute__((vector_size(32)));

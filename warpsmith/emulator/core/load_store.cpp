@@ -5,20 +5,6 @@
 namespace ws {
 namespace {
 
-using Quad = u32 __attribute__((vector_size(16)));
-
-// In each half, turns four lanes' rows of four words into four words' rows of four lanes, or back.
-void transpose(Words (&rows)[4]) {
-  const Words a = __builtin_shufflevector(rows[0], rows[1], 0, 8, 1, 9, 4, 12, 5, 13);
-  const Words b = __builtin_shufflevector(rows[0], rows[1], 2, 10, 3, 11, 6, 14, 7, 15);
-  const Words c = __builtin_shufflevector(rows[2], rows[3], 0, 8, 1, 9, 4, 12, 5, 13);
-  const Words d = __builtin_shufflevector(rows[2], rows[3], 2, 10, 3, 11, 6, 14, 7, 15);
-  rows[0] = __builtin_shufflevector(a, c, 0, 1, 8, 9, 4, 5, 12, 13);
-  rows[1] = __builtin_shufflevector(a, c, 2, 3, 10, 11, 6, 7, 14, 15);
-  rows[2] = __builtin_shufflevector(b, d, 0, 1, 8, 9, 4, 5, 12, 13);
-  rows[3] = __builtin_shufflevector(b, d, 2, 3, 10, 11, 6, 7, 14, 15);
-}
-
 template <class T>
 T peek(const u8* at) {
   T value;
@@ -44,10 +30,8 @@ void load_pieces(const Access& access, Lanes* const* pieces) {
       for (int lane = 0; lane < kLanes; lane += 8) {
         Words rows[4];
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i)
-          rows[i] = __builtin_shufflevector(peek<Quad>(data + offsets[lane + i]),
-                                            peek<Quad>(data + offsets[lane + i + 4]), 0, 1, 2, 3, 4, 5, 6, 7);
-        transpose(rows);
+        for (int i = 0; i < 4; ++i) rows[i] = two_quads(data + offsets[lane + i], data + offsets[lane + i + 4]);
+        transpose_quads(rows);
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) to[i]->set(lane, rows[i]);
       }
@@ -91,7 +75,7 @@ Mask store_pieces(const Access& access, int operand) {
         for (int i = 0; i < 8; ++i) at[i] = data + access.offsets[lane + i];
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) rows[i] = pieces[i]->eight(lane);
-        transpose(rows);
+        transpose_quads(rows);
 #pragma GCC unroll 4
         for (int i = 0; i < 4; ++i) {
           const Quad low = __builtin_shufflevector(rows[i], rows[i], 0, 1, 2, 3);

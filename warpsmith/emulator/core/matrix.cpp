@@ -42,11 +42,16 @@ void fetch(Findings& findings, Memory& memory, const Execution& exec, const Shar
   const Place first = memory.locate(exec, Space::SharedCluster, in_peer(layout.start, from.rank), 16, 16, Action::Read);
   Sweep sweep(memory, exec, first, Action::Read, {from.agent, true});
   const Region& shared = *first.region;
+  u64 begin = 0, end = 0;  // of adjacent chunks, which are checked together
   auto read = [&](u32 address, float* values) {
     const u64 offset = u64(address) - kSharedBase;
     if (offset > shared.size - 16)
       findings.halt(Problem::OutOfBounds, {exec.site(Action::Read)}, {RegionKind::Shared, i64(offset)});
-    sweep.touch(offset, 16);
+    if (offset != end && offset + 16 != begin) {
+      if (begin < end) sweep.touch(begin, end - begin);
+      begin = end = offset;
+    }
+    begin = std::min(begin, offset), end = std::max(end, offset + 16);
     decode(matrix.type, shared.data + offset, per_chunk, values);
     return &shared.unwritten[offset];
   };
@@ -63,11 +68,20 @@ void fetch(Findings& findings, Memory& memory, const Execution& exec, const Shar
       for (u32 i = 0, spoiled = any_set(flags, used); i < count && spoiled; ++i)
         if (flags[i * used / per_chunk]) matrix.spoiled[to + row + i] = true;
     }
+  if (begin < end) sweep.touch(begin, end - begin);
 }
 
 RowGroup::RowGroup(const Matrix& a, u32 first, bool negated) {
-  for (u32 row = 0; row < kRows; ++row)
-    for (u32 k = 0; k < a.depth; ++k) by_depth_[k][row] = (negated ? -1 : 1) * a.row(first + row)[k];
+  const u32 sign = negated ? 1u << 31 : 0;
+  for (u32 top = 0; top < kRows; top += 8)
+    for (u32 k = 0; k < a.depth; k += 4) {
+      Words rows[4];
+#pragma GCC unroll 4
+      for (u32 i = 0; i < 4; ++i) rows[i] = two_quads(a.row(first + top + i) + k, a.row(first + top + i + 4) + k);
+      transpose_quads(rows);
+#pragma GCC unroll 4
+      for (u32 i = 0; i < 4; ++i) put_words(&by_depth_[k + i][top], rows[i] ^ sign);
+    }
 }
 
 void RowGroup::multiply(const Matrix& b, u32 first, float (&products)[kColumns][kRows]) const {

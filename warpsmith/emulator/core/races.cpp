@@ -186,13 +186,15 @@ std::optional<Problem> Races::judge(const Access& access, int lane, const Record
 }
 
 // A strong write also precedes whatever follows a strong read that saw it. Returns whether that is what orders it.
-[[gnu::noinline]] bool Races::check_strong_writes(const Access& access, int lane, u64 offset,
-                                                  const StrongCell& strong) {
-  if (!strong.writes) return false;
+[[gnu::noinline]] bool Races::check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong,
+                                                  bool after_reads) {
+  if (in_every_scope(access, strong)) return false;
   const Record& last = records_[strong.writes.head()];
   const Scope near = order_.distance(last.block, access.block().id), apart = std::max(Scope(last.span), near);
   if (std::min(access.in.scope, Scope(last.narrowest)) >= apart) return false;
-  const bool seen = instr_of(last).scope >= near && any_ordered(access, lane, strong.reads, strong.stale_reads);
+  const bool seen =
+      instr_of(last).scope >= near && (after_reads ? strong.reads.head() != strong.stale_reads
+                                                   : any_ordered(access, lane, strong.reads, strong.stale_reads));
   if (seen && last.narrowest >= apart) return true;
   require_order(access, lane, offset, seen ? History(last.next, strong.writes.anchor()) : strong.writes, Action::Write);
   return seen;
@@ -237,36 +239,77 @@ bool Races::all_lanes_know(const Access& access, const Record& record) {
   });
 }
 
-[[gnu::noinline]] void Races::check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes, Followed& writes,
-                                         Seen& seen) {
+[[gnu::noinline]] void Races::check_writes_before(const Access& access, u64 offset, Mask lanes, const Cell& cell,
+                                                  const StrongCell* strong, Followed& writes) {
+  if (!follows(access, first_lane(lanes), cell.write, writes) ||
+      (lanes & (lanes - 1) && cell.write && cell.write.head() != writes.head))
+    check_last_write(access, lanes, offset, cell.write);
+  if (strong) each_lane(lanes, [&](int lane) { check_strong_writes(access, lane, offset, *strong); });
+}
+
+[[gnu::noinline]] void Races::check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes,
+                                         Followed& writes) {
   each_cell(access, cursor, offset, [&](Cell& cell, StrongCell* strong) {
-    if (!follows(access, first_lane(lanes), cell.write, writes) ||
-        (lanes & (lanes - 1) && cell.write && cell.write.head() != writes.head))
-      check_last_write(access, lanes, offset, cell.write);
-    if (strong) each_lane(lanes, [&](int lane) { check_strong_writes(access, lane, offset, *strong); });
-    if (access.in.strong()) record_strong_read(access, lanes, *strong, seen);
-    else
-      cell.reads =
-          push(access, still_needed(access, cell.reads), access.stamp.agent == Agent::Together ? kAllLanes : lanes);
+    check_writes_before(access, offset, lanes, cell, strong, writes);
+    cell.reads =
+        push(access, still_needed(access, cell.reads), access.stamp.agent == Agent::Together ? kAllLanes : lanes);
   });
 }
 
-[[gnu::noinline]] void Races::record_strong_read(const Access& access, Mask lanes, StrongCell& strong, Seen& seen) {
+// The words of a mailbox mostly have the readers of the word before, moved on by a lane.
+void Races::check_strong_reads(const Access& access) {
+  Cursor cursor = access.region.cursor();
+  Followed writes;
+  struct {
+    u32 reads = 0, after = 0;
+    Mask lanes = 0;
+    bool stale = false;
+  } last;
+  std::shared_ptr<Releases> found;  // by the lanes of `finders`, which pick them up together
+  Mask finders = 0;
+  for (const Run& run : access.pattern->runs())
+    for (u32 i = 0; i < run.count; ++i) {
+      const u64 offset = access.offsets[run.lane()] + i * access.bytes;
+      const Mask lanes = run.lanes_at(i);
+      const int lane = first_lane(lanes);
+      each_cell(access, cursor, offset, [&](Cell& cell, StrongCell* strong) {
+        if ((cell.write && cell.write.head() != writes.head) || !in_every_scope(access, *strong))
+          check_writes_before(access, offset, lanes, cell, strong, writes);
+        const u32 reads = strong->reads ? strong->reads.seen_from(lane) : 0;
+        const bool stale = strong->reads.head() == strong->stale_reads;
+        if (reads == last.reads && lanes >> lane == last.lanes && stale == last.stale) {
+          strong->reads = {last.after, reads ? strong->reads.anchor() : lane};
+        } else {
+          record_strong_read(access, lanes, *strong);
+          last = {reads, strong->reads.head(), lanes >> lane, stale};
+        }
+        if (strong->releases != found) {
+          if (found) order_.observe(access, finders, *found);
+          found = strong->releases, finders = 0;
+        }
+        finders |= lanes;
+      });
+    }
+  if (found) order_.observe(access, finders, *found);
+}
+
+[[gnu::noinline]] void Races::record_strong_read(const Access& access, Mask lanes, StrongCell& strong) {
   // A poll adds nothing to its own last try, unless a write has come between.
   const Record& last = records_[strong.reads.head()];
   const bool repeats = strong.reads.head() != strong.stale_reads && last.block == access.block().id &&
                        last.warp == access.warp.index && last.time == access.block().now && last.pc == access.pc &&
                        std::rotl(last.lanes, strong.reads.anchor()) == lanes;
   if (!repeats) strong.reads = push(access, strong.reads, lanes);
-  if (strong.releases != seen.releases) observe(access, seen), seen = {strong.releases};
-  seen.lanes |= lanes;
 }
 
 // Two plain strong writes do not race. But if nothing orders them, and they come from different
 // launches into a location that is polled, the later one may wipe a message that nobody has read.
 [[gnu::noinline]] void Races::check_overwrite(const Access& access, int lane, u64 offset, const StrongCell& strong) {
-  const Record& last = records_[strong.writes.head()];
-  if (launch_of(last).id == access.launch().id || instr_of(last).op != Op::Store) return;
+  const Record &poll = records_[strong.reads.head()], &last = records_[strong.writes.head()];
+  const bool has_read_it = strong.reads.head() != strong.stale_reads && poll.synchronous() &&
+                           poll.block == access.block().id && poll.warp == access.warp.index &&
+                           std::rotl(poll.lanes, strong.reads.anchor()) & bit(lane);
+  if (has_read_it || launch_of(last).id == access.launch().id || instr_of(last).op != Op::Store) return;
   const Mask lanes = unordered(access, lane, last, std::rotl(last.lanes, strong.writes.anchor()));
   if (!lanes || executed_before(access, lane, last, lanes, true)) return;
   for (u32 at = strong.reads.head(); at && at != strong.stale_reads; at = records_[at].next) {
@@ -281,11 +324,12 @@ bool Races::all_lanes_know(const Access& access, const Record& record) {
 
 void Races::check_atomic(const Access& access, int lane) {
   Cursor cursor = access.region.cursor();
-  check_write(access, cursor, lane, false, true);
+  Followed polls;
+  check_write(access, cursor, lane, false, true, polls);
 }
 
 [[gnu::noinline]] void Races::check_write(const Access& access, Cursor& cursor, int lane, bool same_bytes,
-                                          bool modifies) {
+                                          bool modifies, Followed& polls) {
   const u64 offset = access.offsets[lane];
   const bool weak = !access.in.strong(), returns = modifies && access.in.nd;
   each_cell(access, cursor, offset, [&](Cell& cell, StrongCell* strong) {
@@ -306,8 +350,10 @@ void Races::check_atomic(const Access& access, int lane) {
     }
     if (cell.write && !redundant) require_order(access, lane, offset, cell.write, Action::Write);
     if (cell.reads && !redundant) require_order(access, lane, offset, cell.reads, Action::Read);
-    const bool covers = strong && check_strong_writes(access, lane, offset, *strong);
-    if (strong) require_order(access, lane, offset, strong->reads, Action::Read);
+    const bool after_polls = !strong || !strong->reads || (weak && follows(access, lane, strong->reads, polls));
+    const bool covers =
+        strong && !in_every_scope(access, *strong) && check_strong_writes(access, lane, offset, *strong, after_polls);
+    if (!after_polls) require_order(access, lane, offset, strong->reads, Action::Read);
     if (weak) {
       cell = {push(access, redundant ? cell.write : History(), bit(lane)), redundant ? cell.reads : History()};
       if (strong) *strong = {};
@@ -323,6 +369,7 @@ void Races::check_atomic(const Access& access, int lane) {
     strong->writes = push(access, strong->writes, bit(lane));
     if (std::exchange(access.covers, false)) access.pushed_lanes = 0;
     strong->stale_reads = strong->reads.head();
+    strong->narrowest = std::min(strong->narrowest, access.in.scope);
     if (returns) strong->reads = push(access, strong->reads, bit(lane));
   });
 }

@@ -14,6 +14,7 @@ class Races {
   struct Outcomes {
     u64 remembered = 0;  // a bit for each entry of the two tables
     u64 before[64], after[64];
+    std::optional<std::array<Clock, 2>> fenced;  // what lies behind the proxy fences that it knows of, and loosely
   };
 
   Races(Findings& findings, HappensBefore& order, RecordStore& store)
@@ -68,28 +69,27 @@ class Races {
   }
   bool find_followed(const Access& access, int lane, History history, Followed& memo, u32 relative);
 
-  // Releases that these lanes of a strong read have found, and have yet to pick up together.
-  struct Seen {
-    std::shared_ptr<Releases> releases;
-    Mask lanes = 0;
-  };
-  void observe(const Access& access, const Seen& seen) {
-    if (seen.releases) order_.observe(access, seen.lanes, *seen.releases);
-  }
-
   // The rules.
   std::optional<Problem> judge(const Access& access, int lane, const Record& record, Mask lanes, Action earlier);
-  void check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes, Followed& writes, Seen& seen);
-  void check_write(const Access& access, Cursor& cursor, int lane, bool same_bytes, bool modifies);
+  void check_writes_before(const Access& access, u64 offset, Mask lanes, const Cell& cell, const StrongCell* strong,
+                           Followed& writes);
+  void check_read(const Access& access, Cursor& cursor, u64 offset, Mask lanes, Followed& writes);
+  void check_strong_reads(const Access& access);
+  void check_write(const Access& access, Cursor& cursor, int lane, bool same_bytes, bool modifies, Followed& polls);
   template <class F>
   void each_tensor_map_write(const Access& access, u64 offset, F&& visit);
   Problem race_between(const Record& record, const Execution& exec) const;
   void require_order(const Access& access, int lane, u64 offset, History history, Action earlier);
-  void require_proxy_fence(const Access& access, u64 offset, History history, Action earlier);
+  void require_proxy_fence(const Access& access, u64 offset, History history, Action earlier, Outcomes& outcomes);
   void check_last_write(const Access& access, Mask lanes, u64 offset, History write);
-  bool check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong);
+  static bool in_every_scope(const Access& access, const StrongCell& strong) {
+    return !strong.writes || std::min(access.in.scope, strong.narrowest) == Scope::Sys;
+  }
+  // With `after_reads`, the lane is known to come after all the strong reads.
+  bool check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong,
+                           bool after_reads = false);
   void check_overwrite(const Access& access, int lane, u64 offset, const StrongCell& strong);
-  Cell check_cell(const Access& access, const Cell& cell, u64 offset);
+  Cell check_cell(const Access& access, const Cell& cell, u64 offset, Outcomes& outcomes);
   Cell check_cell_once(const Access& access, const Cell& cell, u64 offset, Outcomes& outcomes);
 
   // The histories.
@@ -101,7 +101,7 @@ class Races {
     return last.local && last.block == access.block().id && last.time <= access.warp.known_block_time ? History()
                                                                                                       : reads;
   }
-  void record_strong_read(const Access& access, Mask lanes, StrongCell& strong, Seen& seen);
+  void record_strong_read(const Access& access, Mask lanes, StrongCell& strong);
   History push(const Access& access, History history, Mask lanes) {
     const int anchor = history ? history.anchor() : first_lane(lanes);
     const Mask relative = std::rotr(lanes, anchor);

@@ -4,7 +4,7 @@
 namespace ws {
 
 // Returns what becomes of the cell.
-[[gnu::noinline]] Cell Races::check_cell(const Access& access, const Cell& cell, u64 offset) {
+[[gnu::noinline]] Cell Races::check_cell(const Access& access, const Cell& cell, u64 offset, Outcomes& outcomes) {
   const int lane = first_lane(access.lanes);
   if (const Record& last = records_[cell.write.head()];
       access.stamp.repeats && last.pc == access.pc && last.block == access.block().id && !cell.reads) {
@@ -17,11 +17,11 @@ namespace ws {
   if (access.writes()) {
     require_order(access, lane, offset, cell.write, Action::Write);
     require_order(access, lane, offset, cell.reads, Action::Read);
-    require_proxy_fence(access, offset, cell.reads, Action::Read);
+    require_proxy_fence(access, offset, cell.reads, Action::Read, outcomes);
   } else if (cell.write) {
     check_last_write(access, bit(lane), offset, cell.write);
   }
-  require_proxy_fence(access, offset, cell.write, Action::Write);
+  require_proxy_fence(access, offset, cell.write, Action::Write, outcomes);
   if (!access.writes()) return {cell.write, push(access, cell.reads, access.lanes)};
   const bool joins =
       access.in.has(Flag::Reduces) && cell.write && instr_of(records_[cell.write.head()]).has(Flag::Reduces);
@@ -33,7 +33,7 @@ inline Cell Races::check_cell_once(const Access& access, const Cell& cell, u64 o
   if (!(outcomes.remembered >> entry & 1) || outcomes.before[entry] != key) {
     outcomes.remembered |= u64{1} << entry;
     outcomes.before[entry] = key;
-    outcomes.after[entry] = std::bit_cast<u64>(check_cell(access, cell, offset));
+    outcomes.after[entry] = std::bit_cast<u64>(check_cell(access, cell, offset, outcomes));
   }
   return std::bit_cast<Cell>(outcomes.after[entry]);
 }
@@ -78,7 +78,7 @@ void Races::check_outside(const OutsideAccess& access, const Clock& start) {
 }
 
 // An ordinary access comes before one through the async proxy only with a proxy fence between them.
-void Races::require_proxy_fence(const Access& access, u64 offset, History history, Action earlier) {
+void Races::require_proxy_fence(const Access& access, u64 offset, History history, Action earlier, Outcomes& outcomes) {
   if (!access.stamp.through_async_proxy) return;
   const int lane = first_lane(access.lanes);
   const Knowledge& mine = access.warp.knowledge.of(lane);
@@ -86,10 +86,13 @@ void Races::require_proxy_fence(const Access& access, u64 offset, History histor
   for (u32 at = history.head(); at; at = records_[at].next) {
     const Record& record = records_[at];
     const bool generic = record.synchronous() || record.agent == Agent::Copy || instr_of(record).op == Op::StoreAsync;
-    if (!generic || mine.known.time_of(actor::launch(launch_of(record).id))) continue;
+    if (!generic || time_of(mine.known, actor::launch(launch_of(record).id))) continue;
     Mask lanes = std::rotl(record.lanes, history.anchor());
-    for (const Clock* clock : {&mine.known, &mine.loose})
-      if (lanes) lanes = unknown_to(order_.behind_proxy_fences(*clock, crossing), record, lanes);
+    if (!outcomes.fenced)
+      outcomes.fenced = {order_.behind_proxy_fences(mine.known, crossing),
+                         order_.behind_proxy_fences(mine.loose, crossing)};
+    for (const Clock& fenced : *outcomes.fenced)
+      if (lanes) lanes = unknown_to(fenced, record, lanes);
     // One that nothing orders has been reported as a race.
     if (lanes && (!unordered(access, lane, record, lanes) || executed_before(access, lane, record, lanes, false) ||
                   mine.loose.lanes_at(record.block, record.warp, Agent::Converged, record.time)))

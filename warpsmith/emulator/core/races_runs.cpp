@@ -90,9 +90,9 @@ template <class Judge, class F>
 }  // namespace
 
 void Races::check_reads(const Access& access) {
+  if (access.in.strong()) return check_strong_reads(access);
   Cursor cursor = access.region.cursor();
   Followed writes;
-  Seen seen;
   auto judge = [&](const Cell& cell, Mask lanes) -> Change {
     if (!follows(access, first_lane(lanes), cell.write, writes)) return {};
     const Change::List write{cell.write, {}, what_matters(cell.write, writes.head), ~0u};
@@ -102,16 +102,12 @@ void Races::check_reads(const Access& access) {
     if (readers == kAllLanes) return {lanes, write, {cell.reads, after, ~kAnchor, kAnchor}};
     return {lanes, write, {cell.reads, after, kept ? ~0u : ~kAnchor, 0}};
   };
-  auto one_by_one = [&](u64 offset, Mask lanes) { check_read(access, cursor, offset, lanes, writes, seen); };
-  if (!access.in.strong()) return each_run(access, cursor, judge, one_by_one);
-  for (const Run& run : access.pattern->runs())
-    for (u32 i = 0; i < run.count; ++i) one_by_one(access.offsets[run.lane()] + i * access.bytes, run.lanes_at(i));
-  observe(access, seen);
+  each_run(access, cursor, judge, [&](u64 offset, Mask lanes) { check_read(access, cursor, offset, lanes, writes); });
 }
 
 void Races::check_writes(const Access& access, Mask same_bytes) {
   Cursor cursor = access.region.cursor();
-  Followed writes, reads;
+  Followed writes, reads, polls;
   auto judge = [&](const Cell& cell, Mask lanes) -> Change {
     const int lane = first_lane(lanes);
     if (lanes != bit(lane) || !follows(access, lane, cell.write, writes) || !follows(access, lane, cell.reads, reads))
@@ -121,7 +117,7 @@ void Races::check_writes(const Access& access, Mask same_bytes) {
             {cell.reads, {}, what_matters(cell.reads, reads.head), 0}};
   };
   auto one_by_one = [&](u64, Mask lanes) {
-    each_lane(lanes, [&](int lane) { check_write(access, cursor, lane, same_bytes >> lane & 1, false); });
+    each_lane(lanes, [&](int lane) { check_write(access, cursor, lane, same_bytes >> lane & 1, false, polls); });
   };
   if (access.in.strong()) one_by_one(0, access.lanes);
   else each_run(access, cursor, judge, one_by_one);

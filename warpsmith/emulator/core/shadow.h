@@ -122,7 +122,8 @@ struct Cell {
 // The strong accesses since the last weak write. Few pages have any.
 struct StrongCell {
   History writes, reads;
-  u32 stale_reads = 0;  // the reads from this record on came before the last write
+  u32 stale_reads = 0;           // the reads from this record on came before the last write
+  Scope narrowest = Scope::Sys;  // of the writes, which spares a poll the look at their records
   std::shared_ptr<Releases> releases;
 };
 

@@ -164,9 +164,10 @@ void TensorCores::multiply(const Execution& exec, const Shape& shape, Block& blo
     for (u32 first = 0; first < a.rows; first += RowGroup::kRows) {
       const RowGroup rows(a, first, negated);
       float products[RowGroup::kColumns][RowGroup::kRows];
+      const u64 top = place.offset + TensorMemory::offset(shape.tensor_row(first, part), 0);
       for (u32 column = 0; column < b.rows; ++column) {
         if (column % RowGroup::kColumns == 0) rows.multiply(b, column, products);
-        const u64 at = place.offset + TensorMemory::offset(shape.tensor_row(first, part), column);
+        const u64 at = top + TensorMemory::offset(0, column);
         u32 sums[RowGroup::kRows];
         u8* flags = &place.region->unwritten[at];
         if (!whole_columns) sweep.touch(at, sizeof sums);

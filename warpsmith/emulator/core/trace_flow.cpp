@@ -34,12 +34,14 @@ u32* Flow::word(const Access& access, u64 offset, bool make) {
 
 Flow::Writes Flow::found_by(const Access& access, Mask lanes) {
   Writes found{u32(ids_.size()), 0};
+  u32 highest = 0;
   each_lane(lanes, [&](int lane) {
     for (u32 at = 0; at < access.bytes; at += 4) {
       const u32* write = word(access, access.offsets[lane] + at, false);
       if (!write || !*write || (found.count && ids_.back() == *write)) continue;
-      if (std::find(ids_.begin() + found.first, ids_.end(), *write) == ids_.end())
-        ids_.push_back(*write), ++found.count;
+      if (*write <= highest && std::find(ids_.begin() + found.first, ids_.end(), *write) != ids_.end()) continue;
+      ids_.push_back(*write), ++found.count;
+      highest = std::max(highest, *write);
     }
   });
   return found;

@@ -64,20 +64,33 @@ Mask row_lanes(int matrices) { return kAllLanes >> (kLanes - 8 * matrices); }
 
 void WarpMatrices::load(const Execution& exec) {
   const Instr& in = exec.in;
-  Tile tiles[4];
   const Request request{Action::Read, in.space, 16, in.offset, 0, {Agent::Together}};
+  u64 offsets[kLanes];
   memory_.resolve(exec.only(row_lanes(in.nd)), request, [&](const Access& access) {
     if (access.owner != &exec.block()) findings_.halt(Problem::WildAddress, {access.site(Action::Read)});
     memory_.check_reads(access);
-    each_lane(access.lanes, [&](int lane) {
-      Tile& tile = tiles[lane / 8];
-      const u8* flags = &access.region.unwritten[access.offsets[lane]];
-      std::memcpy(tile.values[lane % 8], access.region.data + access.offsets[lane], 16);
-      std::memcpy(tile.flags[lane % 8], flags, 16);
-      tile.spoiled |= any_set(flags, 16);
-    });
+    if (access.lanes & 1) std::copy_n(access.offsets, kLanes, offsets);
+    else each_lane(access.lanes, [&](int lane) { offsets[lane] = access.offsets[lane]; });
   });
+  const u8 *data = exec.block().shared.data, *flags = exec.block().shared.unwritten.data();
   const MatrixForm form = MatrixForm(in.form);
+  bool spoiled = false;
+  for (int row = 0; row < 8 * in.nd; ++row) spoiled |= any_set(flags + offsets[row], 16);
+  if (!spoiled && form == MatrixForm::B16 && !in.has(Flag::Transposed)) {
+    for (int i = 0; i < in.nd; ++i) {
+      u32* words = exec.warp.registers[in.d[i]].v;
+      for (int row = 0; row < 8; ++row) std::memcpy(words + 4 * row, data + offsets[8 * i + row], 16);
+      exec.warp.set_taint(in.d[i], kAllLanes, {});
+    }
+    return;
+  }
+  Tile tiles[4];
+  for (int row = 0; row < 8 * in.nd; ++row) {
+    Tile& tile = tiles[row / 8];
+    std::memcpy(tile.values[row % 8], data + offsets[row], 16);
+    std::memcpy(tile.flags[row % 8], flags + offsets[row], 16);
+    tile.spoiled |= any_set(flags + offsets[row], 16);
+  }
   for (int i = 0; i < in.nd && form >= MatrixForm::B6; ++i) widen(tiles[i], form == MatrixForm::B6 ? 6 : 4);
   for (int i = 0; i < in.nd; ++i) {
     Tile tile = tiles[i];
