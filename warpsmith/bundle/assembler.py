@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from warpsmith.bundle.format import MAX_PTX_BYTES, Bundle, Launch, Resources
@@ -55,6 +56,7 @@ def refused_lines(ptx: str, arch: str) -> set[int]:
     return set(map(int, re.findall(r"line (\d+); (?:error|fatal)", _ptxas(ptx, arch)[1])))
 
 
+@lru_cache(maxsize=8)  # variants that differ in their arguments alone have the same PTX
 def _ptxas(ptx: str, arch: str) -> tuple[bytes, str]:
     """The cubin, which is empty if the PTX is refused, and the log."""
     with tempfile.TemporaryDirectory() as folder:

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from types import MappingProxyType
@@ -58,6 +59,8 @@ class Options:
     workers: int = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
     ray: str | None = None
     """The address of a cluster to do the work on."""
+    ranged: bool = True
+    """Estimate each time under every set of constants. That can take longer than its gates."""
 
 
 def kept_cases(counterexamples: Sequence[Mapping[str, Any]]) -> list[Case]:
@@ -416,13 +419,15 @@ class Evaluator:
         def run() -> bytes:
             self._vet(case)
             bare = candidate if isinstance(candidate, UpstreamKernel) else Candidate(candidate.kernel, candidate.space)
-            result = self._workers.on_cpu(run_gates, self.contract, case, self.gpu, bundle, bare, seed)
+            gates = partial(run_gates, ranged=self.options.ranged)
+            result = self._workers.on_cpu(gates, self.contract, case, self.gpu, bundle, bare, seed)
             return bytes(result.model_dump_json().encode())
 
         try:
             bundle = self.bundle(candidate, case)
             compiled = True
-            key = digest("case", self.version(), asdict(case), *self._code(candidate, bundle), case.seed_from(seed))
+            call = asdict(case), case.seed_from(seed), case.timed and self.options.ranged
+            key = digest("case", self.version(), *call, *self._code(candidate, bundle))
             result = CaseResult.model_validate_json(self._cache.get(key, run))
         except CandidateError as error:
             result = CaseResult(case=case.name).stopped("compile", "fail", str(error))

@@ -19,7 +19,7 @@ from warpsmith.emulator.launches import require_room
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.census import census
 from warpsmith.evaluators.coverage import coverage_of
-from warpsmith.evaluators.memory import trim
+from warpsmith.evaluators.heap import trim
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate, ranges
 from warpsmith.evaluators.timing.tape import Untimeable, tape_of
@@ -68,11 +68,14 @@ def run_gates(
     candidate: Candidate,
     seed: int,
     shortcut: Shortcut | None = None,
+    *,
+    ranged: bool = True,
 ) -> CaseResult:
+    """Unless it is `ranged`, a time is estimated under the central constants alone."""
     try:
-        return _run_gates(contract, case, gpu, bundle, candidate, seed, shortcut)
+        return _run_gates(contract, case, gpu, bundle, candidate, seed, shortcut, ranged)
     finally:
-        trim(case)
+        trim()
 
 
 def machine_for(
@@ -91,7 +94,14 @@ def machine_for(
 
 
 def _run_gates(
-    contract: Contract, case: Case, gpu: Gpu, bundle: Bundle, candidate: Candidate, seed: int, shortcut: Shortcut | None
+    contract: Contract,
+    case: Case,
+    gpu: Gpu,
+    bundle: Bundle,
+    candidate: Candidate,
+    seed: int,
+    shortcut: Shortcut | None,
+    ranged: bool,
 ) -> CaseResult:
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
     theirs = candidate if isinstance(candidate, UpstreamKernel) else None
@@ -127,12 +137,12 @@ def _run_gates(
             if traced:
                 tape, least = tape_of(machine), 0 if contract.operator else calls[0].moved_bytes()
                 profile = estimate(gpu, tape, least, None if theirs else KERNEL)
-                times = ranges(gpu, tape, least, us=profile.us)
+                times = ranges(gpu, tape, least, us=profile.us) if ranged else {}
                 del tape
         except Untimeable as error:
             untimeable = str(error)
         del machine  # the reference needs its memory
-        trim(case)
+        trim()
 
         for number, judged in enumerate((call.judge() for call in calls), epoch):
             result.worst_error = max(result.worst_error or 0, judged.worst) if math.isfinite(judged.worst) else None

@@ -1,7 +1,6 @@
 """Keeps the cases that run side by side within about 4 GB a worker."""
 
 import contextlib
-import ctypes
 import threading
 from collections.abc import Iterator
 
@@ -31,10 +30,3 @@ class WorkerSlots:
             yield
         finally:
             self._free.release(count)
-
-
-def trim(case: Case) -> None:
-    """glibc keeps what was freed, and several ranks leave gigabytes of it."""
-    if case.ranks > 1:
-        with contextlib.suppress(AttributeError):  # another C library
-            ctypes.CDLL(None).malloc_trim(0)

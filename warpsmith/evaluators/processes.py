@@ -23,6 +23,7 @@ import loky
 import loky.backend.resource_tracker
 
 from warpsmith.errors import CandidateError, InputError, ToolFault, describe
+from warpsmith.evaluators import heap
 
 RETRIES = 2
 Outcome = tuple[Any, Exception | None]
@@ -31,9 +32,7 @@ _WORKER_ENVIRONMENT = _SAFE_PATH | {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # loky would restart a worker that has grown by 300 MB
-    # Or glibc gives a reference's temporaries back to the system, and faults them in again, slice after slice.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    **heap.ENVIRONMENT,
 }
 
 
@@ -166,5 +165,6 @@ def _prepare_worker(parent: int, log: Connection) -> None:
 
 def _run_job(job: bytes) -> Any:
     """Unpickling runs a contract's code. An error there must be the job's, and not a death of the worker."""
-    function, arguments = cloudpickle.loads(job)
-    return function(*arguments)
+    with heap.kept_for_next_job():
+        function, arguments = cloudpickle.loads(job)
+        return function(*arguments)

@@ -23,7 +23,7 @@ from warpsmith.emulator.findings import Finding
 from warpsmith.emulator.machine import Machine
 from warpsmith.errors import ToolFault
 from warpsmith.evaluators.gates import counterexample, machine_for, run_gates
-from warpsmith.evaluators.memory import trim
+from warpsmith.evaluators.heap import trim
 from warpsmith.evaluators.placing import add_buffers
 from warpsmith.evaluators.processes import guarded, unwrapped
 from warpsmith.evaluators.verdict import CaseResult
@@ -42,21 +42,23 @@ def common_launches(bundles: Sequence[Bundle]) -> tuple[Launch, ...]:
 def run_siblings(
     contract: Contract, first: Case, gpu: Gpu, members: Sequence[tuple[Case, Bundle]], candidate: Candidate, seed: int
 ) -> bytes:
-    """RESULTS, up to the first that does not pass. Each case is one timed call, with its values from `seed`."""
+    """RESULTS, up to the first that does not pass. Each case is one call on values from `seed`, timed with no range."""
     members = [(replace(case, seed=seed), bundle) for case, bundle in members]
     start, results = _Start(contract, first, gpu, [bundle for _, bundle in members], candidate, seed), []
     for case, bundle in members:
         with contextlib.suppress(Exception):  # once for all the forks, each of which would report a failure
             read_sass(bundle.cubin)
         result = _in_a_fork(
-            partial(run_gates, contract, case, gpu, bundle, candidate, seed, partial(start.finish, bundle))
+            partial(
+                run_gates, contract, case, gpu, bundle, candidate, seed, partial(start.finish, bundle), ranged=False
+            )
         )
         results.append(result)
         if result.outcome != "pass":
             result.counterexample = None if result.outcome == "error" else counterexample(case, seed)
             break
     del start
-    trim(first)
+    trim()
     return RESULTS.dump_json(results)
 
 

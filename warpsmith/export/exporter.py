@@ -68,8 +68,9 @@ class Exporter:
             winner = fastest(contenders, cases)
             self._kernel_of(winner, verdicts[winner.origin]).buckets.append(bucket)
             won.setdefault(winner.origin, []).extend(shapes)
-        for origin, shapes in won.items():  # all of a kernel's buckets at once, which keeps the workers busy
-            self._add_variants(verifier, evaluator, next(each for each in contenders if each.origin == origin), shapes)
+        with verifier.evaluator(evaluator.target, ranged=False) as unranged:  # the manifest has one time a variant
+            for origin, shapes in won.items():  # all of a kernel's buckets at once, which keeps the workers busy
+                self._add_variants(verifier, unranged, next(c for c in contenders if c.origin == origin), shapes)
 
     def _kernel_of(self, contender: Contender, verdict: Verdict) -> Kernel:
         content = contender.candidate.content

@@ -40,8 +40,8 @@ class Verifier:
                 self._require_consent(f"{own[0].origin} has never run on a GPU")
 
     @contextlib.contextmanager
-    def evaluator(self, target: Target) -> Iterator[Evaluator]:
-        with Evaluator(target, self.options) as evaluator:
+    def evaluator(self, target: Target, *, ranged: bool = True) -> Iterator[Evaluator]:
+        with Evaluator(target, replace(self.options, ranged=ranged)) as evaluator:
             evaluator.on_progress = self.progress
             yield evaluator
 

@@ -5,8 +5,10 @@
 namespace ws {
 
 struct BlockTensorMemory {
-  std::vector<u8> data = std::vector<u8>(TensorMemory::offset(0, TensorMemory::kColumns), 0xFF);
-  Region region{RegionKind::Tensor, data.data(), data.size(), kUnwritten | kScratch};
+  static constexpr u64 kBytes = TensorMemory::offset(0, TensorMemory::kColumns);
+
+  std::vector<u8> data;  // up to the last column that it has had: most blocks take few
+  Region region{RegionKind::Tensor, nullptr, kBytes, kScratch};
   std::bitset<TensorMemory::kColumns> allocated;
   Site last_allocation{};
   bool relinquished = false;
@@ -17,8 +19,16 @@ struct BlockTensorMemory {
 
   BlockTensorMemory() {
     // No access takes fewer than 16 rows.
-    for (u64 offset = 0; offset < data.size(); offset += 1 << Page::kShift)
+    for (u64 offset = 0; offset < kBytes; offset += 1 << Page::kShift)
       region.pages.at(offset >> Page::kShift).cell_shift = 6;
+  }
+
+  void add_unwritten(u32 first, u32 columns) {
+    const u64 size = std::max<u64>(data.size(), TensorMemory::offset(0, first + columns));
+    data.resize(size, 0xFF);
+    region.data = data.data();
+    region.unwritten.resize(size, 1);
+    std::fill_n(&region.unwritten[TensorMemory::offset(0, first)], TensorMemory::offset(0, columns), 1);
   }
 };
 
@@ -91,7 +101,7 @@ bool TensorMemory::allocate(const Execution& exec) {
       BlockTensorMemory& each = block.tensor_memory.get();
       each.granted = taken;
       each.allocated |= column_range(*taken, columns);
-      std::memset(&each.region.unwritten[offset(0, *taken)], 1, offset(0, columns));
+      each.add_unwritten(*taken, columns);
     }
   }
   const u32 first = *std::exchange(memory->granted, std::nullopt);

@@ -11,7 +11,7 @@ from warpsmith.emulator.findings import verdict_of
 from warpsmith.emulator.machine import Machine
 from warpsmith.errors import GateFailure
 from warpsmith.evaluators.gates import instruction_budget
-from warpsmith.evaluators.memory import trim
+from warpsmith.evaluators.heap import trim
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.recipes import packed
 from warpsmith.evaluators.timing.tape import Untimeable, tape_of
@@ -33,4 +33,4 @@ def trace(contract: Contract, case: Case, gpu: Gpu, bundle: Bundle) -> bytes:
         raise GateFailure(f"{contract.path.parent.name} cannot be timed at {case.name}: {error}") from None
     finally:
         del machine
-        trim(case)
+        trim()

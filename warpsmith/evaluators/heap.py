@@ -1,0 +1,35 @@
+"""A worker keeps the memory that a case has freed. To fault it in again would take a fifth of the next one's time."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+
+import psutil
+
+ENVIRONMENT = {
+    "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}:glibc.malloc.hugetlb=1"
+}
+"""glibc then takes everything from its heap, on huge pages, and shrinks that only when it is told to."""
+_KEPT_BYTES, _IDLE_S = 4 << 30, 1
+_timers: list[threading.Timer] = []
+
+
+def trim(kept_bytes: int = _KEPT_BYTES) -> None:
+    """Gives freed memory back to the system, if this process holds more than that."""
+    if psutil.Process().memory_info().rss > kept_bytes:
+        with contextlib.suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def kept_for_next_job() -> Iterator[None]:
+    """If none follows soon, all goes back."""
+    while _timers:
+        _timers.pop().cancel()
+    try:
+        yield
+    finally:
+        _timers.append(timer := threading.Timer(_IDLE_S, trim, [0]))
+        timer.daemon = True
+        timer.start()
