@@ -1,8 +1,8 @@
 """The routed experts in one launch, with the weight as the 128-row operand of both products.
 
-A unit is one expert with up to 8 of its tokens. A block takes whole units, one after another, so the hidden values
-never leave its shared memory. Each block finds its units from the ids, so no launch is spent on sorting. With few
-rows a cluster takes one unit: its blocks share out the first product's K and the second's tiles.
+A unit is one expert with up to 8 of its tokens. A cluster takes whole units, one after another, so the hidden values
+never leave its shared memory. Its blocks share out the first product's K and the second's tiles. Each block finds its
+units from the ids, so no launch is spent on sorting.
 
 Twelve worker warps quantize to MXFP8, apply SiTU and write the results. On Blackwell another warp streams the weights
 through a ring, straight on from one product and unit to the next, and a last one issues the block-scaled MMAs. Every
@@ -19,7 +19,7 @@ from cutlass.cute import Pointer
 from cutlass.pipeline import PipelineUserType, make_pipeline_state
 
 from warpsmith.kernels import tcgen05
-from warpsmith.kernels.cluster import expect_bytes, store_async, wait_for_bytes
+from warpsmith.kernels.cluster import arrive_at_peer, expect_bytes, store_async, wait_for_bytes
 from warpsmith.kernels.helpers import load, pack, scalars, store
 from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.tracing import Index
@@ -32,6 +32,7 @@ from warpsmith.models.kimi_k3.shapes import LATENT, TOP
 GROUPS = 3  # of 128 workers, which take tiles and tokens in turn
 WORKERS, WORKER_WARPS = GROUPS * TILE, GROUPS * 4
 TENSOR_COLUMNS = 512
+SHARED_KB, STAGE_KB = 224, 16.5  # for the ring, the inputs and the sums
 COUNT, EXPERT, RECORD = UNIT, UNIT + 1, 12  # a unit's record has its routes, their count and the expert
 
 
@@ -44,6 +45,7 @@ class Config(Protocol):
     arch: str
     stages: int
     expert_cluster: int
+    least_cluster: int
 
 
 class Product(NamedTuple):
@@ -81,21 +83,23 @@ class Shared(NamedTuple):
     x: Input
     hidden: Input
     sums: Pointer  # [tokens, cluster, 2 width], of the first product
-    summed: Pointer
+    summed: Pointer  # two mbarriers: the sums have come, and every block has read its own
     units: Pointer  # [slots, RECORD]
     tensor: Pointer  # the address of the tensor memory
 
 
 def make_plan(cfg: Config) -> Plan:
     routes, across = cfg.rows * TOP, LATENT // TILE
-    cluster = next((n for n in (7, 4, 2) if n <= cfg.expert_cluster and n * routes <= cfg.sms), 1)
-    clusters, stages = min(routes, cfg.sms), cfg.stages * (cfg.arch != "sm_90a")
+    cluster = next((n for n in (7, 4, 2) if n <= cfg.expert_cluster and n * routes <= cfg.sms), cfg.least_cluster)
+    clusters, tokens = min(routes, cfg.sms // cluster), min(cfg.rows, UNIT)
+    inputs_kb = (across // cluster + cfg.padded // TILE) * 9 / 8 + tokens * cluster * cfg.width / 128
+    stages = min(cfg.stages, int((SHARED_KB - inputs_kb) / STAGE_KB)) * (cfg.arch != "sm_90a")
     w13, w2 = mxfp4.matrices(cfg.padded)
     first = Product(2 * cfg.width // TILE, across // cluster, w13, 0)
     second = Product(across // cluster, w2.chunks, w2, first.tiles)
     return Plan(
         rows=cfg.rows,
-        tokens=min(cfg.rows, UNIT),
+        tokens=tokens,
         experts=cfg.experts,
         width=cfg.width,
         cluster=cluster,
@@ -147,7 +151,7 @@ def experts(g: Operands, maps: Maps | None, plan: Constexpr[Plan]) -> None:
 
 
 def barrier_count(plan: Plan) -> int:
-    return 3 + 2 * plan.stages + plan.first.tiles + plan.second.tiles
+    return 4 + 2 * plan.stages + plan.first.tiles + plan.second.tiles
 
 
 def allocate(plan: Plan) -> Shared:
@@ -158,13 +162,13 @@ def allocate(plan: Plan) -> Shared:
 
     barriers = array(cutlass.Int64, barrier_count(plan))
     return Shared(
-        ring=mxfp4.make_ring(smem, plan.stages, barriers + 3),
+        ring=mxfp4.make_ring(smem, plan.stages, barriers + 4),
         ready=barriers,
         x=mxfp4.make_input(smem, plan.first.chunks),
         hidden=mxfp4.make_input(smem, plan.second.chunks),
         sums=array(Float32, plan.tokens * plan.cluster * 2 * plan.width),
         summed=barriers + 2,
-        done=barriers + 3 + 2 * plan.stages,
+        done=barriers + 4 + 2 * plan.stages,
         units=array(Int32, plan.slots * RECORD),
         tensor=array(Int32, 1),
     )
@@ -174,7 +178,8 @@ def allocate(plan: Plan) -> Shared:
 def set_up(s: Shared, maps: Maps | None, plan: Plan) -> None:
     thread = cute.arch.thread_idx()[0]
     if thread < barrier_count(plan):
-        cute.arch.mbarrier_init(s.ready + thread, Int32(cutlass.select_(thread < 2, WORKERS, 1)))
+        arrivals = cutlass.select_(thread < 2, WORKERS, cutlass.select_(thread == 3, plan.cluster, 1))
+        cute.arch.mbarrier_init(s.ready + thread, Int32(arrivals))
     if const_expr(plan.stages):
         if warp_index() == WORKER_WARPS:
             mxfp4.prefetch_maps(maps)
@@ -315,6 +320,7 @@ def work(g: Operands, s: Shared, units: Int32, plan: Plan) -> None:
         activate(s, load(sUnit + COUNT, 1)[0], plan)
         if const_expr(plan.slots > 1):  # noqa: SIM102
             if slot + 1 < units:  # now, so that the MMAs need not pause between the units
+                release_sums(s, plan)
                 quantize_latents(g.latent, s, sUnit + RECORD, plan)
         write_results(g, s, sUnit, slot, plan)
 
@@ -360,6 +366,8 @@ def tile_sums(g: Operands, s: Shared, slot: Int32, tile: Int32, product: Product
 def share_sums(g: Operands, s: Shared, sUnit: Pointer, slot: Int32, plan: Plan) -> None:
     """Afterwards every block of the cluster has all the partial sums of the first product."""
     count, height = load(sUnit + COUNT, 1)[0], 2 * plan.width
+    if const_expr(plan.cluster > 1 and plan.slots > 1):
+        wait_for_bytes(s.summed + 1, slot % 2 ^ 1)  # for the first unit it returns at once
     for tile in range(warp_index() // 4, plan.first.tiles, GROUPS):
         rSums = tile_sums(g, s, slot, tile, plan.first, plan)
         for token in range_constexpr(plan.tokens):
@@ -373,9 +381,18 @@ def share_sums(g: Operands, s: Shared, sUnit: Pointer, slot: Int32, plan: Plan) 
     if const_expr(plan.cluster > 1):
         if cute.arch.thread_idx()[0] == 0:
             expect_bytes(s.summed, count * plan.cluster * height * 4)
-        wait_for_bytes(s.summed)
+        wait_for_bytes(s.summed, slot % 2)
     else:
         sync_workers()
+
+
+@cute.jit
+def release_sums(s: Shared, plan: Plan) -> None:
+    """The cluster's blocks may send those of the next unit."""
+    if const_expr(plan.cluster > 1):
+        sync_workers()
+        if cute.arch.thread_idx()[0] < plan.cluster:
+            arrive_at_peer(s.summed + 1, cute.arch.thread_idx()[0])
 
 
 @cute.jit
