@@ -51,10 +51,19 @@ def mma_fp4_fp8(total: Int32, a: Int64, b: Int64, scales: tuple[Int32, Int32], s
 
 
 @at_call_site
-def mma_bf16(total: Int32, a: Int64, b: Int64, n: int, adds: Index) -> None:
-    """64 x n x 16, as `mma_fp4_fp8`. Each quarter of tensor memory gets 16 rows of the result, in its first lanes."""
-    built = Tcgen05InstrDesc.build(a_dtype=BFloat16, b_dtype=BFloat16, c_dtype=Float32, m_dim=64, n_dim=n)
-    code = "tcgen05.mma.cta_group::1.kind::f16 [$0], $1, $2, $3, adds;"
+def copy_rows(to: Int32, descriptor: Int64) -> None:
+    """128 rows of 32 bytes go to 8 columns of tensor memory, as `mma_bf16` takes them. One thread calls it."""
+    asm("tcgen05.cp.cta_group::1.128x256b [$0], $1;", [], to, descriptor)
+
+
+@at_call_site
+def mma_bf16(total: Int32, a: Int64 | Int32, b: Int64, n: int, adds: Index, m: int = 64) -> None:
+    """m x n x 16, as `mma_fp4_fp8`. `a` is a descriptor, or an address in tensor memory.
+
+    With an `m` of 64, each quarter of tensor memory gets 16 rows of the result, in its first lanes.
+    """
+    built = Tcgen05InstrDesc.build(a_dtype=BFloat16, b_dtype=BFloat16, c_dtype=Float32, m_dim=m, n_dim=n)
+    code = f"tcgen05.mma.cta_group::1.kind::f16 [$0], {'[$1]' if isinstance(a, Int32) else '$1'}, $2, $3, adds;"
     operands = total, a, b, Int32(built.ir_value()), Int32(adds)
     asm(f"{{ .reg .pred adds; setp.ne.b32 adds, $4, 0; {code} }}", [], *operands)
 

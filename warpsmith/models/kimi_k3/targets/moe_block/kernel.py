@@ -19,16 +19,17 @@ from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, const_expr
 from cutlass.cute import Pointer
 
 from warpsmith.kernels import gemm, tcgen05
-from warpsmith.kernels.cluster import expect_bytes
+from warpsmith.kernels.activations import sigmoid
+from warpsmith.kernels.cluster import expect_bytes, store_async, wait_for_bytes
 from warpsmith.kernels.gemm_tiling import Tile, choose_tile, launch_options
 from warpsmith.kernels.helpers import load, pack, store
 from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import Mailbox, peek, poll, rearm, send
 from warpsmith.kernels.mma import Fragment, sum_vectors
 from warpsmith.kernels.tma import TensorMap, copy_bytes, prefetch_bytes, row_major_map
-from warpsmith.kernels.warps import warp_index
+from warpsmith.kernels.warps import warp_index, warp_maximum
 from warpsmith.models.kimi_k3.device import dense, expert_stream, handoffs, mxfp4, residual, routing, tail
-from warpsmith.models.kimi_k3.device.handoffs import CLUSTERS, SPLIT, Handoffs
+from warpsmith.models.kimi_k3.device.handoffs import CLUSTERS, SPLIT, TOKENS, Handoffs
 from warpsmith.models.kimi_k3.device.situ import situ
 from warpsmith.models.kimi_k3.shapes import EXPERTS, HIDDEN, LATENT, TOP
 
@@ -48,6 +49,7 @@ class Config(Protocol):
     arch: str
     stages: int
     early_units: int
+    likely_tiles: int
     ring_kb: int
     mix_cluster: int
 
@@ -58,6 +60,7 @@ class Plan(NamedTuple):
     down_rows: int  # of a cluster
     down_tiles: int
     shared_tiles: int  # the most of a cluster, each with 16 channels
+    likely_tiles: int
     experts: expert_stream.Plan
     tail: tail.Plan
 
@@ -86,12 +89,15 @@ class Shared(NamedTuple):
     exchange: dense.Exchange
     router_full: Pointer  # its weights are in the experts' ring
     router_read: Pointer
+    favourites: Pointer  # [TOKENS]: each one's best key among the cluster's experts, and which that is
+    favoured: Pointer  # counts their bytes
 
 
 def make_plan(cfg: Config) -> Plan:
     down_rows = LATENT // cfg.ranks // CLUSTERS
     tiles = -(-down_rows // dense.ROWS), -(-cfg.shared_width // 16 // CLUSTERS)
     experts = expert_stream.Plan(cfg.rows, cfg.width, cfg.padded, cfg.stages * (cfg.arch != "sm_90a"), cfg.early_units)
+    tiles += (min(cfg.likely_tiles, experts.tiles),)
     return Plan(cfg.rows, cfg.shared_width, down_rows, *tiles, experts, tail.make_plan(cfg.rows, cfg.ranks, False))
 
 
@@ -174,6 +180,8 @@ def moe(g: Operands, maps: mxfp4.Maps | None, plan: Constexpr[Plan]) -> None:
             expert_stream.feed_units(g.handoffs, s.experts, plan.experts)
     elif warp == STREAMER:
         fetch_dense(g, maps, s, plan)
+        if const_expr(plan.likely_tiles):
+            prefetch_likely(g.weights, s, plan)
         cute.arch.mbarrier_wait(s.router_read, 0)
         expert_stream.list_experts(g.handoffs, s.experts, plan.experts)
         if const_expr(plan.experts.stages):
@@ -192,19 +200,21 @@ def moe(g: Operands, maps: mxfp4.Maps | None, plan: Constexpr[Plan]) -> None:
 def set_up(plan: Plan) -> Shared:
     smem, thread, stages = cutlass.memory.SmemAllocator(), cute.arch.thread_idx()[0], plan.experts.stages
     tiles, counts = 1 + plan.down_tiles + plan.shared_tiles, [32 * dense.WARPS, *expert_stream.arrivals(plan.experts)]
-    total = len(counts) + 2 * stages + 1 + tiles
+    total = len(counts) + 2 * stages + 2 + tiles
     mbars = smem.allocate_array(Int64, total)
     s = Shared(
         experts=expert_stream.allocate(smem, mbars + 1, mbars + len(counts), plan.experts),
         exchange=dense.make_exchange(smem, tiles, mbars + total - tiles),
-        router_full=mbars + total - tiles - 1,
+        router_full=mbars + total - tiles - 2,
         router_read=mbars,
+        favourites=smem.allocate_array(Int32, TOKENS),
+        favoured=mbars + total - tiles - 1,
     )
     if thread < total:
         count = sum(Int32(thread == i) * (each - 1) for i, each in enumerate(counts) if each > 1)
         cute.arch.mbarrier_init(mbars + thread, 1 + count)
-        if thread >= total - tiles:
-            expect_bytes(mbars + thread, 4 * dense.TILE_SUMS)
+        if thread >= total - tiles - 1:
+            expect_bytes(mbars + thread, 4 * cutlass.select_(thread < total - tiles, TOKENS, dense.TILE_SUMS))
     expert_stream.clear_tables(s.experts, THREADS, plan.experts)
     if const_expr(stages) and warp_index() == ISSUER:
         cute.arch.alloc_tmem(expert_stream.TENSOR_COLUMNS, s.experts.tensor)
@@ -257,7 +267,7 @@ def multiply_dense(g: Operands, s: Shared, plan: Plan) -> None:
         cute.arch.mbarrier_wait(s.router_full, 0)
     else:
         router, pitch = own_slice(g.w_router, cluster * dense.ROWS), HIDDEN
-    rHeld = dense.load_half(router, pitch)
+    rHeld, bias = dense.load_half(router, pitch), load(g.bias + cluster * dense.ROWS + lane, 1)[0]
     peek([g.handoffs.soon])
     rX = dense.receive_x(g.handoffs.x, plan.rows)
     rSums = [dense.multiply(rHeld, rX), dense.multiply(dense.load_half(router + 16 * pitch, pitch), rX)]
@@ -266,11 +276,33 @@ def multiply_dense(g: Operands, s: Shared, plan: Plan) -> None:
         logit = dense.receive_sum(s.exchange, 0)
         if token < plan.rows:
             send(g.handoffs.logits + token * EXPERTS + cluster * dense.ROWS + lane, pack([logit]))
+        if const_expr(plan.likely_tiles):
+            send_favourite(sigmoid(logit) + bias, s)
     expert_stream.publish(s.router_read, plan.experts)
     for tile in cutlass.range(plan.down_tiles, unroll=1):
         project_down(g, rX, s.exchange, tile, plan)
     for first in cutlass.range(16 * cluster, plan.shared_width, 16 * CLUSTERS, unroll=1):
         activate_shared(g, rX, s.exchange, first, plan)
+
+
+@cute.jit
+def send_favourite(key: Float32, s: Shared) -> None:
+    bits, lane = key.bitcast(Int32), cute.arch.lane_idx()
+    best = warp_maximum((bits ^ (bits >> 31 & 0x7FFFFFFF)) & -32 | lane)  # these order as the floats do
+    if lane < SPLIT:
+        store_async(s.favourites + warp_index(), s.favoured, lane, [best.bitcast(Float32)])
+
+
+@cute.jit
+def prefetch_likely(g: mxfp4.Weights, s: Shared, plan: Plan) -> None:
+    """HBM would idle while the experts are chosen. One key in 56 wins, so the best of a cluster's 256 nearly always does."""
+    (part, cluster, _), size = cute.arch.block_idx(), plan.likely_tiles * mxfp4.TILE * LATENT // 2 // SPLIT
+    wait_for_bytes(s.favoured)
+    expert = cluster * dense.ROWS + (warp_maximum(load(s.favourites + cute.arch.lane_idx() % TOKENS, 1)[0]) & 31)
+    first = Int64(expert) * (plan.experts.padded * LATENT) + part * size
+    with cute.arch.elect_one():
+        prefetch_bytes(g.w13_scales + (first >> 4), size // 16)
+        prefetch_bytes(g.w13 + first, size)
 
 
 @cute.jit

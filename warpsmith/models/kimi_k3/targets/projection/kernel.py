@@ -1,17 +1,19 @@
 """A projection by the library's skinny GEMM: each block streams a few rows of the weight through shared memory.
 
 The weights start to load before the PDL wait, and the first of them wait in registers. A cluster splits K.
+A weight that fits in the SMs' tensor and shared memory can wait there whole.
 """
 
 from typing import Protocol
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr
+from cutlass import Constexpr, const_expr
 from cutlass.cute import Pointer
 
-from warpsmith.kernels import gemm
+from warpsmith.kernels import gemm, resident_gemm
 from warpsmith.kernels.gemm_tiling import SHARED_KB, Tile, choose_tile, launch_options
+from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.tma import TensorMap, row_major_map
 from warpsmith.kernels.warps import warp_index
 
@@ -28,6 +30,7 @@ class Config(Protocol):
     split: int
     ring_kb: int
     prefetch_kb: int
+    resident: bool
 
 
 def tile_for(cfg: Config) -> Tile:
@@ -41,9 +44,20 @@ def tile_for(cfg: Config) -> Tile:
 
 @cute.jit
 def launch(x: Pointer, weight: Pointer, out: Pointer, cfg: Constexpr[Config], stream: CUstream) -> None:
-    tile = tile_for(cfg)
-    maps = row_major_map(weight, cfg.n, cfg.k, tile.m), row_major_map(x, cfg.rows, cfg.k, tile.tokens)
-    projection(*maps, out, cfg.n, tile).launch(**launch_options(tile, -(-cfg.n // tile.m), stream))
+    plan = resident_gemm.make_plan(cfg.rows, cfg.n, cfg.k, cfg.sms)
+    if const_expr(cfg.resident and cfg.arch != "sm_90a" and plan is not None):
+        maps = row_major_map(weight, cfg.n, cfg.k, resident_gemm.M), row_major_map(x, cfg.rows, cfg.k, plan.tokens)
+        grid = plan.split, plan.tiles, 1
+        resident(*maps, out, plan).launch(**overlapped(grid, resident_gemm.THREADS, stream, plan.split))
+    else:
+        tile = tile_for(cfg)
+        maps = row_major_map(weight, cfg.n, cfg.k, tile.m), row_major_map(x, cfg.rows, cfg.k, tile.tokens)
+        projection(*maps, out, cfg.n, tile).launch(**launch_options(tile, -(-cfg.n // tile.m), stream))
+
+
+@cute.kernel
+def resident(weight: TensorMap, x: TensorMap, out: Pointer, plan: Constexpr[resident_gemm.Plan]) -> None:
+    resident_gemm.project(weight, x, out, plan)
 
 
 @cute.kernel
