@@ -167,7 +167,7 @@ def fetch_chunk(
 
 @cute.jit
 def fetch_first(
-    g: Weights, maps: Maps, tile: Int32, first: Index, chunks: int, ring: Ring, state: PipelineState
+    g: Weights, maps: Maps, tile: Int32, first: Index, chunks: Index, ring: Ring, state: PipelineState
 ) -> PipelineState:
     """Some chunks of a tile of w13, which is counted through all the experts."""
     for chunk in cutlass.range(first, first + chunks, unroll=1):
@@ -223,7 +223,7 @@ def multiply_chunk(
 
 
 @cute.jit
-def multiply_first(m: Mmas, x: Descriptors, chunks: int, total: Int32, state: PipelineState) -> PipelineState:
+def multiply_first(m: Mmas, x: Descriptors, chunks: Index, total: Int32, state: PipelineState) -> PipelineState:
     """What `fetch_first` has brought."""
     for chunk in cutlass.range(chunks, unroll=1):
         multiply_chunk(m, x, chunk, total, chunk, TILE, state)
@@ -259,7 +259,7 @@ def widened_product(
     x: Input,
     tile: Int32,
     first_chunk: Index,
-    chunks: int,
+    chunks: Index,
     matrix: Matrix,
     tokens: int,
 ) -> list[Float32]:

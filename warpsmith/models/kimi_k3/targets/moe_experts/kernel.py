@@ -49,8 +49,8 @@ class Config(Protocol):
 
 
 class Product(NamedTuple):
-    tiles: int  # of a block
-    chunks: int  # of a block
+    tiles: int  # the most of a block
+    chunks: int  # likewise
     stored: Matrix
     first_sum: int  # where its tiles come among those of both products
 
@@ -90,13 +90,14 @@ class Shared(NamedTuple):
 
 def make_plan(cfg: Config) -> Plan:
     routes, across = cfg.rows * TOP, LATENT // TILE
-    cluster = next((n for n in (7, 4, 2) if n <= cfg.expert_cluster and n * routes <= cfg.sms), cfg.least_cluster)
+    cluster = next((n for n in (7, 6, 4, 2) if n <= cfg.expert_cluster and n * routes <= cfg.sms), cfg.least_cluster)
     clusters, tokens = min(routes, cfg.sms // cluster), min(cfg.rows, UNIT)
-    inputs_kb = (across // cluster + cfg.padded // TILE) * 9 / 8 + tokens * cluster * cfg.width / 128
+    share = -(-across // cluster)
+    inputs_kb = (share + cfg.padded // TILE) * 9 / 8 + tokens * cluster * cfg.width / 128
     stages = min(cfg.stages, int((SHARED_KB - inputs_kb) / STAGE_KB)) * (cfg.arch != "sm_90a")
     w13, w2 = mxfp4.matrices(cfg.padded)
-    first = Product(2 * cfg.width // TILE, across // cluster, w13, 0)
-    second = Product(across // cluster, w2.chunks, w2, first.tiles)
+    first = Product(2 * cfg.width // TILE, share, w13, 0)
+    second = Product(share, w2.chunks, w2, first.tiles)
     return Plan(
         rows=cfg.rows,
         tokens=tokens,
@@ -275,6 +276,12 @@ def describe_unit(ids: Pointer, route: Int32, sUnit: Pointer, plan: Plan) -> Non
         store(sUnit + COUNT, [Int32(count), expert])
 
 
+def own_share(plan: Plan) -> Index:
+    """This block's chunks of the first product, and its tiles of the second. A cluster's last may have fewer."""
+    most, across = plan.first.chunks, LATENT // TILE
+    return cutlass.min(most, across - most * cute.arch.block_idx()[0]) if across % most else most
+
+
 def origin(product: Product, expert: Int32) -> tuple[Int32, Index]:
     """This block's first tile among all the experts', and its first chunk."""
     part, tile = cute.arch.block_idx()[0], expert * product.stored.tiles
@@ -288,9 +295,9 @@ def stream_weights(g: Operands, maps: Maps, s: Shared, units: Int32, plan: Plan)
         expert = load(s.units + slot * RECORD + EXPERT, 1)[0]
         first_tile, first_chunk = origin(plan.first, expert)
         for tile in range(first_tile, first_tile + plan.first.tiles):
-            state = mxfp4.fetch_first(g.weights, maps, tile, first_chunk, plan.first.chunks, s.ring, state)
+            state = mxfp4.fetch_first(g.weights, maps, tile, first_chunk, own_share(plan), s.ring, state)
         first_tile, _ = origin(plan.second, expert)
-        for tile in range(first_tile, first_tile + plan.second.tiles):
+        for tile in range(first_tile, first_tile + own_share(plan)):
             state = mxfp4.fetch_second(g.weights, maps, tile, plan.second.chunks, s.ring, state)
 
 
@@ -302,10 +309,10 @@ def issue_mmas(s: Shared, units: Int32, plan: Plan) -> None:
     for slot in range(units):
         cute.arch.mbarrier_wait(s.ready, slot % 2)
         for tile in range(plan.first.tiles):
-            state = mxfp4.multiply_first(m, x, plan.first.chunks, tensor + UNIT * tile, state)
+            state = mxfp4.multiply_first(m, x, own_share(plan), tensor + UNIT * tile, state)
             mxfp4.commit(s.done + tile)
         cute.arch.mbarrier_wait(s.ready + 1, slot % 2)
-        for tile in range(plan.first.tiles, plan.first.tiles + plan.second.tiles):
+        for tile in range(plan.first.tiles, plan.first.tiles + own_share(plan)):
             state = mxfp4.multiply_second(m, hidden, 0, plan.width, tensor + UNIT * tile, state)
             mxfp4.commit(s.done + tile)
 
@@ -341,10 +348,10 @@ def publish(ready: Pointer, plan: Plan) -> None:
 @cute.jit
 def quantize_latents(latent: Pointer, s: Shared, sUnit: Pointer, plan: Plan) -> None:
     """This block's columns of the unit's tokens."""
-    size = plan.first.chunks * TILE
-    columns = [8 * (cute.arch.thread_idx()[0] % TILE) + first for first in range(0, size, 8 * TILE)]
+    most, size = plan.first.chunks * TILE, own_share(plan) * TILE
+    columns = [8 * (cute.arch.thread_idx()[0] % TILE) + first for first in range(0, most, 8 * TILE)]
     for token in range(warp_index() // 4, load(sUnit + COUNT, 1)[0], GROUPS):
-        gRow = latent + load(sUnit + token, 1)[0] // TOP * LATENT + cute.arch.block_idx()[0] * size
+        gRow = latent + load(sUnit + token, 1)[0] // TOP * LATENT + cute.arch.block_idx()[0] * most
         rInputs = [load(gRow + cutlass.min(column, size - 8), 8) for column in columns]
         for i in range_constexpr(len(columns)):
             mxfp4.quantize(s.x, token, columns[i], rInputs[i].to(Float32), columns[i] < size)
@@ -359,7 +366,8 @@ def tile_sums(g: Operands, s: Shared, slot: Int32, tile: Int32, product: Product
     first_tile, first_chunk = origin(product, load(s.units + slot * RECORD + EXPERT, 1)[0])
     w = g.weights
     factors = (w.w2, w.w2_scales, s.hidden) if product.first_sum else (w.w13, w.w13_scales, s.x)
-    return mxfp4.widened_product(*factors, first_tile + tile, first_chunk, product.chunks, product.stored, plan.tokens)
+    chunks = product.chunks if product.first_sum else own_share(plan)
+    return mxfp4.widened_product(*factors, first_tile + tile, first_chunk, chunks, product.stored, plan.tokens)
 
 
 @cute.jit
@@ -412,7 +420,7 @@ def activate(s: Shared, count: Int32, plan: Plan) -> None:
 def write_results(g: Operands, s: Shared, sUnit: Pointer, slot: Int32, plan: Plan) -> None:
     count, routes = load(sUnit + COUNT, 1)[0], scalars(load(sUnit, UNIT))
     gColumn = g.routed + cute.arch.block_idx()[0] * plan.second.tiles * TILE + own_place()
-    for tile in range(warp_index() // 4, plan.second.tiles, GROUPS):
+    for tile in range(warp_index() // 4, own_share(plan), GROUPS):
         rSums = tile_sums(g, s, slot, tile, plan.second, plan)
         for token in range_constexpr(plan.tokens):
             if token < count:
