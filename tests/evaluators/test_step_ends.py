@@ -1,8 +1,10 @@
 """What lies around the layers of a step: the plugin's seams on our side, and vLLM's launches on upstream's."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
+from support.timing import GPU, KEEP, tape
 
 from warpsmith.evaluators.step.plan import Call, Part, Plan, Setting, Shared
 from warpsmith.evaluators.step.timeline import Tapes, play
@@ -98,3 +100,40 @@ def test_a_deployment_that_they_do_not_fit_leaves_them_out(changes, problem):
 @pytest.mark.parametrize("name", SPECULATIVE)
 def test_no_layer_of_upstreams_stands_as_their_baseline(name):
     assert {step.baseline(name, case) for case in find_target(name).contract.cases} == {None}
+
+
+def additions(count):
+    return "mov.u32 %r0, %t;" + "add.f32 %r0, %r0, %r0;" * count + KEEP
+
+
+def test_a_repeated_layer_counts_as_in_a_step_that_is_played_whole():
+    calls = {name: Call(name, find_target("attn_res").contract.cases[0]) for name in ("first", "usual", "rare")}
+    tapes = Tapes({call.key: tape(additions(1500)) for call in calls.values()}, {})
+    order = ["first", *["usual", "usual", "rare"] * 20]
+    sampled = Plan([Part(name, [call]) for name, call in calls.items()], order, period=["usual", "rare"])
+    whole = Plan([Part(str(i), [calls[name]]) for i, name in enumerate(order)], list(map(str, range(len(order)))))
+    exact, twice, once = (play(each, tapes, centre(GPU)).us() for each in (whole, sampled, sampled._replace(period=())))
+    assert twice == pytest.approx(exact, rel=0.08) and once > 1.3 * exact
+
+
+def test_upstreams_recorded_layers_get_the_same_second_round():
+    recorded = tape(*[additions(1500 + i) for i in range(3)])
+    names, recipe = ["first", "usual", "last"], step.plan(Setting(), 120).upstream
+    nodes = [replace(node, part=name) for node, name in zip(recorded.nodes, names, strict=True)]
+    plan = Plan([Part(name, []) for name in names], ["first", "usual", "usual", "last"], recipe, period=["usual"])
+    parts = play(plan, Tapes({}, {recipe: replace(recorded, nodes=nodes)}), centre(GPU), upstream=True).parts
+    [first], [usual], [last] = parts.values()
+    assert 1.3 * usual.us < min(first.us, last.us)
+
+
+def test_no_launch_overlaps_the_end_of_a_graph():
+    call = Call("eager", find_target("attn_res").contract.cases[0])
+    body = "griddepcontrol.launch_dependents; mov.u32 %r0, 1; nanosleep.u32 2000; griddepcontrol.wait;" + KEEP
+    tapes = Tapes({call.key: tape(body, pdl=True)}, {})
+
+    def start(after_graph):
+        plan = Plan([Part("layer", [call]), Part("head", [call], after_graph=after_graph)], ["layer", "head"])
+        return play(plan, tapes, centre(GPU)).parts["head"][0].start
+
+    assert start(False) < 0 < start(True)
+    assert [part.name for part in step.plan(Setting(), 120).parts if part.after_graph] == ["head"]

@@ -58,11 +58,13 @@ class Part(NamedTuple):
     """The launches of a group's parts are listed together."""
     theirs: Sequence[Shared] = ()
     """What vLLM launches in place of `items`, for a part with calls of ours that the plan's `upstream` leaves out."""
+    after_graph: bool = False
+    """It follows the end of a CUDA graph, which no launch overlaps."""
 
 
 class Plan(NamedTuple):
     parts: Sequence[Part]
-    """Each is timed once, in this order."""
+    """They are played in this order."""
     order: Sequence[str]
     """The whole step, by the parts' names. One that comes several times stands for layers that are alike."""
     upstream: Recipe | None = None
@@ -72,6 +74,17 @@ class Plan(NamedTuple):
     lender: str = ""
     lent: Collection[str] = ()
     """To keep a recording small, only the part `lender` has these targets at their full size. They end each layer."""
+    period: Sequence[str] = ()
+    """Adjacent parts whose like a step runs again and again. They are played twice, and those that it repeats count the
+    second time, when their code is where the round before has left it."""
+
+    def rounds(self) -> list[tuple[Sequence[Part], Collection[str]]]:
+        """The parts that are played one after another, and the names of those that count."""
+        names, repeated = [part.name for part in self.parts], {n for n in self.period if self.order.count(n) > 1}
+        if not repeated:
+            return [(self.parts, names)]
+        first, end = names.index(self.period[0]), names.index(self.period[-1]) + 1
+        return [(self.parts[:end], {*names[:end]} - repeated), (self.parts[first:], {*names[end:]} | repeated)]
 
     def repeated(self) -> Iterator[tuple[Call | Shared, int]]:
         """Each item of a part, with how often a step has that part."""

@@ -1,6 +1,6 @@
-"""Plays a step's parts once each on the simulated GPU, and adds them up as often as the step has them."""
+"""Plays a step's parts on the simulated GPU, and adds them up as often as the step has them."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
@@ -67,17 +67,31 @@ def play(plan: Plan, tapes: Tapes, scenario: Scenario, upstream: bool = False) -
 
 
 def queue(replay: Replay, plan: Plan, tapes: Tapes, layers: Tape | None = None) -> dict[int, tuple[str, str, str]]:
-    """Adds every part, and gives each launch's part, name and target. `layers` replaces the parts that it has."""
-    places = dict[int, tuple[str, str, str]]()
-    recorded = {node.part for node in layers.nodes} if layers else set()
-    for part in plan.parts:
-        if layers and part.name == layers.nodes[0].part:
-            for number in replay.add(layers):
+    """Adds every part, and gives each launch's part, name and target. `layers` replaces the parts that it has.
+
+    A launch that does not count has no part.
+    """
+    return {
+        number: (part * (part in counted), name, target)
+        for parts, counted in plan.rounds()
+        for number, part, name, target in _add_parts(replay, parts, tapes, layers)
+    }
+
+
+def _add_parts(
+    replay: Replay, parts: Sequence[Part], tapes: Tapes, layers: Tape | None
+) -> Iterator[tuple[int, str, str, str]]:
+    known = {node.part for node in layers.nodes} if layers else set()
+    recorded = [part.name for part in parts if part.name in known]
+    for part in parts:
+        if part.after_graph:
+            replay.end_graph()
+        if layers and part.name in recorded[:1]:
+            for number in replay.add(layers, lambda node: node.part in recorded):
                 node = replay.nodes[number]
-                places[number] = node.part, ": ".join(filter(None, (node.role, node.name))), node.role
+                yield number, node.part, ": ".join(filter(None, (node.role, node.name))), node.role
         for item in () if part.name in recorded else part.items:
-            places |= {number: (part.name, *names) for number, *names in _add(replay, item, tapes)}  # type: ignore[misc]
-    return places
+            yield from ((number, part.name, name, target) for number, name, target in _add(replay, item, tapes))
 
 
 def launches_by_part(replay: Replay, places: Mapping[int, tuple[str, str, str]]) -> dict[str, list[Launch]]:

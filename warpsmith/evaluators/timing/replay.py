@@ -58,6 +58,10 @@ class Replay:
             self._streams.wait((0, 0), self._streams.record(stream))
         return launches
 
+    def end_graph(self) -> None:
+        """Rank 0's next launch starts only once its last has ended, with PDL or without."""
+        self._streams.wait((0, 0), self._streams.record((0, 0)))
+
     def add_node(self, node: Node, call: int = 0) -> None:
         work, stream = node.work, (node.rank, node.stream)
         order = self._streams.order(stream, isinstance(work, Traced) and work.pdl)

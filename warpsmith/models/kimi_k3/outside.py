@@ -92,7 +92,8 @@ def after(s: Setting) -> list[Part]:
         sample = _run("rejection sampling", Assumed(logits), "rejection", s.requests, s.drafts, launches=4)
     sampling = [Shared("sampling parameters", Assumed(logits)), sample, *_small("sampled counts", "request state")]
     ours = _calls(s, VERIFY)
-    return [_part("head", head, ours[:1]), _part("sampling", sampling, [*ours[1:], sampling[-1]])]
+    first = _part("head", head, ours[:1])._replace(after_graph=True)
+    return [first, _part("sampling", sampling, [*ours[1:], sampling[-1]])]
 
 
 def drafter(s: Setting) -> list[Part]:

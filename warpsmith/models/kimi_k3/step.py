@@ -41,6 +41,7 @@ _DENSE, _SECOND, _KDA, _BEFORE_MLA, _MLA, _LAST = _KINDS = (
     "MLA layer",
     "last layer",
 )
+_PERIOD = _SECOND, _KDA, _BEFORE_MLA, _MLA  # three KDA layers and an MLA layer
 _EXAMPLES = 0, 37, 37, 37, 39, 39  # with the typical number of saved blocks
 
 
@@ -74,7 +75,8 @@ def plan(setting: Setting, experts: int, chosen: Collection[str] = ()) -> Plan:
     kinds = [[name, "mla" if name in (_MLA, _LAST) else "kda", "dense" if name == _DENSE else "moe"] for name in _KINDS]
     lender = _KDA if experts > _MOST_RECORDED_EXPERTS else ""
     recipe = _layers(setting, kinds, [experts if lender in ("", name) else TOP for name in _KINDS])
-    return Plan([*before, *layers, *after, *drafter], order, recipe, [part.name for part in drafter], lender, _MOE)
+    parts = [*before, *layers, *after, *drafter]
+    return Plan(parts, order, recipe, [part.name for part in drafter], lender, _MOE, _PERIOD)
 
 
 def baseline(target: str, case: Case) -> Baseline | None:
