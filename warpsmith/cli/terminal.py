@@ -25,7 +25,7 @@ class Terminal(Screen, Observer):
     def __init__(self, as_json: bool) -> None:
         super().__init__(as_json)
         self._introduced: set[str] = set()
-        self._last_judged = ""
+        self._last_judged: Entry | None = None
 
     def verdict(self, verdict: Verdict, indent: str = "") -> None:
         self.say(indent + feedback.headline(verdict), _COLOURS[verdict.verdict])
@@ -39,8 +39,8 @@ class Terminal(Screen, Observer):
             self.say(textwrap.indent("\n".join(lines), indent), "yellow")
 
     def judged(self, entry: Entry, verdict: Verdict, promoted: bool) -> None:
-        if entry.id != self._last_judged:
-            self._last_judged = entry.id
+        if entry is not self._last_judged:  # each run of a job has its own c0
+            self._last_judged = entry
             self.say(f"\n{entry.id:4}{entry.reason}", "bold")
         self.verdict(verdict, "    ")
         if promoted and entry.parent:

@@ -295,7 +295,7 @@ def send_favourite(key: Float32, s: Shared) -> None:
 
 @cute.jit
 def prefetch_likely(g: mxfp4.Weights, s: Shared, plan: Plan) -> None:
-    """HBM would idle while the experts are chosen. One key in 56 wins, so the best of a cluster's 256 nearly always does."""
+    """HBM would idle while the experts are chosen. One key in 56 wins, so the best of 256 nearly always does."""
     (part, cluster, _), size = cute.arch.block_idx(), plan.likely_tiles * mxfp4.TILE * LATENT // 2 // SPLIT
     wait_for_bytes(s.favoured)
     expert = cluster * dense.ROWS + (warp_maximum(load(s.favourites + cute.arch.lane_idx() % TOKENS, 1)[0]) & 31)
