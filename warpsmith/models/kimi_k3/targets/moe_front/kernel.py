@@ -44,6 +44,7 @@ class Config(Protocol):
     arch: str
     split: int
     ring_kb: int
+    prefetch_kb: int
 
 
 class Results(NamedTuple):
@@ -70,7 +71,7 @@ def heights(cfg: Config) -> list[int]:
 
 
 def first_tile(cfg: Config, sms: int) -> Tile:
-    tile = choose_tile(heights(cfg), HIDDEN, cfg.rows, sms, cfg.split, cfg.ring_kb, arch=cfg.arch)
+    tile = choose_tile(heights(cfg), HIDDEN, cfg.rows, sms, cfg.split, cfg.ring_kb, 0, cfg.prefetch_kb, cfg.arch)
     return first_tile(cfg, sms - 1) if 2 * cfg.shared_width % tile.m else tile
 
 

@@ -15,6 +15,7 @@ from cutlass.cute import Pointer
 from warpsmith.kernels.arithmetic import tree_sum
 from warpsmith.kernels.helpers import load
 from warpsmith.kernels.mailbox import Mailbox, send
+from warpsmith.kernels.tma import prefetch_bytes
 from warpsmith.models.kimi_k3.device import residual, tail
 from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, MAX_ROWS, TOP
 
@@ -78,9 +79,19 @@ def add_and_mix(g: residual.Operands, sums: Pointer, plan: Constexpr[tail.Plan])
 @cute.kernel
 def moe_tail(parts: Parts, g: tail.Operands, plan: Constexpr[tail.Plan]) -> None:
     s = tail.set_up(plan)
+    if const_expr(plan.two_shot or plan.rows > 8):
+        prefetch_weights(g.w_up, plan)
     send_parts(parts, g.latents, g.sums, plan)
     # The first hop hides its loads. Any earlier, the experts' results could queue behind them.
     tail.project_up(g, s, plan)
+
+
+@cute.jit
+def prefetch_weights(w_up: Pointer, plan: tail.Plan) -> None:
+    """Into the L2, while the experts stream. Later they would queue behind the next layer's weights."""
+    (part, cluster, _), share = cute.arch.block_idx(), plan.m * tail.SLICE
+    if cute.arch.thread_idx()[0] == 0:
+        prefetch_bytes(w_up + (cluster * tail.SPLIT + part) * share, 2 * share)
 
 
 @cute.jit

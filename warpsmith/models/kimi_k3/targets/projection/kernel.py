@@ -1,7 +1,7 @@
 """A projection by the library's skinny GEMM: each block streams a few rows of the weight through shared memory.
 
 The weights start to load before the PDL wait, and the first of them wait in registers. A cluster splits K.
-A weight that fits in the SMs' tensor and shared memory can wait there whole.
+On Blackwell they can wait in tensor memory, which holds far more.
 """
 
 from typing import Protocol
@@ -13,7 +13,6 @@ from cutlass.cute import Pointer
 
 from warpsmith.kernels import gemm, resident_gemm
 from warpsmith.kernels.gemm_tiling import SHARED_KB, Tile, choose_tile, launch_options
-from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.tma import TensorMap, row_major_map
 from warpsmith.kernels.warps import warp_index
 
@@ -44,11 +43,10 @@ def tile_for(cfg: Config) -> Tile:
 
 @cute.jit
 def launch(x: Pointer, weight: Pointer, out: Pointer, cfg: Constexpr[Config], stream: CUstream) -> None:
-    plan = resident_gemm.make_plan(cfg.rows, cfg.n, cfg.k, cfg.sms)
+    plan = resident_gemm.make_plan(cfg.rows, cfg.n, cfg.k, cfg.sms, cfg.ring_kb)
     if const_expr(cfg.resident and cfg.arch != "sm_90a" and plan is not None):
         maps = row_major_map(weight, cfg.n, cfg.k, resident_gemm.M), row_major_map(x, cfg.rows, cfg.k, plan.tokens)
-        grid = plan.split, plan.tiles, 1
-        resident(*maps, out, plan).launch(**overlapped(grid, resident_gemm.THREADS, stream, plan.split))
+        resident(*maps, out, plan).launch(**resident_gemm.launch_options(plan, stream))
     else:
         tile = tile_for(cfg)
         maps = row_major_map(weight, cfg.n, cfg.k, tile.m), row_major_map(x, cfg.rows, cfg.k, tile.tokens)
