@@ -5,9 +5,13 @@ from dataclasses import replace
 import pytest
 from support import with_edit_anywhere
 
+from warpsmith.buckets import bucket_of
 from warpsmith.contracts.workload import Workload
 from warpsmith.evaluators.evaluator import Evaluator, Options
 from warpsmith.hardware import GPUS
+from warpsmith.kernels import resident_gemm
+from warpsmith.models.kimi_k3.targets.moe_experts import contract as experts
+from warpsmith.models.kimi_k3.targets.projection import contract as projection
 from warpsmith.targets.target import find_target
 
 pytestmark = pytest.mark.slow
@@ -62,3 +66,38 @@ def test_a_shortcut_is_caught(name, old, new, buffer):
         case = replace(target.contract.cases[1], epochs=1)
         [result] = evaluator.check(with_edit_anywhere(own, old, new), [case], seed=1)
     assert result.gate == "numerics" and buffer in result.problem
+
+
+def configured(name, rows, **config):
+    return find_target(name).candidate().with_config("gb300", bucket_of(rows), config, "estimated")
+
+
+def checked(name, candidate, case):
+    with Evaluator(find_target(name), Options(GPUS["gb300"], workers=1)) as evaluator:
+        return evaluator.check(candidate, [case], seed=1)[0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows", "ring_kb", "streams", "helpers"),
+    [
+        ("mla-tp16", 13, 208, False, False),
+        ("kda-tp16", 21, 144, True, False),
+        ("mla-tp8", 32, 208, True, False),
+        ("kda-tp8", 3, 104, True, True),
+    ],
+)
+def test_each_way_through_the_resident_gemm_passes(shape, rows, ring_kb, streams, helpers):
+    case = projection.make_case(shape, rows, "mixed")
+    plan = resident_gemm.make_plan(*case.dims.values(), GPUS["gb300"].sms, ring_kb)
+    assert plan.stages and (bool(plan.x_stages), bool(plan.helpers)) == (streams, helpers)
+    result = checked("projection", configured("projection", rows, resident=True, ring_kb=ring_kb), case)
+    assert result.outcome == "pass" and not result.findings, result.problem
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_pair_of_blocks_takes_several_experts_only_once_both_have_read_their_sums(waits):
+    candidate = configured("moe_experts", 10, least_cluster=2)
+    if not waits:
+        candidate = with_edit_anywhere(candidate, "wait_for_bytes(s.summed + 1, slot % 2 ^ 1)", "pass")
+    result = checked("moe_experts", candidate, experts.make_case(16, 10))
+    assert (result.outcome, result.gate) == (("pass", None) if waits else ("fail", "sync")), result.problem

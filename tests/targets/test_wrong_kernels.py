@@ -90,7 +90,7 @@ def test_the_shipped_kernel_takes_garbage_and_padding(name):
 def test_a_layer_checks_that_what_a_step_reads_early_has_settled(triggers_early):
     modules, trigger = {}, "    cute.arch.griddepcontrol_launch_dependents()\n"
     if triggers_early:
-        first = "    gemm.load_weights(s, weight, cute.arch.block_idx()[1], tile)\n"
+        first = "    resident_gemm.project(weight, x, out, plan)\n"
         modules[f"{TARGETS}.projection.kernel"] = edited("projection", (first, trigger + first))
     with Evaluator(target := find_target("kda_layer"), ALONE) as evaluator:
         case = replace(target.contract.cases[0], timed=False)

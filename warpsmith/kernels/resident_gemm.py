@@ -78,19 +78,19 @@ class Shared(NamedTuple):
     tensor: Pointer  # the address of the tensor memory
 
 
-def make_plan(rows: int, n: int, k: int, sms: int, shared_kb: int) -> Plan | None:
-    """None for too many rows, too large a weight, or one too small to need tensor memory."""
+def make_plan(rows: int, n: int, k: int, sms: int, shared_kb: int) -> Plan:
+    """It has no stages, and must not be launched, for too many rows, or too large or too small a weight."""
 
     def room(plan: Plan) -> int:
         return (shared_kb * 1024 - 2 * plan.x_size - 4 * plan.sums_size) // (2 * M * SLAB)
 
     plan = Plan(rows, n, k // SLAB, min(8, sms * 7 // 8 // -(-n // M)))  # clusters leave some SMs of each GPC unused
     if rows > MOST_TOKENS or plan.split < 2 or plan.slabs - (plan.split - 1) * plan.steps <= HELD:
-        return None
+        return plan
     if room(plan) >= (stages := max(plan.steps - HELD, 8)):  # fewer would not keep HBM busy
         return plan._replace(stages=stages)
     plan = plan._replace(x_stages=_X_STAGES, helpers=sms // 2 - plan.tiles if plan.split == 2 else 0)
-    return plan._replace(stages=room(plan)) if room(plan) >= 4 else None
+    return plan._replace(stages=room(plan)) if room(plan) >= 4 else plan
 
 
 def launch_options(plan: Plan, stream: CUstream) -> dict[str, object]:

@@ -97,8 +97,8 @@ def make_plan(cfg: Config) -> Plan:
     down_rows = LATENT // cfg.ranks // CLUSTERS
     tiles = -(-down_rows // dense.ROWS), -(-cfg.shared_width // 16 // CLUSTERS)
     experts = expert_stream.Plan(cfg.rows, cfg.width, cfg.padded, cfg.stages * (cfg.arch != "sm_90a"), cfg.early_units)
-    tiles += (min(cfg.likely_tiles, experts.tiles),)
-    return Plan(cfg.rows, cfg.shared_width, down_rows, *tiles, experts, tail.make_plan(cfg.rows, cfg.ranks, False))
+    likely, last = min(cfg.likely_tiles, experts.tiles), tail.make_plan(cfg.rows, cfg.ranks, False)
+    return Plan(cfg.rows, cfg.shared_width, down_rows, *tiles, likely, experts, last)
 
 
 @cute.jit

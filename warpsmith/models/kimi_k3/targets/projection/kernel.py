@@ -44,7 +44,7 @@ def tile_for(cfg: Config) -> Tile:
 @cute.jit
 def launch(x: Pointer, weight: Pointer, out: Pointer, cfg: Constexpr[Config], stream: CUstream) -> None:
     plan = resident_gemm.make_plan(cfg.rows, cfg.n, cfg.k, cfg.sms, cfg.ring_kb)
-    if const_expr(cfg.resident and cfg.arch != "sm_90a" and plan is not None):
+    if const_expr(cfg.resident and cfg.arch != "sm_90a" and plan.stages > 0):
         maps = row_major_map(weight, cfg.n, cfg.k, resident_gemm.M), row_major_map(x, cfg.rows, cfg.k, plan.tokens)
         resident(*maps, out, plan).launch(**resident_gemm.launch_options(plan, stream))
     else:
