@@ -19,7 +19,7 @@ from warpsmith.emulator.launches import require_room
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.census import census
 from warpsmith.evaluators.coverage import coverage_of
-from warpsmith.evaluators.heap import trim
+from warpsmith.evaluators.heap import trim, trimmed
 from warpsmith.evaluators.placing import emulate
 from warpsmith.evaluators.timing.estimate import estimate, ranges
 from warpsmith.evaluators.timing.tape import Untimeable, tape_of
@@ -60,24 +60,6 @@ def counterexample(case: Case, seed: int) -> dict[str, Any]:
     return dict(json.loads(json.dumps(asdict(replace(case, seed=case.seed_from(seed), timed=False)))))
 
 
-def run_gates(
-    contract: Contract,
-    case: Case,
-    gpu: Gpu,
-    bundle: Bundle,
-    candidate: Candidate,
-    seed: int,
-    shortcut: Shortcut | None = None,
-    *,
-    ranged: bool = True,
-) -> CaseResult:
-    """Unless it is `ranged`, a time is estimated under the central constants alone."""
-    try:
-        return _run_gates(contract, case, gpu, bundle, candidate, seed, shortcut, ranged)
-    finally:
-        trim()
-
-
 def machine_for(
     gpu: Gpu, calls: Sequence[Workload], candidate: Candidate, rng: random.Random, *, in_order: bool
 ) -> Machine:
@@ -93,16 +75,19 @@ def machine_for(
     )
 
 
-def _run_gates(
+@trimmed()
+def run_gates(
     contract: Contract,
     case: Case,
     gpu: Gpu,
     bundle: Bundle,
     candidate: Candidate,
     seed: int,
-    shortcut: Shortcut | None,
-    ranged: bool,
+    shortcut: Shortcut | None = None,
+    *,
+    ranged: bool = True,
 ) -> CaseResult:
+    """Unless it is `ranged`, a time is estimated under the central constants alone."""
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
     theirs = candidate if isinstance(candidate, UpstreamKernel) else None
     if case.timed:

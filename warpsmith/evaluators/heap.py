@@ -23,6 +23,15 @@ def trim(kept_bytes: int = _KEPT_BYTES) -> None:
 
 
 @contextlib.contextmanager
+def trimmed() -> Iterator[None]:
+    """As a decorator, it trims once the function's own variables are gone."""
+    try:
+        yield
+    finally:
+        trim()
+
+
+@contextlib.contextmanager
 def kept_for_next_job() -> Iterator[None]:
     """If none follows soon, all goes back."""
     while _timers:
