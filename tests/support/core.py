@@ -6,7 +6,7 @@ from warpsmith.emulator.machine import MEMORY_BUDGET, buffer_address
 
 class Core:
     def __init__(self, trace=False):
-        self.machine, self._buffers = _core.Machine(1, [[4]], 0, 0, trace, MEMORY_BUDGET, 1, False), 0
+        self.machine, self._buffers = _core.Machine(1, [[4]], 0, 0, trace, MEMORY_BUDGET, 1, False, True), 0
 
     def add_buffer(self, data):
         """Returns its address, as a kernel's parameter."""

@@ -36,6 +36,22 @@ def mark_blocking_waits(operations: list[Operation]) -> None:
                 break
 
 
+def mark_pure_polls(operations: list[Operation], runs: dict[int, range]) -> None:
+    """A loop of strong loads, which carries nothing from round to round, can sleep until those bytes change."""
+    for start, run in runs.items():
+        *body, branch = (operations[pc] for pc in run)
+        loads = [each for each in body if each.op == Op.Load and each.scope != _core.Scope.weak]
+        if not (loads and branch.op == Op.Branch and branch.target == start):
+            continue
+        pure = sum(each.op in (Op.Alu, Op.Nop) for each in body) + len(loads) == len(body)
+        first_write = {word: index for index, each in reversed(list(enumerate(body))) for word in each.results}
+        carries = any(first_write.get(word, -1) >= index for index, each in enumerate(body) for word in each.sources)
+        if pure and not carries and not any(each.guard for each in body):
+            loads[0].flags |= _core.FIRST_WATCHED
+            for each in (*loads, branch):
+                each.flags |= _core.WATCHED
+
+
 def mark_progress(operations: list[Operation], runs: dict[int, range]) -> None:
     """Flags the runs that compute, so that none is taken for a failed poll.
 

@@ -47,6 +47,7 @@ def lower(module: Module, entry: Entry, placed: Mapping[str, int], machine_code:
             operation.op = _core.Op.Nop
     runs = find_runs(operations)
     flow.mark_blocking_waits(operations)
+    flow.mark_pure_polls(operations, runs)
     flow.mark_progress(operations, runs)
     graph = flow.successors(operations, runs)
     slots, undefined = flow.allocate(operations, runs, graph)

@@ -84,17 +84,26 @@ class Machine:
         sources: Mapping[str, str] | None = None,
         threads: int = 1,
         standalone: bool = False,
-        only_timed: bool = False,
+        traces_first_rank: bool = False,
+        checks_races: bool = True,
     ) -> None:
         """`standalone` is for a user's own kernels, which have no contract.
 
         They may print. And no buffer says what the work before a PDL launch uses, so it may be any that is written.
 
-        `only_timed` is for a trace of rank 0 alone, from kernels that are not on trial. It looks for no races.
+        `traces_first_rank` takes the other ranks to be as fast as it, and is for kernels whose speed is not on trial.
         """
         self.streams, self.queue = Streams(), list[Queued]()
         self.core = _core.Machine(
-            ranks, gpc_layouts(gpu), schedule_seed, value_seed & 0xFFFFFFFF, trace, memory_budget, threads, only_timed
+            ranks,
+            gpc_layouts(gpu),
+            schedule_seed,
+            value_seed & 0xFFFFFFFF,
+            trace,
+            memory_budget,
+            threads,
+            traces_first_rank,
+            checks_races,
         )
         self._gpu, self.ranks, self._sources, self._budget, self._standalone = gpu, ranks, sources, budget, standalone
         self._buffers: dict[int, str] = {}  # by index

@@ -27,7 +27,8 @@ struct Access : Execution {
   // Its last record, which the next lane mostly shares.
   mutable u32 pushed = 0, pushed_onto = 0;
   mutable Mask pushed_lanes = 0;
-  mutable bool covers = false;  // for its next record
+  mutable bool covers = false;                  // for its next record
+  mutable std::pair<u32, u32> read_by_block{};  // the last strong reads that Races::block_has_read was true of
 
   bool writes() const { return role == Action::Write; }
 };

@@ -13,12 +13,13 @@ class Arithmetic {
 
   void compute(const Execution& exec) const;
 
-  // Most of a kernel's instructions come here. Returns the first that is not plain, or that involves an unwritten
-  // value.
-  [[gnu::always_inline]] const Instr* compute_plain(Warp& warp, const Instr* in) const {
+  // Most of a kernel's instructions come here. Returns the first that is not plain, has one of the `stopping` flags, or
+  // involves an unwritten value.
+  [[gnu::always_inline]] const Instr* compute_plain(Warp& warp, const Instr* in, u32 stopping) const {
     const RegisterFile file{warp.registers.data(), warp.constants};
     const AluForm* const forms = forms_;
-    for (const bool any_taint = warp.tainted_slots; in->plain && !(any_taint && has_taint(warp, *in)); ++in)
+    const bool any_taint = warp.tainted_slots;
+    for (; in->plain && !(in->flags & stopping) && !(any_taint && has_taint(warp, *in)); ++in)
       forms[in->form].run(in->s.data(), in->d.data(), file, {seed_, forms[in->form].mode});
     return in;
   }

@@ -180,9 +180,9 @@ void bind_machine(nb::module_& m) {
   nb::class_<Machine>(m, "Machine")
       .def("__init__",
            [](Machine* self, u32 ranks, std::vector<Layout> layouts, u64 schedule_seed, u32 value_seed, bool trace,
-              u64 memory_budget, u32 threads, bool only_timed) {
-             new (self) Machine(
-                 {ranks, std::move(layouts), schedule_seed, value_seed, trace, memory_budget, threads, only_timed});
+              u64 memory_budget, u32 threads, bool traces_first_rank, bool checks_races) {
+             new (self) Machine({ranks, std::move(layouts), schedule_seed, value_seed, trace, memory_budget, threads,
+                                 traces_first_rank, checks_races});
            })
       .def(
           "add_buffer",

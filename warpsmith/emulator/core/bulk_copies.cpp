@@ -14,6 +14,8 @@ struct BlockStores {
 
 namespace {
 
+constexpr u64 kRowsAhead = 8;  // of a box, which are too far apart for the host to prefetch them by itself
+
 // A row that lies wholly inside its tensor, and has no unwritten byte.
 template <u32 kChunkBytes>
 void load_row(const TensorMap& map, const u8* from, Region& tile, u32 target) {
@@ -211,6 +213,9 @@ u64 AsyncCopies::move_box(const Execution& exec, const TensorMap& map, u32 share
     const u64 source = u64(start) + begin, target = tile.offset + row * row_bytes;
     if (plain && end - begin == row_bytes / 16 * chunk_bytes &&
         (tensor.region->unwritten.empty() || !any_set(&tensor.region->unwritten[source], u32(end - begin)))) {
+      if (const u64 ahead = source + kRowsAhead * map.strides[1];
+          row + kRowsAhead < rows && ahead < tensor.region->size)
+        for (i64 at = 0; at < end - begin; at += 64) __builtin_prefetch(tensor.region->data + ahead + at);
       (chunk_bytes == 16 ? load_row<16> : load_row<8>)(map, tensor.region->data + source, *tile.region, u32(target));
       continue;
     }

@@ -63,6 +63,13 @@ constexpr u64 earlier_work = launch(~0u);
 constexpr u64 mbarrier(u32 id) { return kMbarriers << kFamilyShift | id; }
 // Its time numbers the warp's last fence among all of the run's.
 constexpr u64 proxy_fences(u32 block, u32 index) { return kProxyFences << kFamilyShift | u64(block) << 5 | index; }
+
+// Launches and mbarriers are numbered densely, and learnt of together. So a leaf of a clock holds several.
+constexpr u64 kPack = 4;
+constexpr bool is_packed(u64 actor) {
+  return actor >> kFamilyShift == kLaunches || actor >> kFamilyShift == kMbarriers;
+}
+constexpr u64 leaf_of(u64 actor) { return is_packed(actor) ? actor & -kPack : actor; }
 }  // namespace actor
 
 // Memory for the nodes of one run's clocks, of which there are tens of millions. A slab's first cell names its pool.
@@ -139,10 +146,13 @@ class Clock {
   struct Node;
   struct Header {
     u64 key, serial;  // a branch's key is the prefix of its subtree, then a one at the bit it tests
-    u32 users, time;  // a leaf has a time above 0
+    u32 users, time;  // a leaf has a time above 0, which says no more than that if it is a Pack
+    u64 tested_bit() const { return time ? 0 : key & -key; }
   };
+  struct Pack;
   explicit Clock(Header* node) : node_(node) {}
   inline const Node& node() const;
+  inline const Pack& pack() const;
   [[gnu::always_inline]] static inline void release(Header* node);
   [[gnu::noinline]] static inline void destroy(Header* node);
   Header* node_ = nullptr;
@@ -150,14 +160,18 @@ class Clock {
 
 struct Clock::Node : Header {
   Clock zero, one;
-  u64 tested_bit() const { return time ? 0 : key & -key; }
   Mask lanes_at(u32 least) const {
     if (time) return time >= least ? actor::lanes_of(key) : 0;
     return zero.node().lanes_at(least) | one.node().lanes_at(least);
   }
 };
 
+struct Clock::Pack : Header {
+  std::array<u32, actor::kPack> times;
+};
+
 const Clock::Node& Clock::node() const { return *static_cast<const Node*>(node_); }
+const Clock::Pack& Clock::pack() const { return *static_cast<const Pack*>(node_); }
 
 void Clock::release(Header* node) {
   const bool last =
@@ -166,32 +180,34 @@ void Clock::release(Header* node) {
 }
 
 void Clock::destroy(Header* node) {
-  static_assert(sizeof(Node) == NodePool::kCellBytes);
-  static_cast<Node*>(node)->~Node();
+  static_assert(sizeof(Node) == NodePool::kCellBytes && sizeof(Pack) == NodePool::kCellBytes);
+  if (!node->time) static_cast<Node*>(node)->~Node();
   NodePool::give_back(node);
 }
 
 u32 Clock::time_of(u64 actor) const {
   if (!node_) return 0;
-  const Node* at = &node();
-  while (!at->time) at = &(actor & at->tested_bit() ? at->one : at->zero).node();
-  return at->key == actor ? at->time : 0;
+  const Clock* at = this;
+  while (!at->node_->time) at = actor & at->node_->tested_bit() ? &at->node().one : &at->node().zero;
+  if (at->node_->key != actor::leaf_of(actor)) return 0;
+  return actor::is_packed(actor) ? at->pack().times[actor % actor::kPack] : at->node_->time;
 }
 
 Mask Clock::lanes_at(u32 block, u32 warp, Agent agent, u32 time) const {
   if (!node_) return 0;
   const u64 key = actor::lanes(block, warp, agent);
-  const Node* at = &node();
-  while (at->tested_bit() >> actor::kRunBits) at = &(key & at->tested_bit() ? at->one : at->zero).node();
-  return (at->key ^ key) >> actor::kRunBits ? 0 : at->lanes_at(time);
+  const Clock* at = this;
+  while (at->node_->tested_bit() >> actor::kRunBits)
+    at = key & at->node_->tested_bit() ? &at->node().one : &at->node().zero;
+  return (at->node_->key ^ key) >> actor::kRunBits ? 0 : at->node().lanes_at(time);
 }
 
 Clock Clock::only(actor::Family family) const {
   const u64 key = family << actor::kFamilyShift;
   const Clock* at = this;
-  while (*at && at->node().tested_bit() >> actor::kFamilyShift)
-    at = key & at->node().tested_bit() ? &at->node().one : &at->node().zero;
-  return *at && at->node().key >> actor::kFamilyShift == family ? *at : Clock();
+  while (*at && at->node_->tested_bit() >> actor::kFamilyShift)
+    at = key & at->node_->tested_bit() ? &at->node().one : &at->node().zero;
+  return *at && at->node_->key >> actor::kFamilyShift == family ? *at : Clock();
 }
 
 // Makes and joins clocks, and remembers recent joins: the lanes of a warp mostly repeat one.
@@ -206,8 +222,8 @@ class Clocks {
   Clock with(Clock clock, u64 actor, u32 time) {
     if (clock.time_of(actor) >= time) return clock;
     for (Clock* at = &clock;;) {
-      const bool under = *at && std::bit_floor(at->node().key ^ actor) <= at->node().tested_bit();
-      if (!under) return *at = join(*at, make(actor, time, {}, {})), clock;
+      const bool under = *at && std::bit_floor(at->node_->key ^ actor) <= at->node_->tested_bit();
+      if (!under || (at->node_->time && actor::is_packed(actor))) return *at = join(*at, leaf(actor, time)), clock;
       const Clock::Node& old = at->node();
       if (std::atomic_ref(at->node_->users).load(std::memory_order_acquire) > 1)
         *at = make(old.key, old.time, old.zero, old.one);
@@ -220,14 +236,23 @@ class Clocks {
 
   void add(Clock& to, const Clock& more) {
     if (!more || to == more) return;
-    to = more.node().time && to ? with(std::move(to), more.node().key, more.node().time) : join(to, more);
+    const Clock::Header& root = *more.node_;
+    to = root.time && to && !actor::is_packed(root.key) ? with(std::move(to), root.key, root.time) : join(to, more);
+  }
+
+  // Whether `b` would add nothing to `a`.
+  bool covers(const Clock& a, const Clock& b) {
+    if (!a || !b) return !b;
+    return b.node_->key >> actor::kFamilyShift == actor::kLaunches && !(b.node_->tested_bit() >> actor::kFamilyShift)
+               ? covers_launches(a, b)
+               : join(a, b) == a;
   }
 
   Clock join(const Clock& a, const Clock& b) {
     if (!b || a == b) return a;
     if (!a) return b;
     // To remember a small join would cost more than to repeat it, and would keep its nodes out of the cache.
-    const u64 width = std::min(a.node().tested_bit(), b.node().tested_bit());
+    const u64 width = std::min(a.node_->tested_bit(), b.node_->tested_bit());
     if (width < u64{1} << actor::kBlockShift) return merge(a, b);
     const Pair pair{a.serial(), b.serial()};
     Memo& memo = recent_[PairHash{}(pair) % kRecent];
@@ -240,7 +265,7 @@ class Clocks {
   // The join of the clocks that `look_up` gives for the times of `clock`. `table` tells one `look_up` from another.
   template <class F>
   Clock expand(const Clock& clock, u32 table, const F& look_up) {
-    if (!clock || clock.node().time) return clock ? look_up(clock.node().time) : Clock();
+    if (!clock || clock.node_->time) return clock ? look_up(clock.node_->time) : Clock();
     const Pair pair{clock.serial(), ~u64(table)};
     if (const Memo& memo = recent_[PairHash{}(pair) % kRecent]; memo.pair == pair) return memo.result;
     Clock result = join(expand(clock.node().zero, table, look_up), expand(clock.node().one, table, look_up));
@@ -251,7 +276,7 @@ class Clocks {
   // Without the entries of the actors that `drops` is true of.
   template <class F>
   Clock without(const Clock& clock, F&& drops) {
-    if (!clock || clock.node().time) return clock && drops(clock.node().key) ? Clock() : clock;
+    if (!clock || clock.node_->time) return clock && drops(clock.node_->key) ? Clock() : clock;
     Clock zero = without(clock.node().zero, drops), one = without(clock.node().one, drops);
     if (!zero || !one) return zero ? zero : one;
     return rebuilt(clock, std::move(zero), std::move(one));
@@ -286,6 +311,35 @@ class Clocks {
                      Clock::Node{{key, serial_ += kMaxThreads, 1, time}, std::move(zero), std::move(one)});
   }
 
+  Clock make_pack(u64 key, const std::array<u32, actor::kPack>& times) {
+    return Clock(new (pool_.take()) Clock::Pack{{key, serial_ += kMaxThreads, 1, 1}, times});
+  }
+
+  Clock leaf(u64 actor, u32 time) {
+    if (!actor::is_packed(actor)) return make(actor, time, {}, {});
+    std::array<u32, actor::kPack> times{};
+    times[actor % actor::kPack] = time;
+    return make_pack(actor::leaf_of(actor), times);
+  }
+
+  // Such clocks are small, and every word of a mailbox carries one. This makes no node.
+  static bool covers_launches(const Clock& a, const Clock& b) {
+    if (a == b) return true;
+    const Clock::Header &x = *a.node_, &y = *b.node_;
+    const u64 x_bit = x.tested_bit(), y_bit = y.tested_bit();
+    if (y_bit > x_bit || std::bit_floor(x.key ^ y.key) > x_bit) return false;
+    if (x_bit > y_bit) return covers_launches(y.key & x_bit ? a.node().one : a.node().zero, b);
+    if (x.time) return std::ranges::equal(a.pack().times, b.pack().times, std::greater_equal());
+    return covers_launches(a.node().zero, b.node().zero) && covers_launches(a.node().one, b.node().one);
+  }
+
+  Clock merge_packs(const Clock& a, const Clock& b) {
+    const auto &x = a.pack().times, &y = b.pack().times;
+    std::array<u32, actor::kPack> times;
+    for (size_t i = 0; i < actor::kPack; ++i) times[i] = std::max(x[i], y[i]);
+    return times == x ? a : times == y ? b : make_pack(a.node_->key, times);
+  }
+
   Clock rebuilt(const Clock& branch, Clock zero, Clock one) {
     const Clock::Node& old = branch.node();
     return zero == old.zero && one == old.one ? branch : make(old.key, 0, std::move(zero), std::move(one));
@@ -295,13 +349,13 @@ class Clocks {
   Clock nested(const Clock& outer, const Clock& inner, bool outer_first) {
     const Clock::Node& node = outer.node();
     auto joined = [&](const Clock& side) { return outer_first ? join(side, inner) : join(inner, side); };
-    if (inner.node().key & node.tested_bit()) return rebuilt(outer, node.zero, joined(node.one));
+    if (inner.node_->key & node.tested_bit()) return rebuilt(outer, node.zero, joined(node.one));
     return rebuilt(outer, joined(node.zero), node.one);
   }
 
   // Returns `a` itself when `b` adds nothing to it.
   Clock merge(const Clock& a, const Clock& b) {
-    const Clock::Node &x = a.node(), &y = b.node();
+    const Clock::Header &x = *a.node_, &y = *b.node_;
     ++steps_;
     const u64 x_bit = x.tested_bit(), y_bit = y.tested_bit(), differing = std::bit_floor(x.key ^ y.key);
     if (differing > std::max(x_bit, y_bit)) {
@@ -310,9 +364,9 @@ class Clocks {
     }
     if (x_bit > y_bit) return nested(a, b, true);
     if (y_bit > x_bit) return nested(b, a, false);
-    if (x.time) return y.time > x.time ? b : a;
-    Clock zero = join(x.zero, y.zero), one = join(x.one, y.one);
-    const bool is_a = zero == x.zero && one == x.one;
+    if (x.time) return actor::is_packed(x.key) ? merge_packs(a, b) : y.time > x.time ? b : a;
+    Clock zero = join(a.node().zero, b.node().zero), one = join(a.node().one, b.node().one);
+    const bool is_a = zero == a.node().zero && one == a.node().one;
     return rebuilt(is_a ? a : b, std::move(zero), std::move(one));
   }
 

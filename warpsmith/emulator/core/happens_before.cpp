@@ -60,15 +60,14 @@ void HappensBefore::learn(const Execution& exec, const Knowledge& knowledge) {
 void HappensBefore::publish(const Access& access, int lane, StrongCell& cell, bool continues) {
   const Knowledge& mine = access.warp.knowledge.of(lane);
   const Clock past = access.in.has(Flag::Release) ? with_lanes(mine.known, access.warp, bit(lane)) : Clock();
-  if (!continues) cell.releases.reset();
+  if (!continues) cell.releases = {};
   const bool fresh = !cell.releases,
              like_last = fresh && !past && access.block().id == last_block_ && mine.released == last_released_;
   if (like_last) return void(cell.releases = last_published_);
   for (int i = 0; i < kScopes; ++i) {
     const Clock& clock = past && i <= level(access.in.scope) ? past : mine.released[i];
     if (!clock) continue;
-    if (cell.releases.use_count() != 1)
-      cell.releases = std::make_shared<Releases>(cell.releases ? *cell.releases : Releases());
+    if (!cell.releases.unique()) cell.releases = Counted(cell.releases ? *cell.releases : Releases());
     const u64 key = domain(i, access.block().id);
     auto at = std::ranges::lower_bound(*cell.releases, key, {}, &Release::domain);
     if (at == cell.releases->end() || at->domain != key) cell.releases->insert(at, {key, clock});
@@ -89,8 +88,11 @@ void HappensBefore::observe(const Access& access, Mask lanes, const Releases& re
     const auto at = std::ranges::lower_bound(releases, key, {}, &Release::domain);
     if (at == releases.end() || at->domain != key) continue;
     const bool acquires = access.in.has(Flag::Acquire) && i <= level(access.in.scope);
-    if (knowledge.uniform() && clocks_.join(knowledge.of(0).known, at->clock) == knowledge.of(0).known) continue;
-    knowledge.update(lanes, access.warp.alive, [&](Knowledge& mine) {
+    auto holds = [&](const Clock& clock) { return clocks_.covers(clock, at->clock); };
+    const Mask lacking = access.only(lanes).lanes_lacking(
+        [&](const Knowledge& mine) { return (!acquires && holds(mine.observed[i])) || holds(mine.known); });
+    if (!lacking) continue;
+    knowledge.update(lacking, access.warp.alive, [&](Knowledge& mine) {
       Clock& into = acquires ? mine.known : mine.observed[i];
       into = clocks_.join(into, at->clock);
     });

@@ -73,7 +73,7 @@ class HappensBefore {
   Clocks& clocks_;
   Actors& actors_;
   const AppendOnly<BlockInfo>& blocks_;
-  std::shared_ptr<Releases> last_published_;
+  Counted<Releases> last_published_;
   u32 last_block_ = 0;  // whose relaxed write published it, with `last_released_`
   std::array<Clock, kScopes> last_released_;
 };

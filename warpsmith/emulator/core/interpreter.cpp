@@ -66,8 +66,11 @@ bool Interpreter::holds_back(Warp& warp, u32 position) {
 bool Interpreter::wake(Warp& warp) {
   bool passed = false;
   for (Group& group : warp.groups) {
-    if ((group.state == Group::AtCluster && units_.barriers.pass_cluster_wait(Execution::of(warp, group))) ||
-        (group.state == Group::AtGrid && units_.launch_control.pass_wait(Execution::of(warp, group)))) {
+    if (const u64 version = memory_.version();
+        group.state == Group::Spinning && group.version != version && warp.watch.unchanged_for(group.pc, group.lanes)) {
+      group.version = version;
+    } else if ((group.state == Group::AtCluster && units_.barriers.pass_cluster_wait(Execution::of(warp, group))) ||
+               (group.state == Group::AtGrid && units_.launch_control.pass_wait(Execution::of(warp, group)))) {
       group = {group.pc + 1, group.lanes};
       passed = true;
     } else if (group.state == Group::Yielded ||
@@ -126,13 +129,14 @@ void Interpreter::run_group(Warp& warp, Group group, u64 until) {
   for (const Group& other : warp.groups)
     if (other.state == Group::Ready) overtakes = std::min(overtakes, code[other.pc].position);
 
-  const bool traced = block.launch->traced, has_all_lanes = warp.groups.empty();
+  const bool traced = tracer_.follows(*block.launch), has_all_lanes = warp.groups.empty();
 
   while (code[group.pc].position < overtakes) {
     // No other lane needs its registers, so these write all 32.
-    if (has_all_lanes && code[group.pc].plain && !traced && !warp.group_mmas.find()) {
+    if (has_all_lanes && code[group.pc].plain && !warp.group_mmas.find()) {
       const u32 first = group.pc;
-      group.pc = u32(units_.arithmetic.compute_plain(warp, code + first) - code);
+      group.pc = u32(units_.arithmetic.compute_plain(warp, code + first, u32(traced) << int(Flag::Leader)) - code);
+      block.instructions += group.pc - first;
       for (u32 pc = first; pc < group.pc && mark(reached[pc]);) ++pc;  // what follows a marked one is marked too
       budget.spend(group.pc - first);
     }
@@ -174,7 +178,7 @@ inline bool Interpreter::branch(const Execution& exec, Group& group, u64 until) 
   if (warp.code[group.pc].position <= exec.in.position) {
     budget_.check_instructions(exec, Action::Loops);
     races_.check_capacity(exec, Action::Loops);
-    group.state = loop_back(warp, group);
+    group.state = loop_back(exec, group);
     if (group.state == Group::Ready && budget_.instructions() >= until) group.state = Group::Yielded;
     if (group.state == Group::Spinning && group.poll == kNoOrigin) group.poll = exec.pc;
   }
@@ -184,12 +188,18 @@ inline bool Interpreter::branch(const Execution& exec, Group& group, u64 until) 
 }
 
 // A loop that comes round to the very same state can only be ended by a change in memory.
-Group::State Interpreter::loop_back(Warp& warp, Group& group) const {
+Group::State Interpreter::loop_back(const Execution& exec, Group& group) const {
+  Warp& warp = exec.warp;
   const u32 poll = std::exchange(warp.poll, kNoOrigin), round = ++warp.back_edges;
   if (warp.pause != Pause::None) {
     Pause& pause = warp.block->cluster->pause;
     pause = std::max(pause, std::exchange(warp.pause, Pause::None));
     return Group::Yielded;
+  }
+  if (exec.in.has(Flag::Watched) && warp.watch.end(group.pc, group.lanes)) {
+    group.version = Concurrency::on() ? 0 : memory_.version();  // another thread may have written since the loads
+    group.poll = poll;
+    return Group::Spinning;
   }
   if (poll == kNoOrigin && round % 1024 < 1022) return Group::Ready;
   const u64 state = hash_state(warp, group), version = memory_.version();

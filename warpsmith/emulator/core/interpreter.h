@@ -59,7 +59,7 @@ class Interpreter {
   static bool holds_back(Warp& warp, u32 position);
   void run_group(Warp& warp, Group group, u64 until);
   bool branch(const Execution& exec, Group& group, u64 until);
-  Group::State loop_back(Warp& warp, Group& group) const;
+  Group::State loop_back(const Execution& exec, Group& group) const;
   template <Issue kIssue, class F>
   bool issue(const Execution& exec, Group& group, u64 until, F&& handler);
 

@@ -136,9 +136,13 @@ void LoadStore::load(const Execution& exec) {
   if (load_parameter(exec)) return;
   const Instr& in = exec.in;
   if (in.strong()) exec.warp.poll = exec.pc;
+  if (in.has(Flag::FirstWatched)) exec.warp.watch.begin(exec.lanes);
   const Request request{Action::Read, in.space, in.bytes(), in.offset};
   memory_.resolve(exec, request, [&](const Access& access) {
     Warp& warp = exec.warp;
+    if (in.has(Flag::Watched))
+      for (const Run& run : access.pattern->runs())
+        warp.watch.add(access.lanes, access.region, access.offsets[run.lane()], run.count * access.bytes);
     const bool in_place = access.lanes == kAllLanes;
     Lanes staged[8], *pieces[8];
     for (int i = 0; i < in.count; ++i) pieces[i] = in_place ? &warp.registers[in.d[i]] : &staged[i];

@@ -59,6 +59,12 @@ inline const float* value_table(Number type) {
   return tables[int(type) - int(Number::E4m3)].data();
 }
 
+inline const auto kFp4Pairs = [] {
+  std::array<std::array<float, 2>, 256> pairs;
+  for (u32 byte = 0; byte < 256; ++byte) pairs[byte] = {E2m1::value(byte & 15), E2m1::value(byte >> 4)};
+  return pairs;
+}();
+
 // `count` densely packed elements. Six-bit ones must be followed by padding, as they always are.
 inline void decode(Number type, const u8* bytes, int count, float* values) {
   auto word = [&]<class T>(T, int index) {
@@ -72,9 +78,9 @@ inline void decode(Number type, const u8* bytes, int count, float* values) {
     for (int i = 0; i < count; ++i) values[i] = F16{word(u16{}, i)}.value();
   else if (type == Number::Tf32)
     for (int i = 0; i < count; ++i) values[i] = std::bit_cast<float>(word(u32{}, i) & ~0x1FFFu);
-  else if (const float* table = value_table(type); type == Number::E2m1)
-    for (int i = 0; i < count / 2; ++i) values[2 * i] = table[bytes[i] & 15], values[2 * i + 1] = table[bytes[i] >> 4];
-  else if (bits_of(type) == 8)
+  else if (type == Number::E2m1)
+    for (int i = 0; i < count / 2; ++i) std::memcpy(values + 2 * i, &kFp4Pairs[bytes[i]], 2 * sizeof(float));
+  else if (const float* table = value_table(type); bits_of(type) == 8)
     for (int i = 0; i < count; ++i) values[i] = table[bytes[i]];
   else
     for (int i = 0; i < count; ++i) values[i] = table[(bytes[6 * i / 8] | bytes[6 * i / 8 + 1] << 8) >> 6 * i % 8 & 63];

@@ -31,7 +31,7 @@ WS_SPELLED_ENUM(Scope, u8, "weak cta cluster gpu sys", Weak, Cta, Cluster, Gpu, 
 WS_SPELLED_ENUM(Flag, u8,
                 "ACQUIRE RELEASE SIGNED NON_COHERENT FLUSH SATURATE ALIGNED NEGATE_GUARD LEADER MULTIMEM TRANSPOSED "
                 "BLOCKS REDUCES MANY_BLOCKS WIDE_SUM TENSOR_A PAIRED PACKED STATIONARY ROWS NEGATED TRANSPOSED_A "
-                "PAST_L1 EVICT_FIRST EVICT_LAST COMPUTES PROGRESSES",
+                "PAST_L1 EVICT_FIRST EVICT_LAST COMPUTES PROGRESSES WATCHED FIRST_WATCHED",
                 Acquire, Release,
                 Signed,       // a narrow load extends its sign
                 NonCoherent,  // ld.global.nc
@@ -56,7 +56,9 @@ WS_SPELLED_ENUM(Flag, u8,
                 PastL1,                 // the L1 does not keep what it loads
                 EvictFirst, EvictLast,  // of the L2
                 Computes,               // a leader whose run has floating-point arithmetic, or is long
-                Progresses  // a leader whose run carries a computation on from one round of a loop to the next
+                Progresses,   // a leader whose run carries a computation on from one round of a loop to the next
+                Watched,      // a load or the branch of a loop that only polls
+                FirstWatched  // the first of those loads
 );
 
 // What Instr::form holds. operations.inc says which operation takes which.

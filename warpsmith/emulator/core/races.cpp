@@ -265,7 +265,7 @@ void Races::check_strong_reads(const Access& access) {
     Mask lanes = 0;
     bool stale = false;
   } last;
-  std::shared_ptr<Releases> found;  // by the lanes of `finders`, which pick them up together
+  Counted<Releases> found;  // by the lanes of `finders`, which pick them up together
   Mask finders = 0;
   for (const Run& run : access.pattern->runs())
     for (u32 i = 0; i < run.count; ++i) {
@@ -302,6 +302,17 @@ void Races::check_strong_reads(const Access& access) {
   if (!repeats) strong.reads = push(access, strong.reads, lanes);
 }
 
+// A shortcut: true only if a block barrier lies between a read of the last write and this access.
+bool Races::block_has_read(const Access& access, const StrongCell& strong) const {
+  const std::pair reads{strong.reads.head(), strong.stale_reads};
+  if (reads == access.read_by_block) return true;
+  for (u32 at = reads.first; at && at != reads.second; at = records_[at].next)
+    if (const Record& read = records_[at];
+        read.block == access.block().id && read.synchronous() && read.time <= access.warp.known_block_time)
+      return access.read_by_block = reads, true;
+  return false;
+}
+
 // Two plain strong writes do not race. But if nothing orders them, and they come from different
 // launches into a location that is polled, the later one may wipe a message that nobody has read.
 [[gnu::noinline]] void Races::check_overwrite(const Access& access, int lane, u64 offset, const StrongCell& strong) {
@@ -310,6 +321,7 @@ void Races::check_strong_reads(const Access& access) {
                            poll.block == access.block().id && poll.warp == access.warp.index &&
                            std::rotl(poll.lanes, strong.reads.anchor()) & bit(lane);
   if (has_read_it || launch_of(last).id == access.launch().id || instr_of(last).op != Op::Store) return;
+  if (block_has_read(access, strong)) return;
   const Mask lanes = unordered(access, lane, last, std::rotl(last.lanes, strong.writes.anchor()));
   if (!lanes || executed_before(access, lane, last, lanes, true)) return;
   for (u32 at = strong.reads.head(); at && at != strong.stale_reads; at = records_[at].next) {

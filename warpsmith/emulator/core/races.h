@@ -88,6 +88,7 @@ class Races {
   // With `after_reads`, the lane is known to come after all the strong reads.
   bool check_strong_writes(const Access& access, int lane, u64 offset, const StrongCell& strong,
                            bool after_reads = false);
+  bool block_has_read(const Access& access, const StrongCell& strong) const;
   void check_overwrite(const Access& access, int lane, u64 offset, const StrongCell& strong);
   Cell check_cell(const Access& access, const Cell& cell, u64 offset, Outcomes& outcomes);
   Cell check_cell_once(const Access& access, const Cell& cell, u64 offset, Outcomes& outcomes);

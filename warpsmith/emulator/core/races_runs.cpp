@@ -31,6 +31,7 @@ class Change {
   // Each element of the run has 1 << `split` of the cells. Returns false, having changed nothing, if any is unlike.
   [[gnu::always_inline]] bool apply(std::span<Cell> cells, Run run, int split) const {
     if (run.lanes >> run.lane() != lanes_) return false;
+    if (cells.size() == 1) return apply(cells[0], run.lane());
     auto lanes = [&](u32 first) { return ((Words{0, 0, 1, 1, 2, 2, 3, 3} + first) >> split) * run.step + run.lane(); };
     auto four = [&](u32 first) { return words_at(&cells[first]); };  // perhaps with a page's spare ones
     const u32 count = u32(cells.size());
@@ -49,7 +50,18 @@ class Change {
   using Signed = i32 __attribute__((vector_size(32)));
   using Cells = u64 __attribute__((vector_size(32)));
 
-  static Words moved(Words lists, Words lanes) { return (lists & ~kAnchor) | ((lists + lanes) & kAnchor); }
+  template <class T>
+  static T moved(T lists, T lanes) {
+    return (lists & ~kAnchor) | ((lists + lanes) & kAnchor);
+  }
+
+  [[gnu::always_inline]] bool apply(Cell& cell, u32 lane) const {
+    u32* const lists[2] = {&cell.write.packed, &cell.reads.packed};
+    auto unlike = [&](int i) { return (*lists[i] ^ moved<u32>(before_[i], lane)) & matters_[i]; };
+    if (unlike(0) | unlike(1)) return false;
+    for (int i = 0; i < 2; ++i) *lists[i] ^= (*lists[i] ^ moved<u32>(after_[i], lane & moves_[i])) & ~stays_[i];
+    return true;
+  }
 
   Mask lanes_ = 0;
   Words before_{}, after_{}, matters_{}, stays_{}, moves_{};

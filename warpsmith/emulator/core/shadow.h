@@ -124,7 +124,7 @@ struct StrongCell {
   History writes, reads;
   u32 stale_reads = 0;           // the reads from this record on came before the last write
   Scope narrowest = Scope::Sys;  // of the writes, which spares a poll the look at their records
-  std::shared_ptr<Releases> releases;
+  Counted<Releases> releases;
 };
 
 // The cells of a page start at 16 bytes each, and split when a narrower access arrives.

@@ -36,6 +36,38 @@ class SpinLock {
   bool held_ = false;
 };
 
+// A shared pointer of one word, whose count is atomic only when it must be.
+template <class T>
+class Counted {
+ public:
+  Counted() = default;
+  explicit Counted(T value) : box_(new Box{1, std::move(value)}) {}
+  Counted(const Counted& other) : box_(other.box_) {
+    if (box_) count(1);
+  }
+  Counted& operator=(Counted other) noexcept { return std::swap(box_, other.box_), *this; }
+  ~Counted() {
+    if (box_ && !count(-1)) delete box_;
+  }
+
+  explicit operator bool() const { return box_; }
+  bool operator==(const Counted&) const = default;
+  bool unique() const { return box_ && std::atomic_ref(box_->users).load(std::memory_order_acquire) == 1; }
+  T& operator*() const { return box_->value; }
+  T* operator->() const { return &box_->value; }
+
+ private:
+  struct Box {
+    i32 users;
+    T value;
+  };
+  i32 count(i32 change) const {
+    return Concurrency::on() ? std::atomic_ref(box_->users) += change : box_->users += change;
+  }
+
+  Box* box_ = nullptr;
+};
+
 // A list that only grows. Its items never move, so one thread may read them while another appends.
 template <class T>
 class AppendOnly {

@@ -8,6 +8,7 @@
 #include "findings.h"
 #include "knowledge.h"
 #include "region.h"
+#include "watch.h"
 
 namespace ws {
 
@@ -94,6 +95,7 @@ struct Warp {
   // How the interpreter tells a loop that waits from one that works.
   u32 poll = kNoOrigin, back_edges = 0;
   u64 loop_state = 0, loop_version = 0, arrivals = 0;  // its state and memory's version as the round began
+  Watch watch;
   Pause pause = Pause::None;
   u8 holds = 0;  // turns in a row in which lanes have waited behind others that gave way
 

@@ -1,6 +1,16 @@
 #include "trace_flow.h"
 
 namespace ws {
+namespace {
+
+// Calls `visit` with the offset and the length of each stretch of bytes that these lanes access.
+template <class F>
+void each_stretch(const Access& access, Mask lanes, F&& visit) {
+  if (lanes != access.lanes) return each_lane(lanes, [&](int lane) { visit(access.offsets[lane], access.bytes); });
+  for (const Run& run : access.pattern->runs()) visit(access.offsets[run.lane()], run.count * access.bytes);
+}
+
+}  // namespace
 
 u32 Flow::add_write(const Execution& exec, bool leaves) {
   const Block& block = exec.block();
@@ -32,18 +42,27 @@ u32* Flow::word(const Access& access, u64 offset, bool make) {
   return last_page_ ? &(*last_page_)[offset / 4 % (1 << kPageShift)] : nullptr;
 }
 
+template <class F>
+void Flow::each_page(const Access& access, u64 offset, u64 bytes, bool make, F&& visit) {
+  for (u64 at = offset / 4, end = (offset + bytes + 3) / 4, stop; at < end; at = stop) {
+    stop = std::min(end, (at | ((1 << kPageShift) - 1)) + 1);
+    if (u32* first = word(access, 4 * at, make)) visit(std::span(first, stop - at));
+  }
+}
+
 Flow::Writes Flow::found_by(const Access& access, Mask lanes) {
   Writes found{u32(ids_.size()), 0};
   u32 highest = 0;
-  each_lane(lanes, [&](int lane) {
-    for (u32 at = 0; at < access.bytes; at += 4) {
-      const u32* write = word(access, access.offsets[lane] + at, false);
-      if (!write || !*write || (found.count && ids_.back() == *write)) continue;
-      if (*write <= highest && std::find(ids_.begin() + found.first, ids_.end(), *write) != ids_.end()) continue;
-      ids_.push_back(*write), ++found.count;
-      highest = std::max(highest, *write);
+  u32 last = 0;
+  auto find = [&](std::span<const u32> words) {
+    for (const u32 write : words) {
+      if (std::exchange(last, write) == write || !write) continue;
+      if (write <= highest && std::find(ids_.begin() + found.first, ids_.end(), write) != ids_.end()) continue;
+      ids_.push_back(write), ++found.count;
+      highest = std::max(highest, write);
     }
-  });
+  };
+  each_stretch(access, lanes, [&](u64 offset, u64 bytes) { each_page(access, offset, bytes, false, find); });
   return found;
 }
 
@@ -54,11 +73,11 @@ void Flow::mark(const Access& access, Mask lanes, u32 write) {
     for (const u32 id : ids(own.built_on))
       writes_[id].followed |= writes_[id].launch == own.launch && writes_[id].pc == own.pc;
   }
-  each_lane(lanes, [&](int lane) { mark_range(access, access.offsets[lane], access.bytes, write); });
+  each_stretch(access, lanes, [&](u64 offset, u64 bytes) { mark_range(access, offset, bytes, write); });
 }
 
 void Flow::mark_range(const Access& access, u64 offset, u64 bytes, u32 write) {
-  for (u64 at = 0; at < bytes; at += 4) *word(access, offset + at, true) = write;
+  each_page(access, offset, bytes, true, [&](std::span<u32> words) { std::ranges::fill(words, write); });
 }
 
 }  // namespace ws

@@ -47,6 +47,9 @@ class Flow {
 
   // Null if nothing was written near it, and it is not to be made.
   u32* word(const Access& access, u64 offset, bool make);
+  // Calls `visit` with the words of these bytes, page by page.
+  template <class F>
+  void each_page(const Access& access, u64 offset, u64 bytes, bool make, F&& visit);
 
   std::vector<Write> writes_{Write{}};
   std::vector<Link> links_{Link{}};

@@ -40,7 +40,7 @@ int bank_passes(const u64* offsets, Mask lanes, u32 bytes) {
   u64 units[kLanes];
   int load[kLanes] = {};
   const int count = distinct(offsets, lanes, shift, units);
-  for (int i = 0; i < count; ++i) ++load[units[i] % columns];
+  for (int i = 0; i < count; ++i) ++load[units[i] & (columns - 1)];
   return *std::max_element(load, load + columns);
 }
 

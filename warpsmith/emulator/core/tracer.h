@@ -26,6 +26,8 @@ class Tracer {
   u64 most_entries() const { return kMaxEntries << first_rank_only_; }  // that is of several layers
   bool overflowed() const { return entries_ > most_entries(); }
 
+  // Whether it keeps the paths of the launch's warps.
+  bool follows(const Launch& launch) const { return launch.traced && is_timed(launch); }
   void record_run(Warp& warp, u32 pc);
   void record(const Execution& exec, const TraceEntry& entry) {
     if (exec.launch().traced) append_deed(exec.warp, entry);

@@ -13,7 +13,8 @@ struct Options {
   bool trace;
   u64 memory_budget;  // bytes by which the process may grow
   u32 threads;
-  bool only_timed;  // it looks for no races, and the trace has whole launches only of rank 0
+  bool traces_first_rank;  // the trace has whole launches only of rank 0
+  bool checks_races;
 };
 
 struct Shared {
@@ -40,8 +41,8 @@ struct Worker {
   Budget budget{findings, shared.limits};
   HappensBefore order{clocks, shared.actors};
   Races races{findings, order, shared.records};
-  Tracer tracer{shared.options.only_timed};
-  Memory memory{findings, shared.buffers, races, tracer, !shared.options.only_timed};
+  Tracer tracer{shared.options.traces_first_rank};
+  Memory memory{findings, shared.buffers, races, tracer, shared.options.checks_races};
 
   Arithmetic arithmetic{shared.options.value_seed};
   SpecialRegisters special_registers{budget, shared.gpus[0].sms()};

@@ -80,7 +80,15 @@ class Capture(Ranks):
             self._label()
             graphs.append((self.gpu.end_capture(current.stream), self._labels))
         machine, labels = (
-            Machine(self.gpu.model, self.count, budget=_BUDGET, trace=True, standalone=True, only_timed=True),
+            Machine(
+                self.gpu.model,
+                self.count,
+                budget=_BUDGET,
+                trace=True,
+                standalone=True,
+                traces_first_rank=True,
+                checks_races=False,
+            ),
             dict[int, Label](),
         )
         warm = self._place(machine)
