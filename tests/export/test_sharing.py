@@ -94,7 +94,7 @@ def test_a_fork_gives_what_a_whole_run_does_without_running_the_first_launch_aga
         members, forked = siblings(evaluator, evaluator.contract)
     for (case, bundle), result in zip(members, forked, strict=True):
         case = replace(case, seed=7)
-        alone = gates.run_gates(evaluator.contract, case, evaluator.gpu, bundle, edited(PLACED_SUM), 0, ranged=False)
+        alone = gates.run_gates(evaluator.contract, case, evaluator.gpu, bundle, edited(PLACED_SUM), 0, brief=True)
         assert result.outcome == "pass" and result == alone
 
 

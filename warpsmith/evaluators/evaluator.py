@@ -59,8 +59,8 @@ class Options:
     workers: int = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2)
     ray: str | None = None
     """The address of a cluster to do the work on."""
-    ranged: bool = True
-    """Estimate each time under every set of constants. That can take longer than its gates."""
+    brief: bool = False
+    """Estimate times from rank 0 and the central constants alone. The whole estimate can take longer than the gates."""
 
 
 def kept_cases(counterexamples: Sequence[Mapping[str, Any]]) -> list[Case]:
@@ -101,6 +101,9 @@ class Evaluator:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._workers.close()
         if self._upstream:
@@ -419,14 +422,14 @@ class Evaluator:
         def run() -> bytes:
             self._vet(case)
             bare = candidate if isinstance(candidate, UpstreamKernel) else Candidate(candidate.kernel, candidate.space)
-            gates = partial(run_gates, ranged=self.options.ranged)
+            gates = partial(run_gates, brief=self.options.brief)
             result = self._workers.on_cpu(gates, self.contract, case, self.gpu, bundle, bare, seed)
             return bytes(result.model_dump_json().encode())
 
         try:
             bundle = self.bundle(candidate, case)
             compiled = True
-            call = asdict(case), case.seed_from(seed), case.timed and self.options.ranged
+            call = asdict(case), case.seed_from(seed), case.timed and self.options.brief
             key = digest("case", self.version(), *call, *self._code(candidate, bundle))
             result = CaseResult.model_validate_json(self._cache.get(key, run))
         except CandidateError as error:

@@ -61,7 +61,7 @@ def counterexample(case: Case, seed: int) -> dict[str, Any]:
 
 
 def machine_for(
-    gpu: Gpu, calls: Sequence[Workload], candidate: Candidate, rng: random.Random, *, in_order: bool
+    gpu: Gpu, calls: Sequence[Workload], candidate: Candidate, rng: random.Random, *, in_order: bool, brief: bool
 ) -> Machine:
     ranks = calls[0].case.ranks
     return Machine(
@@ -71,6 +71,7 @@ def machine_for(
         value_seed=rng.getrandbits(32),
         budget=sum(instruction_budget(_moved_bytes(call)) for call in calls) * ranks,
         trace=in_order,
+        traces_first_rank=brief,
         sources=None if isinstance(candidate, UpstreamKernel) else {KERNEL: candidate.kernel},
     )
 
@@ -85,9 +86,9 @@ def run_gates(
     seed: int,
     shortcut: Shortcut | None = None,
     *,
-    ranged: bool = True,
+    brief: bool = False,
 ) -> CaseResult:
-    """Unless it is `ranged`, a time is estimated under the central constants alone."""
+    """A `brief` estimate of the time is from rank 0 and the central constants alone."""
     result = CaseResult(case=case.name, fingerprint=bundle.fingerprint(), warnings=list(bundle.warnings), worst_error=0)
     theirs = candidate if isinstance(candidate, UpstreamKernel) else None
     if case.timed:
@@ -104,7 +105,7 @@ def run_gates(
             if shortcut and (taken := shortcut(workload)):
                 machine, findings = taken
             else:
-                machine = machine_for(gpu, calls, candidate, rng, in_order=in_order)
+                machine = machine_for(gpu, calls, candidate, rng, in_order=in_order, brief=brief or not traced)
                 findings = emulate(machine, bundle, calls, theirs.complete_at_launch if theirs else ())
         except BundleError as error:
             return result.stopped("compile", "fail", str(error))
@@ -122,7 +123,7 @@ def run_gates(
             if traced:
                 tape, least = tape_of(machine), 0 if contract.operator else calls[0].moved_bytes()
                 profile = estimate(gpu, tape, least, None if theirs else KERNEL)
-                times = ranges(gpu, tape, least, us=profile.us) if ranged else {}
+                times = {} if brief else ranges(gpu, tape, least, us=profile.us)
                 del tape
         except Untimeable as error:
             untimeable = str(error)

@@ -7,17 +7,19 @@ from collections.abc import Iterator
 
 import psutil
 
+from warpsmith.evaluators.memory import is_ample
+
 ENVIRONMENT = {
     "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}:glibc.malloc.hugetlb=1"
 }
 """glibc then takes everything from its heap, on huge pages, and shrinks that only when it is told to."""
-_KEPT_BYTES, _IDLE_S = 4 << 30, 1
+_IDLE_S = 10  # longer than most compiles
 _timers: list[threading.Timer] = []
 
 
-def trim(kept_bytes: int = _KEPT_BYTES) -> None:
-    """Gives freed memory back to the system, if this process holds more than that."""
-    if psutil.Process().memory_info().rss > kept_bytes:
+def trim(*, wholly: bool = False) -> None:
+    """Gives freed memory back to the system, if this process holds more than its share."""
+    if wholly or psutil.Process().memory_info().rss > (8 if is_ample() else 4) << 30:
         with contextlib.suppress(AttributeError):  # another C library
             ctypes.CDLL(None).malloc_trim(0)
 
@@ -39,6 +41,6 @@ def kept_for_next_job() -> Iterator[None]:
     try:
         yield
     finally:
-        _timers.append(timer := threading.Timer(_IDLE_S, trim, [0]))
+        _timers.append(timer := threading.Timer(_IDLE_S, trim, kwargs={"wholly": True}))
         timer.daemon = True
         timer.start()

@@ -87,6 +87,7 @@ class _Worker:
 
 _idle: list[_Worker] = []
 """Shared by all pools, since a worker takes seconds to start. Each ends when this process does."""
+_at_work: set[_Worker] = set()
 
 
 class Pool:
@@ -97,7 +98,7 @@ class Pool:
         self._closed = False
 
     def warm_up(self, count: int) -> None:
-        while len(_idle) + len(self._busy) < count and not self._closed:
+        while len(_idle) + len(_at_work) < count and not self._closed:
             _idle.append(_Worker())
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -109,8 +110,10 @@ class Pool:
                 worker = _Worker()
             was_alive = worker.process.is_alive()
             self._busy.add(worker)
+            _at_work.add(worker)
             outcome = worker.call(function, *arguments)
             self._busy.discard(worker)
+            _at_work.discard(worker)
             if outcome:
                 _idle.append(worker)
                 return unwrapped(outcome)

@@ -42,16 +42,14 @@ def common_launches(bundles: Sequence[Bundle]) -> tuple[Launch, ...]:
 def run_siblings(
     contract: Contract, first: Case, gpu: Gpu, members: Sequence[tuple[Case, Bundle]], candidate: Candidate, seed: int
 ) -> bytes:
-    """RESULTS, up to the first that does not pass. Each case is one call on values from `seed`, timed with no range."""
+    """RESULTS, up to the first that does not pass. Each case is one call on values from `seed`, timed briefly."""
     members = [(replace(case, seed=seed), bundle) for case, bundle in members]
     start, results = _Start(contract, first, gpu, [bundle for _, bundle in members], candidate, seed), []
     for case, bundle in members:
         with contextlib.suppress(Exception):  # once for all the forks, each of which would report a failure
             read_sass(bundle.cubin)
         result = _in_a_fork(
-            partial(
-                run_gates, contract, case, gpu, bundle, candidate, seed, partial(start.finish, bundle), ranged=False
-            )
+            partial(run_gates, contract, case, gpu, bundle, candidate, seed, partial(start.finish, bundle), brief=True)
         )
         results.append(result)
         if result.outcome != "pass":
@@ -69,7 +67,7 @@ class _Start:
         self, contract: Contract, case: Case, gpu: Gpu, bundles: Sequence[Bundle], candidate: Candidate, seed: int
     ) -> None:
         calls, self._launches = Workload(contract, case, seed).begin_calls(1), common_launches(bundles)
-        self._machine = machine_for(gpu, calls, candidate, random.Random(seed), in_order=True)
+        self._machine = machine_for(gpu, calls, candidate, random.Random(seed), in_order=True, brief=True)
         [self._call], ([self._symbols], _) = calls, add_buffers(self._machine, calls)
         try:
             self._enqueue(replace(bundles[0], launches=self._launches))

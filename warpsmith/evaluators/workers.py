@@ -9,7 +9,7 @@ from warpsmith.bundle.format import Bundle
 from warpsmith.contracts.contract import Contract
 from warpsmith.contracts.spec import Case
 from warpsmith.evaluators import measure
-from warpsmith.evaluators.memory import WorkerSlots
+from warpsmith.evaluators.memory import shared_slots
 from warpsmith.evaluators.processes import Pool
 from warpsmith.evaluators.verdict import CaseResult
 from warpsmith.hardware import Gpu
@@ -44,7 +44,7 @@ class Workers(Protocol):
 class LocalWorkers:
     def __init__(self, count: int, limits: Limits, allow_unsandboxed: bool) -> None:
         self._compiler = Compiler(installation(), limits, allow_unsandboxed)
-        self._count, self._slots, self._pool, self._starting = count, WorkerSlots(count), Pool(), threading.Lock()
+        self._count, self._slots, self._pool, self._starting = count, shared_slots(count), Pool(), threading.Lock()
 
     def compile(self, request: Request) -> bytes:
         with self._starting:  # not before: a command whose results are all cached needs no process

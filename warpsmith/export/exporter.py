@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from warpsmith.device.jobs import CODE_DIGITS
 from warpsmith.errors import InputError
 from warpsmith.evaluators.evaluator import Evaluator
 from warpsmith.evaluators.verdict import Verdict
+from warpsmith.export.overlap import overlapped
 from warpsmith.export.runtime.deployment import Deployment, Dims
 from warpsmith.export.runtime.manifest import Kernel, Manifest, Time, Variant
 from warpsmith.export.selection import Contender, fastest
@@ -26,9 +28,6 @@ from warpsmith.targets.target import find_target
 class Exporter:
     def __init__(self, model: Model, deployment: Deployment, verifier: Verifier) -> None:
         self._model, self._deployment, self._verifier = model, deployment, verifier
-        self._kernels: list[Kernel] = []
-        self._variants: list[Variant] = []
-        self._files = plugin_code(model)
 
     def export(
         self, contenders: Sequence[Contender], folder: Path, draft: dict[str, Any] | None = None
@@ -40,21 +39,29 @@ class Exporter:
         if not called:
             raise InputError(f"no step of this deployment calls {' or '.join(targets)}; give other --rows")
         self._verifier.require_measured([each for each in contenders if each.target in called])
-        for number, (target, shapes) in enumerate(called.items(), 1):
-            verifier = self._verifier.labelled(f"[{number}/{len(called)}]")
-            # Always the built-in contract: it is the one that the plugin's seam keeps.
-            with verifier.evaluator(find_target(target)) as evaluator:
-                self._add_target(verifier, evaluator, [each for each in contenders if each.target == target], shapes)
+        parts = overlapped(self._verifier, [partial(Part, *each, contenders) for each in called.items()])
+        files = plugin_code(self._model) | {path: data for part in parts for path, data in part.files.items()}
         tools = {name: importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "nvidia-cuda-nvcc")}
         manifest = Manifest(
             versions={"warpsmith": __version__, "vllm": vllm_releases.NAMED, **tools},
             deployment=self._deployment,
-            kernels=self._kernels,
-            variants=self._variants,
+            kernels=[kernel for part in parts for kernel in part.kernels],
+            variants=[variant for part in parts for variant in part.variants],
             draft=draft,
-            files={path: hashlib.sha256(data).hexdigest() for path, data in self._files.items()},
+            files={path: hashlib.sha256(data).hexdigest() for path, data in files.items()},
         )
-        return write_wheel(folder, self._model, manifest, self._files), manifest
+        return write_wheel(folder, self._model, manifest, files), manifest
+
+
+class Part:
+    """What one target adds to an export, once it has passed."""
+
+    def __init__(self, target: str, called: list[Dims], contenders: Sequence[Contender], verifier: Verifier) -> None:
+        self.kernels, self.variants, self.files = list[Kernel](), list[Variant](), dict[str, bytes]()
+        own = [each for each in contenders if each.target == target]
+        # Always the built-in contract: it is the one that the plugin's seam keeps. A built-in kernel has no rival.
+        with verifier.evaluator(find_target(target), brief=not any(each.run for each in own)) as evaluator:
+            self._add_target(verifier, evaluator, own, called)
 
     def _add_target(
         self, verifier: Verifier, evaluator: Evaluator, contenders: list[Contender], called: list[Dims]
@@ -68,18 +75,18 @@ class Exporter:
             winner = fastest(contenders, cases)
             self._kernel_of(winner, verdicts[winner.origin]).buckets.append(bucket)
             won.setdefault(winner.origin, []).extend(shapes)
-        with verifier.evaluator(evaluator.target, ranged=False) as unranged:  # the manifest has one time a variant
+        with verifier.evaluator(evaluator.target, brief=True) as brief:  # the manifest has one time a variant
             for origin, shapes in won.items():  # all of a kernel's buckets at once, which keeps the workers busy
-                self._add_variants(verifier, unranged, next(c for c in contenders if c.origin == origin), shapes)
+                self._add_variants(verifier, brief, next(c for c in contenders if c.origin == origin), shapes)
 
     def _kernel_of(self, contender: Contender, verdict: Verdict) -> Kernel:
         content = contender.candidate.content
-        if known := next((kernel for kernel in self._kernels if kernel.content == content), None):
+        if known := next((kernel for kernel in self.kernels if kernel.content == content), None):
             return known
         folder = f"source/{contender.target}-{content[:12]}"
         # With a suffix that nothing imports: no model-written Python runs in vLLM.
-        self._files |= {f"{folder}/{name}.txt": text.encode() for name, text in contender.candidate.files().items()}
-        self._kernels.append(
+        self.files |= {f"{folder}/{name}.txt": text.encode() for name, text in contender.candidate.files().items()}
+        self.kernels.append(
             Kernel(
                 target=contender.target,
                 content=content,
@@ -91,7 +98,7 @@ class Exporter:
                 verdict=summary_of(verdict, contender),
             )
         )
-        return self._kernels[-1]
+        return self.kernels[-1]
 
     def _add_variants(self, verifier: Verifier, evaluator: Evaluator, contender: Contender, shapes: list[Dims]) -> None:
         candidate, seed = contender.candidate, evaluator.seed_for(contender.candidate)
@@ -101,11 +108,11 @@ class Exporter:
             verifier.stores(evaluator, contender, [result for _, own in bucket for result in own])
         for dims, cases, own in zip(shapes, variants, checked, strict=True):
             bundle = evaluator.bundle(candidate, cases[0])
-            self._files[path := f"bundles/{bundle.fingerprint()[:CODE_DIGITS]}.zip"] = bundle.to_bytes()
+            self.files[path := f"bundles/{bundle.fingerprint()[:CODE_DIGITS]}.zip"] = bundle.to_bytes()
             timing = next(result.timing for result in own if result.timing)
             ran = timing.source == "measured" or bundle.fingerprint()[:CODE_DIGITS] in contender.measured_code
-            next(kernel for kernel in self._kernels if kernel.content == candidate.content).ran_on_gpu &= ran
-            self._variants.append(
+            next(kernel for kernel in self.kernels if kernel.content == candidate.content).ran_on_gpu &= ran
+            self.variants.append(
                 Variant(
                     target=contender.target,
                     dims=dims,

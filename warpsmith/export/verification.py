@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from warpsmith.contracts.spec import Case
@@ -28,9 +29,14 @@ class Verifier:
     status: Callable[[str], None]
     progress: Callable[[int, int], None]
     allow_estimated: bool
+    _open: set[Evaluator] = field(default_factory=set)
+    _stopped: threading.Event = field(default_factory=threading.Event)
 
-    def labelled(self, label: str) -> "Verifier":
-        return replace(self, status=lambda text: self.status(f"{label} {text}"))
+    def stop(self) -> None:
+        """Ends what other threads are doing with it, or with a copy of it."""
+        self._stopped.set()
+        for evaluator in [*self._open]:
+            evaluator.close()
 
     def require_measured(self, contenders: Sequence[Contender]) -> None:
         """Of each target, before any gate runs."""
@@ -40,10 +46,16 @@ class Verifier:
                 self._require_consent(f"{own[0].origin} has never run on a GPU")
 
     @contextlib.contextmanager
-    def evaluator(self, target: Target, *, ranged: bool = True) -> Iterator[Evaluator]:
-        with Evaluator(target, replace(self.options, ranged=ranged)) as evaluator:
+    def evaluator(self, target: Target, *, brief: bool = False) -> Iterator[Evaluator]:
+        with Evaluator(target, replace(self.options, brief=brief)) as evaluator:
             evaluator.on_progress = self.progress
-            yield evaluator
+            self._open.add(evaluator)
+            try:
+                if self._stopped.is_set():
+                    raise ToolFault("the export has stopped")
+                yield evaluator
+            finally:
+                self._open.remove(evaluator)
 
     def verdicts(self, evaluator: Evaluator, contenders: Sequence[Contender]) -> dict[str, Verdict]:
         """By origin. Each meets the counterexamples of all their runs, and gets its times."""

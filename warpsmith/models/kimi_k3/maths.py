@@ -25,5 +25,8 @@ def situ(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """x weight^T in x's type, widening a slice of the weight at a time."""
-    rows = weight.shape[-2] if x.is_cuda else max(1, (1 << 21) // weight[..., 0, :].numel())
+    if weight.ndim == 3 and x.ndim in (2, 3) and not x.is_cuda:  # the slices of a whole batch would be too thin
+        parts = x.expand(len(weight), *x.shape[-2:])
+        return torch.stack([linear(*pair) for pair in zip(parts, weight, strict=True)])
+    rows = weight.shape[-2] if x.is_cuda else max(1, (1 << 20) // weight[..., 0, :].numel())
     return torch.cat([x @ part.to(x.dtype).mT for part in weight.split(rows, -2)], -1)
