@@ -4,7 +4,7 @@ import math
 from typing import TypeAlias
 
 import cutlass.cute as cute
-from cutlass import Float32
+from cutlass import Float32, Int32
 from cutlass._mlir.dialects import vector
 from cutlass.cute import TensorSSA
 
@@ -58,3 +58,10 @@ def fast_exp(x: Floats) -> Floats:
 def fast_rsqrt(x: Floats) -> Floats:
     """One instruction, for an `x` that is not subnormal."""
     return cute.math.rsqrt(x, approx=True, ftz=True)
+
+
+@at_call_site
+def ordered_bits(value: Float32) -> Int32:
+    """These integers order as the floats do."""
+    bits = value.bitcast(Int32)
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)

@@ -75,8 +75,7 @@ def set_up(tile: Tile) -> Shared:
 @cute.jit
 def _allocate_columns(sAddress: Pointer, columns: int) -> None:
     if warp_index() == 0:
-        cute.arch.alloc_tmem(columns, sAddress)
-        cute.arch.relinquish_tmem_alloc_permit()
+        tcgen05.allocate_columns(sAddress, columns)
 
 
 @at_call_site

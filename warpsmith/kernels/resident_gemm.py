@@ -125,8 +125,7 @@ def _allocate(plan: Plan) -> Shared:
 @cute.jit
 def _set_up(s: Shared, plan: Plan) -> None:
     if warp_index() == _HELD_X:
-        cute.arch.alloc_tmem(_COLUMNS, s.tensor)
-        cute.arch.relinquish_tmem_alloc_permit()
+        tcgen05.allocate_columns(s.tensor, _COLUMNS)
     if cute.arch.thread_idx()[0] == 0:
         cute.arch.mbarrier_init(s.done, 1)
         init_mbarrier(s.summed, _own_quads(plan) * plan.split * M * 16)

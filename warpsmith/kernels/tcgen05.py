@@ -4,6 +4,7 @@ An address in tensor memory is an Int32, with the row in its upper half and the 
 descriptors. The instructions are PTX, since its own take tensors or typed pointers in place of such addresses.
 """
 
+import cutlass.cute as cute
 from cutlass import BFloat16, Float4E2M1FN, Float8E4M3FN, Float32, Int32, Int64
 from cutlass.cute import Pointer
 from cutlass.experimental.primitives import Tcgen05InstrDesc, Tcgen05MxInstrDesc, Tcgen05SmemDesc, Tcgen05SmemSwizzle
@@ -85,6 +86,13 @@ def fence_before_sync() -> None:
 def fence_after_sync() -> None:
     """Keeps this thread's later tcgen05 operations behind its last wait."""
     asm("tcgen05.fence::after_thread_sync;", [])
+
+
+@at_call_site
+def allocate_columns(sAddress: Pointer, columns: int) -> None:
+    """One warp calls it, for the block's only allocation. The next block on this SM may then make its own."""
+    cute.arch.alloc_tmem(columns, sAddress)
+    cute.arch.relinquish_tmem_alloc_permit()
 
 
 @at_call_site

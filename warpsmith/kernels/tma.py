@@ -108,3 +108,10 @@ def prefetch_bytes(source: Pointer, size: Index, *, once: bool = False) -> None:
         asm("cp.async.bulk.prefetch.L2.global.L2::cache_hint [$0], $1, $2;", [], source, size, Int64(EVICT_FIRST))
     else:
         asm("cp.async.bulk.prefetch.L2.global [$0], $1;", [], source, size)
+
+
+@at_call_site
+def prefetch_share(weight: Pointer, size: int, clusters: int, split: int) -> None:
+    """One thread of each block calls it, in a grid of (split, clusters). Together they prefetch `size` elements."""
+    (part, cluster, _), share = cute.arch.block_idx(), size // (clusters * split)
+    prefetch_bytes(weight + (cluster * split + part) * share, share * weight.dtype.width // 8)

@@ -93,8 +93,7 @@ def set_up(s: Shared, maps: Maps, share: Share, plan: Plan) -> None:
             cute.arch.mbarrier_init(s.full + lane, Int32(cutlass.select_(lane <= 2 * STAGES, Int32(1), workers)))
         cute.arch.mbarrier_init_fence()
     if warp == SCORER:
-        cute.arch.alloc_tmem(tensor_columns(plan), s.tensor)
-        cute.arch.relinquish_tmem_alloc_permit()
+        tcgen05.allocate_columns(s.tensor, tensor_columns(plan))
     tcgen05.fence_before_sync()
     cute.arch.sync_threads()
     tcgen05.fence_after_sync()

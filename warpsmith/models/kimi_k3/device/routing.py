@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, range_constexpr
 from cutlass.cute import Pointer
 
+from warpsmith.kernels.arithmetic import ordered_bits
 from warpsmith.kernels.helpers import lane_sum, load, pack, scalars, store
 from warpsmith.kernels.mailbox import receive
 from warpsmith.kernels.warps import warp_maximum
@@ -40,7 +41,7 @@ def choose(logits: Pointer, bias: Pointer, smem: Pointer) -> tuple[Int32, Float3
     # Approximations would put the shares out of bounds.
     rScores = pack([1.0 / each for each in scalars(1.0 + cute.math.exp(-rLogits))])
     rKeys = rScores + rBias
-    keys = [bits ^ (bits >> 31 & 0x7FFFFFFF) for bits in scalars(rKeys.bitcast(Int32))]  # these order as the floats do
+    keys = [ordered_bits(key) for key in scalars(rKeys)]
     store(sMaxima + thread, reduce(cutlass.max, keys))
     store(sScores + 4 * thread, rScores)
     sync_choosers()

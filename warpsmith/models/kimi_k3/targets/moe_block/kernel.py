@@ -20,13 +20,14 @@ from cutlass.cute import Pointer
 
 from warpsmith.kernels import gemm, tcgen05
 from warpsmith.kernels.activations import sigmoid
+from warpsmith.kernels.arithmetic import ordered_bits
 from warpsmith.kernels.cluster import expect_bytes, store_async, wait_for_bytes
 from warpsmith.kernels.gemm_tiling import Tile, choose_tile, launch_options
 from warpsmith.kernels.helpers import load, pack, store
 from warpsmith.kernels.launching import overlapped
 from warpsmith.kernels.mailbox import Mailbox, peek, poll, rearm, send
 from warpsmith.kernels.mma import Fragment, sum_vectors
-from warpsmith.kernels.tma import TensorMap, copy_bytes, prefetch_bytes, row_major_map
+from warpsmith.kernels.tma import TensorMap, copy_bytes, prefetch_bytes, prefetch_share, row_major_map
 from warpsmith.kernels.warps import warp_index, warp_maximum
 from warpsmith.models.kimi_k3.device import dense, expert_stream, handoffs, mxfp4, residual, routing, tail
 from warpsmith.models.kimi_k3.device.handoffs import CLUSTERS, SPLIT, TOKENS, Handoffs
@@ -217,8 +218,7 @@ def set_up(plan: Plan) -> Shared:
             expect_bytes(mbars + thread, 4 * cutlass.select_(thread < total - tiles, TOKENS, dense.TILE_SUMS))
     expert_stream.clear_tables(s.experts, THREADS, plan.experts)
     if const_expr(stages) and warp_index() == ISSUER:
-        cute.arch.alloc_tmem(expert_stream.TENSOR_COLUMNS, s.experts.tensor)
-        cute.arch.relinquish_tmem_alloc_permit()
+        tcgen05.allocate_columns(s.experts.tensor, expert_stream.TENSOR_COLUMNS)
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
     cute.arch.cluster_arrive_relaxed()
@@ -247,16 +247,11 @@ def fetch_dense(g: Operands, maps: mxfp4.Maps | None, s: Shared, plan: Plan) -> 
     else:
         prefetch_bytes(gRow, 2 * dense.SLICE)
     with cute.arch.elect_one():
-        prefetch_share(g.w_down, CLUSTERS * plan.down_rows * HIDDEN)
-        prefetch_share(g.w_gate_up, 2 * plan.shared_width * HIDDEN)
-        prefetch_share(g.w_shared, plan.shared_width * HIDDEN)
-        prefetch_share(g.w_up, plan.tail.owned * LATENT)
+        prefetch_share(g.w_down, CLUSTERS * plan.down_rows * HIDDEN, CLUSTERS, SPLIT)
+        prefetch_share(g.w_gate_up, 2 * plan.shared_width * HIDDEN, CLUSTERS, SPLIT)
+        prefetch_share(g.w_shared, plan.shared_width * HIDDEN, CLUSTERS, SPLIT)
+        prefetch_share(g.w_up, plan.tail.owned * LATENT, CLUSTERS, SPLIT)
     mxfp4.prefetch_maps(maps)
-
-
-def prefetch_share(weight: Pointer, size: int) -> None:
-    (part, cluster, _), share = cute.arch.block_idx(), size // (CLUSTERS * SPLIT)
-    prefetch_bytes(weight + (cluster * SPLIT + part) * share, 2 * share)
 
 
 @cute.jit
@@ -287,8 +282,8 @@ def multiply_dense(g: Operands, s: Shared, plan: Plan) -> None:
 
 @cute.jit
 def send_favourite(key: Float32, s: Shared) -> None:
-    bits, lane = key.bitcast(Int32), cute.arch.lane_idx()
-    best = warp_maximum((bits ^ (bits >> 31 & 0x7FFFFFFF)) & -32 | lane)  # these order as the floats do
+    lane = cute.arch.lane_idx()
+    best = warp_maximum(ordered_bits(key) & -32 | lane)
     if lane < SPLIT:
         store_async(s.favourites + warp_index(), s.favoured, lane, [best.bitcast(Float32)])
 

@@ -22,6 +22,7 @@ from warpsmith.kernels import tcgen05
 from warpsmith.kernels.cluster import arrive_at_peer, expect_bytes, store_async, wait_for_bytes
 from warpsmith.kernels.helpers import load, pack, scalars, store
 from warpsmith.kernels.launching import overlapped
+from warpsmith.kernels.tma import prefetch_bytes
 from warpsmith.kernels.tracing import Index
 from warpsmith.kernels.warps import running_sum, warp_index, warp_maximum
 from warpsmith.models.kimi_k3.device import mxfp4
@@ -46,6 +47,7 @@ class Config(Protocol):
     stages: int
     expert_cluster: int
     least_cluster: int
+    guessed_halves: int
 
 
 class Product(NamedTuple):
@@ -65,6 +67,7 @@ class Plan(NamedTuple):
     slots: int  # the most units in a cluster
     stages: int  # 0 without tcgen05
     threads: int
+    guessed_halves: int
     first: Product
     second: Product
 
@@ -108,6 +111,7 @@ def make_plan(cfg: Config) -> Plan:
         slots=-(-routes // clusters),
         stages=stages,
         threads=WORKERS + 64 * (stages > 0),
+        guessed_halves=cfg.guessed_halves,
         first=first,
         second=second,
     )
@@ -136,6 +140,8 @@ def launch(
 def experts(g: Operands, maps: Maps | None, plan: Constexpr[Plan]) -> None:
     s, warp = allocate(plan), warp_index()
     set_up(s, maps, plan)
+    if const_expr(plan.guessed_halves) and cute.arch.thread_idx()[0] < plan.guessed_halves:
+        prefetch_guess(g.weights, plan)
     cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
     units = list_units(g.ids, s, plan)
@@ -185,8 +191,7 @@ def set_up(s: Shared, maps: Maps | None, plan: Plan) -> None:
         if warp_index() == WORKER_WARPS:
             mxfp4.prefetch_maps(maps)
         if warp_index() == WORKER_WARPS + 1:
-            cute.arch.alloc_tmem(TENSOR_COLUMNS, s.tensor)
-            cute.arch.relinquish_tmem_alloc_permit()
+            tcgen05.allocate_columns(s.tensor, TENSOR_COLUMNS)
     else:
         mxfp4.clear_input(s.hidden, plan.second.chunks, plan.threads)
     if const_expr(plan.slots > 1):
@@ -197,6 +202,14 @@ def set_up(s: Shared, maps: Maps | None, plan: Plan) -> None:
         cute.arch.cluster_wait()
     else:
         cute.arch.sync_threads()
+
+
+def prefetch_guess(g: Weights, plan: Plan) -> None:
+    """Half a tile of the first experts. HBM idles while the router works, and with many rows most are chosen."""
+    (part, cluster, _), size = cute.arch.block_idx(), TILE * LATENT // 4
+    half = (cluster * plan.cluster + part) * plan.guessed_halves + cute.arch.thread_idx()[0]
+    expert, halves = half // (2 * plan.first.tiles) % plan.experts, 2 * plan.first.tiles
+    prefetch_bytes(g.w13 + (expert * 2 * plan.first.stored.tiles + half % halves) * size, size)
 
 
 @cute.jit

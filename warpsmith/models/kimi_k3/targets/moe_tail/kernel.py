@@ -15,7 +15,7 @@ from cutlass.cute import Pointer
 from warpsmith.kernels.arithmetic import tree_sum
 from warpsmith.kernels.helpers import load
 from warpsmith.kernels.mailbox import Mailbox, send
-from warpsmith.kernels.tma import prefetch_bytes
+from warpsmith.kernels.tma import prefetch_share
 from warpsmith.models.kimi_k3.device import residual, tail
 from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, MAX_ROWS, TOP
 
@@ -23,6 +23,8 @@ from warpsmith.models.kimi_k3.shapes import HIDDEN, LATENT, MAX_ROWS, TOP
 class Config(residual.Config, Protocol):
     ranks: int
     one_shot_kb: int
+    early_weights: bool
+    leave_room: bool
 
 
 class Parts(NamedTuple):
@@ -63,7 +65,9 @@ def launch(
     latent_mail = Mailbox(latents, latents_multicast, latents_peers, rank)
     g = tail.Operands(latent_norm, w_up, counters, latent_mail, Mailbox(sums, sums_multicast, sums_peers, rank))
     plan = tail.make_plan(cfg.rows, cfg.ranks, two_shot(cfg))
-    moe_tail(Parts(routed, shares, shared), g, plan).launch(**tail.launch_options(stream))
+    bound = [512 if cfg.leave_room else tail.THREADS, 1, 1]  # for 512 threads, ptxas keeps to 128 registers
+    first = moe_tail(Parts(routed, shares, shared), g, plan, cfg.early_weights)
+    first.launch(**tail.launch_options(stream), max_number_threads=bound)
     weights = norm_weight, qk_weight, output_weight
     after = residual.Operands(prefix, prefix, blocks, *weights, out, residual.place_of(cfg))
     add_and_mix(after, sums, plan).launch(**residual.launch_options(cfg.rows, stream))
@@ -77,21 +81,13 @@ def add_and_mix(g: residual.Operands, sums: Pointer, plan: Constexpr[tail.Plan])
 
 
 @cute.kernel
-def moe_tail(parts: Parts, g: tail.Operands, plan: Constexpr[tail.Plan]) -> None:
+def moe_tail(parts: Parts, g: tail.Operands, plan: Constexpr[tail.Plan], early_weights: Constexpr[bool]) -> None:
     s = tail.set_up(plan)
-    if const_expr(plan.two_shot or plan.rows > 8):
-        prefetch_weights(g.w_up, plan)
+    if const_expr(early_weights) and cute.arch.thread_idx()[0] == 0:
+        prefetch_share(g.w_up, plan.owned * LATENT, tail.CLUSTERS, tail.SPLIT)
     send_parts(parts, g.latents, g.sums, plan)
     # The first hop hides its loads. Any earlier, the experts' results could queue behind them.
     tail.project_up(g, s, plan)
-
-
-@cute.jit
-def prefetch_weights(w_up: Pointer, plan: tail.Plan) -> None:
-    """Into the L2, while the experts stream. Later they would queue behind the next layer's weights."""
-    (part, cluster, _), share = cute.arch.block_idx(), plan.m * tail.SLICE
-    if cute.arch.thread_idx()[0] == 0:
-        prefetch_bytes(w_up + (cluster * tail.SPLIT + part) * share, 2 * share)
 
 
 @cute.jit
