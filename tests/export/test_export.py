@@ -10,7 +10,9 @@ from xml.etree import ElementTree
 import pytest
 from support import cli
 
+from warpsmith.errors import InputError
 from warpsmith.export import selection
+from warpsmith.export.exporter import Exporter
 from warpsmith.export.runtime.deployment import DecodeStep, default_rows
 from warpsmith.models.kimi_k3.config import K3Config
 from warpsmith.models.kimi_k3.deployment import Deployment
@@ -136,6 +138,21 @@ def test_a_coupled_kernel_brings_the_other_steps_and_needs_k3s_sizes(export):
         "projection"
     ]
     assert "moe_experts: num_experts is None, not 896" in export("--target", "moe_experts", status=2)
+
+
+@pytest.mark.parametrize(
+    ("backend", "targets"),
+    [("stock", ["attn_res", "kda_decode"]), ("latency_specialized", [*LAYER_STEPS, MOE_BLOCK, DENSE_UP, *SPECULATIVE])],
+)
+def test_a_backend_gets_only_the_kernels_that_it_can_run(backend, targets, tmp_path, monkeypatch):
+    def refuse(_, contenders, *__):
+        raise InputError(" ".join(each.target for each in contenders))
+
+    monkeypatch.setattr(Exporter, "export", refuse)
+    options = "export", "--out", tmp_path, "--tp", 16, "--drafts", 7, "--estimate", "--backend", backend
+    assert cli(*options, status=2)[0]["error"].split() == targets
+    [other] = {"attn_res", "projection"} - {*targets}
+    assert "can run none of these" in cli(*options, "--target", other, status=2)[0]["error"]
 
 
 @pytest.mark.parametrize("tp", [8, 16])

@@ -16,6 +16,11 @@ class Format(StrEnum):
     solution = "solution"
 
 
+class Backend(StrEnum):
+    stock = "stock"
+    latency_specialized = "latency_specialized"
+
+
 def export(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder that gets the wheel, or the solution.")],
     run_dirs: Annotated[
@@ -41,6 +46,9 @@ def export(
         str | None, typer.Option(metavar="1,2,8", help="Row counts. Default: vLLM's graph sizes up to 64.")
     ] = None,
     target: Annotated[list[str] | None, typer.Option(help="Only this target, or this model's; repeatable.")] = None,
+    backend: Annotated[
+        Backend | None, typer.Option(help="Only the kernels that this decode backend of vLLM can run. Default: both.")
+    ] = None,
     allow_estimated: Annotated[
         bool, typer.Option("--allow-estimated", help="Export variants that have never run on a GPU.")
     ] = False,
@@ -54,8 +62,8 @@ def export(
     if kind_of_export != Format.vllm:
         from warpsmith.cli.export_operators import DEFAULT_NAME, export_operators
 
-        if any(each is not None for each in (tp, model_config, drafts, draft_plan)):
-            raise InputError("--tp, --model-config, --drafts and --draft-plan go with --format vllm")
+        if any(each is not None for each in (tp, model_config, drafts, draft_plan, backend)):
+            raise InputError("--tp, --model-config, --drafts, --draft-plan and --backend go with --format vllm")
         require_writable(out)
         return export_operators(
             run_dirs or [],
@@ -81,6 +89,7 @@ def export(
         drafts=drafts,
         model_config=model_config,
         target=target or (),
+        backend=backend,
         plan=plan,
         rows=rows,
         allow_estimated=allow_estimated,

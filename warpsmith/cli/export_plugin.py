@@ -26,6 +26,7 @@ def export_plugin(
     drafts: int | None,
     model_config: Path | None,
     target: Sequence[str],
+    backend: str | None = None,
     plan: Plan | None = None,
     rows: str | None = None,
     allow_estimated: bool,
@@ -54,6 +55,8 @@ def export_plugin(
     deployment = kind(gpu=card.name, arch=card.arch, sms=card.sms, tp=tp, drafts=drafts, rows=counts, model=config)
     targets, left_out = (targets, "") if contenders or targets else deployment.fitting_targets()
     contenders = contenders or selection.built_in(targets)
+    if backend and not (contenders := [each for each in contenders if deployment.runs_under(backend, each.target)]):
+        raise InputError(f"vLLM's {backend} backend can run none of these kernels")
 
     with Terminal(as_json) as terminal:
         if left_out:

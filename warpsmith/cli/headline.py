@@ -55,6 +55,7 @@ def headline(
             drafts=test.DRAFTS,
             model_config=config if (config := Path(checkpoint, "config.json")).is_file() else None,
             target=target or (),
+            backend="latency_specialized",
             allow_estimated=True,  # the kit comes next
             judging=replace(judging, estimate=True, gpu=judging.gpu or cluster.gpu),
             as_json=as_json,

@@ -84,6 +84,10 @@ class Deployment(DeploymentRecord, frozen=True):
         """The default ones that this deployment can use, and why any are left out."""
         return self.default_targets(), ""
 
+    def runs_under(self, backend: str, target: str) -> bool:
+        """Whether that decode backend of vLLM, `stock` or `latency_specialized`, has a seam for the target."""
+        return True
+
     def companions(self, targets: Iterable[str]) -> list[str]:
         """The other targets that these cannot run without."""
         return []

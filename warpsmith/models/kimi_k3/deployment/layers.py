@@ -66,6 +66,9 @@ class LayerDeployment(deployment.Deployment, frozen=True):
             STOCK_TARGETS
         ), f"The kernels of a whole layer do not fit this model, and are left out. {misfits[0]}"
 
+    def runs_under(self, backend: str, target: str) -> bool:
+        return target in STOCK_TARGETS if backend == "stock" else target != ATTN_RES
+
     def companions(self, targets: Iterable[str]) -> list[str]:
         given = list(targets)
         needed = [name for name in layer_targets(given) if name in LAYER_STEPS or not self.misfits(name)]
