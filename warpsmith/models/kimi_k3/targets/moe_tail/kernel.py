@@ -24,7 +24,6 @@ class Config(residual.Config, Protocol):
     ranks: int
     one_shot_kb: int
     early_weights: bool
-    leave_room: bool
 
 
 class Parts(NamedTuple):
@@ -65,9 +64,7 @@ def launch(
     latent_mail = Mailbox(latents, latents_multicast, latents_peers, rank)
     g = tail.Operands(latent_norm, w_up, counters, latent_mail, Mailbox(sums, sums_multicast, sums_peers, rank))
     plan = tail.make_plan(cfg.rows, cfg.ranks, two_shot(cfg))
-    bound = [512 if cfg.leave_room else tail.THREADS, 1, 1]  # for 512 threads, ptxas keeps to 128 registers
-    first = moe_tail(Parts(routed, shares, shared), g, plan, cfg.early_weights)
-    first.launch(**tail.launch_options(stream), max_number_threads=bound)
+    moe_tail(Parts(routed, shares, shared), g, plan, cfg.early_weights).launch(**tail.launch_options(stream))
     weights = norm_weight, qk_weight, output_weight
     after = residual.Operands(prefix, prefix, blocks, *weights, out, residual.place_of(cfg))
     add_and_mix(after, sums, plan).launch(**residual.launch_options(cfg.rows, stream))
