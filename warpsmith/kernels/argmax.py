@@ -10,6 +10,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
+from warpsmith.kernels.arithmetic import ordered_bits
 from warpsmith.kernels.tracing import at_call_site
 from warpsmith.kernels.warps import warp_maximum
 
@@ -23,8 +24,7 @@ def _joined(high: Int32, low: Int32) -> Int64:
 @at_call_site
 def make_bid(key: Float32, index: Int32) -> Int64:
     """NaN counts as minus infinity, and -0 as 0."""
-    bits = Float32(cute.arch.fmax(key + 0.0, -Float32.inf)).bitcast(Int32)
-    return _joined(bits ^ (bits >> 31 & _TOP), _TOP - index)
+    return _joined(ordered_bits(Float32(cute.arch.fmax(key + 0.0, -Float32.inf))), _TOP - index)
 
 
 @at_call_site
