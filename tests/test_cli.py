@@ -33,10 +33,10 @@ def test_targets():
     assert [each["name"] for each in listed] == [
         "attn_res",
         "dense_up",
+        "draft_attention",
         "draft_embed",
         "draft_keys",
         "draft_mlp",
-        "draft_query",
         "kda_decode",
         "kda_layer",
         "markov",

@@ -37,16 +37,11 @@ def test_our_side_has_the_seams_and_upstreams_has_none():
         "verify": 1,
         "draft_keys": 1,
         "draft_embed": 1,
-        "draft_query": 5,
+        "draft_attention": 5,
         "draft_mlp": 5,
         "markov": 1,
     }
-    assert (ours["attention"], ours["context projection"], ours["all-reduce and norm"], ours["rejection sampling"]) == (
-        5,
-        1,
-        0,
-        0,
-    )
+    assert ours["context projection"] == 1 and not {"attention", "all-reduce and norm", "rejection sampling"} & {*ours}
     assert around(plan.with_calls_of(["projection", "verify"])) == theirs
     assert around(plan.with_calls_of(["projection", *SPECULATIVE])) == ours
 
@@ -78,7 +73,7 @@ def test_only_verification_has_the_batches_that_no_graph_has():
         [1, 2, 3, 4],
         [1, 4],
     ]
-    assert exported.companions(["draft_mlp", "markov"]) == ["draft_embed", "draft_query", "projection"]
+    assert exported.companions(["draft_mlp", "markov"]) == ["draft_embed", "draft_attention", "projection"]
     assert exported.seams_of(SPECULATIVE) == ["verify", "draft_keys", "draft_layers", "markov"]
 
 

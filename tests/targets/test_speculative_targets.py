@@ -59,7 +59,10 @@ SHORTCUTS = {
         "select_(is_synthetic & request.is_greedy,",
         "[",
     ),
-    "a subnormal latent": ("draft_query", 1, "LIFT = 512.0", "LIFT = 1.0", "query["),
+    "a causal mask": ("draft_attention", 1, "causal=False", "causal=True", "out["),
+    "a query that is not rotated": ("draft_attention", 0, "rotated(rPair, rTurns)", "rPair", "out["),
+    "a key that is not rotated": ("draft_attention", 0, "rotated(rValues[2], rTurns)", "rValues[2]", "cache["),
+    "the first row's position": ("draft_attention", 1, "rope.positions + row", "rope.positions", "["),
     "a rotation the wrong way": ("draft_keys", 0, "a * cos - b * sin", "a * cos + b * sin", "cache0["),
     "gate and up swapped": ("draft_mlp", 1, "silu(rGate) * rUp", "silu(rUp) * rGate", "residual["),
 }

@@ -27,7 +27,7 @@ def site(bench):
     return bench.export(model, "--tp", 2, "--rows", 2 * (DRAFTS + 1), "--drafts", DRAFTS, *targets, full_verdicts=False)
 
 
-def serve(bench, site, setting=None, batches=BATCHES, miswired="", layers=DRAFT_LAYERS, **speculation):
+def serve(bench, site, setting=None, batches=BATCHES, miswired="", layers=DRAFT_LAYERS, bf16="", **speculation):
     config = {
         "method": "dspark",
         "model": str(write_drafter(bench.folder("dspark"), VOCABULARY, layers)),
@@ -36,7 +36,7 @@ def serve(bench, site, setting=None, batches=BATCHES, miswired="", layers=DRAFT_
         "rejection_sample_method": "block",
     }
     options = {"tensor_parallel_size": 2, "block_size": 64, "speculative_config": config | speculation}
-    environment = {"RIG_TORCH_ATTN_RES": "1", "RIG_MISWIRED": miswired, "RIG_FP8_DRAFTS": "1" * (layers == 5)}
+    environment = {"RIG_TORCH_ATTN_RES": "1", "RIG_MISWIRED": miswired, "RIG_BF16_DRAFTS": bf16}
     return bench.serve(site, setting, script="rig.drafting", environment=environment, batches=batches, **options)
 
 
@@ -79,9 +79,10 @@ def test_the_published_tests_synthetic_acceptance_runs_on_our_kernels(bench, sit
     assert noted(ours, "launches")[0]["verify:1x4"] == 2 * 2
 
 
-def test_other_methods_of_sampling_stay_with_vllm(bench, site):
+def test_other_methods_of_sampling_and_other_caches_stay_with_vllm(bench, site):
     methods = {"draft_sample_method": "greedy", "rejection_sample_method": "standard"}
-    ours = serve(bench, site, {"targets": ["verify", "draft_keys", "markov"]}, [PLAIN[1:] * 2], **methods)
+    ours = serve(bench, site, {"targets": ["draft_keys", *SEAMS]}, [PLAIN[1:] * 2], bf16="1", **methods)
+    assert "draft_layers is off, an MLA cache in torch.bfloat16 is not verified" in ours["log"]
     assert "verify is off, the drafts are not probabilistic" in ours["log"]
     assert "draft_keys is off, the drafter does not have 5 layers" in ours["log"]
     assert "markov is off, it does not serve greedy drafts" in ours["log"] and noted(ours, "launches") == [{}]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import torch
 
@@ -44,9 +44,9 @@ class Buffer:
             object.__setattr__(self, "strides", tuple(math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))))
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Role:
         """Its role, settled or not."""
-        return self.role.removeprefix("settled_")
+        return cast(Role, self.role.removeprefix("settled_"))
 
     @property
     def is_given(self) -> bool:

@@ -42,9 +42,20 @@ def remember_context(latents, ropes, attentions, slots, _page, _page_stride, _st
         stand_ins.remember(latent / scale, rope / scale, attentions[layer].kv_cache, slots[layer])
 
 
+def remember_drafts(attention_, absorbed, query_rope, latent, rope, positions, _rotations, slots):
+    rotations, scale = attention_.rotary_emb.cos_sin_cache, attention_._k_scale_float
+    query_rope, rope = query_rope.clone(), rope.clone()
+    for each in (query_rope, rope):
+        rotate(positions, each, None, each.shape[-1], rotations, False)
+    stand_ins.remember(latent.float() / scale, rope.flatten(1).float() / scale, attention_.kv_cache, slots)
+    return torch.cat([absorbed, query_rope], -1)
+
+
 def with_cache_scales(drafter_, prepare=dspark_mla.K3DSparkModel._build_fused_context_kv_metadata):
     prepare(drafter_)
     drafter_._context_kv_scales = torch.linspace(0.5, 1.5, len(drafter_.layers), dtype=torch.float32)
+    for layer, scale in zip(drafter_.layers, drafter_._context_kv_scales.tolist(), strict=True):
+        layer.self_attn._k_scale_float = scale
 
 
 def workspace(*wanted):
@@ -61,13 +72,14 @@ def gemm(weight):
 
 model.specialized_decode_config = decode_config
 specialized.decode.PreparedAttnRes = SimpleNamespace(for_target=attention_residual)
-# The rig's attention is causal, and rotates and scales nothing. That changes the drafts alike on both sides.
+dspark_mla.K3DSparkAttention._decode_concat_cache = remember_drafts
 _custom_ops.rms_norm, _custom_ops.rotary_embedding = rms_norm, rotate
 _custom_ops.concat_and_cache_mla_grouped = remember_context
 dspark_mla.current_workspace_manager = lambda: SimpleNamespace(get_simultaneous=workspace)
 dspark_mla.K3DSparkModel._get_context_kv_cache_ptrs = lambda _, attentions: attentions
 dspark_mla.K3DSparkModel._has_uniform_block_layout = lambda *_: True
 stand_ins.LatentAttention.supports_non_causal = classmethod(lambda _: True)
+stand_ins.LatentAttention.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [32, 64])  # as FlashInfer's
 stand_ins.LatentAttention.get_builder_cls().supports_non_causal_multi_token_decode = True
 rejection_sampler_utils.tldevice = SimpleNamespace(log1p=lambda x: tl.log(1 + x))  # the interpreter has no libdevice
 linears.DraftGemm, comm.build = gemm, lambda *_: None
@@ -120,7 +132,7 @@ def main():
     path = Path(sys.argv[1])
     options = json.loads(path.read_text())
     batches, results = options.pop("batches"), []
-    if os.environ.get("RIG_FP8_DRAFTS"):
+    if not os.environ.get("RIG_BF16_DRAFTS"):
         dspark_mla.K3DSparkAttention.bind_kv_cache = specialized.bind_fp8_cache
         dspark_mla.K3DSparkModel._build_fused_context_kv_metadata = with_cache_scales
     if os.environ.get("RIG_MISWIRED"):

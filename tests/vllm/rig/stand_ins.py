@@ -104,11 +104,12 @@ class _LatentImpl(CPUMLAImpl):
     def forward_mqa(self, queries, cache, metadata, layer):
         def attend(query, pages, length):
             history = cache[pages[: -(-length // cache.shape[1])]].flatten(0, 1)[:length].float()
+            history *= layer._k_scale_float
             return (self.scale * query.float() @ history.T).softmax(-1) @ history[:, : self.kv_lora_rank]
 
         decode, starts = metadata.decode, metadata.query_start_loc.tolist()
         rows = [
-            attend(queries[row], pages, length - (end - 1 - row))
+            attend(queries[row], pages, length - (end - 1 - row) * metadata.causal)
             for pages, length, first, end in zip(
                 decode.block_table, decode.seq_lens.tolist(), starts, starts[1:], strict=False
             )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from warpsmith.contracts.spec import Case
-from warpsmith.models.kimi_k3.shapes import EXPERTS, TOP
+from warpsmith.models.kimi_k3.shapes import EXPERTS, ROPE, TOP
 
 FAMILIES = ("normal", "tiny", "huge", "one_hot", "outliers", "zeros")
 OPPOSED = 400
@@ -31,6 +31,11 @@ def activations(shape: Sequence[int], family: str, rng: torch.Generator, row_dim
 
 def norm_weight(size: int, rng: torch.Generator) -> torch.Tensor:
     return 1 + 0.3 * torch.randn(size, generator=rng)
+
+
+def rotations(count: int, rng: torch.Generator) -> torch.Tensor:
+    angles = 7 * torch.rand(count, ROPE // 2, generator=rng)
+    return torch.cat([angles.cos(), angles.sin()], 1)
 
 
 def windows(pool: torch.Tensor, shape: Sequence[int], rng: torch.Generator) -> torch.Tensor:

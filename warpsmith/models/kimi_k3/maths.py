@@ -19,6 +19,13 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight.to(x.dtype)
 
 
+def rotated(x: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
+    """RoPE on pairs of neighbours. Each row of `x` has one of `rotations`: the cosines, then the sines."""
+    cos, sin = rotations.to(x.dtype).view(len(x), *[1] * (x.ndim - 2), -1).chunk(2, -1)
+    a, b = x[..., ::2], x[..., 1::2]
+    return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
+
+
 def situ(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     return 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh()
 

@@ -104,7 +104,7 @@ def drafter(s: Setting) -> list[Part]:
             _context(s) + _keys(s) + _draft_embedding(s),
             [*_context(s), *_calls(s, DRAFT_KEYS), *ours[:1]],
         ),
-        _part(DRAFT_LAYER, _layer(s), [*ours[1:2], *_attention(s), *ours[2:]]),
+        _part(DRAFT_LAYER, _layer(s), ours[1:]),
         _part("drafter: head and Markov steps", _markov(s), _calls(s, MARKOV)),
     ]
 
@@ -131,24 +131,18 @@ def _draft_embedding(s: Setting) -> list[Shared]:
     return [_embedding(s.tp, rows), fused if rows <= _MOST_FUSED_ROWS else fused._replace(recipe=None, launches=2)]
 
 
-def _attention(s: Setting) -> list[Shared]:
-    absorbed = Assumed(2 * shapes.DRAFT_HEADS // s.tp * shapes.NOPE * shapes.KV_RANK)
-    return [
-        Shared("W_UK", absorbed),
-        *_small("RoPE and cache insert"),
-        Shared("attention", Assumed(s.requests * s.context * ENTRY), launches=2),
-        Shared("W_UV", absorbed),
-    ]
-
-
 def _layer(s: Setting) -> list[Shared]:
     rows, heads, width = s.requests * s.drafts, shapes.DRAFT_HEADS // s.tp, shapes.DRAFT_WIDTH // s.tp
     reduce = Shared("all-reduce and norm", all_reduce(s.tp, rows))
+    absorbed = Assumed(2 * heads * shapes.NOPE * shapes.KV_RANK)
     return [
         _linear("latent projection", rows, shapes.Q_RANK + ENTRY, HIDDEN),
         *_small("latent norms"),
         _linear("query projection", rows, heads * shapes.QUERY, shapes.Q_RANK),
-        *_attention(s),
+        Shared("W_UK", absorbed),
+        *_small("RoPE and cache insert"),
+        Shared("attention", Assumed(s.requests * s.context * ENTRY), launches=2),
+        Shared("W_UV", absorbed),
         _linear("output projection", rows, HIDDEN, heads * shapes.VALUE),
         reduce,
         _linear("gate and up", rows, 2 * width, HIDDEN),

@@ -7,13 +7,13 @@ from warpsmith.export.runtime.deployment import DecodeStep, Dims
 from warpsmith.models.kimi_k3 import shapes
 from warpsmith.models.kimi_k3.deployment.layers import PROJECTION, LayerDeployment
 
-SPECULATIVE = ("verify", "draft_keys", "draft_embed", "draft_query", "draft_mlp", "markov")
-VERIFY, DRAFT_KEYS, DRAFT_EMBED, DRAFT_QUERY, DRAFT_MLP, MARKOV = SPECULATIVE
+SPECULATIVE = ("verify", "draft_keys", "draft_embed", "draft_attention", "draft_mlp", "markov")
+VERIFY, DRAFT_KEYS, DRAFT_EMBED, DRAFT_ATTENTION, DRAFT_MLP, MARKOV = SPECULATIVE
 DRAFT_LAYERS = "draft_layers"
 SEAMS = {
     VERIFY: (VERIFY, PROJECTION),
     DRAFT_KEYS: (DRAFT_KEYS,),
-    DRAFT_LAYERS: (DRAFT_EMBED, DRAFT_QUERY, DRAFT_MLP),
+    DRAFT_LAYERS: (DRAFT_EMBED, DRAFT_ATTENTION, DRAFT_MLP),
     MARKOV: (MARKOV, PROJECTION),
 }
 """Each with its targets. The projection is the head."""
@@ -80,7 +80,7 @@ class SpeculativeDeployment(LayerDeployment, frozen=True):
             heads, width = shapes.DRAFT_HEADS // ranks, shapes.DRAFT_WIDTH // ranks
             return [
                 (DRAFT_EMBED, {**group, "rows": rows, "shard": self.shard}),
-                (DRAFT_QUERY, {"rows": rows, "n": heads * shapes.QUERY}),
+                (DRAFT_ATTENTION, {"heads": heads, "requests": step.requests, "drafts": drafts, "rows": rows}),
                 (DRAFT_MLP, {**group, "rows": rows, "k": heads * shapes.VALUE, "width": width}),
             ]
         places = {"tokens": step.tokens} if seam == VERIFY else {"drafts": drafts}

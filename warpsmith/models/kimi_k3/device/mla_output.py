@@ -22,7 +22,7 @@ from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.warps import warp_index
 from warpsmith.models.kimi_k3.device import mla_splits
 from warpsmith.models.kimi_k3.device.mla_splits import LOG_WEIGHT, NO_SCORE, RECORD, Cache, Plan, fast_exp2, quotient
-from warpsmith.models.kimi_k3.shapes import ENTRY, KV_RANK, Q_RANK, VALUE, mla_projection_width
+from warpsmith.models.kimi_k3.shapes import KV_RANK, VALUE, mla_projection_width
 
 CLUSTER, WARPS = 4, 8
 DEPTH, OUTPUTS = KV_RANK // CLUSTER, VALUE // CLUSTER  # of a block
@@ -99,10 +99,12 @@ def own_output() -> Int32:
     return cute.arch.block_idx()[0] * OUTPUTS + cute.arch.thread_idx()[0] // WARPS
 
 
-def load_gate(projected: Pointer, kv: Cache, tile: Tile, plan: Plan) -> Float32:
-    """Of the thread's output, with the scale of the cache."""
+def load_gate(gates: Pointer | None, kv: Cache, tile: Tile, plan: Plan) -> Float32:
+    """Of the thread's output, with the scale of the cache. `gates` are those in the first projected row."""
+    if gates is None:
+        return load(kv.scale, 1)[0]
     row = cutlass.min(row_of(cute.arch.lane_idx() % WARPS, tile), tile.rows - 1)
-    gRow = projected + row * mla_projection_width(plan.heads) + Q_RANK + ENTRY
+    gRow = gates + row * mla_projection_width(plan.heads)
     z = Float32(load(gRow + cute.arch.block_idx()[1] * VALUE + own_output(), 1)[0])
     return sigmoid(z) * load(kv.scale, 1)[0]
 

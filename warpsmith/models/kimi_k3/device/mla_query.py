@@ -6,7 +6,8 @@ is left to the attention, so the input goes to the tensor cores as it is.
 
 A cluster has the 128 rows of one head that W_UK absorbs. Its blocks send each other their results, and each makes 64 of
 the latent columns. Other clusters have the 64 last rows of two heads, which need no exchange. In the last
-cluster a warp has one row: it finds that scale, or inserts the entry.
+cluster a warp has one row: it finds that scale, or inserts the entry. With a `Rope`, the 64 last values of each query
+and entry are rotated.
 """
 
 import math
@@ -19,12 +20,12 @@ from cutlass.cute import Pointer
 
 from warpsmith.kernels.arithmetic import fast_rsqrt, tree_sum
 from warpsmith.kernels.cluster import init_mbarrier, store_async, wait_for_bytes
-from warpsmith.kernels.helpers import dot, lane_sum, load, scalars, store
+from warpsmith.kernels.helpers import dot, lane_sum, load, pack, scalars, store
 from warpsmith.kernels.mma import Fragment, mma, row_fragments
 from warpsmith.kernels.ptx import asm
 from warpsmith.kernels.warps import warp_index
-from warpsmith.models.kimi_k3.device.mla_splits import Cache, wait_and_trigger
-from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, KV_RANK, NOPE, PAGE, Q_RANK, QUERY, mla_projection_width
+from warpsmith.models.kimi_k3.device.mla_splits import Cache, Shape, wait_and_trigger
+from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, KV_RANK, NOPE, PAGE, Q_RANK, QUERY, ROPE
 
 CLUSTER, WARPS = 8, 8
 HEIGHT, DEPTH = NOPE // CLUSTER, Q_RANK // WARPS  # a block's rows of q_b, and a warp's columns
@@ -39,6 +40,7 @@ NOPE_PITCH = NOPE // 2 + 16  # pairs of BF16
 class Tile(NamedTuple):
     heads: int
     tokens: int
+    pitch: int  # of the projected rows
     rows: int
     steps: int  # of a cluster
 
@@ -52,15 +54,20 @@ class Tile(NamedTuple):
         return -(-self.rows // (STEP * self.steps))
 
 
+class Rope(NamedTuple):
+    positions: Pointer
+    rotations: Pointer  # [positions, ROPE]: the cosines, then the sines
+
+
 class Shared(NamedTuple):
     sums: Pointer  # [1 or 2, WARPS, WARP_PITCH]
     nope: Pointer  # [steps * STEP, NOPE_PITCH]
     arrived: Pointer
 
 
-def choose_tile(heads: int, tokens: int, rows: int, most_blocks: int) -> Tile:
+def choose_tile(shape: Shape, rows: int, most_blocks: int) -> Tile:
     """With the fewest rows to a cluster that keep the grid within `most_blocks`, if any do."""
-    tiles = [Tile(heads, tokens, rows, steps) for steps in range(1, -(-rows // STEP) + 1)]
+    tiles = [Tile(shape.heads, shape.tokens, shape.pitch, rows, steps) for steps in range(1, -(-rows // STEP) + 1)]
     return next((each for each in tiles if CLUSTER * each.clusters * each.row_groups <= most_blocks), tiles[-1])
 
 
@@ -115,7 +122,7 @@ def first_latent() -> Int32:
 def load_tokens(projected: Pointer, first: Int32, tile: Tile) -> list[Fragment]:
     """The warp's columns of 8 rows. Those beyond the last repeat it."""
     row = cutlass.min(first + cute.arch.lane_idx() // 4, tile.rows - 1)
-    return row_fragments(projected + row * mla_projection_width(tile.heads) + warp_index() * DEPTH, DEPTH)
+    return row_fragments(projected + row * tile.pitch + warp_index() * DEPTH, DEPTH)
 
 
 def multiply(rWeights: list[Fragment], rTokens: list[Fragment], sSums: Pointer) -> None:
@@ -128,11 +135,38 @@ def multiply(rWeights: list[Fragment], rTokens: list[Fragment], sSums: Pointer) 
         store(sToken + i % 2 * TOKEN_PITCH + i // 2 * 8 + lane // 4, chains[0][i] + chains[1][i])
 
 
-def summed_pair(sSums: Pointer) -> Float32:
-    """Warp w has token w, and lane l its results 2 (l % 8) and the next, as the bits of two BF16."""
+def summed_pair(sSums: Pointer) -> cute.TensorSSA:
+    """Warp w has token w, and lane l its results 2 (l % 8) and the next."""
     sPair = sSums + warp_index() * TOKEN_PITCH + cute.arch.lane_idx() % 8 * 2
-    rPair = tree_sum([load(sPair + warp * WARP_PITCH, 2) for warp in range(WARPS)])
+    return tree_sum([load(sPair + warp * WARP_PITCH, 2) for warp in range(WARPS)])
+
+
+def as_word(rPair: cute.TensorSSA) -> Float32:
+    """The bits of two BF16."""
     return scalars(rPair.to(BFloat16).bitcast(Float32))[0]
+
+
+def load_turns(rope: Rope | None, row: Int32, first: Int32, count: int) -> list[cute.TensorSSA]:
+    """The cosines and the sines of some pairs of a row."""
+    if rope is None:
+        return []
+    gRow = rope.rotations + load(rope.positions + row, 1)[0] * ROPE
+    return [load(gRow + half * ROPE // 2 + first, count) for half in range(2)]
+
+
+def query_turns(rope: Rope | None, first: Int32, tile: Tile) -> list[cute.TensorSSA]:
+    """For `summed_pair` of the 8 rows from `first` on."""
+    pair = (cute.arch.block_idx()[0] * HEIGHT // 2 + cute.arch.lane_idx() % 8) % (ROPE // 2)
+    return load_turns(rope, cutlass.min(first + warp_index(), tile.rows - 1), pair, 1)
+
+
+def rotated(rValues: cute.TensorSSA, rTurns: list[cute.TensorSSA]) -> cute.TensorSSA:
+    """Neighbours form a pair."""
+    if not rTurns:
+        return rValues
+    values = scalars(rValues)
+    pairs = zip(values[::2], values[1::2], *map(scalars, rTurns), strict=True)
+    return pack([each for a, b, cos, sin in pairs for each in (a * cos - b * sin, a * sin + b * cos)])
 
 
 def send_pair(s: Shared, step: Int32, pair: Float32) -> None:
@@ -144,21 +178,36 @@ def send_pair(s: Shared, step: Int32, pair: Float32) -> None:
 
 
 @cute.jit
-def project(projected: Pointer, rWeights: list[Fragment], s: Shared, gQ: Pointer, absorbs: Boolean, tile: Tile) -> None:
-    """The results go to the cluster if it `absorbs`, and otherwise to `gQ`, which is the block's part of row 0."""
+def project(
+    projected: Pointer,
+    rope: Rope | None,
+    rWeights: list[Fragment],
+    s: Shared,
+    gQ: Pointer,
+    absorbs: Boolean,
+    tile: Tile,
+) -> None:
+    """It passes the PDL wait.
+
+    The results go to the cluster if it `absorbs`, and otherwise to `gQ`, which is the block's part of row 0.
+    """
     lane, first = cute.arch.lane_idx(), cute.arch.block_idx()[2] * tile.steps * STEP
+    rNextTurns = query_turns(rope, first, tile)
+    wait_and_trigger()
     rTokens = load_tokens(projected, first, tile)
     for step in cutlass.range(tile.steps, unroll=1):
         sSums, row = s.sums + step % 2 * WARPS * WARP_PITCH, first + step * STEP + warp_index()
         multiply(rWeights, rTokens, sSums)
+        rTurns = rNextTurns
         if const_expr(tile.steps > 1):
-            rTokens = load_tokens(projected, first + cutlass.min(step + 1, tile.steps - 1) * STEP, tile)
+            following = first + cutlass.min(step + 1, tile.steps - 1) * STEP
+            rTokens, rNextTurns = load_tokens(projected, following, tile), query_turns(rope, following, tile)
         cute.arch.sync_threads()
-        pair = summed_pair(sSums)
+        rPair = summed_pair(sSums)
         if absorbs:
-            send_pair(s, step, pair)
+            send_pair(s, step, as_word(rPair))
         elif (lane < 8) & (row < tile.rows):
-            store(cute.recast_ptr(gQ + row * tile.heads * QUERY, dtype=Float32) + lane, pair)
+            store(cute.recast_ptr(gQ + row * tile.heads * QUERY, dtype=Float32) + lane, as_word(rotated(rPair, rTurns)))
 
 
 def absorbed_pair(sToken: Pointer, rAbsorber: list[Fragment]) -> list[Float32]:
@@ -210,7 +259,7 @@ def write_scale(gRow: Pointer, kv: Cache, gScale: Pointer) -> None:
 
 
 @cute.jit
-def insert_entry(gRow: Pointer, slot: Int64, kv_norm: Pointer, kv: Cache) -> None:
+def insert_entry(gRow: Pointer, slot: Int64, kv_norm: Pointer, rTurns: list[cute.TensorSSA], kv: Cache) -> None:
     """A warp passes the PDL wait. Eight of its lanes have the 64 values that are not normed."""
     lane, inverse_scale = cute.arch.lane_idx(), 1.0 / load(kv.scale, 1)[0]
     columns = [8 * lane, KV_RANK // 2 + 8 * lane, KV_RANK + lane % 8 * 8]
@@ -223,21 +272,24 @@ def insert_entry(gRow: Pointer, slot: Int64, kv_norm: Pointer, kv: Cache) -> Non
         for i in range_constexpr(2):
             store_entry(gEntry + columns[i], rValues[i] * scale * rWeights[i])
         if lane < 8:
-            store_entry(gEntry + columns[2], rValues[2] * inverse_scale)
+            store_entry(gEntry + columns[2], rotated(rValues[2], rTurns) * inverse_scale)
 
 
 @cute.jit
-def serve_rows(projected: Pointer, slots: Pointer, kv_norm: Pointer, kv: Cache, scales: Pointer, tile: Tile) -> None:
+def serve_rows(
+    projected: Pointer, slots: Pointer, kv_norm: Pointer, rope: Rope | None, kv: Cache, scales: Pointer, tile: Tile
+) -> None:
     """The last cluster. Its even blocks have the scales, and its odd ones the entries."""
     block, _, group = cute.arch.block_idx()
     first, end = group * tile.steps * STEP, cutlass.min((group + 1) * tile.steps * STEP, tile.rows)
     for row in cutlass.range(first + warp_index() * (CLUSTER // 2) + block // 2, end, WARPS * CLUSTER // 2, unroll=1):
-        gRow = projected + row * mla_projection_width(tile.heads)
+        gRow = projected + row * tile.pitch
         if block % 2 == 0:
             prefetch_table(kv, row // tile.tokens)
             write_scale(gRow, kv, scales + row)
         else:
-            insert_entry(gRow + Q_RANK, load(slots + row, 1)[0], kv_norm, kv)
+            rTurns = load_turns(rope, row, cute.arch.lane_idx() % 8 * 4, 4)
+            insert_entry(gRow + Q_RANK, load(slots + row, 1)[0], kv_norm, rTurns, kv)
 
 
 def store_entry(gEntry: Pointer, values: cute.TensorSSA) -> None:

@@ -156,7 +156,7 @@ def hidden_rows(tile: Int32, share: Share, plan: Plan) -> Int32:
     key = own_key()
     missing = missing_rows(2 * tile + key // PAGE, share.length)
     token = tile * TILE + key - missing - (share.length - plan.tokens)
-    before = token * plan.heads - share.first_query - UNIT * own_unit()
+    before = token * plan.heads - share.first_query - UNIT * own_unit() if plan.causal else Int32(0)
     return Int32(cutlass.select_(key % PAGE < missing, Int32(UNIT), before))
 
 

@@ -27,9 +27,20 @@ RECORD = LOG_WEIGHT + 8  # whole sectors
 NO_SCORE = -1e30  # finite, so that a difference of two is not NaN
 
 
+class Shape(NamedTuple):
+    """What the model's attention and the drafter's may differ in."""
+
+    heads: int
+    tokens: int  # of a request
+    pitch: int  # of the projected rows
+    fp8: bool
+    causal: bool
+
+
 class Plan(NamedTuple):
     heads: int
     tokens: int
+    causal: bool  # or else every token sees all the new ones
     tile: int  # keys
     min_tiles: int  # of a split
     unit_cost: int  # of staging, writing and merging a unit, in hundredths of a tile
@@ -88,13 +99,13 @@ class Share(NamedTuple):
         return self.split < self.splits
 
 
-def make_plan(heads: int, tokens: int, blocks: int, min_tiles: int, unit_cost: int, on_tcgen05: bool) -> Plan:
+def make_plan(shape: Shape, blocks: int, min_tiles: int, unit_cost: int, on_tcgen05: bool) -> Plan:
     """`blocks` are those that the GPU can spare for a request."""
-    units = -(-tokens * heads // UNIT)
+    units = -(-shape.tokens * shape.heads // UNIT)
     groups = sorted({-(-units // each) for each in range(1, MOST_UNITS + 1)})
     blocks = max(blocks, groups[0])
     choices = tuple(count for count in groups if count <= blocks) if on_tcgen05 else (groups[0],)
-    return Plan(heads, tokens, PAGE * (1 + on_tcgen05), min_tiles, unit_cost, blocks, choices)
+    return Plan(shape.heads, shape.tokens, shape.causal, PAGE * (1 + on_tcgen05), min_tiles, unit_cost, blocks, choices)
 
 
 def quotient(a: Int32, b: int) -> Int32:

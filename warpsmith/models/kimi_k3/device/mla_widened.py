@@ -144,7 +144,8 @@ def weigh(
     lane, highest, weight = cute.arch.lane_idx(), [], []
     for i in range_constexpr(len(rHighest)):
         row = 8 * i + warp_index()
-        pair, visible = load(s.scores + row * SCORE_PITCH + 2 * lane, 2), seen + (first + row) // plan.heads
+        visible = seen + ((first + row) // plan.heads if const_expr(plan.causal) else plan.tokens - 1)
+        pair = load(s.scores + row * SCORE_PITCH + 2 * lane, 2)
         scores = [Float32(cutlass.select_(2 * lane + j < visible, pair[j], -Float32.inf)) for j in range(2)]
         highest.append(cute.arch.fmax(rHighest[i], cute.arch.warp_reduction_max(cute.arch.fmax(*scores))))
         factor = cute.math.exp2(rHighest[i] - highest[i], fastmath=True)
@@ -220,7 +221,7 @@ def attend_pages(kv: Cache, s: Shared, partial: Pointer, share: Share, plan: Pla
             fetch_page(kv, s, following, number, stage, share, plan)
         score(s, tiles)
         cute.arch.sync_threads()
-        seen = share.length - plan.tokens + 1 - page * PAGE  # of this page's keys, by the request's first token
+        seen = share.length - plan.tokens + 1 - page * PAGE  # of this page's keys, up to the first new one
         rHighest, rWeight = weigh(s, rHighest, rWeight, seen, share.first_query, plan)
         cute.arch.sync_threads()
         rSums = add_values(rSums, s)

@@ -1,19 +1,40 @@
 """Our MLA core for one of vLLM's layers, and a made-up cache to try it on."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from warpsmith.export.runtime.deployment import DecodeStep
-from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall
+from warpsmith.export.runtime.dispatcher import Dispatcher, KernelCall, Scratch
 from warpsmith.models.kimi_k3.deployment import Deployment
 from warpsmith.models.kimi_k3.deployment.layers import MLA
-from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, HIDDEN, KV_RANK, PAGE, Q_RANK
+from warpsmith.models.kimi_k3.shapes import ENTRY, EPS, HIDDEN, KV_RANK, PAGE, Q_RANK, QUERY
 from warpsmith.models.kimi_k3.vllm.weights import input_projection, misfit
 
 Tensor = torch.Tensor
 MOST_SPLITS = 160
 _TRIAL_CONTEXT, _TRIAL_TOKENS, _ALL_LAYERS_TOKENS, _E4M3_MAX = 1 << 15, 1 << 18, 1 << 20, 448
+
+
+class Indices(NamedTuple):
+    slots: Tensor
+    table: Tensor
+    lengths: Tensor
+
+    def fit(self, step: DecodeStep) -> bool:
+        wanted = (torch.int64, step.rows), (torch.int32, step.requests), (torch.int32, step.requests)
+        return all(
+            each.dtype == dtype and len(each) >= count for each, (dtype, count) in zip(self, wanted, strict=True)
+        )
+
+
+def scratch_of(step: DecodeStep, heads: int) -> Scratch:
+    """That the drafter's attention has too."""
+    return {
+        "q": (torch.bfloat16, (step.rows, heads * QUERY)),
+        "absorbed": (torch.bfloat16, (step.rows, heads * KV_RANK)),
+        "partial": (torch.float32, (MOST_SPLITS, step.tokens * heads, KV_RANK + 4)),
+    }
 
 
 class Core:
@@ -36,33 +57,19 @@ class Core:
         table: Tensor,
         lengths: Tensor,
     ) -> KernelCall | None:
-        attention, dims = self._attention, self._dispatcher.deployment.mla_dims(step)
-        indices = (
-            (slots, torch.int64, step.rows),
-            (table, torch.int32, step.requests),
-            (lengths, torch.int32, step.requests),
-        )
-        indices_fit = all(each.dtype == dtype and len(each) >= count for each, dtype, count in indices)
-        if not (indices_fit and projected.is_contiguous() and out.is_contiguous()):
+        dims, indices = self._dispatcher.deployment.mla_dims(step), Indices(slots, table, lengths)
+        if not (indices.fit(step) and projected.is_contiguous() and out.is_contiguous()):
             return None
-        heads = dims["heads"]
-        widths = {"q_a": Q_RANK, "q": heads * 192, "absorbed": heads * KV_RANK, "merged": heads * KV_RANK}
-        scratch: dict[str, Any] = {name: (torch.bfloat16, (step.rows, width)) for name, width in widths.items()}
-        scratch["partial"] = torch.float32, (MOST_SPLITS, step.tokens * heads, KV_RANK + 4)
-        tensors = {
-            "projected": projected,
-            "out": out,
-            "cache": cache,
-            "slots": slots,
-            "table": table,
-            "lengths": lengths,
-            "q_norm": attention.q_a_layernorm.weight,
-            "kv_norm": attention.kv_a_layernorm.weight,
-            "w_qb": attention.q_b_proj.weight,
-            **self._derived,
-            **self._dispatcher.scratch(step, MLA, scratch, out.device),
-        }
+        widths = {"q_a": Q_RANK, "merged": dims["heads"] * KV_RANK}
+        scratch = {name: (torch.bfloat16, (step.rows, width)) for name, width in widths.items()}
+        tensors = {"projected": projected, "out": out, "cache": cache, **indices._asdict(), **self.weights()}
+        tensors |= self._dispatcher.scratch(step, MLA, {**scratch, **scratch_of(step, dims["heads"])}, out.device)
         return KernelCall(MLA, dims, tensors, {"pages": table.stride(0)})
+
+    def weights(self) -> dict[str, Tensor]:
+        attention = self._attention
+        norms = {"q_norm": attention.q_a_layernorm.weight, "kv_norm": attention.kv_a_layernorm.weight}
+        return {**norms, "w_qb": attention.q_b_proj.weight, **self._derived}
 
     def _derive(self) -> dict[str, Tensor]:
         attention = self._attention
@@ -73,18 +80,19 @@ class Core:
         }
 
 
-def obstacle(attention: Any) -> str | None:
+def obstacle(attention: Any, *, rotates: bool = False) -> str | None:
     """Why this layer, with the cache that is bound to it, is outside the contract."""
     cache, heads = attention.kv_cache, attention.num_local_heads
     problems = {
         "decode context parallelism": attention.dcp_world_size > 1,
-        "rotary embedding": attention.rotary_emb is not None,
+        "rotary embedding": attention.rotary_emb is not None and not rotates,
+        "a cache in E5M2": attention.kv_cache_dtype == "fp8_e5m2",
         f"an MLA cache in {cache.dtype}": cache.dtype not in (torch.uint8, torch.float8_e4m3fn),
         f"an MLA cache with pages of {tuple(cache.shape[1:])}": cache.shape[1:] != (PAGE, ENTRY),
         "an MLA cache with gaps": not cache.is_contiguous(),
     }
     problem = next((f"{problem} is not verified" for problem, present in problems.items() if present), None)
-    return problem or misfit("q_b_proj", attention.q_b_proj.weight, heads * 192, Q_RANK)
+    return problem or misfit("q_b_proj", attention.q_b_proj.weight, heads * QUERY, Q_RANK)
 
 
 def projected_tokens(layer: Any, count: int, rng: torch.Generator) -> Tensor:
@@ -117,6 +125,7 @@ class TrialCache:
         pages = -(-length // (2 * PAGE)) * 2  # vLLM's tables cover whole blocks of 128 tokens
         table = 1 + torch.randperm(step.requests * pages, generator=rng).view(step.requests, pages)
         positions = torch.arange(length - step.tokens, length)
+        self.length, self.positions = length, positions.repeat(step.requests).to(device)
         self.slots = (table[:, positions // PAGE] * PAGE + positions % PAGE).flatten().to(device)
         self.table = table.to(device, torch.int32)
         self.lengths = torch.full((step.requests,), length, dtype=torch.int32, device=device)

@@ -16,7 +16,9 @@ def misfit(name: str, weight: Tensor, *shape: int, dtype: torch.dtype = torch.bf
 
 
 def input_projection(attention: Any) -> Tensor:
-    return (getattr(attention, "in_proj_qkvgfab", None) or attention.fused_qkv_a_g_proj).weight
+    """Of KDA, MLA or the drafter's MLA."""
+    own = getattr(attention, "in_proj_qkvgfab", None) or attention.fused_qkv_a_g_proj or attention.fused_qkv_a_proj
+    return own.weight
 
 
 def residual(norm: Any, direction: Any, output_norm: Any) -> dict[str, Tensor]:

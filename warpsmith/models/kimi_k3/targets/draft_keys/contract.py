@@ -82,14 +82,14 @@ def moved_bytes(case: Case) -> int:
 
 def generate(case: Case, rng: torch.Generator) -> Values:
     rows, is_live = case.dims["rows"], case.drawn.get("live", torch.tensor(1)) > 0
-    angles, slots = 7 * torch.rand(rows, ROPE // 2, generator=rng), rows + _SPARE_SLOTS
+    slots = rows + _SPARE_SLOTS
     return {
         "x": inputs.activations((rows, HIDDEN), case.family, rng),
         "weight": lambda: inputs.weights((DRAFT_LAYERS * ENTRY, HIDDEN), rng),
         "norms": inputs.norm_weight(DRAFT_LAYERS * KV_RANK, rng).view(DRAFT_LAYERS, KV_RANK),
         "scales": 0.1 + torch.rand(DRAFT_LAYERS, generator=rng),
         "positions": torch.randint(rows, (rows,), generator=rng),
-        "rotations": torch.cat([angles.cos(), angles.sin()], 1),
+        "rotations": inputs.rotations(rows, rng),
         **{f"slots{layer}": torch.randperm(slots, generator=rng)[:rows].where(is_live, -1) for layer in _LAYERS},
         **{f"cache{layer}": torch.randn(slots, ENTRY, generator=rng) for layer in _LAYERS},
     }
@@ -97,11 +97,10 @@ def generate(case: Case, rng: torch.Generator) -> Values:
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
     projected = maths.rounded(maths.linear(tensors["x"].to(dtype), tensors["weight"]))
-    cos, sin = tensors["rotations"][tensors["positions"]].to(dtype).chunk(2, 1)
     writes = []
     for layer, own in enumerate(projected.split(ENTRY, 1)):
-        a, b, slots = own[:, KV_RANK::2], own[:, KV_RANK + 1 :: 2], tensors[f"slots{layer}"]
-        rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], 2).flatten(1)
+        slots = tensors[f"slots{layer}"]
+        rotated = maths.rotated(own[:, KV_RANK:], tensors["rotations"][tensors["positions"]])
         # The two parts may differ in size by any factor, so each has its own bounds.
         parts = {0: maths.rms_norm(own[:, :KV_RANK], tensors["norms"][layer]), KV_RANK: rotated}
         for first, part in parts.items():

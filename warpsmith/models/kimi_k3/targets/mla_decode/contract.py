@@ -25,14 +25,14 @@ they may be read before the PDL wait.
 """
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
 from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write
 from warpsmith.contracts.spec import Tensors, Values
 from warpsmith.models.kimi_k3 import inputs, maths
-from warpsmith.models.kimi_k3.shapes import ENTRY, HEADS, KV_RANK, NOPE, PAGE, Q_RANK, QUERY, VALUE
+from warpsmith.models.kimi_k3.shapes import ENTRY, HEADS, KV_RANK, NOPE, PAGE, Q_RANK, QUERY, ROPE, VALUE
 
 MOST_SPLITS, MOST_TOKENS, CACHE_PAGES, E4M3_MAX = 160, 1 << 20, 1 << 18, 448
 SPARE_PAGES = 2  # that no request owns
@@ -116,8 +116,9 @@ def domain(case: Case) -> Domain:
     def undefined(tensors: Tensors) -> Tensors:
         unused = torch.ones(tensors["cache"].shape[:2], dtype=torch.bool)
         for pages, length in zip(tensors["table"].long(), tensors["lengths"].tolist(), strict=True):
-            whole, rest = divmod(max(0, length - tokens), PAGE)
-            unused[pages[:whole]] = unused[pages[whole], :rest] = False
+            whole, rest = divmod(max(0, length - 1), PAGE)
+            unused[pages[:whole]] = unused[pages[whole], : rest + bool(length)] = False
+        unused.view(-1)[tensors["slots"][tensors["slots"] >= 0]] = True
         return {"cache": unused}
 
     return Domain(
@@ -176,41 +177,50 @@ def generate(case: Case, rng: torch.Generator) -> Values:
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
-    """Attention is judged on the entries that the kernel stored, so that a flipped rounding to FP8 is not magnified."""
-    heads, scale, slots = case.dims["heads"], tensors["cache_scale"].to(dtype), tensors["slots"]
-    q_a, c, k_pe, z = tensors["projected"].to(dtype).split([Q_RANK, KV_RANK, ENTRY - KV_RANK, heads * VALUE], 1)
-    entries, where = torch.cat([maths.rms_norm(c, tensors["kv_norm"]), k_pe], 1) / scale, slots.clamp(min=0)
-    entries, z = (
-        entries.clamp(-E4M3_MAX, E4M3_MAX) if case.dims["fp8"] else entries,
-        z.masked_fill(slots[:, None] < 0, 0),
-    )
+    projected, z = tensors["projected"].to(dtype).tensor_split([Q_RANK + ENTRY], 1)
+    gates = z.masked_fill(tensors["slots"][:, None] < 0, 0).unflatten(1, (-1, VALUE)).sigmoid()
+    return attention(projected, tensors, gates)
+
+
+def attention(
+    projected: torch.Tensor,
+    tensors: Tensors,
+    gates: torch.Tensor | float = 1,
+    rotate: Callable[[torch.Tensor], torch.Tensor] = lambda x: x,
+    causal: bool = True,
+) -> list[Write]:
+    """It is judged on the entries that the kernel stored, so that a flipped rounding to FP8 is not magnified."""
+    dtype, slots, cache = projected.dtype, tensors["slots"], tensors.get("cache after", tensors["cache"])
+    (q_a, c, k_pe), scale = projected.split([Q_RANK, KV_RANK, ROPE], 1), tensors["cache_scale"].to(dtype)
+    entries, where = torch.cat([maths.rms_norm(c, tensors["kv_norm"]), rotate(k_pe)], 1) / scale, slots.clamp(min=0)
+    entries = entries.clamp(-E4M3_MAX, E4M3_MAX) if cache.dtype == torch.float8_e4m3fn else entries
     stored = Write("cache", entries, (where // PAGE, where % PAGE), mask=slots >= 0)
 
-    q = maths.rounded(maths.linear(maths.rounded(maths.rms_norm(q_a, tensors["q_norm"])), tensors["w_qb"])).view(
-        -1, heads, QUERY
-    )
-    absorbed = maths.rounded(torch.einsum("rhn,hln->rhl", q[..., :NOPE], tensors["w_uk"].to(dtype)))
-    queries = (torch.cat([absorbed, q[..., NOPE:]], 2) * scale * QUERY**-0.5).unflatten(0, (case.dims["requests"], -1))
-    cache = tensors.get("cache after", tensors["cache"])
-    requests = zip(queries, tensors["table"], tensors["lengths"].tolist(), strict=True)
+    q = maths.linear(maths.rounded(maths.rms_norm(q_a, tensors["q_norm"])), tensors["w_qb"]).unflatten(1, (-1, QUERY))
+    absorbed = torch.einsum("rhn,hln->rhl", maths.rounded(q[..., :NOPE]), tensors["w_uk"].to(dtype))
+    queries = maths.rounded(torch.cat([absorbed, rotate(q[..., NOPE:])], 2)) * scale * QUERY**-0.5
+    lengths = tensors["lengths"].tolist()
+    requests = zip(queries.unflatten(0, (len(lengths), -1)), tensors["table"], lengths, strict=True)
     out, *shifts = (
-        torch.einsum("rhl,hvl->rhv", maths.rounded(torch.cat(latents) * scale), tensors["w_uv"].to(dtype))
-        * z.view(-1, heads, VALUE).sigmoid()
-        for latents in zip(*(_attend(*each, cache) for each in requests), strict=True)
+        torch.einsum("rhl,hvl->rhv", maths.rounded(torch.cat(latents) * scale), tensors["w_uv"].to(dtype)) * gates
+        for latents in zip(*(_attend(*each, cache, causal) for each in requests), strict=True)
     )
     # One FP8 key alone has only eight mantissas, so its rounding may be lucky too.
     sensitivity = torch.stack([*shifts, maths.ROUNDING_RMS * out]).norm(dim=0) if shifts else None
     return [stored, Write("out", out, sensitivity=sensitivity)]
 
 
-def _attend(queries: torch.Tensor, pages: torch.Tensor, length: int, cache: torch.Tensor) -> list[torch.Tensor]:
+def _attend(
+    queries: torch.Tensor, pages: torch.Tensor, length: int, cache: torch.Tensor, causal: bool
+) -> list[torch.Tensor]:
     """Of one request, a few pages at a time.
 
     Where a few keys have most of the weight, an error in one score moves the whole head. So the truth also gives the
     shift from a usual error in each of the two scores that matter most: by weight, times the key's size.
     """
     sums, weight = queries.new_zeros(*queries.shape[:2], KV_RANK), queries.new_zeros(*queries.shape[:2], 1)
-    highest, last = torch.full_like(weight, -1e30), torch.arange(length - len(queries), length)[:, None, None]
+    highest = torch.full_like(weight, -1e30)
+    last = torch.arange(length - len(queries), length)[:, None, None] if causal else length - 1
     truth = queries.dtype == torch.float64
     merits, leaders = highest.repeat(1, 1, 2), queries.new_zeros(*queries.shape[:2], 2, KV_RANK)
     for first in range(0, length, 64 * PAGE):

@@ -7,12 +7,12 @@ The stages are in kimi_k3/device: `mla_query`; `mla_attention` and `mla_softmax`
 with a BF16 cache; and `mla_output`. `mla_splits` says how the blocks share out a request.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int64, const_expr
+from cutlass import Constexpr, Float32, Int64
 from cutlass.cute import Pointer
 
 from warpsmith.kernels.launching import overlapped
@@ -27,25 +27,42 @@ from warpsmith.models.kimi_k3.device.mla_splits import (
     Cache,
     Plan,
     Queries,
+    Shape,
     make_plan,
     own_share,
     wait_and_trigger,
 )
-from warpsmith.models.kimi_k3.shapes import KV_RANK, NOPE, Q_RANK
+from warpsmith.models.kimi_k3.shapes import ENTRY, KV_RANK, NOPE, Q_RANK, mla_projection_width
 
 
-class Config(Protocol):
-    heads: int
+class Tuning(Protocol):
     requests: int
-    tokens: int
     rows: int
-    fp8: int
     sms: int
     arch: str
     min_tiles: int
     unit_cost: int
     query_blocks: int
     output_blocks: int
+
+
+class Config(Tuning, Protocol):
+    heads: int
+    tokens: int
+    fp8: int
+
+
+class Operands(NamedTuple):
+    projected: Pointer
+    slots: Pointer
+    q_norm: Pointer
+    kv_norm: Pointer
+    w_qb: Pointer
+    w_uk: Pointer
+    w_uv: Pointer
+    out: Pointer
+    gates: Pointer | None  # the drafter has none
+    rope: query.Rope | None  # only the drafter has one
 
 
 @cute.jit
@@ -70,57 +87,55 @@ def launch(
     cfg: Constexpr[Config],
     stream: CUstream,
 ) -> None:
-    kv = Cache(cache, table, lengths, cache_scale, pages)
+    g = Operands(
+        projected, slots, q_norm, kv_norm, w_qb, w_uk, w_uv, out, gates=projected + (Q_RANK + ENTRY), rope=None
+    )
     queries = Queries(absorbed, q, scales=cute.recast_ptr(q_a, dtype=Float32))
-    on_tcgen05, blocks = bool(cfg.fp8) and cfg.arch != "sm_90a", min(cfg.sms, MOST_RECORDS) // cfg.requests
-    plan = make_plan(cfg.heads, cfg.tokens, blocks, cfg.min_tiles, cfg.unit_cost, on_tcgen05)
+    shape = Shape(cfg.heads, cfg.tokens, mla_projection_width(cfg.heads), bool(cfg.fp8), causal=True)
+    launch_stages(g, Cache(cache, table, lengths, cache_scale, pages), queries, partial, shape, cfg, stream)
 
-    first = query.choose_tile(cfg.heads, cfg.tokens, cfg.rows, cfg.query_blocks * cfg.sms)
-    make_queries(projected, slots, q_norm, kv_norm, w_qb, w_uk, kv, queries, first).launch(
+
+def launch_stages(
+    g: Operands, kv: Cache, queries: Queries, partial: Pointer, shape: Shape, cfg: Tuning, stream: CUstream
+) -> None:
+    on_tcgen05, blocks = shape.fp8 and cfg.arch != "sm_90a", min(cfg.sms, MOST_RECORDS) // cfg.requests
+    plan = make_plan(shape, blocks, cfg.min_tiles, cfg.unit_cost, on_tcgen05)
+
+    first = query.choose_tile(shape, cfg.rows, cfg.query_blocks * cfg.sms)
+    make_queries(g, kv, queries, first).launch(
         **overlapped((query.CLUSTER, first.clusters, first.row_groups), 32 * query.WARPS, stream, query.CLUSTER),
         min_blocks_per_mp=2,  # half of an SM's registers, to fit beside the projection
     )
-    if const_expr(on_tcgen05):
-        attend(kv, attention.make_maps(cache), queries, partial, plan).launch(
+    if on_tcgen05:
+        attend(kv, attention.make_maps(kv.entries), queries, partial, plan).launch(
             **overlapped((plan.blocks, cfg.requests, 1), attention.threads(plan), stream)
         )
     else:
         attend_widened(kv, queries, partial, plan).launch(
             **overlapped((plan.blocks, cfg.requests, 1), 32 * widened.WARPS, stream)
         )
-    last = output.choose_tile(cfg.heads, cfg.rows, cfg.output_blocks * cfg.sms)
-    make_outputs(projected, w_uv, kv, partial, out, last, plan).launch(
-        **overlapped((output.CLUSTER, cfg.heads, last.row_groups), 32 * output.WARPS, stream, output.CLUSTER),
+    last = output.choose_tile(shape.heads, cfg.rows, cfg.output_blocks * cfg.sms)
+    make_outputs(g, kv, partial, last, plan).launch(
+        **overlapped((output.CLUSTER, shape.heads, last.row_groups), 32 * output.WARPS, stream, output.CLUSTER),
         min_blocks_per_mp=output.blocks_an_sm(last, plan, cfg.sms),
     )
 
 
 @cute.kernel
-def make_queries(
-    projected: Pointer,
-    slots: Pointer,
-    q_norm: Pointer,
-    kv_norm: Pointer,
-    w_qb: Pointer,
-    w_uk: Pointer,
-    kv: Cache,
-    queries: Queries,
-    tile: Constexpr[query.Tile],
-) -> None:
+def make_queries(g: Operands, kv: Cache, queries: Queries, tile: Constexpr[query.Tile]) -> None:
     """The first clusters absorb a head each, and the last one has the scales and the entries."""
     cluster, s = cute.arch.block_idx()[1], query.allocate(tile)
     if cluster < tile.clusters - 1:
         first, absorbs = query.first_weight_row(cluster, tile), cluster < tile.heads
         query.set_up(s, tile)
-        rAbsorber = query.load_absorber(w_uk + cutlass.min(cluster, tile.heads - 1) * KV_RANK * NOPE)
-        rWeights = query.load_weights(w_qb + first * Q_RANK, q_norm)
+        rAbsorber = query.load_absorber(g.w_uk + cutlass.min(cluster, tile.heads - 1) * KV_RANK * NOPE)
+        rWeights = query.load_weights(g.w_qb + first * Q_RANK, g.q_norm)
         cute.arch.cluster_wait()
-        wait_and_trigger()
-        query.project(projected, rWeights, s, queries.q + first, absorbs, tile)
+        query.project(g.projected, g.rope, rWeights, s, queries.q + first, absorbs, tile)
         if absorbs:
             query.absorb(s, rAbsorber, queries.absorbed + cluster * KV_RANK, tile)
     else:
-        query.serve_rows(projected, slots, kv_norm, kv, queries.scales, tile)
+        query.serve_rows(g.projected, g.slots, g.kv_norm, g.rope, kv, queries.scales, tile)
 
 
 @cute.kernel
@@ -165,22 +180,14 @@ def leave_idle() -> None:
 
 
 @cute.kernel
-def make_outputs(
-    projected: Pointer,
-    w_uv: Pointer,
-    kv: Cache,
-    partial: Pointer,
-    out: Pointer,
-    tile: Constexpr[output.Tile],
-    plan: Constexpr[Plan],
-) -> None:
+def make_outputs(g: Operands, kv: Cache, partial: Pointer, tile: Constexpr[output.Tile], plan: Constexpr[Plan]) -> None:
     s = output.set_up()
-    rWeights = output.load_weights(w_uv)
+    rWeights = output.load_weights(g.w_uv)
     gRecords, splits = output.find_records(kv, partial, tile, plan)
-    gate = output.load_gate(projected, kv, tile, plan)
+    gate = output.load_gate(g.gates, kv, tile, plan)
     cute.arch.cluster_wait()
     wait_and_trigger()
     output.merge_splits(s, gRecords, splits, tile, plan)
     cute.arch.sync_threads()
     output.multiply(s, rWeights)
-    output.write_outputs(s, out, gate, tile, plan)
+    output.write_outputs(s, g.out, gate, tile, plan)
