@@ -27,7 +27,7 @@ def site(bench):
     return bench.export(model, "--tp", 2, "--rows", 2 * (DRAFTS + 1), "--drafts", DRAFTS, *targets, full_verdicts=False)
 
 
-def serve(bench, site, setting=None, batches=BATCHES, miswired="", layers=DRAFT_LAYERS, bf16="", **speculation):
+def serve(bench, site, setting=None, batches=BATCHES, miswired="", layers=DRAFT_LAYERS, precision="", **speculation):
     config = {
         "method": "dspark",
         "model": str(write_drafter(bench.folder("dspark"), VOCABULARY, layers)),
@@ -36,7 +36,7 @@ def serve(bench, site, setting=None, batches=BATCHES, miswired="", layers=DRAFT_
         "rejection_sample_method": "block",
     }
     options = {"tensor_parallel_size": 2, "block_size": 64, "speculative_config": config | speculation}
-    environment = {"RIG_TORCH_ATTN_RES": "1", "RIG_MISWIRED": miswired, "RIG_BF16_DRAFTS": bf16}
+    environment = {"RIG_TORCH_ATTN_RES": "1", "RIG_MISWIRED": miswired, "RIG_DRAFT_PRECISION": precision}
     return bench.serve(site, setting, script="rig.drafting", environment=environment, batches=batches, **options)
 
 
@@ -56,13 +56,29 @@ def upstream(bench, site):
 
 
 def test_the_same_random_numbers_give_the_same_drafts_and_tokens(bench, site, upstream):
-    ours = serve(bench, site, {"targets": SEAMS})
-    assert active(ours, 0) == active(ours, 1) == {"verify:1x4", "verify:2x4", "draft_layers:2x4", "markov:2x4"}
+    ours = serve(bench, site, {"targets": ["verify", "markov"]})
+    assert active(ours, 0) == active(ours, 1) == {"verify:1x4", "verify:2x4", "markov:2x4"}
     plain, *others = noted(ours, "launches")
     passes = sum(len(drafts) == 2 for drafts in noted(ours, "drafts")[0])
-    assert (plain["draft_layers:2x4"], plain["markov:2x4"]) == (passes * (1 + 2 * DRAFT_LAYERS), passes * 2)
+    assert plain["markov:2x4"] == passes * 2
     assert plain["verify:2x4"] and others == [{"verify:1x4": 2}, *[{}] * len(NOT_SERVED)]
     assert tokens(ours) == tokens(upstream) and noted(ours, "drafts") == noted(upstream, "drafts")
+
+
+def test_our_layers_give_the_drafters_hidden_states(bench, site, upstream):
+    """Up to their roundings, which may decide a near tie between two drafts."""
+    ours = serve(bench, site, {"targets": SEAMS}, [PLAIN])
+    assert active(ours, 0) == active(ours, 1) == {"verify:1x4", "verify:2x4", "draft_layers:2x4", "markov:2x4"}
+    passes = sum(len(drafts) == 2 for drafts in noted(ours, "drafts")[0])
+    assert noted(ours, "launches")[0]["draft_layers:2x4"] == passes * (1 + 2 * DRAFT_LAYERS) > 0
+    own, other = (torch.tensor(noted(each, "hidden")[0]) for each in (ours, upstream))
+    errors = (own - other).norm(dim=1) / other.norm(dim=1)
+    assert errors.max() < 2**-5 and tokens(ours) == tokens(upstream)[:1]
+
+
+def test_the_start_up_check_allows_for_vllms_fp8_queries_in_five_layers(bench, site):
+    ours = serve(bench, site, {"targets": ["draft_layers"]}, [PLAIN[1:]], layers=5, precision="fp8 queries")
+    assert active(ours) == {"draft_layers:2x4"}, ours["ranks"][0]["outcomes"]["draft_layers:2x4"]
 
 
 def test_miswired_seams_are_switched_off(bench, site, upstream):
@@ -81,7 +97,7 @@ def test_the_published_tests_synthetic_acceptance_runs_on_our_kernels(bench, sit
 
 def test_other_methods_of_sampling_and_other_caches_stay_with_vllm(bench, site):
     methods = {"draft_sample_method": "greedy", "rejection_sample_method": "standard"}
-    ours = serve(bench, site, {"targets": ["draft_keys", *SEAMS]}, [PLAIN[1:] * 2], bf16="1", **methods)
+    ours = serve(bench, site, {"targets": ["draft_keys", *SEAMS]}, [PLAIN[1:] * 2], precision="bf16 cache", **methods)
     assert "draft_layers is off, an MLA cache in torch.bfloat16 is not verified" in ours["log"]
     assert "verify is off, the drafts are not probabilistic" in ours["log"]
     assert "draft_keys is off, the drafter does not have 5 layers" in ours["log"]

@@ -87,18 +87,17 @@ class _Worker:
 
 _idle: list[_Worker] = []
 """Shared by all pools, since a worker takes seconds to start. Each ends when this process does."""
-_at_work: set[_Worker] = set()
+_busy: dict[_Worker, "Pool"] = {}
 
 
 class Pool:
     """Each calling thread gets a worker of its own."""
 
     def __init__(self) -> None:
-        self._busy: set[_Worker] = set()
         self._closed = False
 
     def warm_up(self, count: int) -> None:
-        while len(_idle) + len(_at_work) < count and not self._closed:
+        while len(_idle) + len(_busy) < count and not self._closed:
             _idle.append(_Worker())
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -109,11 +108,9 @@ class Pool:
             except IndexError:
                 worker = _Worker()
             was_alive = worker.process.is_alive()
-            self._busy.add(worker)
-            _at_work.add(worker)
+            _busy[worker] = self
             outcome = worker.call(function, *arguments)
-            self._busy.discard(worker)
-            _at_work.discard(worker)
+            del _busy[worker]
             if outcome:
                 _idle.append(worker)
                 return unwrapped(outcome)
@@ -123,7 +120,8 @@ class Pool:
     def close(self) -> None:
         """Ends the workers that the exit would wait for: those at work, and those that are still starting."""
         self._closed = True
-        for worker in [*self._busy, *(each for each in _idle if not each.started.done())]:
+        own = [worker for worker, pool in _busy.copy().items() if pool is self]
+        for worker in [*own, *(each for each in _idle if not each.started.done())]:
             worker.process.terminate()
 
 

@@ -39,7 +39,7 @@ class Exporter:
         if not called:
             raise InputError(f"no step of this deployment calls {' or '.join(targets)}; give other --rows")
         self._verifier.require_measured([each for each in contenders if each.target in called])
-        parts = overlapped(self._verifier, [partial(Part, *each, contenders) for each in called.items()])
+        parts = overlapped(self._verifier, [partial(_verified_part, *each, contenders) for each in called.items()])
         files = plugin_code(self._model) | {path: data for part in parts for path, data in part.files.items()}
         tools = {name: importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "nvidia-cuda-nvcc")}
         manifest = Manifest(
@@ -53,33 +53,31 @@ class Exporter:
         return write_wheel(folder, self._model, manifest, files), manifest
 
 
-class Part:
-    """What one target adds to an export, once it has passed."""
+def _verified_part(name: str, called: list[Dims], contenders: Sequence[Contender], verifier: Verifier) -> "_Part":
+    target = find_target(name)  # always the built-in contract: it is the one that the plugin's seam keeps
+    own, part = [each for each in contenders if each.target == name], _Part()
+    with verifier.evaluator(target, brief=not any(each.run for each in own)) as evaluator:  # a built-in has no rival
+        verdicts = verifier.verdicts(evaluator, own)
+    by_bucket, won = dict[str, list[Dims]](), dict[str, list[Dims]]()
+    for dims in called:
+        by_bucket.setdefault(bucket_of(dims["rows"]), []).append(dims)
+    for bucket, shapes in by_bucket.items():
+        winner = fastest(own, {case.name for case in target.contract.cases if bucket_of(case.rows) == bucket})
+        part.kernel_of(winner, verdicts[winner.origin]).buckets.append(bucket)
+        won.setdefault(winner.origin, []).extend(shapes)
+    with verifier.evaluator(target, brief=True) as evaluator:  # the manifest has one time a variant
+        for origin, shapes in won.items():  # all of a kernel's buckets at once, which keeps the workers busy
+            part.add_variants(verifier, evaluator, next(each for each in own if each.origin == origin), shapes)
+    return part
 
-    def __init__(self, target: str, called: list[Dims], contenders: Sequence[Contender], verifier: Verifier) -> None:
+
+class _Part:
+    """What one target adds to an export."""
+
+    def __init__(self) -> None:
         self.kernels, self.variants, self.files = list[Kernel](), list[Variant](), dict[str, bytes]()
-        own = [each for each in contenders if each.target == target]
-        # Always the built-in contract: it is the one that the plugin's seam keeps. A built-in kernel has no rival.
-        with verifier.evaluator(find_target(target), brief=not any(each.run for each in own)) as evaluator:
-            self._add_target(verifier, evaluator, own, called)
 
-    def _add_target(
-        self, verifier: Verifier, evaluator: Evaluator, contenders: list[Contender], called: list[Dims]
-    ) -> None:
-        verdicts, won = verifier.verdicts(evaluator, contenders), dict[str, list[Dims]]()
-        by_bucket: dict[str, list[Dims]] = {}
-        for dims in called:
-            by_bucket.setdefault(bucket_of(dims["rows"]), []).append(dims)
-        for bucket, shapes in by_bucket.items():
-            cases = {case.name for case in evaluator.contract.cases if bucket_of(case.rows) == bucket}
-            winner = fastest(contenders, cases)
-            self._kernel_of(winner, verdicts[winner.origin]).buckets.append(bucket)
-            won.setdefault(winner.origin, []).extend(shapes)
-        with verifier.evaluator(evaluator.target, brief=True) as brief:  # the manifest has one time a variant
-            for origin, shapes in won.items():  # all of a kernel's buckets at once, which keeps the workers busy
-                self._add_variants(verifier, brief, next(c for c in contenders if c.origin == origin), shapes)
-
-    def _kernel_of(self, contender: Contender, verdict: Verdict) -> Kernel:
+    def kernel_of(self, contender: Contender, verdict: Verdict) -> Kernel:
         content = contender.candidate.content
         if known := next((kernel for kernel in self.kernels if kernel.content == content), None):
             return known
@@ -100,7 +98,7 @@ class Part:
         )
         return self.kernels[-1]
 
-    def _add_variants(self, verifier: Verifier, evaluator: Evaluator, contender: Contender, shapes: list[Dims]) -> None:
+    def add_variants(self, verifier: Verifier, evaluator: Evaluator, contender: Contender, shapes: list[Dims]) -> None:
         candidate, seed = contender.candidate, evaluator.seed_for(contender.candidate)
         variants = [variant_cases(evaluator.contract, dims, seed) for dims in shapes]
         checked = verifier.variants(evaluator, contender, variants, share=True)

@@ -22,6 +22,8 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
 from rig import generate, specialized, stand_ins
 
+PRECISION = os.environ.get("RIG_DRAFT_PRECISION")
+
 
 def decode_config(config):
     drafter.register()
@@ -48,7 +50,8 @@ def remember_drafts(attention_, absorbed, query_rope, latent, rope, positions, _
     for each in (query_rope, rope):
         rotate(positions, each, None, each.shape[-1], rotations, False)
     stand_ins.remember(latent.float() / scale, rope.flatten(1).float() / scale, attention_.kv_cache, slots)
-    return torch.cat([absorbed, query_rope], -1)
+    query = torch.cat([absorbed, query_rope], -1)
+    return query.to(torch.float8_e4m3fn).to(query) if PRECISION == "fp8 queries" else query
 
 
 def with_cache_scales(drafter_, prepare=dspark_mla.K3DSparkModel._build_fused_context_kv_metadata):
@@ -102,10 +105,11 @@ def miswire():
 
 
 class Recorder:
-    """Mixed into each worker. It notes what each draft step proposed."""
+    """Mixed into each worker. It notes what each draft step proposed, and a part of its hidden states."""
 
     def record_drafts(self):
-        speculator, self.drafts = self.model_runner.speculator, []
+        speculator, self.drafts, self.hidden = self.model_runner.speculator, [], []
+        speculator.model.model.register_forward_hook(lambda *call: self.hidden.extend(call[-1][:, ::16].tolist()))
         propose = speculator.propose
 
         def noted(*arguments, **options):
@@ -120,7 +124,7 @@ class Recorder:
         target = self.get_model()
         launches = target.dispatcher.launches if hasattr(target, "dispatcher") else {}
         result = {"drafts": self.drafts, "launches": dict(launches), "outcomes": getattr(target, "outcomes", None)}
-        self.drafts = []
+        result["hidden"], self.drafts, self.hidden = self.hidden, [], []
         launches.clear()
         caches = [layer.self_attn.kv_cache for layer in self.model_runner.speculator.model.model.layers]
         first_entries = torch.stack([cache[:, 0].float() for cache in caches])
@@ -132,7 +136,7 @@ def main():
     path = Path(sys.argv[1])
     options = json.loads(path.read_text())
     batches, results = options.pop("batches"), []
-    if not os.environ.get("RIG_BF16_DRAFTS"):
+    if PRECISION != "bf16 cache":
         dspark_mla.K3DSparkAttention.bind_kv_cache = specialized.bind_fp8_cache
         dspark_mla.K3DSparkModel._build_fused_context_kv_metadata = with_cache_scales
     if os.environ.get("RIG_MISWIRED"):

@@ -14,7 +14,7 @@ u64 hash_state(const Warp& warp, const Group& group) {
       for (int i = 0; i < 8; ++i) {
         u64 pair;
         std::memcpy(&pair, &reg.v[lane + 2 * i], 8);
-        sum[i] = std::rotl((sum[i] ^ pair) * 0x9E3779B97F4A7C15ull, 29);
+        sum[i] = absorbed(sum[i], pair);
       }
   return std::accumulate(sum, sum + 8, u64{0}, [](u64 total, u64 part) { return mix(total + part); });
 }

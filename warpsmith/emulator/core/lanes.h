@@ -115,4 +115,7 @@ constexpr u64 mix(u64 x) {
   return x ^ (x >> 32);
 }
 
+// One step of a hash of many words. It is cheaper than `mix`, which must end the hash.
+constexpr u64 absorbed(u64 hash, u64 word) { return std::rotl((hash ^ word) * 0x9E3779B97F4A7C15ull, 29); }
+
 }  // namespace ws

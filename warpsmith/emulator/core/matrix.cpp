@@ -61,7 +61,7 @@ void fetch(Findings& findings, Memory& memory, const Execution& exec, const Shar
         matrix.spoiled[to + row] = true;
   for (u32 row = 0; row < from.count && from.transposed; row += per_chunk)
     for (u32 k = 0; k < matrix.depth; ++k) {
-      float values[Matrix::kMaxDepth / 2];
+      float values[Matrix::kMaxDepth / 2];  // the most in any chunk
       const u8* flags = read(layout.mn_major((from.first + row) / per_chunk, k), values);
       const u32 count = std::min(per_chunk, from.count - row);
       for (u32 i = 0; i < count; ++i) matrix.row(to + row + i)[k] = values[i];

@@ -37,7 +37,7 @@ class Watch {
   static u64 hashed(u64 hash, Stretch bytes) {
     u64 sums[4] = {hash, 1, 2, 3}, words[4];
     auto absorb = [&] {
-      for (int i = 0; i < 4; ++i) sums[i] = std::rotl((sums[i] ^ words[i]) * 0x9E3779B97F4A7C15ull, 29);
+      for (int i = 0; i < 4; ++i) sums[i] = absorbed(sums[i], words[i]);
     };
     for (; bytes.size() >= sizeof words; bytes = bytes.subspan(sizeof words))
       std::memcpy(words, bytes.data(), sizeof words), absorb();

@@ -44,7 +44,8 @@ def cases() -> list[Case]:
         make_case(16, 4, 3, 400, "mixed", epochs=2, quick=True),
         make_case(8, 1, 1, 130, "outliers"),
         make_case(8, 5, 7, 600, "flat"),
-        *(make_case(*shape, timed=True) for shape in ((8, 1, 7, 1024), (16, 1, 7, 32768), (16, 8, 7, 1024))),
+        make_case(16, 1, 7, 32768, timed=True),
+        *(make_case(tp, requests, 7, 1024, timed=True) for tp, requests in ((8, 1), (16, 4), (16, 8))),
     ]
 
 

@@ -205,7 +205,7 @@ def set_up(s: Shared, maps: Maps | None, plan: Plan) -> None:
 
 
 def prefetch_guess(g: Weights, plan: Plan) -> None:
-    """Half a tile of the first experts. HBM idles while the router works, and with many rows most are chosen."""
+    """Half a tile of the first experts. HBM idles while the router works, and the more rows, the likelier a hit."""
     (part, cluster, _), size = cute.arch.block_idx(), TILE * LATENT // 4
     half = (cluster * plan.cluster + part) * plan.guessed_halves + cute.arch.thread_idx()[0]
     expert, halves = half // (2 * plan.first.tiles) % plan.experts, 2 * plan.first.tiles
