@@ -8,6 +8,7 @@ import torch
 from scipy.stats import chisquare
 from support import with_edit_anywhere
 
+from warpsmith.contracts import search
 from warpsmith.contracts.workload import Workload
 from warpsmith.emulator.machine import Machine
 from warpsmith.evaluators.evaluator import Evaluator, Options
@@ -59,6 +60,15 @@ SHORTCUTS = {
         "select_(is_synthetic & request.is_greedy,",
         "[",
     ),
+    "a draft just past a rank's shard": ("verify", 1, "(drafted < shape.shard)", "(drafted <= shape.shard)", ""),
+    "a residual's mass in BF16": (
+        "verify",
+        1,
+        "whole = message(mass, ",
+        "whole = message(Float32(cutlass.BFloat16(mass)), ",
+        "[",
+    ),
+    "a softmax's sum in BF16": ("verify", 5, "log2(whole.total)", "log2(Float32(cutlass.BFloat16(whole.total)))", "["),
     "a causal mask": ("draft_attention", 1, "causal=False", "causal=True", "out["),
     "a query that is not rotated": ("draft_attention", 0, "rotated(rPair, rTurns)", "rPair", "out["),
     "a key that is not rotated": ("draft_attention", 0, "rotated(rValues[2], rTurns)", "rValues[2]", "cache["),
@@ -73,6 +83,20 @@ def test_a_shortcut_is_caught(name, case, old, new, problem):
     with Evaluator(target := find_target(name), ALONE) as evaluator:
         [result] = evaluator.check(with_edit_anywhere(target.candidate(), old, new), [target.contract.cases[case]], 1)
     assert result.outcome == "fail" and result.gate != "compile" and problem in result.problem
+
+
+@pytest.mark.parametrize(
+    ("name", "offset"),
+    [
+        ("markov", "(slots[i] * shape.drafts + step) * shape.vocabulary"),
+        ("verify", "cached_row * (shape.ranks * shape.shard)"),
+    ],
+)
+def test_a_small_shapes_tour_finds_an_offset_of_32_bits_in_the_draft_logits(name, offset):
+    with Evaluator(target := find_target(name), ALONE) as evaluator:
+        candidate = with_edit_anywhere(target.candidate(), offset, f"Int32({offset})")
+        [result] = evaluator.check(candidate, search.tours(target.contract), 1)
+    assert (result.outcome, result.gate) == ("fail", "sync")
 
 
 @pytest.mark.parametrize("in_logarithms", [True, False])

@@ -49,6 +49,11 @@ def weights(shape: Sequence[int], rng: torch.Generator, fan_in: int = 0) -> torc
     return windows((torch.randn(_POOL, generator=rng) * (fan_in or shape[-1]) ** -0.5).bfloat16(), shape, rng)
 
 
+def shard_edges(ranks: int, shard: int) -> torch.Tensor:
+    """Each rank's first and last token. Random ones would hardly ever show a bound that is off by one."""
+    return (shard * torch.arange(ranks)[:, None] + torch.tensor([0, shard - 1])).flatten()
+
+
 def far_stride(rows: int) -> int:
     """It puts the last row more than 2^32 elements from the first."""
     return ((1 << 32) + (1 << 20)) // max(1, rows - 1)

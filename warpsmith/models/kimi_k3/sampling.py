@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from warpsmith.contracts import Buffer, Case, Range
+from warpsmith.contracts import Buffer, Case, Pool, Range
+from warpsmith.models.kimi_k3.shapes import MOST_DRAFTS, VOCABULARY
 
 DRAFT_SALT = 1 << 30
 """Added to a draft's position, so that its noise is not that of its verification."""
-MOST_SLOTS = 4096
-"""Requests that a server keeps. Their draft logits span more than 2^32 elements."""
+_MOST_CACHED = 4096 * MOST_DRAFTS * VOCABULARY
+"""Draft logits of the requests that a server keeps: more than 2^32."""
 LAST_POSITION = 1 << 20
 TEMPERATURES = (1.0, 0.0, 0.6, 1.0, 0.01, 2.0)
 STATE_RANGES = {"temperatures": Range(0.01, 2.0, empty=[0]), "seeds": Range(-(1 << 63), (1 << 63) - 1)}
@@ -54,6 +55,11 @@ def uniform(seeds: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         keys = [keys[0] + 0x9E3779B9, keys[1] + 0xBB67AE85]
     signed = torch.from_numpy(a.astype(np.int32))
     return ((signed ^ signed >> 31).clamp(min=1).float() * (2**-31 - 2**-55)).to(seeds.device, torch.float64)
+
+
+def state_pool(drafts: int, vocabulary: int) -> Pool:
+    """A smaller shape has more slots, so that its offsets grow as large."""
+    return Pool(["cache", "temperatures", "seeds"], _MOST_CACHED // (drafts * vocabulary), {"slots": 1})
 
 
 def state_buffers(slots: int) -> list[Buffer]:

@@ -81,9 +81,10 @@ def generate(case: Case, rng: torch.Generator) -> Values:
     """Only the rows that a call may ask for have values. The others are zeros that take no memory."""
     vocabulary = case.ranks * case.dims["shard"]
     listed = torch.linspace(0, vocabulary - 1, _LISTED_TOKENS).long()
+    edges = inputs.shard_edges(case.ranks, case.dims["shard"])
 
     def table() -> torch.Tensor:
-        filled = torch.cat([listed, case.drawn.get("ids", listed)]).clamp(0, vocabulary - 1).unique()
+        filled = torch.cat([listed, edges, case.drawn.get("ids", listed)]).clamp(0, vocabulary - 1).unique()
         rows = torch.from_numpy(np.zeros((vocabulary, HIDDEN), np.int16)).view(torch.bfloat16)
         rows[filled] = inputs.activations((len(filled), HIDDEN), case.family, rng).bfloat16()
         return rows.view(case.ranks, -1, HIDDEN)
@@ -91,6 +92,8 @@ def generate(case: Case, rng: torch.Generator) -> Values:
     # All but one of a request's ids are the mask token. So the normal family has one rank send all the rows.
     choices = listed[listed < case.dims["shard"]] if case.family == "normal" else listed
     ids = choices[torch.randint(len(choices), (case.dims["rows"],), generator=rng)]
+    if case.family == "mixed":
+        ids[:4] = edges[torch.randperm(len(edges), generator=rng)][: min(4, len(ids))]
     return {"ids": ids, "table": table, "norm": inputs.norm_weight(HIDDEN, rng)}
 
 

@@ -10,7 +10,7 @@ V is ranks * shard. Row r * drafts + s is step s of request r. All buffers are c
   slots         i64  [rows]: the same in all the rows of a request, or -1 if it is padding
   positions     i64  [rows]
   temperatures  f32  [slots], 0 or from 0.01 to 2;  seeds i64 [slots]
-  cache         bf16 [slots, drafts, V], of up to 4096 slots;  tokens i64 [requests, drafts]
+  cache         bf16 [slots, drafts, V], of up to 4.7 billion values;  tokens i64 [requests, drafts]
   bids, gathered  mailboxes as in oproj_allreduce: i64 [rows, V / 128] and bf16 [rows, V]
 
   cache[slot, s] = logits of all ranks + weight embeddings[the token before]; the product may be rounded to bf16
@@ -28,7 +28,7 @@ from collections.abc import Mapping
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write
+from warpsmith.contracts import Buffer, Case, Domain, Range, Write
 from warpsmith.contracts.spec import Tensors, Values
 from warpsmith.models.kimi_k3 import inputs, maths, sampling
 from warpsmith.models.kimi_k3.shapes import MARKOV_RANK, MOST_DRAFTING, MOST_DRAFTS, VOCABULARY
@@ -102,7 +102,7 @@ def domain(case: Case) -> Domain:
         **sampling.STATE_RANGES,
     }
     ranges["live"] = Range(1, 1, empty=[0], shape=(case.dims["requests"],))
-    return Domain(ranges, [Pool(["cache", "temperatures", "seeds"], sampling.MOST_SLOTS, {"slots": 1})], undefined)
+    return Domain(ranges, [sampling.state_pool(case.dims["drafts"], case.ranks * case.dims["shard"])], undefined)
 
 
 def moved_bytes(case: Case) -> int:

@@ -8,7 +8,7 @@ Run time: rank, and method. V is ranks * shard. Row r * tokens + i is place i of
   inputs        i32  [rows]: place i + 1 has draft i, or -1. The n drafts before the first -1 count
   positions     i64  [rows];  slots i64 [requests]
   temperatures  f32  [slots], 0 or from 0.01 to 2;  seeds i64 [slots]
-  cache         bf16 [slots, tokens - 1, V], of up to 4096 slots: the logits that the drafts were drawn from
+  cache         bf16 [slots, tokens - 1, V], of up to 4.7 billion values: the logits that the drafts were drawn from
   rates         f32  [tokens - 1], from 0 to 1
   sampled       i64  [requests, tokens];  counts, rejected  i32 [requests]
   sums, bids    mailboxes as in oproj_allreduce: f32 [rows, V / 2048 + 1, 4] and f32 [rows, V / 2048, 4]
@@ -40,12 +40,13 @@ from typing import NamedTuple
 
 import torch
 
-from warpsmith.contracts import Buffer, Case, Domain, Pool, Range, Write
+from warpsmith.contracts import Buffer, Case, Domain, Range, Write
 from warpsmith.contracts.spec import Tensors, Values
 from warpsmith.models.kimi_k3 import inputs, sampling
 from warpsmith.models.kimi_k3.shapes import BLOCK, MOST_DRAFTING, MOST_DRAFTS, STANDARD, SYNTHETIC, VOCABULARY
 
 _SPARE_SLOTS, _PART = 1, 2048
+_CLOSE, _TRIED_POSITIONS = 4, 1 << 16  # a close call is that many times FP32's error from its threshold
 _SUFFIXES = {BLOCK: "", STANDARD: "-standard", SYNTHETIC: "-synthetic"}
 
 
@@ -77,6 +78,7 @@ def cases() -> list[Case]:
         make_case(2, 8, shard=_PART, epochs=6),
         make_case(2, 5, "mixed", tokens=2, shard=_PART, epochs=3),
         *(make_case(2, 8, "mixed", 4, _PART, method, epochs=2, quick=True) for method in (STANDARD, SYNTHETIC)),
+        make_case(2, 8, "mixed", shard=_PART, epochs=4),
         *(make_case(*shape, timed=True) for shape in ((16, 1), (8, 1), (16, 8))),
     ]
 
@@ -130,7 +132,7 @@ def domain(case: Case) -> Domain:
         "counts": Range(1, tokens),
         "rejected": Range(0, tokens - 1),
     }
-    return Domain(ranges, [Pool(["cache", "temperatures", "seeds"], sampling.MOST_SLOTS, {"slots": 1})], undefined)
+    return Domain(ranges, [sampling.state_pool(tokens - 1, case.ranks * case.dims["shard"])], undefined)
 
 
 def moved_bytes(case: Case) -> int:
@@ -138,7 +140,10 @@ def moved_bytes(case: Case) -> int:
 
 
 def generate(case: Case, rng: torch.Generator) -> Values:
-    """The drafts are drawn from logits that are near the target's, so that any number of them may be accepted."""
+    """The drafts are drawn from logits that are near the target's, so that any number of them may be accepted.
+
+    In the family "mixed" some lie at the edges of shards, and their tests are close calls.
+    """
     requests, tokens, rows, shard = (case.dims[name] for name in ("requests", "tokens", "rows", "shard"))
     slots = torch.randperm(requests + _SPARE_SLOTS, generator=rng)[:requests]
     state = sampling.state_values(case, requests + _SPARE_SLOTS, rng)
@@ -151,18 +156,29 @@ def generate(case: Case, rng: torch.Generator) -> Values:
     logits, temperatures = logits.bfloat16().float(), state["temperatures"][slots, None, None]
     near = (logits + torch.randn(logits.shape, generator=rng) * sizes[..., 1:].floor() / 2)[:, :-1].bfloat16()
     drafts = (near - temperatures * torch.empty(near.shape).exponential_(generator=rng).log()).argmax(2)
-    ids = case.drawn.get("inputs", torch.cat([drafts[:, :1], drafts], 1)).view(requests, tokens)
-    # A drawn draft changes places with the token that was sampled.
+    ids, edges = torch.cat([drafts[:, :1], drafts], 1), inputs.shard_edges(case.ranks, shard)
+    if case.family == "mixed":
+        choices = torch.randint(2 * len(edges), ids.shape, generator=rng)
+        ids = edges[choices % len(edges)].where(choices < len(edges), ids)
+    ids = case.drawn.get("inputs", ids).view(requests, tokens)
+    # Such a draft, or a drawn one, changes places with the token that was sampled.
     pairs = torch.stack([drafts, ids[:, 1:].long().where(ids[:, 1:] >= 0, drafts)], 2)
     for each in (logits[:, :-1], near):
         each.scatter_(2, pairs, each.gather(2, pairs.flip(2)))
+    positions = torch.randint(sampling.LAST_POSITION, (requests, tokens), generator=rng)
+    rates = (0.5 + torch.rand(tokens - 1, generator=rng)).clamp(max=1)
+    for index, slot in enumerate(slots if case.family == "mixed" and not case.drawn else ()):
+        own = logits[index].double(), near[index].double(), ids[index, 1:], positions[index]
+        drawing = float(state["temperatures"][slot]), state["seeds"][slot], int(case.scalars["method"])
+        if (request := Request(*own, *drawing, rates.double())).temperature:
+            positions[index, :-1] = _close_calls(request, rng)
     return {
         "logits": logits.view(rows, case.ranks, shard).transpose(0, 1),
         "inputs": ids.flatten(),
-        "positions": torch.randint(sampling.LAST_POSITION, (rows,), generator=rng),
+        "positions": positions.flatten(),
         "slots": slots,
         "cache": near.new_zeros(requests + _SPARE_SLOTS, *near.shape[1:]).index_copy(0, slots, near),
-        "rates": (0.5 + torch.rand(tokens - 1, generator=rng)).clamp(max=1),
+        "rates": rates,
         **state,
     }
 
@@ -178,6 +194,14 @@ class Request(NamedTuple):
     seed: torch.Tensor
     method: int
     rates: torch.Tensor
+
+
+def _close_calls(request: Request, rng: torch.Generator) -> torch.Tensor:
+    """Positions whose random numbers lie just to one side of the drafts' thresholds, where a coarser sum shows."""
+    below, above = (_weigh(request, sign * _CLOSE * _fp32_error(request))[1] for sign in (-1, 1))
+    wanted = below.where(torch.rand(len(below), generator=rng) < 0.5, above)
+    tried = torch.randint(sampling.LAST_POSITION, (_TRIED_POSITIONS, len(wanted)), generator=rng)
+    return tried.gather(0, (_chances(request, tried) - wanted).abs().argmin(0, keepdim=True))[0]
 
 
 def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
@@ -205,20 +229,24 @@ def reference(case: Case, tensors: Tensors, dtype: torch.dtype) -> list[Write]:
 
 def _greedy(request: Request) -> tuple[int, int]:
     best = request.logits.argmax(1)
-    passes = _chances(request) < request.rates if request.method == SYNTHETIC else best[:-1] == request.drafts
+    passes = (
+        _chances(request, request.positions) < request.rates
+        if request.method == SYNTHETIC
+        else best[:-1] == request.drafts
+    )
     accepted = int(passes.cumprod(0).sum())
     return accepted, int(best[accepted])
 
 
-def _chances(request: Request) -> torch.Tensor:
+def _chances(request: Request, positions: torch.Tensor) -> torch.Tensor:
     steps = torch.arange(len(request.drafts), device=request.drafts.device)
     seeds = sampling.step_seeds(request.seed, steps * (request.method == BLOCK))
-    return sampling.uniform(seeds, request.positions[steps])
+    return sampling.uniform(seeds, positions[..., steps])
 
 
 def sample(request: Request, made: tuple[int, int] | None = None) -> tuple[int, int]:
     """t and y. They are those that the kernel `made`, if errors of FP32's size could have led to them."""
-    chances = _chances(request)
+    chances = _chances(request, request.positions)
 
     def accepted_with(thresholds: torch.Tensor) -> torch.Tensor:
         """For each count from 0 on, whether it passes its own test."""
@@ -229,14 +257,18 @@ def sample(request: Request, made: tuple[int, int] | None = None) -> tuple[int, 
         return weights[place] * sampling.gumbel(request.seed, request.positions[place], weights.shape[1])[0].exp()
 
     if made:
-        largest = torch.cat([request.logits, request.cache]).abs().max() / request.temperature
-        (low, least), (high, most) = (_weigh(request, sign * 2**-21 * (16 + float(largest))) for sign in (-1, 1))
+        (low, least), (high, most) = (_weigh(request, sign * _fp32_error(request)) for sign in (-1, 1))
         count_is_sound = accepted_with(most)[made[0]] and not accepted_with(least)[made[0] + 1 :].any()
         if count_is_sound and keys(high, made[0])[made[1]] >= keys(low, made[0]).max():
             return made
     weights, thresholds = _weigh(request, 0)
     accepted = int(accepted_with(thresholds).nonzero()[-1])
     return accepted, int(keys(weights, accepted).argmax())
+
+
+def _fp32_error(request: Request) -> float:
+    """Of a log p."""
+    return 2**-21 * (16 + float(torch.cat([request.logits, request.cache]).abs().max()) / request.temperature)
 
 
 def _weigh(request: Request, error: float) -> tuple[torch.Tensor, torch.Tensor]:
