@@ -59,7 +59,7 @@ def buffers(steps: Sequence[Step]) -> list[Buffer]:
             if buffer.role != buffer.kind and step.outer(buffer.name) in written:
                 raise ValueError(f"{step.name} takes {buffer.name} as settled, but {before.name} has just written it")
     return [
-        replace(buffer, name=step.outer(buffer.name), role=buffer.role if step is steps[0] else buffer.kind)  # type: ignore[arg-type]
+        replace(buffer, name=step.outer(buffer.name), role=buffer.role if step is steps[0] else buffer.kind)
         for step in steps
         for buffer in step.own_buffers()
     ]
