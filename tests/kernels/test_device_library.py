@@ -129,13 +129,14 @@ def test_a_race_inside_a_stage_is_shown_at_the_lines_that_call_it():
     assert race.kind == "race" and sorted(race.locations) == [(__file__, line), (__file__, line + 1)]
 
 
-def test_only_the_layers_import_another_targets_kernel():
+def test_only_targets_that_chain_others_import_their_kernels():
     importers = {
         name
         for name, source in installed_device_code().items()
         if any(".targets." in each for each in named_in(source))
     }
-    assert importers == {f"warpsmith.models.kimi_k3.targets.{layer}.kernel" for layer in ("kda_layer", "mla_layer")}
+    chains = "kda_layer", "mla_layer", "draft_attention"
+    assert importers == {f"warpsmith.models.kimi_k3.targets.{name}.kernel" for name in chains}
 
 
 def test_the_library_needs_only_the_stable_names_of_the_helpers():
