@@ -12,10 +12,10 @@ from warpsmith.targets.candidate import Candidate
 
 try:
     import git
-    from git.objects.fun import tree_to_stream
-    from gitdb import IStream
 except ImportError as error:
     raise ToolFault("a run keeps its candidates in git, and `git` is not on PATH") from error
+from git.objects.fun import tree_to_stream
+from gitdb import IStream
 
 
 class Lineage:
