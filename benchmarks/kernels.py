@@ -16,6 +16,7 @@ CASES = {
     "mla_decode": ("tp8-1x1-8192", "tp16-1x8-32768", "tp8-64x1-2048"),
     **dict.fromkeys(("oproj_allreduce", "moe_front", "moe_experts", "moe_tail"), ("tp8-1", "tp16-8", "tp8-64")),
     "moe_block": ("tp8-1", "tp16-8"),
+    "kda_block": ("tp16-8",),
     "dense_up": ("tp8-1", "tp16-8", "tp8-64"),
     **dict.fromkeys(("kda_layer", "mla_layer"), ("tp16-1x8",)),
 }

@@ -46,6 +46,7 @@ COUNTS = {
     "moe_experts": 38,
     "moe_tail": 45,
     "moe_block": 10,
+    "kda_block": 12,
     "dense_up": 10,
     "verify": 30,
     "markov": 20,

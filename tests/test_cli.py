@@ -37,6 +37,7 @@ def test_targets():
         "draft_embed",
         "draft_keys",
         "draft_mlp",
+        "kda_block",
         "kda_decode",
         "kda_layer",
         "markov",

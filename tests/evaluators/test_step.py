@@ -10,12 +10,17 @@ from support import ROW_NORM, cli
 from support.timing import tape
 
 from warpsmith.contracts.workload import Workload
+from warpsmith.errors import InputError
+from warpsmith.evaluators.evaluator import Options
 from warpsmith.evaluators.step.plan import Call, Part, Plan, Setting, Shared
 from warpsmith.evaluators.step.timeline import Tapes, play
+from warpsmith.evaluators.step.timer import StepTimer
 from warpsmith.evaluators.timing.constants import centre
 from warpsmith.evaluators.timing.tape import Assumed, Node
 from warpsmith.hardware import GPUS
 from warpsmith.models.kimi_k3 import shapes, step
+from warpsmith.models.kimi_k3.model import MODEL
+from warpsmith.search_spaces.in_step import step_objective
 from warpsmith.targets.target import find_target
 
 
@@ -50,6 +55,9 @@ def test_the_plan_has_all_of_the_model_and_its_drafter():
     assert (plain["Gumbel sampling"], plain["Markov steps"], plain["embedding"]) == (1, 0, 1)
     whole = launched(Setting(), {"kda_layer"})
     assert (whole["kda_layer"], whole["kda_decode"], whole["moe_block"]) == (68, 1, 24)
+    joined = launched(Setting(), {"kda_block"})
+    assert (joined["kda_block"], joined["kda_decode"], joined["moe_block"], counts["kda_block"]) == (68, 1, 24, 0)
+    assert not any(launched(each, {"kda_block"})["kda_block"] for each in (Setting(8), Setting(16, 3, 2)))
 
 
 @pytest.mark.parametrize(
@@ -172,6 +180,13 @@ def test_the_tuner_minimizes_a_whole_step(monkeypatch, tmp_path):
     assert "never launches kda_decode" in cli("tune", "kda_decode", *tune, status=2)[0]["error"]
     assert "no served model" in cli("tune", ROW_NORM, *tune, status=2)[0]["error"]
     assert "--tp goes with --in-step" in cli("tune", "attn_res", "--tp", 8, status=2)[0]["error"]
+
+
+def test_a_target_that_runs_only_when_asked_for_is_tuned_in_such_a_step():
+    timer = StepTimer(MODEL, Options(GPUS["gb300"]), print)
+    assert step_objective(timer, Setting(), "kda_block").bucket == "2-8"
+    with pytest.raises(InputError, match="never launches kda_block"):
+        step_objective(timer, Setting(tp=8), "kda_block")
 
 
 def test_a_run_of_another_target_is_refused(tmp_path):

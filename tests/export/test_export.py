@@ -16,7 +16,7 @@ from warpsmith.export.exporter import Exporter
 from warpsmith.export.runtime.deployment import DecodeStep, default_rows
 from warpsmith.models.kimi_k3.config import K3Config
 from warpsmith.models.kimi_k3.deployment import Deployment
-from warpsmith.models.kimi_k3.deployment.layers import DENSE_UP, LAYER_STEPS, MOE_BLOCK, WHOLE_LAYERS
+from warpsmith.models.kimi_k3.deployment.layers import DENSE_UP, KDA_BLOCK, LAYER_STEPS, MOE_BLOCK, WHOLE_LAYERS
 from warpsmith.models.kimi_k3.deployment.speculation import SPECULATIVE
 from warpsmith.runs.store import Run
 from warpsmith.targets.target import find_target
@@ -168,6 +168,16 @@ def test_the_layers_call_what_the_contracts_describe(tp):
         for name, dims in calls:
             cases = contracts[name].cases_for(dims, 0)
             assert cases[0].timed and all(case.dims == dims for case in cases)
+
+
+def test_kda_block_is_exported_for_one_request_at_tp16():
+    deployment = Deployment(gpu="gb300", arch="sm_103a", tp=16, drafts=7, rows=(8, 16), model=K3Config())
+    [dims], contract = deployment.variants(KDA_BLOCK), find_target(KDA_BLOCK).contract
+    steps = deployment.launched(1, DecodeStep(1, 8), [MOE_BLOCK])
+    assert list(contract.parts(contract.cases_for(dims, 0)[0]).values()) == list(steps.items())
+    assert not deployment.misfits(KDA_BLOCK) and MOE_BLOCK in deployment.companions([KDA_BLOCK])
+    [misfit] = deployment.model_copy(update={"tp": 8}).misfits(KDA_BLOCK)
+    assert misfit == "kda_block: it needs 6 heads on a rank, as at TP16, not 12"
 
 
 def test_moe_block_spares_the_coupled_kernels_its_rows():

@@ -135,7 +135,7 @@ def test_only_targets_that_chain_others_import_their_kernels():
         for name, source in installed_device_code().items()
         if any(".targets." in each for each in named_in(source))
     }
-    chains = "kda_layer", "mla_layer", "draft_attention"
+    chains = "kda_layer", "mla_layer", "kda_block", "draft_attention"
     assert importers == {f"warpsmith.models.kimi_k3.targets.{name}.kernel" for name in chains}
 
 

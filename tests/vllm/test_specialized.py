@@ -28,12 +28,16 @@ def test_our_kda_core_is_swapped_into_upstreams_executor(bench):
 FP8_TOLERANCE = 0.5
 
 
-@pytest.fixture(scope="module")
-def layers(bench):
-    """A dense KDA layer, a KDA layer that saves a block and runs as one bundle, and an MLA layer with `moe_block`."""
+def export_layers(bench, target):
+    """A dense KDA layer, a KDA layer that saves a block and runs as `target`, and an MLA layer with `moe_block`."""
     sizes = {"intermediate_size": 4224, **K3_LAYERS}
     model = write_config(bench.folder("k3"), hidden=7168, heads=12, layers=3, dense_layers=1, **sizes)
-    return bench.export(model, "--tp", 2, "--rows", 2, "--drafts", 1, "--target", "kda_layer", full_verdicts=False)
+    return bench.export(model, "--tp", 2, "--rows", 2, "--drafts", 1, "--target", target, full_verdicts=False)
+
+
+@pytest.fixture(scope="module")
+def layers(bench):
+    return export_layers(bench, "kda_layer")
 
 
 def serve_layers(bench, site, setting=None, *, miswired="", **options):
@@ -66,7 +70,9 @@ def test_miswired_layers_lose_and_the_single_parts_stay(bench, layers, upstream)
     assert 0 < gap(ours, upstream) < FP8_TOLERANCE
 
 
-def test_our_layers_verify_drafts(bench, layers, upstream):
+@pytest.mark.parametrize("target", ["kda_layer", "kda_block"])
+def test_our_layers_verify_drafts(bench, layers, upstream, target):
+    site = layers if target == "kda_layer" else export_layers(bench, target)
     speculation = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 1}
-    ours = serve_layers(bench, layers, {"pin": ["layers:1x2"]}, speculative_config=speculation)
+    ours = serve_layers(bench, site, {"pin": ["layers:1x2"]}, speculative_config=speculation)
     assert {"layers:1x2": 9} in launches(ours) and 0 < gap(ours, upstream) < FP8_TOLERANCE

@@ -4,11 +4,11 @@ A step's buffer `name` is `step_name` in the chain, unless it is linked to anoth
 steps before it really wrote, so a bound does not grow along the chain. A step for one GPU gets the same data on
 every rank.
 
-Only the first step's buffers stay settled. A later step's count as written by the kernel before the chain, so the
-emulator passes an early read of one only if the steps between really hold it back until that kernel has ended.
+By default only the first step's buffers stay settled. A later step's count as written by the kernel before the chain,
+so the emulator passes an early read of one only if the steps between really hold it back until that kernel has ended.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from types import ModuleType
@@ -52,14 +52,27 @@ class Step:
         }
 
 
-def buffers(steps: Sequence[Step]) -> list[Buffer]:
+def parts(steps: Sequence[Step]) -> dict[str, tuple[str, Mapping[str, int]]]:
+    return {step.name: (step.contract.__name__.split(".")[-2], step.case.dims) for step in steps}
+
+
+def moved_bytes(steps: Sequence[Step]) -> int:
+    """Without the activations between the steps."""
+    linked = [each for step in steps for each in step.contract.buffers(step.case) if each.name in step.links]
+    between = sum(each.size_bytes for each in linked if each.kind == "input")
+    return sum(step.contract.moved_bytes(step.case) for step in steps) - 2 * between
+
+
+def buffers(steps: Sequence[Step], settled: Collection[str] = ()) -> list[Buffer]:
+    """`settled` names later steps whose settled buffers stay so."""
     for before, step in pairwise(steps):
         written = {before.outer(b.name) for b in before.contract.buffers(before.case) if b.kind in ("output", "state")}
         for buffer in step.contract.buffers(step.case):
             if buffer.role != buffer.kind and step.outer(buffer.name) in written:
                 raise ValueError(f"{step.name} takes {buffer.name} as settled, but {before.name} has just written it")
+    early = steps[0].name, *settled
     return [
-        replace(buffer, name=step.outer(buffer.name), role=buffer.role if step is steps[0] else buffer.kind)
+        replace(buffer, name=step.outer(buffer.name), role=buffer.role if step.name in early else buffer.kind)
         for step in steps
         for buffer in step.own_buffers()
     ]

@@ -4,6 +4,8 @@ A cluster takes 128 rows of the weight as the tall operand of tcgen05, and its b
 weights through the ring, and another moves the first `HELD` slabs on into tensor memory, all before the PDL wait. If
 the rest fit in the ring, only x is left to fetch after it. Otherwise they and x stream through rings, and spare SMs
 prefetch them into the L2. Block q % split gets the partial sums of tokens 4q to 4q + 3.
+
+`project` is a whole kernel. A larger one calls its stages, and may give them the four warps from any multiple of four.
 """
 
 from typing import NamedTuple
@@ -27,8 +29,8 @@ from warpsmith.kernels.warps import warp_index
 
 M = 128
 HELD, MOST_TOKENS = 15, 32  # they fill the tensor memory
-_COLUMNS, _X_STAGES = 512, 8
-_ISSUER, _STREAMER, _RING_X, _HELD_X = range(4)  # warps
+_COLUMNS, _X_STAGES, _BARRIER = 512, 8, 1
+ISSUER, STREAMER, _RING_X, _HELD_X = range(4)  # warps
 
 
 class Plan(NamedTuple):
@@ -39,6 +41,7 @@ class Plan(NamedTuple):
     stages: int = 0
     x_stages: int = 0  # 0 if nothing streams
     helpers: int = 0  # clusters that only prefetch
+    first_warp: int = 0
 
     @property
     def tokens(self) -> int:
@@ -101,17 +104,24 @@ def launch_options(plan: Plan, stream: CUstream) -> dict[str, object]:
 @cute.jit
 def project(weight: TensorMap, x: TensorMap, out: Pointer, plan: Plan) -> None:
     """A whole kernel. The maps have tiles of M rows and of `plan.tokens`."""
-    s = _allocate(plan)
+    s = allocate(plan)
     if const_expr(not plan.helpers) or cute.arch.block_idx()[1] < plan.tiles:
-        _set_up(s, plan)
-        _multiply(weight, x, s, plan)
-        _send_sums(s, plan)
+        set_up(s, plan)
+        multiply(weight, x, s, plan)
+        send_sums(s, plan)
+        tear_down(s, plan)
         _write_rows(s, out, plan)
     elif warp_index() == 0:
         _prefetch(weight, s, plan)
 
 
-def _allocate(plan: Plan) -> Shared:
+def own_warp(plan: Plan) -> Int32:
+    """Among the four."""
+    return warp_index() - plan.first_warp
+
+
+def allocate(plan: Plan) -> Shared:
+    """The block's shared memory."""
     smem, x_stages = cutlass.memory.SmemAllocator(), plan.x_stages or 2
     weights = smem.allocate_array(BFloat16, plan.stages * M * SLAB, byte_alignment=1024)
     x = smem.allocate_array(BFloat16, plan.x_size, byte_alignment=1024)
@@ -123,19 +133,21 @@ def _allocate(plan: Plan) -> Shared:
 
 
 @cute.jit
-def _set_up(s: Shared, plan: Plan) -> None:
-    if warp_index() == _HELD_X:
+def set_up(s: Shared, plan: Plan) -> None:
+    """Every thread of the block calls it. It has a barrier, and arrives at the cluster's."""
+    if own_warp(plan) == _HELD_X:
         tcgen05.allocate_columns(s.tensor, _COLUMNS)
     if cute.arch.thread_idx()[0] == 0:
         cute.arch.mbarrier_init(s.done, 1)
-        init_mbarrier(s.summed, _own_quads(plan) * plan.split * M * 16)
+        init_mbarrier(s.summed, own_quads(plan) * plan.split * M * 16)
     init_pipeline(s.ring, 1, 1)
     init_pipeline(s.x_ring, 1, 1)
     cute.arch.sync_threads()
     cute.arch.cluster_arrive_relaxed()  # a block's shared memory exists only once it has started
 
 
-def _own_quads(plan: Plan) -> Int32:
+def own_quads(plan: Plan) -> Int32:
+    """Of tokens, that this block finishes."""
     return (plan.quads + plan.split - 1 - cute.arch.block_idx()[0]) // plan.split
 
 
@@ -150,20 +162,27 @@ def _prefetch(weight: TensorMap, s: Shared, plan: Plan) -> None:
 
 
 @cute.jit
-def _multiply(weight: TensorMap, x: TensorMap, s: Shared, plan: Plan) -> None:
-    warp, (part, tile, _) = warp_index(), cute.arch.block_idx()
+def multiply(weight: TensorMap, x: TensorMap, s: Shared, plan: Plan) -> None:
+    """The four warps call it. It has the PDL wait and the trigger, and `s.done` completes with the last MMA."""
+    warp, (part, tile, _) = own_warp(plan), cute.arch.block_idx()
     first = part * plan.steps
     steps = cutlass.min(plan.slabs - first, plan.steps)
-    if warp == _ISSUER:
+    if warp == ISSUER:
         _issue(s, steps, plan)
-    elif warp == _STREAMER:
-        for step in cutlass.range(steps, unroll=1):
-            stage = producer_acquire(s.ring, step, 2 * M * SLAB)
-            copy_tile(weight, s.weights + stage * M * SLAB, M, (tile, first + step), s.ring.full + stage, once=True)
+    elif warp == STREAMER:
+        stream_weights(weight, s, tile, first, steps)
     elif const_expr(not plan.x_stages):
         _fetch_x(x, s, first, steps, plan)
     elif warp == _RING_X:
         _stream_x(x, s, first, steps, plan)
+
+
+@cute.jit
+def stream_weights(weight: TensorMap, s: Shared, tile: Index, first: Index, steps: Index) -> None:
+    """One warp copies that many slabs of the tile through `s.ring`, from slab `first` on."""
+    for step in cutlass.range(steps, unroll=1):
+        stage = producer_acquire(s.ring, step, 2 * M * SLAB)
+        copy_tile(weight, s.weights + stage * M * SLAB, M, (tile, first + step), s.ring.full + stage, once=True)
 
 
 def _wait_and_trigger() -> None:
@@ -175,7 +194,7 @@ def _wait_and_trigger() -> None:
 @cute.jit
 def _fetch_x(x: TensorMap, s: Shared, first: Int32, steps: Int32, plan: Plan) -> None:
     """Two warps call it. One has the columns that the ring's weights need, which are multiplied first."""
-    held = warp_index() == _HELD_X
+    held = own_warp(plan) == _HELD_X
     begin, end = Int32(cutlass.select_(held, 0, HELD)), Int32(cutlass.select_(held, HELD, steps))
     full = s.x_ring.full + Int32(held)
     with cute.arch.elect_one():
@@ -195,12 +214,11 @@ def _stream_x(x: TensorMap, s: Shared, first: Int32, steps: Int32, plan: Plan) -
 
 @cute.jit
 def _issue(s: Shared, steps: Int32, plan: Plan) -> None:
-    total = cute.arch.make_warp_uniform(load(s.tensor, 1)[0])
-    weights, x = (tcgen05.smem_descriptor(each, 8 * 2 * SLAB, swizzled=True) for each in (s.weights, s.x))
+    total, weights, x = operands(s)
     for step in cutlass.range(HELD if const_expr(plan.x_stages) else steps, unroll=1):
         stage = consumer_wait(s.ring, step)
         if step < HELD:
-            _hold(_held(total, step), _slab(weights, stage, M), s.ring.empty + stage)
+            hold_slab(total, step, weights, stage, s.ring)
     if const_expr(plan.x_stages):
         _multiply_streams(total, weights, x, s, steps, plan)
     else:
@@ -210,6 +228,13 @@ def _issue(s: Shared, steps: Int32, plan: Plan) -> None:
         _multiply_held(total, x, plan)
     with cute.arch.elect_one():
         cute.nvgpu.tcgen05.commit(s.done)
+
+
+def operands(s: Shared) -> tuple[Int32, Int64, Int64]:
+    """For the warp that issues: the address of the sums, and the descriptors of the ring and of x."""
+    total = cute.arch.make_warp_uniform(load(s.tensor, 1)[0])
+    weights, x = (tcgen05.smem_descriptor(each, 8 * 2 * SLAB, swizzled=True) for each in (s.weights, s.x))
+    return total, weights, x
 
 
 def _held(total: Int32, step: Int32) -> Int32:
@@ -228,7 +253,9 @@ def _multiply_slab(total: Int32, a: Int32 | Int64, b: Int64, adds: Index, plan: 
 
 
 @cute.jit
-def _hold(to: Int32, slab: Int64, empty: Pointer) -> None:
+def hold_slab(total: Int32, step: Int32, weights: Int64, stage: Index, ring: Pipeline) -> None:
+    """Moves a full stage into tensor memory, and releases it."""
+    to, slab, empty = _held(total, step), _slab(weights, stage, M), ring.empty + stage
     tcgen05.fence_after_sync()
     with cute.arch.elect_one():
         for k in range_constexpr(4):
@@ -250,7 +277,12 @@ def _multiply_held(total: Int32, x: Int64, plan: Plan) -> None:
     tcgen05.fence_after_sync()
     with cute.arch.elect_one():
         for step in cutlass.range(HELD, unroll=3):
-            _multiply_slab(total, _held(total, step), _slab(x, step, plan.tokens), 1, plan)
+            multiply_held_slab(total, x, step, 1, plan)
+
+
+def multiply_held_slab(total: Int32, x: Int64, step: Int32, adds: Index, plan: Plan) -> None:
+    """By the same slab of x. It overwrites the sums if `adds` is 0. One thread calls it."""
+    _multiply_slab(total, _held(total, step), _slab(x, step, plan.tokens), adds, plan)
 
 
 @cute.jit
@@ -271,29 +303,53 @@ def _multiply_streams(total: Int32, weights: Int64, x: Int64, s: Shared, steps: 
 
 
 @cute.jit
-def _send_sums(s: Shared, plan: Plan) -> None:
-    """A thread has one row of the weight."""
-    thread, total = cute.arch.thread_idx()[0], load(s.tensor, 1)[0]
-    sOwn = s.sums + (cute.arch.block_idx()[0] * M + thread) * 4
+def send_sums(s: Shared, plan: Plan) -> None:
+    """The four warps call it. They wait at the cluster's barrier, and for the MMAs."""
+    sOwn = s.sums + (cute.arch.block_idx()[0] * M + own_row(plan)) * 4
     cute.arch.cluster_wait()
     cute.arch.mbarrier_wait(s.done, 0)
-    rSums = tcgen05.load_columns(total + (thread // 32 << 21), 1 << (plan.tokens - 1).bit_length())
+    rSums = load_sums(s, plan)
     for quad in range_constexpr(plan.quads):
         sQuad = sOwn + quad // plan.split * plan.split * M * 4
         store_async(sQuad, s.summed, quad % plan.split, rSums[4 * quad : 4 * quad + 4])
+
+
+def own_row(plan: Plan) -> Int32:
+    """Of the tile. Each thread of the four warps has one."""
+    return cute.arch.thread_idx()[0] - 32 * plan.first_warp
+
+
+def load_sums(s: Shared, plan: Plan) -> list[Float32]:
+    """Of this thread's row, by token, from tensor memory."""
+    quarter = load(s.tensor, 1)[0] + (own_row(plan) // 32 << 21)
+    return tcgen05.load_columns(quarter, 1 << (plan.tokens - 1).bit_length())
+
+
+def sync_warps() -> None:
+    """A barrier of the four warps, which also orders their use of tensor memory."""
     tcgen05.fence_before_sync()
-    cute.arch.sync_threads()
-    if warp_index() == _HELD_X:
-        tcgen05.free_columns(total, _COLUMNS)
+    cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=M)
+
+
+@cute.jit
+def tear_down(s: Shared, plan: Plan) -> None:
+    """The four warps call it, once they have read their sums. It has `sync_warps`."""
+    sync_warps()
+    if own_warp(plan) == _HELD_X:
+        tcgen05.free_columns(load(s.tensor, 1)[0], _COLUMNS)
+
+
+def totals(s: Shared, own: Int32, plan: Plan) -> tuple[Int32, list[Float32]]:
+    """Waits for the block's quad number `own`. It gives its first token, and the four results of this thread's row."""
+    wait_for_bytes(s.summed)
+    parts = [load(s.sums + ((own * plan.split + part) * M + own_row(plan)) * 4, 4) for part in range(plan.split)]
+    return 4 * (own * plan.split + cute.arch.block_idx()[0]), scalars(tree_sum(parts))
 
 
 @cute.jit
 def _write_rows(s: Shared, out: Pointer, plan: Plan) -> None:
-    thread, (block, tile, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
-    for own in cutlass.range(_own_quads(plan), unroll=1):
-        wait_for_bytes(s.summed)
-        parts = [load(s.sums + ((own * plan.split + part) * M + thread) * 4, 4) for part in range(plan.split)]
-        totals, first, column = scalars(tree_sum(parts)), 4 * (own * plan.split + block), tile * M + thread
+    for own in cutlass.range(own_quads(plan), unroll=1):
+        (first, rTotals), column = totals(s, own, plan), cute.arch.block_idx()[1] * M + own_row(plan)
         for i in range_constexpr(4):
             if (first + i < plan.rows) & (column < plan.n):
-                store(out + (first + i) * plan.n + column, totals[i])
+                store(out + (first + i) * plan.n + column, rTotals[i])

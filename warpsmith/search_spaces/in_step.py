@@ -17,6 +17,8 @@ from warpsmith.targets.target import find_target
 def step_objective(timer: StepTimer, setting: Setting, name: str) -> Objective:
     """For the bucket in which the step calls that target most. The other kernels are the built-in ones."""
     plan = timer.plan(setting, {})
+    if not any(isinstance(item, Call) and item.target == name for item, _ in plan.repeated()):
+        plan = timer.plan(setting, {name: find_target(name).candidate()})  # as in an export that asks for it
     calls = [(item, times) for item, times in plan.repeated() if isinstance(item, Call)]
     if not (own := [(times, call.case.rows) for call, times in calls if call.target == name]):
         launched = ", ".join(sorted({call.target for call, _ in calls}))

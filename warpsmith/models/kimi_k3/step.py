@@ -18,6 +18,7 @@ from warpsmith.models.kimi_k3.deployment.layers import (
     COUPLED,
     DENSE_UP,
     EXPERTS,
+    KDA_BLOCK,
     MLA,
     MLA_LAYER,
     MOE_BLOCK,
@@ -99,7 +100,8 @@ def baseline(target: str, case: Case) -> Baseline | None:
     context = case.scalars["attention_pages"] * shapes.PAGE if target == MLA_LAYER else Setting().context
     kinds = [[name, "mla" if target == MLA_LAYER else "kda", "moe"] for name in ("before", "timed", "after")]
     recipe = _layers(Setting(tp, tokens - 1, rows // tokens, context), kinds, [TOP, touched(rows), TOP])
-    return Baseline(recipe, "timed", () if target in WHOLE_LAYERS else COUPLED if target == MOE_BLOCK else [target])
+    roles = () if target in (KDA_BLOCK, *WHOLE_LAYERS) else COUPLED if target == MOE_BLOCK else [target]
+    return Baseline(recipe, "timed", roles)
 
 
 def _kind(layer: int) -> str:
@@ -136,8 +138,9 @@ def _case(target: str, dims: Mapping[str, int], setting: Setting, experts: int) 
         return replace(
             case, name=f"{case.name}-{experts}", drawn={"ids": torch.tensor(shapes.routes(setting.rows, experts))}
         )
-    if target == MOE_BLOCK:  # it has the typical number of saved blocks
-        return replace(case, name=f"{case.name}-{experts}", drawn={"allowed": torch.tensor(experts)})
+    if target in (MOE_BLOCK, KDA_BLOCK):  # they have the typical number of saved blocks
+        name = "allowed" if target == MOE_BLOCK else "block_allowed"
+        return replace(case, name=f"{case.name}-{experts}", drawn={name: torch.tensor(experts)})
     if target not in WHOLE_LAYERS:
         return case
     # Its own router picks, from so many that about `experts` are touched.

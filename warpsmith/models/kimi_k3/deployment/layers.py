@@ -16,6 +16,8 @@ OPROJ, FRONT, EXPERTS, TAIL = COUPLED = ("oproj_allreduce", "moe_front", "moe_ex
 """vLLM's counterparts hand their results on in mailboxes, so they can be replaced only together."""
 MOE_BLOCK, BLOCK_ROWS = "moe_block", 8
 """It is those four as one, for up to that many rows."""
+KDA_BLOCK, BLOCK_HEADS = "kda_block", 6
+"""It is the projection, KDA and `moe_block` as one, for one request and that many heads on a rank."""
 DENSE_UP = "dense_up"
 """With a second call of the output projection, it is the dense layer's MLP."""
 LAYER_STEPS = (PROJECTION, KDA, MLA, *COUPLED)
@@ -49,14 +51,14 @@ def layer_targets(chosen: Collection[str]) -> list[str]:
 class LayerDeployment(deployment.Deployment, frozen=True):
     TITLE: ClassVar = "Kimi K3"
     ARCHITECTURES: ClassVar = ("KimiLinearForCausalLM", "KimiK3ForConditionalGeneration")
-    TARGETS: ClassVar = (ATTN_RES, *LAYER_STEPS, MOE_BLOCK, DENSE_UP, *WHOLE_LAYERS)
+    TARGETS: ClassVar = (ATTN_RES, *LAYER_STEPS, MOE_BLOCK, DENSE_UP, KDA_BLOCK, *WHOLE_LAYERS)
     STEP_TARGETS: ClassVar = (*LAYER_STEPS, MOE_BLOCK, DENSE_UP)
 
     model: K3Config
 
     @classmethod
     def default_targets(cls) -> list[str]:
-        """A whole layer's built-in kernel only launches these one after another, as the plugin does."""
+        """A whole layer's built-in kernel only launches these one after another, and `kda_block` is no faster."""
         return [ATTN_RES, *layer_targets(())]
 
     def fitting_targets(self) -> tuple[list[str], str]:
@@ -75,7 +77,7 @@ class LayerDeployment(deployment.Deployment, frozen=True):
         return [name for name in needed if name not in given and LAYERS in self.seams_of(given)]
 
     def seams_of(self, targets: Iterable[str]) -> list[str]:
-        together = *COUPLED, MOE_BLOCK, DENSE_UP, *WHOLE_LAYERS
+        together = *COUPLED, MOE_BLOCK, DENSE_UP, KDA_BLOCK, *WHOLE_LAYERS
         return list(dict.fromkeys(LAYERS if target in together else target for target in targets))
 
     def launches(self, seam: str, target: str) -> bool:
@@ -145,7 +147,11 @@ class LayerDeployment(deployment.Deployment, frozen=True):
         if whole := {name: dims for name, dims in calls.items() if name in WHOLE_LAYERS and name in available}:
             return whole
         steps = {name: dims for name, dims in calls.items() if name not in WHOLE_LAYERS}
-        if MOE_BLOCK not in available or EXPERTS not in steps or step.rows > BLOCK_ROWS:
+        if EXPERTS not in steps or step.rows > BLOCK_ROWS:
+            return steps
+        if KDA_BLOCK in available and step.requests == 1 and steps.get(KDA, {}).get("heads") == BLOCK_HEADS:
+            return {KDA_BLOCK: {"ranks": self.tp, "rows": step.rows}}
+        if MOE_BLOCK not in available:
             return steps
         known = {name: value for target in COUPLED for name, value in steps.pop(target).items()}
         return steps | {MOE_BLOCK: {name: known[name] for name in _BLOCK_DIMS}}
@@ -170,6 +176,8 @@ class LayerDeployment(deployment.Deployment, frozen=True):
             problems.append(f"the model saves more than {shapes.SAVED_BLOCKS} residual blocks")
         if target == KDA and model.num_heads % self.tp:
             problems.append(f"{model.num_heads} heads do not divide among {self.tp} ranks")
+        if target == KDA_BLOCK and (heads := model.num_heads // self.tp) != BLOCK_HEADS:
+            problems.append(f"it needs {BLOCK_HEADS} heads on a rank, as at TP16, not {heads}")
         if target == ATTN_RES:
             problems += model.differences(k3, ["rms_norm_eps"])
             if model.hidden_size % 256:

@@ -17,6 +17,7 @@ from warpsmith.models.kimi_k3.deployment.layers import (
     DENSE_UP,
     EXPERTS,
     FRONT,
+    KDA_BLOCK,
     LAYERS,
     MOE_BLOCK,
     OPROJ,
@@ -30,10 +31,12 @@ logger = init_logger("vllm.warpsmith")
 Tensor = torch.Tensor
 Tensors = dict[str, Tensor]
 BF16 = torch.bfloat16
-_STEP_NAMES = ("projection", "attention", "oproj", "front", "experts", "tail")  # in a whole layer's contract
+_LAYER_STEPS = ("projection", "attention", "oproj", "front", "experts", "tail")  # in a whole layer's contract
+_BLOCK_STEPS = ("projection", "attention", "block")  # in that of kda_block
 _SCRATCH = (
     "front_hidden",
     "tail_counters",
+    "block_counters",
     "attention_q_a",
     "attention_q",
     "attention_absorbed",
@@ -101,19 +104,27 @@ class Chain:
 
     def _calls(self, step: DecodeStep, plan: Any, index: int, g: Tensors, x: Tensor, out: Tensor) -> list[KernelCall]:
         """One layer's, or none if one of them does not fit."""
-        dispatcher, deployment = self._dispatcher, self._dispatcher.deployment
-        dims = deployment.layer_calls(index, step)
+        dims = self._dispatcher.deployment.layer_calls(index, step)
         calls = self._attention(step, plan, index, dims, g, x)
         if calls and index in self.moes:
             calls += self._moe(step, index, dims, g, out)
-            block = deployment.launched(index, step, [MOE_BLOCK]).get(MOE_BLOCK)
-            if dispatcher.has(*(whole := [*dims.items()][-1])):
-                calls = [self._as_one(step, *whole, calls)]
-            elif block and dispatcher.has(MOE_BLOCK, block):
-                calls = [*calls[: -len(COUPLED)], self._as_block(step, index, block, calls[-len(COUPLED) :])]
+            calls = self._fused(step, index, [*dims.items()][-1], calls)
         elif calls and (dense := self._dense_calls(index, step)):
             calls += self._dense(step, index, dense, g, out)
         return calls if all(map(self._dispatcher.fits, calls)) else []
+
+    def _fused(
+        self, step: DecodeStep, index: int, whole: tuple[str, Dims], calls: list[KernelCall]
+    ) -> list[KernelCall]:
+        """That MoE layer's steps, on the largest exported target that serves it."""
+        dispatcher, launched = self._dispatcher, self._dispatcher.deployment.launched
+        if dispatcher.has(*whole):
+            return [self._as_one(step, *whole, dict(zip(_LAYER_STEPS, calls, strict=True)))]
+        block, joined = (launched(index, step, [name]).get(name, {}) for name in (MOE_BLOCK, KDA_BLOCK))
+        joins = dispatcher.has(KDA_BLOCK, joined)
+        if joins or dispatcher.has(MOE_BLOCK, block):
+            calls = [*calls[: -len(COUPLED)], self._as_block(step, index, block, calls[-len(COUPLED) :])]
+        return [self._as_one(step, KDA_BLOCK, joined, dict(zip(_BLOCK_STEPS, calls, strict=True)))] if joins else calls
 
     def _attention(
         self, step: DecodeStep, plan: Any, index: int, dims: dict[str, Dims], g: Tensors, x: Tensor
@@ -199,13 +210,13 @@ class Chain:
         mailboxes, scalars = self._mailboxes.arguments(self._turn(index), *names)
         return KernelCall(MOE_BLOCK, dims, tensors | mailboxes, scalars | self._dispatcher.deployment.place(index))
 
-    def _as_one(self, step: DecodeStep, target: str, dims: Dims, calls: list[KernelCall]) -> KernelCall:
-        """The call of a whole layer's kernel, in place of its steps."""
-        steps = list(zip(_STEP_NAMES, calls, strict=True))
+    def _as_one(self, step: DecodeStep, target: str, dims: Dims, calls: dict[str, KernelCall]) -> KernelCall:
+        """The call of a whole layer's kernel, in place of those of its steps."""
+        steps = calls.items()
         tensors = {f"{name}_{own}": tensor for name, call in steps for own, tensor in call.tensors.items()}
         scalars = {f"{name}_{own}": value for name, call in steps for own, value in call.scalars.items()}
         scratch = {name: (each.dtype, tuple(each.shape)) for name, each in tensors.items() if name in _SCRATCH}
-        tensors |= self._dispatcher.scratch(step, (target, *dims.values()), scratch, tensors["tail_out"].device)
+        tensors |= self._dispatcher.scratch(step, (target, *dims.values()), scratch, tensors["projection_x"].device)
         return KernelCall(target, dims, tensors, scalars | {"rank": self._mailboxes.rank})
 
 

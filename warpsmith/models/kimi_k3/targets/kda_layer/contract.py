@@ -63,7 +63,7 @@ class Layer:
         return [self._case(name, dims, "few", timed=True), self._case(name, dims, "mixed", epochs=2)]
 
     def parts(self, case: Case) -> dict[str, tuple[str, Mapping[str, int]]]:
-        return {step.name: (step.contract.__name__.split(".")[-2], step.case.dims) for step in self._steps(case)}
+        return chain.parts(self._steps(case))
 
     def cases(self) -> list[Case]:
         return [
@@ -84,14 +84,11 @@ class Layer:
         return chain.domain(self._steps(case))
 
     def moved_bytes(self, case: Case) -> int:
-        """With the 16 experts that any routing reads, and without the activations between the steps."""
+        """With the 16 experts that any routing reads."""
         steps = [
             replace(s, case=experts.make_case(_tp(case), 1)) if s.contract is experts else s for s in self._steps(case)
         ]
-        between = [
-            b for step in steps for b in step.contract.buffers(step.case) if b.name in step.links and b.kind == "input"
-        ]
-        return sum(step.contract.moved_bytes(step.case) for step in steps) - 2 * sum(b.size_bytes for b in between)
+        return chain.moved_bytes(steps)
 
     def moved_bytes_after(self, case: Case, tensors: Tensors) -> int:
         """With the experts that the rows have really touched."""

@@ -4,16 +4,15 @@ Each step has its own tuned parameters. The rings can be tuned again here, becau
 shared memory decides whether the next can fetch its weights early.
 """
 
-import inspect
-from collections import namedtuple
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr
 from cutlass.cute import Pointer
 
+from warpsmith.kernels.chaining import launch_step
 from warpsmith.models.kimi_k3.targets.kda_decode import kernel as kda
 from warpsmith.models.kimi_k3.targets.moe_experts import kernel as experts
 from warpsmith.models.kimi_k3.targets.moe_front import kernel as front
@@ -27,26 +26,14 @@ def launch(buffers: NamedTuple, cfg: Constexpr[NamedTuple], stream: CUstream) ->
     layer(kda, buffers, cfg, stream)
 
 
-def layer(attention: ModuleType, buffers: NamedTuple, cfg: NamedTuple, stream: CUstream) -> None:
-    g = buffers._asdict()
-
-    def run(step: str, module: ModuleType, **links: Pointer) -> None:
-        given = {"cfg": step_constants(cfg, step), "stream": stream, "rank": g["rank"], **links}
-        names = inspect.signature(module.launch).parameters
-        module.launch(*(given[name] if name in given else g[f"{step}_{name}"] for name in names))
+def layer(attention: ModuleType, b: Any, cfg: NamedTuple, stream: CUstream) -> None:
+    def run(step: str, kernel: ModuleType, **links: Pointer) -> None:
+        launch_step(step, kernel, b, cfg, stream, **links)
 
     run("projection", projection)
-    run("attention", attention, projected=g["projection_out"])
-    run("oproj", oproj, x=g["attention_out"])
-    run("front", front, x=g["oproj_out"])
-    run("experts", experts, latent=g["front_latent"], ids=g["front_ids"])
-    residual = {"prefix": g["oproj_prefix"], "blocks": g["oproj_blocks"]}
-    run("tail", tail, routed=g["experts_routed"], shares=g["front_shares"], shared=g["front_shared"], **residual)
-
-
-def step_constants(cfg: NamedTuple, step: str) -> tuple[object, ...]:
-    """That step's own `cfg`."""
-    prefix, constants = f"{step}_", cfg._asdict()
-    own = {name.removeprefix(prefix): value for name, value in constants.items() if name.startswith(prefix)}
-    own |= {"sms": constants["sms"], "arch": constants["arch"]}
-    return namedtuple("Config", own)(**own)
+    run("attention", attention, projected=b.projection_out)
+    run("oproj", oproj, x=b.attention_out)
+    run("front", front, x=b.oproj_out)
+    run("experts", experts, latent=b.front_latent, ids=b.front_ids)
+    residual = {"prefix": b.oproj_prefix, "blocks": b.oproj_blocks}
+    run("tail", tail, routed=b.experts_routed, shares=b.front_shares, shared=b.front_shared, **residual)

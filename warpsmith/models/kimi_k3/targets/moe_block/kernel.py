@@ -62,6 +62,7 @@ class Plan(NamedTuple):
     down_tiles: int
     shared_tiles: int  # the most of a cluster, each with 16 channels
     likely_tiles: int
+    handed_words: int
     experts: expert_stream.Plan
     tail: tail.Plan
 
@@ -94,24 +95,29 @@ class Shared(NamedTuple):
     favoured: Pointer  # counts their bytes
 
 
-def make_plan(cfg: Config) -> Plan:
+def make_plan(cfg: Config, borrowed: int) -> Plan:
     down_rows = LATENT // cfg.ranks // CLUSTERS
     tiles = -(-down_rows // dense.ROWS), -(-cfg.shared_width // 16 // CLUSTERS)
     experts = expert_stream.Plan(cfg.rows, cfg.width, cfg.padded, cfg.stages * (cfg.arch != "sm_90a"), cfg.early_units)
     likely, last = min(cfg.likely_tiles, experts.tiles), tail.make_plan(cfg.rows, cfg.ranks, False)
-    return Plan(cfg.rows, cfg.shared_width, down_rows, *tiles, likely, experts, last)
+    words = handoffs.words_of(cfg.rows, cfg.width, cfg.shared_width) + borrowed
+    return Plan(cfg.rows, cfg.shared_width, down_rows, *tiles, likely, words, experts, last)
 
 
 @cute.jit
 def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> None:
     b: Any = buffers
-    plan = make_plan(cfg)
-    handed = handoffs.lay_out(b.handoffs, cfg.rows, cfg.width, cfg.shared_width)
-    partials, gathered, latents, sums = [mailbox_named(b, name) for name in ("mailbox", "gathered", "latents", "sums")]
-
     tile = choose_tile([HIDDEN], cfg.k, cfg.rows, cfg.sms, 1, cfg.ring_kb, HELD_REGISTERS)
     factors = row_major_map(b.w_o, HIDDEN, cfg.k, tile.m), row_major_map(b.x, cfg.rows, cfg.k, tile.tokens)
-    project(*factors, partials, tile).launch(**launch_options(tile, -(-HIDDEN // tile.m), stream))
+    project(*factors, mailbox_named(b, "mailbox"), tile).launch(**launch_options(tile, -(-HIDDEN // tile.m), stream))
+    launch_after_projection(b, cfg, stream)
+
+
+def launch_after_projection(b: Any, cfg: Config, stream: CUstream, borrowed: int = 0) -> None:
+    """The launch before them may have used `borrowed` words behind the handoffs. They are re-armed with those."""
+    plan = make_plan(cfg, borrowed)
+    handed = handoffs.lay_out(b.handoffs, cfg.rows, cfg.width, cfg.shared_width)
+    gathered, latents, sums = [mailbox_named(b, name) for name in ("gathered", "latents", "sums")]
 
     place = residual.Place(Int32(b.num_blocks), Int32(b.has_prefix), Int32(-1))
     weights = b.mlp_norm_weight, b.mlp_qk_weight, b.mlp_output_weight
@@ -121,9 +127,9 @@ def launch(buffers: NamedTuple, cfg: Constexpr[Config], stream: CUstream) -> Non
     matrices = b.w_router, b.bias, b.w_down, b.w_gate_up, b.w_shared, b.w_up
     experts = mxfp4.Weights(b.w13, b.w13_scales, b.w2, b.w2_scales)
     g = Operands(*matrices, experts, b.ids, b.shares, b.latent, b.shared, b.mixed, handed, gathered, latents, sums)
-    maps = mxfp4.make_maps(b.w13, b.w2, EXPERTS, cfg.width, cfg.padded) if const_expr(plan.experts.stages) else None
+    maps = mxfp4.make_maps(b.w13, b.w2, EXPERTS, cfg.width, cfg.padded) if plan.experts.stages else None
     grid = SPLIT, CLUSTERS + -(-cfg.rows // SPLIT), 1
-    sharing = 1 if const_expr(plan.experts.stages) else 2  # a small Hopper has fewer SMs than the grid has blocks
+    sharing = 1 if plan.experts.stages else 2  # a small Hopper has fewer SMs than the grid has blocks
     moe(g, maps, plan).launch(**overlapped(grid, THREADS, stream, SPLIT), min_blocks_per_mp=sharing)
 
     last = tail.Operands(b.latent_norm, b.w_up, b.counters, latents, sums)
@@ -392,7 +398,7 @@ def finish(
 @cute.jit
 def rearm_handoffs(handed: Handoffs, gathered: Pointer, part: Int32, cluster: Int32, plan: Plan) -> None:
     word = 4 * ((warp_index() * tail.CLUSTERS + cluster) * tail.SPLIT + part) * 32 + 4 * cute.arch.lane_idx()
-    if word < handoffs.words_of(plan.rows, plan.experts.width, plan.shared_width):
+    if word < plan.handed_words:
         rearm(handed.soon + word)
     if word < plan.rows * LATENT // 2:
         rearm(gathered + 2 * word)
