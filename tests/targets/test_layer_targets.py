@@ -19,7 +19,7 @@ STEPS = ("projection", "mla_decode", "oproj_allreduce", "moe_front", "moe_expert
 RUNS = [("kda_layer", "gb300"), ("mla_layer", "h100"), *((name, gpu) for name in STEPS for gpu in ("gb300", "h100"))]
 
 
-@pytest.mark.parametrize(("name", "gpu"), [*RUNS, ("moe_experts", "b200")])
+@pytest.mark.parametrize(("name", "gpu"), [*RUNS, ("moe_experts", "b200"), ("kda_block", "gb300"), ("kda_block", "h100")])
 def test_passes_the_quick_tier_with_no_finding(name, gpu):
     with Evaluator(target := find_target(name), Options(GPUS[gpu], workers=1)) as evaluator:
         verdict = evaluator.evaluate(target.candidate())
@@ -47,6 +47,7 @@ def test_doing_nothing_fails(name):
         ("moe_block", "old + share * new", "old + new / TOP", "mixed["),
         ("moe_block", "b.saves * (b.num_blocks + 1) - 1", "b.saves * 0 - 1", "blocks["),
         ("moe_block", "Int32(b.has_prefix)", "Int32(1)", "middle["),
+        ("kda_block", "own == t - 1, earlier", "own == t, earlier", "attention_out["),
     ],
     ids=[
         "no bias",
@@ -58,6 +59,7 @@ def test_doing_nothing_fails(name):
         "equal shares",
         "no block saved",
         "a stale prefix",
+        "the outputs a token early",
     ],
 )
 def test_a_shortcut_is_caught(name, old, new, buffer):
@@ -66,6 +68,20 @@ def test_a_shortcut_is_caught(name, old, new, buffer):
         case = replace(target.contract.cases[1], epochs=1)
         [result] = evaluator.check(with_edit_anywhere(own, old, new), [case], seed=1)
     assert result.gate == "numerics" and buffer in result.problem
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("wait_for_count(readers, SENTINEL + PARTS)", "wait_for_count(readers, SENTINEL + PARTS - 1)"),
+        ("    second_gemm.publish_x(plan)", "    cute.arch.barrier_arrive(barrier_id=2, number_of_threads=288)"),
+    ],
+    ids=["the history written before all have read it", "x not fenced for the tensor cores"],
+)
+def test_a_hand_off_that_the_attention_kernel_cuts_short_is_caught(old, new):
+    target = find_target("kda_block")
+    result = checked(target.name, with_edit_anywhere(target.candidate(), old, new), target.contract.cases[2])
+    assert result.outcome == "fail" and result.findings, result.problem
 
 
 def configured(name, rows, **config):

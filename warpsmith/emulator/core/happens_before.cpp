@@ -101,6 +101,7 @@ void HappensBefore::observe(const Access& access, Mask lanes, const Releases& re
 
 void HappensBefore::fence(const Execution& exec) {
   Warp& warp = exec.warp;
+  warp.has_fenced |= exec.in.has(Flag::Release);
   each_lane(exec.lanes, [&](int lane) {
     Knowledge& mine = warp.knowledge.own(lane);
     for (int i = 0; i <= level(exec.in.scope) && exec.in.has(Flag::Acquire); ++i)

@@ -29,9 +29,9 @@ bool mark(u8& reached) {
 
 bool Interpreter::run(Warp& warp, u64 slice) {
   const u64 before = budget_.instructions(), until = before + slice;
-  if (warp.groups.empty()) return false;
+  if (warp.groups.empty() || warp.lateness == Lateness::Held) return false;
   const bool passed = wake(warp);
-  while (budget_.instructions() < until) {
+  while (budget_.instructions() < until && warp.lateness != Lateness::Held) {
     const Group* next = nullptr;
     for (const Group& group : warp.groups)
       if (group.state == Group::Ready && (!next || warp.code[group.pc].position < warp.code[next->pc].position))
@@ -90,6 +90,9 @@ template <Issue kIssue, class F>
 [[gnu::always_inline]] inline bool Interpreter::issue(const Execution& exec, Group& group, u64 until, F&& handler) {
   Warp& warp = exec.warp;
   if constexpr (kIssue == Issue::Lanes) {
+    handler(exec);
+  } else if constexpr (kIssue == Issue::MayLag) {
+    if (exec.in.strong() && stragglers_.holds(exec)) return warp.park({exec.pc, group.lanes}), false;
     handler(exec);
   } else if constexpr (kIssue == Issue::EachLane) {
     for (Mask rest = exec.lanes; rest; rest &= rest - 1) handler(exec.only(bit(first_lane(rest))));

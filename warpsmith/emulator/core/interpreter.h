@@ -15,6 +15,7 @@
 #include "printer.h"
 #include "register_pool.h"
 #include "special_registers.h"
+#include "stragglers.h"
 #include "tensor_cores.h"
 #include "tensor_maps.h"
 #include "warp_matrices.h"
@@ -48,8 +49,14 @@ class Interpreter {
   };
 
   Interpreter(Findings& findings, Budget& budget, Races& races, const Memory& memory, Tracer& tracer,
-              const Units& units)
-      : findings_(findings), budget_(budget), races_(races), memory_(memory), tracer_(tracer), units_(units) {}
+              Stragglers& stragglers, const Units& units)
+      : findings_(findings),
+        budget_(budget),
+        races_(races),
+        memory_(memory),
+        tracer_(tracer),
+        stragglers_(stragglers),
+        units_(units) {}
 
   // Runs until all its lanes wait, or for about `slice` instructions. Returns whether any lane moved.
   bool run(Warp& warp, u64 slice);
@@ -68,6 +75,7 @@ class Interpreter {
   Races& races_;
   const Memory& memory_;
   Tracer& tracer_;
+  Stragglers& stragglers_;
   const Units units_;
 };
 

@@ -40,11 +40,13 @@ class Machine {
   Actors actors_;
   RecordStore records_;
   Buffers buffers_;
+  Stragglers stragglers_{buffers_, options_.schedule_seed % 4 >= 2};
   Launches launches_{*clock_store_.parts[0].clocks, actors_, options_.ranks};
   std::deque<Placement> gpus_;
   Output output_;
-  Crew crew_{{options_, findings_, limits_, actors_, records_, buffers_, launches_, gpus_, output_}, clock_store_};
-  Scheduler scheduler_{findings_, launches_, gpus_, crew_, options_.schedule_seed};
+  Crew crew_{{options_, findings_, limits_, actors_, records_, buffers_, stragglers_, launches_, gpus_, output_},
+             clock_store_};
+  Scheduler scheduler_{findings_, launches_, gpus_, stragglers_, crew_, options_.schedule_seed};
 };
 
 }  // namespace ws

@@ -9,6 +9,7 @@ namespace ws {
 
 enum class Issue : u8 {
   Lanes,     // the handler gets the active lanes at once, and they go on
+  MayLag,    // like Lanes, but Stragglers may stop the warp first
   EachLane,  // it gets them one at a time
   Warp,      // it gets all 32, once the warp has converged
   Retries,   // like Warp, but it may return false, and then gets them again once memory has changed

@@ -36,9 +36,9 @@ OP(TryCancel, launch_control.try_cancel, EachLane, kEndsRun | kSyncs, FITS(count
 // d: pieces; s: address.
 OP(Load, load_store.load, Lanes, kAccesses, FITS(access_fits(in, 4) && counts(in, in.count, 2)))
 // s: address, pieces.
-OP(Store, load_store.store, Lanes, kAccesses | kStores, FITS(access_fits(in, 4) && counts(in, 0, 2 + in.count)))
+OP(Store, load_store.store, MayLag, kAccesses | kStores, FITS(access_fits(in, 4) && counts(in, 0, 2 + in.count)))
 // d: old words, or none for `red`; s: address, operand words. `form` indexes atomic_forms().
-OP(Atomic, load_store.atomic, Lanes, kAccesses | kStores, FITS(atomic_fits(in)))
+OP(Atomic, load_store.atomic, MayLag, kAccesses | kStores, FITS(atomic_fits(in)))
 // d: words; s: multicast address. `form` indexes atomic_forms().
 OP(LoadReduce, load_store.load_reduce, Lanes, kAccesses,
    FITS(is_atomic_access(in) && in.width >= 4 && counts(in, in.bytes() / 4, 2)))

@@ -283,6 +283,7 @@ void Races::check_strong_reads(const Access& access) {
           record_strong_read(access, lanes, *strong);
           last = {reads, strong->reads.head(), lanes >> lane, stale};
         }
+        strong->polled = true;
         if (strong->releases != found) {
           if (found) order_.observe(access, finders, *found);
           found = strong->releases, finders = 0;
@@ -300,6 +301,13 @@ void Races::check_strong_reads(const Access& access) {
                        last.warp == access.warp.index && last.time == access.block().now && last.pc == access.pc &&
                        std::rotl(last.lanes, strong.reads.anchor()) == lanes;
   if (!repeats) strong.reads = push(access, strong.reads, lanes);
+}
+
+bool Races::is_polled(Region& region, u64 offset) {
+  if (region.pages.empty() || offset >= region.size) return false;
+  Cursor cursor = region.cursor();
+  const Page& page = cursor.seek(offset += region.skew(), 4);
+  return page.strong && page.strong[Cursor::cell_of(page, offset)].polled;
 }
 
 // A shortcut: true only if a block barrier lies between a read of the last write and this access.
@@ -381,6 +389,7 @@ void Races::check_atomic(const Access& access, int lane) {
     strong->writes = push(access, strong->writes, bit(lane));
     if (std::exchange(access.covers, false)) access.pushed_lanes = 0;
     strong->stale_reads = strong->reads.head();
+    strong->polled = false;
     strong->narrowest = std::min(strong->narrowest, access.in.scope);
     if (returns) strong->reads = push(access, strong->reads, bit(lane));
   });

@@ -37,6 +37,8 @@ class Races {
   void note_visit(const Access& access, i64 offset, const Access* landing = nullptr);
   // `before` is what the block's threads knew as they exited, the last of them in this execution.
   void check_exit(const Execution& exec, const Clock& before);
+  // Whether a strong load has seen the last write to that place.
+  static bool is_polled(Region& region, u64 offset);
   // Reports writes between the runs of a sparse buffer.
   void check_gaps(const Region& region);
   void check_capacity(const Execution& exec, Action action) {

@@ -61,9 +61,22 @@ void Scheduler::run() {
     for (size_t first = 0, count; first < ranks.size(); first += count) {
       const bool in_groups = few_clusters_ && crew_.instructions() > kSerialStart;
       count = std::min<size_t>(in_groups ? crew_.size() : 1, ranks.size() - first);
-      for (int pass = 0; pass < kPasses && run_ranks({&ranks[first], count}); ++pass) progress = true;
+      progress |= run_ahead({&ranks[first], count});
     }
+    progress |= stragglers_.any();
   }
+}
+
+bool Scheduler::run_ahead(std::span<const u32> ranks) {
+  const Memory& memory = crew_.first().memory;
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const u64 version = memory.version();
+    const bool moved = run_ranks(ranks);
+    // A poll that counts its tries always moves, and one that stores its count always changes memory.
+    const bool quiet = !moved || memory.version() == version || pass == kPasses - 1;
+    if (!(quiet && stragglers_.let_go(ranks, !moved)) && !moved) return pass > 0;
+  }
+  return true;
 }
 
 bool Scheduler::run_ranks(std::span<const u32> ranks) {

@@ -8,8 +8,15 @@ namespace ws {
 class Scheduler {
  public:
   // Seed 0 runs everything in order. Any other shuffles ranks, clusters and warps.
-  Scheduler(Findings& findings, Launches& launches, std::deque<Placement>& gpus, Crew& crew, u64 seed)
-      : findings_(findings), launches_(launches), gpus_(gpus), crew_(crew), seed_(seed), random_{mix(seed)} {}
+  Scheduler(Findings& findings, Launches& launches, std::deque<Placement>& gpus, Stragglers& stragglers, Crew& crew,
+            u64 seed)
+      : findings_(findings),
+        launches_(launches),
+        gpus_(gpus),
+        stragglers_(stragglers),
+        crew_(crew),
+        seed_(seed),
+        random_{mix(seed)} {}
 
   // Runs until nothing can move.
   void run();
@@ -34,6 +41,7 @@ class Scheduler {
     std::vector<std::unique_ptr<Cluster>> clusters;
   };
 
+  bool run_ahead(std::span<const u32> ranks);
   bool run_ranks(std::span<const u32> ranks);
   void admit(Launch& launch);
   bool take_turns(const std::vector<Cluster*>& clusters);
@@ -47,6 +55,7 @@ class Scheduler {
   Findings& findings_;
   Launches& launches_;
   std::deque<Placement>& gpus_;
+  Stragglers& stragglers_;
   Crew& crew_;
   const u64 seed_;
   Random random_;

@@ -124,6 +124,7 @@ struct StrongCell {
   History writes, reads;
   u32 stale_reads = 0;           // the reads from this record on came before the last write
   Scope narrowest = Scope::Sys;  // of the writes, which spares a poll the look at their records
+  bool polled = false;           // a load has seen the last write
   Counted<Releases> releases;
 };
 

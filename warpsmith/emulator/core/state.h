@@ -67,6 +67,9 @@ enum class Pause : u8 {
   ForClaim,  // it has claimed work, and the next piece goes to whoever has done least
 };
 
+// Of a warp that Stragglers has stopped before an arrival.
+enum class Lateness : u8 { None, Held, Over };
+
 struct Block;
 struct Cluster;
 
@@ -98,6 +101,10 @@ struct Warp {
   Watch watch;
   Pause pause = Pause::None;
   u8 holds = 0;  // turns in a row in which lanes have waited behind others that gave way
+
+  Lateness lateness = Lateness::None;
+  u8 delays = 0;
+  bool has_fenced = false;  // with a release
 
   Private<struct WarpCopyGroups> copy_groups;
   Private<struct WarpTensorLoads> tensor_loads;

@@ -24,6 +24,7 @@ struct Shared {
   Actors& actors;
   RecordStore& records;
   Buffers& buffers;
+  Stragglers& stragglers;
   Launches& launches;
   std::deque<Placement>& gpus;  // by rank
   Output& output;
@@ -69,6 +70,7 @@ struct Worker {
                           races,
                           memory,
                           tracer,
+                          shared.stragglers,
                           {arithmetic,  special_registers, control,    blocks,        register_pool,
                            printer,     launch_control,    load_store, hints,         order,
                            collectives, barriers,          mbarriers,  copies,        copy_groups,
