@@ -19,7 +19,9 @@ STEPS = ("projection", "mla_decode", "oproj_allreduce", "moe_front", "moe_expert
 RUNS = [("kda_layer", "gb300"), ("mla_layer", "h100"), *((name, gpu) for name in STEPS for gpu in ("gb300", "h100"))]
 
 
-@pytest.mark.parametrize(("name", "gpu"), [*RUNS, ("moe_experts", "b200"), ("kda_block", "gb300"), ("kda_block", "h100")])
+@pytest.mark.parametrize(
+    ("name", "gpu"), [*RUNS, ("moe_experts", "b200"), ("kda_block", "gb300"), ("kda_block", "h100")]
+)
 def test_passes_the_quick_tier_with_no_finding(name, gpu):
     with Evaluator(target := find_target(name), Options(GPUS[gpu], workers=1)) as evaluator:
         verdict = evaluator.evaluate(target.candidate())
